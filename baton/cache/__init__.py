@@ -1,0 +1,1 @@
+"""Internal. What layers declare that they cache, and the pools that hold it."""

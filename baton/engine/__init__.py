@@ -1,0 +1,1 @@
+"""Internal. Runs the scheduler's plans on a model: batches, graphs and sampling."""

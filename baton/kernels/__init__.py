@@ -1,0 +1,1 @@
+"""Internal. The `reference`, `cpu` and `cuda` back ends, behind `interface.Kernels`."""

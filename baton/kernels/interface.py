@@ -1,0 +1,226 @@
+"""What a back end computes. `reference` is the standard for the others.
+
+Activations have the back end's `dtype`. One that is passed in may be a strided view, but its last
+axis is contiguous. No token's result depends on another row, even one that holds NaN.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Activation = Literal["swiglu", "relu2"]
+"""`swiglu` takes gate and up side by side, gate first, and returns half the width."""
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """An [outputs, inputs] weight in a back end's own layout, or a stack of them on axis 0."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True, slots=True)
+class RowTable:
+    """A batch's rows as the host sees them."""
+
+    starts: NDArray[np.int32]
+    """[rows + 1]. Row i has the tokens from starts[i] up to starts[i + 1]."""
+    lengths: NDArray[np.int32]
+    """[rows]. Tokens in the cache once this step is done."""
+    pages: NDArray[np.int32]
+    """[rows, longest]. Row i uses its first ceil(lengths[i] / page size); the rest are 0."""
+    slots: NDArray[np.int32]
+    """[rows]. Where each row's recurrent state is."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One step's input. The tensors are int64, on the device.
+
+    A padding row is a decode row with token 0, position 0, page 0, slot 0 and length 1.
+    """
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    pages: Tensor  # [tokens]: the page that each token's cache entry goes to,
+    offsets: Tensor  # [tokens]: and its place there.
+    slots: Tensor  # [rows]
+    rows: RowTable
+    decodes: int
+    """The leading rows that have one token each, and a history.
+
+    The others have any length. One that starts at position 0 must not read its slot, which holds
+    the last owner's state.
+    """
+    static: bool
+    """Every row is a decode, and every batch of this size uses the same tensors.
+
+    Such a step may be captured and replayed, so outside `prepare` a back end that is `capturable`
+    must not read `rows` or wait for the device.
+    """
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    page_size: int
+    cache_dtype: torch.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class LatentShape:
+    heads: int
+    rank: int
+    rope_dim: int
+    interleaved: bool
+    """RoPE turns dimensions (2i, 2i + 1) together, not (i, i + rope_dim / 2)."""
+    scale: float
+    page_size: int
+    cache_dtype: torch.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Draws:
+    """How to sample each row of logits, on the host."""
+
+    temperature: NDArray[np.float32]
+    """0 takes the likeliest token."""
+    top_k: NDArray[np.int64]
+    """From 1 to the vocabulary's size. Tokens that tie with the last one kept stay too."""
+    top_p: NDArray[np.float32]
+    """Applied to what `top_k` leaves, renormalised: a token stays if likelier ones sum to less."""
+    keys: NDArray[np.uint32]
+    """[rows, 2]. With a token's id, these decide its noise."""
+
+
+class Attention(Protocol):
+    def prepare(self, batch: Batch) -> None:
+        """Host work, once a step, outside the graph."""
+
+    def attend(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
+        """Rotate, append to the cache and attend causally. May overwrite `qkv`.
+
+        qkv: [tokens, heads + 2 * kv_heads, head_dim]
+        rotation: [tokens, 2, head_dim / 2], fp32 cosines and sines for (i, i + head_dim / 2)
+        cache: [pages, kv_heads, 2, page_size, head_dim], keys then values; the first two axes
+            are strided, and any entry that no row has written may hold NaN
+        result: [tokens, heads * head_dim]
+        """
+
+
+class LatentAttention(Protocol):
+    def prepare(self, batch: Batch) -> None:
+        """Host work, once a step, outside the graph."""
+
+    def attend(
+        self,
+        query: Tensor,
+        query_rope: Tensor,
+        latent: Tensor,
+        key_rope: Tensor,
+        rotation: Tensor | None,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """Rotate, append to the cache and attend causally, with the latent as key and value.
+
+        query: [tokens, heads, rank]; query_rope: [tokens, heads, rope_dim]
+        latent: [tokens, rank]; key_rope: [tokens, rope_dim]
+        rotation: [tokens, 2, rope_dim / 2], fp32 cosines and sines
+        cache: [pages, 1, page_size, rank + rope_dim], strided and unclean as for `Attention`
+        result: [tokens, heads, rank]
+        """
+
+
+class Kernels(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a static step, with the attention shapes asked for so far, can be a graph."""
+
+    def pack(self, weight: Tensor) -> Matrix:
+        """Copy an [outputs, inputs] host tensor of bf16, fp16 or fp32 to the device."""
+
+    def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
+        """The matrix's rows for `tokens`: [tokens] -> [tokens, inputs]."""
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs]. The bias is fp32."""
+
+    def head_linear(self, x: Tensor, stack: Matrix) -> Tensor:
+        """One matrix for each head: [tokens, heads, inputs] -> [tokens, heads, outputs]."""
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        """[tokens, width] -> [tokens, width or half of it]."""
+
+    def experts(
+        self,
+        x: Tensor,
+        up: Matrix,
+        down: Matrix,
+        activation: Activation,
+        chosen: Tensor,
+        weights: Tensor,
+    ) -> Tensor:
+        """The weighted sum of each token's experts, whose matrices `up` and `down` stack.
+
+        chosen (int64), weights (fp32): [tokens, experts per token]
+        """
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Over the last of two or three axes. Norm weights are fp32."""
+
+    def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Add `x` to `residual` in place, and return the norm of the sum."""
+
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float
+    ) -> Tensor:
+        """The norm of x * silu(gate), [tokens, width], in `groups` equal parts."""
+
+    def attention(self, shape: AttentionShape) -> Attention:
+        """Called once for each shape; the layers of that shape share the result."""
+
+    def latent_attention(self, shape: LatentShape) -> LatentAttention:
+        """Called once for each shape, likewise."""
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch
+    ) -> Tensor:
+        """A depthwise convolution, then SiLU. Moves each row's window on.
+
+        x: [tokens, channels]; weight: [taps, channels] and bias: [channels], fp32
+        window: [slots, 1, taps - 1, channels], the latest inputs, oldest first; slots are strided
+        """
+
+    def mamba_scan(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor,
+        d: Tensor,
+        state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """Mamba2: state = exp(a dt) state + dt x b, then y = state c + d x.
+
+        x, result: [tokens, heads, head_dim]; b, c: [tokens, groups, state_dim]
+        dt: [tokens, heads] and a, d: [heads], fp32
+        state: [slots, heads, head_dim, state_dim], fp32; the first two axes are strided
+        """
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """[rows, vocabulary], fp32 -> [rows], int64. Leaves the logits as they are."""

@@ -1,0 +1,101 @@
+"""Plain torch kernels: the standard for the other back ends, and what they fall back to."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.kernels.interface import (
+    Activation,
+    Attention,
+    AttentionShape,
+    Batch,
+    Draws,
+    LatentAttention,
+    LatentShape,
+    Matrix,
+)
+from baton.kernels.reference import recurrent, sampling
+from baton.kernels.reference.attention import GatherAttention, GatherLatentAttention
+
+
+class ReferenceKernels:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    @property
+    def capturable(self) -> bool:
+        return False
+
+    def pack(self, weight: Tensor) -> Matrix:
+        return Matrix(weight.to(self.device, self.dtype, copy=True), *weight.shape)
+
+    def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
+        return F.embedding(tokens, matrix.data)
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, matrix.data, None if bias is None else bias.to(x.dtype))
+
+    def head_linear(self, x: Tensor, stack: Matrix) -> Tensor:
+        return torch.bmm(x.transpose(0, 1), stack.data.mT).transpose(0, 1)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        if activation == "relu2":
+            return F.relu(x).square()
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def experts(
+        self,
+        x: Tensor,
+        up: Matrix,
+        down: Matrix,
+        activation: Activation,
+        chosen: Tensor,
+        weights: Tensor,
+    ) -> Tensor:
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            tokens, ranks = torch.where(chosen == expert)
+            hidden = self.activate(F.linear(x[tokens], up.data[expert]), activation)
+            total[tokens] += F.linear(hidden, down.data[expert]) * weights[tokens, ranks, None]
+        return total.to(x.dtype)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
+
+    def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self.rms_norm(residual.add_(x), weight, eps)
+
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float
+    ) -> Tensor:
+        parts = (x.float() * F.silu(gate.float())).unflatten(-1, (groups, -1))
+        return (F.rms_norm(parts, parts.shape[-1:], eps=eps).flatten(-2) * weight).to(x.dtype)
+
+    def attention(self, shape: AttentionShape) -> Attention:
+        return GatherAttention(shape)
+
+    def latent_attention(self, shape: LatentShape) -> LatentAttention:
+        return GatherLatentAttention(shape)
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch
+    ) -> Tensor:
+        return recurrent.causal_conv(x, weight, bias, window, batch)
+
+    def mamba_scan(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor,
+        d: Tensor,
+        state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        return recurrent.mamba_scan(x, dt, a, b, c, d, state, batch)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        return sampling.sample(logits, draws)

@@ -1,0 +1,133 @@
+"""Paged attention by gathering each row's pages and calling SDPA."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.kernels.interface import AttentionShape, Batch, LatentShape
+
+
+def rotate(x: Tensor, rotation: Tensor | None, interleaved: bool = False) -> Tensor:
+    """RoPE on [tokens, heads, dim]. Each dimension keeps its place."""
+    if rotation is None:
+        return x
+    cos, sin = rotation[:, None].unbind(2)
+    axis, split = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
+    first, second = x.unflatten(-1, split).unbind(axis)
+    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
+    return turned.flatten(-2).to(x.dtype)
+
+
+def append_keys_values(
+    qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch, shape: AttentionShape
+) -> Tensor:
+    """Write this step's keys and values to the cache, and return the rotated queries."""
+    query, key, value = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+    entry = torch.stack([rotate(key, rotation), value], dim=2)
+    cache[batch.pages, :, :, batch.offsets] = entry.to(cache.dtype)
+    return rotate(query, rotation)
+
+
+def append_latents(
+    latent: Tensor,
+    key_rope: Tensor,
+    rotation: Tensor | None,
+    cache: Tensor,
+    batch: Batch,
+    shape: LatentShape,
+) -> None:
+    entry = torch.cat([latent[:, None], rotate(key_rope[:, None], rotation, shape.interleaved)], -1)
+    cache[batch.pages, :, batch.offsets] = entry.to(cache.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class _Group:
+    """Rows of one width, which attend in one call."""
+
+    tokens: slice
+    pages: Tensor  # [rows, context]: where each cached token is
+    offsets: Tensor  # [rows, context]
+    mask: Tensor  # [rows, 1, width, context]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """query: [tokens, heads, dim]; key, value: [rows, context, kv_heads, dim]."""
+        rows, _, width, _ = self.mask.shape
+        kv_heads = key.shape[2]
+        # The heads that share a key become extra queries, so that no key is repeated.
+        query = query[self.tokens].unflatten(0, (rows, width)).unflatten(2, (kv_heads, -1))
+        sharing = query.shape[3]
+        result = F.scaled_dot_product_attention(
+            query.permute(0, 2, 3, 1, 4).flatten(2, 3),
+            key.transpose(1, 2),
+            value.transpose(1, 2),
+            self.mask.repeat(1, 1, sharing, 1),
+            scale=scale,
+        )
+        result = result.unflatten(2, (sharing, width)).permute(0, 3, 1, 2, 4)
+        return result.reshape(rows * width, kv_heads * sharing, -1)
+
+
+def _groups(batch: Batch, page_size: int) -> list[_Group]:
+    """The decode rows together, then each other row alone."""
+    table, device = batch.rows, batch.tokens.device
+    spans = [(0, batch.decodes)] if batch.decodes else []
+    spans += [(row, row + 1) for row in range(batch.decodes, len(table.lengths))]
+    groups = []
+    for first, last in spans:
+        tokens = slice(table.starts[first], table.starts[last])
+        lengths = torch.as_tensor(table.lengths[first:last], device=device)
+        context = torch.arange(int(table.lengths[first:last].max()), device=device)
+        # Past its end a row rereads its last token: masking alone would let a NaN through.
+        read = torch.minimum(context, lengths[:, None] - 1)
+        pages = torch.as_tensor(table.pages[first:last], device=device).gather(1, read // page_size)
+        mask = context <= batch.positions[tokens].view(last - first, 1, -1, 1)
+        groups.append(_Group(tokens, pages, read % page_size, mask))
+    return groups
+
+
+class GatherAttention:
+    def __init__(self, shape: AttentionShape) -> None:
+        self._shape = shape
+        self._groups: list[_Group] = []
+
+    def prepare(self, batch: Batch) -> None:
+        self._groups = _groups(batch, self._shape.page_size)
+
+    def attend(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
+        query = append_keys_values(qkv, rotation, cache, batch, self._shape)
+        results = []
+        for group in self._groups:
+            key, value = cache[group.pages, :, :, group.offsets].to(query.dtype).unbind(3)
+            results.append(group.attend(query, key, value, self._shape.scale))
+        return torch.cat(results).flatten(1)
+
+
+class GatherLatentAttention:
+    def __init__(self, shape: LatentShape) -> None:
+        self._shape = shape
+        self._groups: list[_Group] = []
+
+    def prepare(self, batch: Batch) -> None:
+        self._groups = _groups(batch, self._shape.page_size)
+
+    def attend(
+        self,
+        query: Tensor,
+        query_rope: Tensor,
+        latent: Tensor,
+        key_rope: Tensor,
+        rotation: Tensor | None,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        shape = self._shape
+        append_latents(latent, key_rope, rotation, cache, batch, shape)
+        query = torch.cat([query, rotate(query_rope, rotation, shape.interleaved)], dim=-1)
+        results = []
+        for group in self._groups:
+            key = cache[group.pages, :, group.offsets].to(query.dtype)
+            # SDPA's fused kernels want values as wide as keys, so the rotary part is cut after.
+            results.append(group.attend(query, key, key, shape.scale)[..., : shape.rank])
+        return torch.cat(results)

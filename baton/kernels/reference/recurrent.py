@@ -1,0 +1,44 @@
+"""Recurrent layers, a row and a token at a time, as their equations read."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.kernels.interface import Batch
+
+
+def _rows(batch: Batch, pool: Tensor) -> Iterator[tuple[range, Tensor]]:
+    """Each row's tokens and its entry in the pool, cleared if the row has no history."""
+    table = batch.rows
+    for row, slot in enumerate(table.slots.tolist()):
+        tokens = range(table.starts[row], table.starts[row + 1])
+        if len(tokens) == table.lengths[row]:
+            pool[slot].zero_()
+        yield tokens, pool[slot]
+
+
+def causal_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch
+) -> Tensor:
+    results = []
+    for tokens, (history,) in _rows(batch, window):
+        inputs = torch.cat([history, x[tokens.start : tokens.stop]])
+        history.copy_(inputs[len(tokens) :])
+        results.append((inputs.unfold(0, len(weight), 1) * weight.T).sum(-1))
+    result = torch.cat(results)
+    return F.silu(result if bias is None else result + bias).to(x.dtype)
+
+
+def mamba_scan(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, state: Tensor, batch: Batch
+) -> Tensor:
+    b, c = (part.float().repeat_interleave(len(a) // part.shape[1], dim=1) for part in (b, c))
+    decay, inputs = torch.exp(a * dt), x * dt[..., None]
+    result = x * d[:, None]
+    for tokens, memory in _rows(batch, state):
+        for t in tokens:
+            memory.mul_(decay[t, :, None, None]).addcmul_(inputs[t, :, :, None], b[t, :, None])
+            result[t] += (memory @ c[t, :, :, None]).squeeze(-1)
+    return result.to(x.dtype)

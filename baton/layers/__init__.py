@@ -1,0 +1,1 @@
+"""Internal. The layers that model families are assembled from."""

@@ -1,0 +1,1 @@
+"""Internal. Checkpoints, and one file for each model family."""

@@ -1,0 +1,64 @@
+"""The one class behind `baton serve`'s flags, `--config` files and the Serve application."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+RoleName = Literal["prefill", "decode"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    model: str = Field(min_length=1, description="A name on the Hugging Face hub, or a folder.")
+    revision: str | None = Field(None, description="The hub branch, tag or commit.")
+    download_dir: Path | None = Field(None, description="Where downloaded models are kept.")
+    served_model_name: str | None = Field(None, description="The model's name in the API.")
+    chat_template: Path | None = Field(None, description="A Jinja file to replace the model's own.")
+
+    prefill: int = Field(1, ge=0, description="Prefill workers. With 0, decode workers do both.")
+    decode: int = Field(1, ge=1, description="Decode workers.")
+    host: str = Field("127.0.0.1", description="The address that both front doors listen on.")
+    port: int = Field(8000, ge=1, le=65535, description="The HTTP port.")
+    grpc_port: int = Field(9000, ge=1, le=65535, description="The gRPC port.")
+
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto is cuda if present.")
+    gpus_per_worker: float | None = Field(
+        None, gt=0, le=1, description="A worker's share of a GPU. By default, as much as there is."
+    )
+    gpu_memory_utilization: float = Field(
+        0.9, gt=0, le=1, description="The part of each GPU's memory that its workers may use."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="auto is the fast choice, float32 the exact one."
+    )
+    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="auto follows --dtype."
+    )
+    enforce_eager: bool = Field(False, description="Decode without padding or CUDA graphs.")
+
+    max_model_len: int | None = Field(
+        None, ge=2, description="The most tokens in a request. By default, as many as fit."
+    )
+    max_num_seqs: int | None = Field(None, ge=1, description="The most requests a worker runs.")
+    max_num_batched_tokens: int | None = Field(None, ge=1, description="The most tokens in a step.")
+    block_size: int = Field(16, ge=1, description="Tokens in a KV page.")
+    num_blocks: int | None = Field(None, ge=2, description="KV pages, one of them scratch.")
+    num_state_slots: int | None = Field(
+        None, ge=2, description="Slots for recurrent state, one of them scratch."
+    )
+    local_prefill_tokens: int = Field(
+        0, ge=0, description="Prompts with at most this many tokens before the last aren't split."
+    )
+    lease_seconds: float = Field(
+        30.0, gt=0, description="How long a prefill worker keeps a prompt's cache for its reader."
+    )
+
+    prefill_overrides: dict[str, Any] = Field(default_factory=dict)
+    decode_overrides: dict[str, Any] = Field(default_factory=dict)
+
+    def for_role(self, role: RoleName) -> "Settings":
+        """These settings with one role's overrides applied."""
+        overrides = self.prefill_overrides if role == "prefill" else self.decode_overrides
+        return Settings(**self.model_dump() | overrides)

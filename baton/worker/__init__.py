@@ -1,0 +1,1 @@
+"""Internal. The step loop and the gRPC service that host a role."""

@@ -1,0 +1,1 @@
+"""Internal. Both ends of a cache transfer over NIXL."""

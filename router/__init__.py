@@ -1,0 +1,1 @@
+"""Internal. The gRPC and OpenAI front doors, over one request pipeline."""

@@ -1,0 +1,40 @@
+"""The checkpoints that tests share, each made once in a test run."""
+
+import atexit
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from tests.support.checkpoints import TOKENIZER, make_checkpoint
+from tests.support.smollm_as_mla import convert
+
+SMOLLM = TOKENIZER
+
+
+def _new_folder():
+    folder = Path(tempfile.mkdtemp(prefix="baton-model-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+@functools.cache
+def smollm():
+    return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+
+
+@functools.cache
+def smollm_mla():
+    folder = _new_folder()
+    convert(folder)
+    return folder
+
+
+@functools.cache
+def tiny(family, text=False, **options):
+    """A tiny checkpoint. With `text` it has SmolLM2's tokenizer; without, 1,000 tokens and none."""
+    folder = _new_folder()
+    make_checkpoint(family, folder, tokenizer=smollm() if text else None, **options)
+    return folder

@@ -1,0 +1,38 @@
+"""What "exact" means: `transformers` in fp32, fed the same tokens."""
+
+import functools
+import random
+
+import torch
+from transformers import AutoModelForCausalLM
+
+TOLERANCE = 2e-3
+
+
+def random_prompt(length, seed=0):
+    rng = random.Random(f"{length}/{seed}")
+    return [rng.randrange(3, 1000) for _ in range(length)]
+
+
+@functools.lru_cache(maxsize=4)
+def _model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def reference_logprobs(folder, prompt, output):
+    """[len(output), vocabulary]: the distribution that each output token was drawn from."""
+    with torch.no_grad():
+        tokens = torch.tensor([[*prompt, *output[:-1]]])
+        logits = _model(folder)(tokens, use_cache=False, logits_to_keep=len(output)).logits
+    return logits[0, -len(output) :].log_softmax(-1)
+
+
+def assert_exact(folder, prompt, output, logprobs, greedy=True):
+    """Each log-probability matches, and a greedy token is the best one or in a near-tie with it."""
+    assert len(output) == len(logprobs) > 0
+    table = reference_logprobs(folder, prompt, output)
+    expected = table[range(len(output)), output]
+    error = (expected - torch.tensor(logprobs)).abs().max().item()
+    assert error <= TOLERANCE, f"log-probabilities are off by {error} ({len(prompt)}-token prompt)"
+    if greedy:
+        assert (table.amax(-1) - expected).max().item() <= TOLERANCE, "a token isn't the likeliest"
