@@ -1,0 +1,79 @@
+"""The router as its host sees it: start it, tell it where the workers are, stop it."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+
+from baton.errors import SetupError
+from baton.settings import Settings
+from router.defaults import load_defaults
+from router.fleet import Fleet
+from router.grpc_door import GrpcDoor
+from router.http_door import HttpDoor
+from router.pipeline import Pipeline
+from router.tokenizer import load_tokenizer
+
+GRACE_SECONDS = 2
+"""At a stop, how long clients have to take their last message."""
+
+
+class Router:
+    """Runs on the caller's event loop, and installs no signal handlers."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._fleet = Fleet(settings.prefill, settings.decode)
+        self._running = contextlib.AsyncExitStack()
+
+    @property
+    def ready(self) -> bool:
+        """True once every worker first came up, then while a decode worker is in service."""
+        return self._fleet.ready
+
+    async def start(self) -> None:
+        """Open both front doors. Raises SetupError, and then holds no port."""
+        settings = self._settings
+        tokenizer = await asyncio.to_thread(load_tokenizer, self._folder, settings.chat_template)
+        defaults = load_defaults(self._folder, tokenizer.end_token)
+        pipeline = Pipeline(settings, tokenizer, defaults, self._fleet)
+        async with contextlib.AsyncExitStack() as stack:
+            listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
+            # gRPC can't say why it fails to bind, so try its port with a plain socket first.
+            with _listen(settings.host, settings.grpc_port, "--grpc-port") as probe:
+                ip = probe.getsockname()[0]
+            grpc_door = GrpcDoor(pipeline, self._fleet)
+            await grpc_door.start(f"{f'[{ip}]' if ':' in ip else ip}:{settings.grpc_port}")
+            stack.push_async_callback(grpc_door.stop, GRACE_SECONDS)
+            http_door = HttpDoor(pipeline, self._fleet)
+            http_door.start(listener)
+            stack.push_async_callback(http_door.stop, GRACE_SECONDS)
+            self._running = stack.pop_all()
+
+    async def set_workers(self, addresses: Iterable[str]) -> None:
+        """Give the gRPC addresses of all live workers. One that doesn't answer is skipped."""
+        await self._fleet.set_workers(addresses)
+
+    async def stop(self) -> None:
+        """Requests in flight end with an error."""
+        await self._fleet.close()
+        await self._running.aclose()
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        ip = socket.getaddrinfo(host, port, family)[0][4][0]
+    except (OSError, UnicodeError):
+        raise SetupError(f"can't listen on {host}: no such host; choose another --host") from None
+    try:
+        listener = socket.create_server((ip, port), family=family)
+    except OSError as error:
+        reason = os.strerror(error.errno).lower() if error.errno else error
+        raise SetupError(f"can't listen on {host}:{port} ({flag}): {reason}") from None
+    # Connections inherit this. asyncio sets it only on sockets that it made itself.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
