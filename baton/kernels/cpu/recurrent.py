@@ -1,0 +1,129 @@
+"""Recurrent layers. A task takes one part of a row's state through all of the row's tokens."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.kernels.cpu.jit import kernel
+from baton.kernels.cpu.memory import View, at, present, view
+from baton.kernels.cpu.vectors import ZERO, exp, silu
+from baton.kernels.interface import Batch
+
+_CHANNELS = 1024
+"""The most in a task of the convolution."""
+
+
+def _row_table(batch: Batch) -> Tensor:
+    """[rows, 4]: each row's first token, its end, its slot and how many tokens came before."""
+    rows = batch.rows
+    starts, ends = rows.starts[:-1], rows.starts[1:]
+    columns = [starts, ends, rows.slots, rows.lengths - (ends - starts)]
+    return torch.from_numpy(np.array(columns, np.int64).T.copy())
+
+
+def causal_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch, threads: int
+) -> Tensor:
+    taps, channels = weight.shape
+    result, rows, parts = x.new_empty(x.shape), _row_table(batch), -(-channels // _CHANNELS)
+    weight = weight.contiguous()
+    views = map(view, (result, x, weight, bias, window, rows))
+    _causal_conv(len(rows) * parts, threads, *views, parts, taps, channels)
+    return result
+
+
+def mamba_scan(
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    d: Tensor,
+    state: Tensor,
+    batch: Batch,
+    threads: int,
+) -> Tensor:
+    (_, heads, head_dim), (_, groups, state_dim) = x.shape, b.shape
+    result, rows = x.new_empty(x.shape), _row_table(batch)
+    views = map(view, (result, x, dt, a, b, c, d, state, rows))
+    _mamba_scan(len(rows) * heads, threads, *views, (heads, groups, head_dim, state_dim))
+    return result
+
+
+@kernel()
+def _causal_conv(
+    task: int,
+    thread: int,
+    result: View,
+    x: View,
+    weight: View,
+    bias: View,
+    window: View,
+    rows: View,
+    parts: int,
+    taps: int,
+    channels: int,
+) -> None:
+    row, first = at(rows, task // parts), task % parts * _CHANNELS
+    start, end, slot, earlier = row[0], row[1], row[2], row[3]
+    width, kept = min(_CHANNELS, channels - first), taps - 1
+    if earlier == 0:
+        for place in range(kept):
+            history = at(window, slot, 0, place) + first
+            for i in range(width):
+                history[i] = ZERO
+
+    for token in range(start, end):
+        total = at(result, token) + first
+        for i in range(width):
+            total[i] = at(bias, first)[i] if present(bias) else ZERO
+        for tap in range(taps):
+            seen, factor = token - kept + tap, at(weight, tap) + first
+            source = at(x, seen) if seen >= start else at(window, slot, 0, seen - start + kept)
+            for i in range(width):
+                total[i] += source[first + i] * factor[i]
+        for i in range(width):
+            total[i] = silu(total[i])
+
+    for place in range(kept):
+        seen, history = end - kept + place, at(window, slot, 0, place)
+        source = at(x, seen) if seen >= start else at(window, slot, 0, seen - start + kept)
+        for i in range(first, first + width):
+            history[i] = source[i]
+
+
+@kernel()
+def _mamba_scan(
+    task: int,
+    thread: int,
+    result: View,
+    x: View,
+    dt: View,
+    a: View,
+    b: View,
+    c: View,
+    d: View,
+    state: View,
+    rows: View,
+    sizes: tuple[int, ...],
+) -> None:
+    heads, groups, head_dim, state_dim = sizes
+    row, head = at(rows, task // heads), task % heads
+    start, end, slot, earlier = row[0], row[1], row[2], row[3]
+    memory, group = at(state, slot, head), head // (heads // groups)
+    if earlier == 0:
+        for i in range(head_dim * state_dim):
+            memory[i] = ZERO
+
+    for token in range(start, end):
+        step = at(dt, token, head)[0]
+        decay, skip = exp(at(a, head)[0] * step), at(d, head)[0]
+        inputs, outputs = at(x, token, head), at(result, token, head)
+        write, read = at(b, token, group), at(c, token, group)
+        for channel in range(head_dim):
+            line, amount, total = memory + channel * state_dim, inputs[channel] * step, ZERO
+            for i in range(state_dim):
+                value = line[i] * decay + amount * write[i]
+                line[i] = value
+                total += value * read[i]
+            outputs[channel] = total + skip * inputs[channel]

@@ -1,0 +1,106 @@
+"""The reference's draw, without its sort.
+
+The argmax of logit + noise is a race: each token arrives after an exponential time divided by its
+mass, and the first wins. If the winner falls outside top-p, so does every token that is no
+likelier, and the race runs again without them. Each round drops half of the excess on average.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.kernels.cpu.jit import helper, inline, kernel
+from baton.kernels.cpu.memory import Pointer, View, at, view
+from baton.kernels.cpu.vectors import ZERO, exp
+from baton.kernels.interface import Draws
+from baton.kernels.reference.sampling import LARGEST_UNIFORM, MIX
+
+
+def sample(logits: Tensor, draws: Draws, threads: int) -> Tensor:
+    values = logits.numpy()
+    tokens = torch.from_numpy(values.argmax(-1))
+    rows, vocabulary = values.shape
+    if not (draws.temperature > 0).any():
+        return tokens
+    floors = np.full(rows, -np.inf, np.float32)
+    for row in np.flatnonzero((draws.temperature > 0) & (draws.top_k < vocabulary)):
+        place = vocabulary - draws.top_k[row]
+        floors[row] = np.partition(values[row], place)[place]
+    settings = torch.from_numpy(np.stack([draws.temperature, draws.top_p, floors], 1))
+    keys = torch.from_numpy(draws.keys.astype(np.int64, order="C"))
+    scratch = logits.new_empty((threads, 2, vocabulary))
+    views = map(view, (tokens, logits, settings, keys, scratch))
+    _draw(rows, threads, *views, vocabulary, MIX, np.float32(LARGEST_UNIFORM))
+    return tokens
+
+
+@inline
+def _mix(word: np.uint32, multipliers: tuple[int, int]) -> np.uint32:
+    word = np.uint32((word ^ word >> 16) * multipliers[0])
+    word = np.uint32((word ^ word >> 15) * multipliers[1])
+    return np.uint32(word ^ word >> 15)
+
+
+@helper
+def _mass_above(masses: Pointer, floor: np.float32, vocabulary: int) -> float:
+    total = 0.0
+    for token in range(vocabulary):
+        total += masses[token] if masses[token] > floor else ZERO
+    return total
+
+
+@helper
+def _race(
+    masses: Pointer, uniforms: Pointer, floor: np.float32, likeliest: int, vocabulary: int
+) -> int:
+    """The first to arrive of the tokens whose mass is over `floor`."""
+    winner, soonest = likeliest, -math.log1p(-uniforms[likeliest])
+    for token in range(vocabulary):
+        # An exponential is never less than its uniform, which spares nearly every logarithm.
+        if uniforms[token] < soonest * masses[token] and masses[token] > floor:
+            arrival = -math.log1p(-uniforms[token]) / masses[token]
+            if arrival < soonest:
+                winner, soonest = token, arrival
+    return winner
+
+
+@kernel()
+def _draw(
+    row: int,
+    thread: int,
+    tokens: View,
+    logits: View,
+    settings: View,
+    keys: View,
+    scratch: View,
+    vocabulary: int,
+    multipliers: tuple[int, int],
+    largest_uniform: np.float32,
+) -> None:
+    """Replace the row's likeliest token, which is in `tokens`, with a draw."""
+    setting, key, values = at(settings, row), at(keys, row), at(logits, row)
+    temperature, top_p, lowest = setting[0], setting[1], setting[2]
+    likeliest = at(tokens, row)[0]
+    best = values[likeliest]
+    if not (temperature > 0 and math.isfinite(best)):
+        return
+    masses, uniforms = at(scratch, thread, 0), at(scratch, thread, 1)
+    for token in range(vocabulary):
+        mass = exp((values[token] - best) / temperature)
+        masses[token] = mass if values[token] >= lowest else ZERO
+    first_key, second_key = key[0], key[1]
+    for token in range(vocabulary):
+        word = _mix(np.uint32(token ^ first_key), multipliers)
+        word = _mix(np.uint32(word ^ second_key), multipliers)
+        uniform = (np.float32(word) + np.float32(0.5)) * np.float32(2.0**-32)
+        uniforms[token] = min(uniform, largest_uniform)
+
+    winner = _race(masses, uniforms, ZERO, likeliest, vocabulary)
+    if top_p < 1:
+        allowed = top_p * _mass_above(masses, ZERO, vocabulary)
+        # The floor rises every round and the likeliest token is always in, so this ends.
+        while winner != likeliest and _mass_above(masses, masses[winner], vocabulary) >= allowed:
+            winner = _race(masses, uniforms, masses[winner], likeliest, vocabulary)
+    at(tokens, row)[0] = winner

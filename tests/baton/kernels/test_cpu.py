@@ -1,0 +1,289 @@
+"""Every CPU kernel against the reference."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from baton.kernels.cpu import CpuKernels
+from baton.kernels.interface import AttentionShape, Batch, Draws, LatentShape, Matrix, RowTable
+from baton.kernels.reference import ReferenceKernels
+
+REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+CLOSE = {"rtol": 2e-5, "atol": 2e-5}
+PADDING = None
+# Each row's (earlier tokens, new tokens): decodes, padding, then prompts and later chunks.
+ROWS = [(1, 1), (127, 1), (128, 1), (300, 1), PADDING, PADDING, (0, 1), (0, 2), (0, 150), (99, 41)]
+
+
+@pytest.fixture(params=[1, 3], ids=["1 thread", "3 threads"])
+def cpu(request):
+    torch.manual_seed(0)
+    return CpuKernels(request.param)
+
+
+def strided(*shape):
+    """Random values, with NaN between the rows of every axis."""
+    inner = torch.full([size + 1 for size in shape], torch.nan)[tuple(map(slice, shape))]
+    return inner.copy_(torch.randn(shape))
+
+
+def weight(*shape, dtype):
+    return (torch.randn(shape) / shape[-1] ** 0.5).to(dtype)
+
+
+def stack(kernels, weights):
+    return Matrix(torch.stack([kernels.pack(one).data for one in weights]), *weights.shape[1:])
+
+
+def make_batch(rows, page_size=16):
+    """A batch on shuffled pages and slots, and which of its tokens aren't padding."""
+    spans = [row or (0, 1) for row in rows]
+    lengths = np.array([sum(span) for span in spans], np.int32)
+    needed = -(-lengths // page_size) * [row is not PADDING for row in rows]
+    free = iter(torch.randperm(needed.sum()).add(1).tolist())
+    pages = np.zeros((len(rows), needed.max() + 1), np.int32)[:, :-1]
+    for row, count in enumerate(needed):
+        pages[row, :count] = [next(free) for _ in range(count)]
+    slots = np.array([len(rows) - i if row else 0 for i, row in enumerate(rows)], np.int32)
+    starts = np.cumsum([0] + [new for _, new in spans], dtype=np.int32)
+    owners = np.repeat(np.arange(len(rows)), np.diff(starts))
+    positions = torch.cat([torch.arange(old, old + new) for old, new in spans])
+    batch = Batch(
+        tokens=torch.zeros_like(positions),
+        positions=positions,
+        pages=torch.tensor(pages[owners, positions.numpy() // page_size]).long(),
+        offsets=positions % page_size,
+        slots=torch.tensor(slots).long(),
+        rows=RowTable(starts, lengths, pages, slots),
+        decodes=sum(row is PADDING or (row[0] > 0 and row[1] == 1) for row in rows),
+        static=False,
+    )
+    return batch, torch.tensor(slots[owners] > 0)
+
+
+def make_cache(rows, batch, heads, entry_shape, dtype):
+    """One layer of a two-layer pool: NaN but for the rows' earlier tokens."""
+    page_size = entry_shape[-2]
+    pool = torch.full((batch.rows.pages.max() + 1, heads, 2, *entry_shape), torch.nan, dtype=dtype)
+    for row, pages in zip(rows, batch.rows.pages, strict=True):
+        for position in range(row[0] if row else 0):
+            pool[pages[position // page_size], :, 1, ..., position % page_size, :].normal_()
+    return pool[:, :, 1]
+
+
+def make_rotation(tokens, dim):
+    """Quarter turns and their halves, whose products are exact, so caches round the same way."""
+    return torch.randint(-2, 3, (tokens, 2, dim // 2)) / 2
+
+
+def attend(attention, batch, *tensors):
+    attention.prepare(batch)
+    return attention.attend(*tensors, batch)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 64), (37, 19), (130, 1500)])
+def test_linear(cpu, dtype, outputs, inputs):
+    values, bias = weight(outputs, inputs, dtype=dtype), torch.randn(outputs)
+    packed, plain = cpu.pack(values), REFERENCE.pack(values)
+    assert packed.data.dtype == dtype
+    for tokens in [0, 1, 2, 3, 4, 5, 6, 7, 13, 101]:
+        x = strided(tokens, inputs)
+        assert_close(cpu.linear(x, packed), REFERENCE.linear(x, plain), **CLOSE)
+        assert_close(cpu.linear(x, packed, bias), REFERENCE.linear(x, plain, bias), **CLOSE)
+    ids = torch.randperm(outputs)
+    assert torch.equal(cpu.embed(ids, packed), REFERENCE.embed(ids, plain))
+
+
+def test_linear_gives_a_row_the_same_bits_in_any_batch(cpu):
+    packed, x = cpu.pack(weight(70, 300, dtype=torch.bfloat16)), torch.randn(20, 300)
+    x[3] = torch.nan
+    alone = torch.cat([cpu.linear(row[None], packed) for row in x])
+    assert_close(cpu.linear(x, packed), alone, rtol=0, atol=0, equal_nan=True)
+    assert alone.isnan().any(1).tolist() == [row == 3 for row in range(20)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_weight_widens_exactly(cpu, dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None]
+    result = cpu.linear(torch.ones(1, 1), cpu.pack(values))
+    assert_close(result, values.float().T, rtol=0, atol=0, equal_nan=True)
+
+
+def test_linear_refuses_the_wrong_width(cpu):
+    with pytest.raises(ValueError, match="takes 8 fp32 inputs, not 7"):
+        cpu.linear(torch.ones(1, 7), cpu.pack(torch.ones(4, 8)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 1), (1, 5), (9, 3)])
+def test_head_linear(cpu, dtype, tokens, heads):
+    values, x = weight(heads, 21, 35, dtype=dtype), strided(tokens, heads, 35)
+    expected = REFERENCE.head_linear(x, stack(REFERENCE, values))
+    assert_close(cpu.head_linear(x, stack(cpu, values)), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("activation", "parts"), [("swiglu", 2), ("relu2", 1)])
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_experts(cpu, dtype, activation, parts, tokens):
+    up, down = weight(7, 23 * parts, 1100, dtype=dtype), weight(7, 1100, 23, dtype=dtype)
+    x, weights = strided(tokens, 1100), strided(tokens, 3)
+    x[5:6] = torch.nan
+    chosen = (torch.rand(tokens, 7) * torch.tensor([1, 0, 9, 1, 1, 1, 0.5])).topk(3).indices
+    result, expected = (
+        kernels.experts(x, stack(kernels, up), stack(kernels, down), activation, chosen, weights)
+        for kernels in (cpu, REFERENCE)
+    )
+    assert_close(result, expected, equal_nan=True, **CLOSE)
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "relu2"])
+@pytest.mark.parametrize(("tokens", "width"), [(1, 2), (70, 154)])
+def test_activate(cpu, activation, tokens, width):
+    x = strided(tokens, width).mul_(torch.logspace(-3, 3, tokens)[:, None])
+    x[5:6] = torch.nan
+    expected = REFERENCE.activate(x, activation)
+    assert_close(cpu.activate(x, activation), expected, rtol=2e-6, atol=1e-20, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (70, 77), (1, 3, 64), (40, 3, 21)])
+def test_rms_norm(cpu, shape):
+    x, scale = strided(*shape), torch.randn(shape[-1])
+    assert_close(cpu.rms_norm(x, scale, 0.1), REFERENCE.rms_norm(x, scale, 0.1), **CLOSE)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (70, 77)])
+def test_add_rms_norm(cpu, shape):
+    residual, x, scale = strided(*shape), strided(*shape), torch.randn(shape[-1])
+    total = residual.clone()
+    expected = REFERENCE.add_rms_norm(total, x, scale, 1e-5)
+    assert_close(cpu.add_rms_norm(residual, x, scale, 1e-5), expected, **CLOSE)
+    assert torch.equal(residual, total)
+
+
+@pytest.mark.parametrize(("tokens", "width", "groups"), [(1, 64, 1), (70, 111, 3)])
+def test_gated_rms_norm(cpu, tokens, width, groups):
+    inputs = strided(tokens, width), strided(tokens, width), torch.randn(width), groups, 1e-5
+    assert_close(cpu.gated_rms_norm(*inputs), REFERENCE.gated_rms_norm(*inputs), **CLOSE)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "page_size", "rotary"),
+    [(9, 3, 64, 16, True), (2, 2, 6, 1, True), (7, 1, 42, 5, True), (4, 2, 80, 200, False)],
+)
+def test_attention(cpu, dtype, heads, kv_heads, dim, page_size, rotary):
+    shape = AttentionShape(heads, kv_heads, dim, 2 * dim**-0.5, page_size, dtype)
+    batch, real = make_batch(ROWS, page_size)
+    cache = make_cache(ROWS, batch, kv_heads, (2, page_size, dim), dtype)
+    qkv = strided(len(real), heads + 2 * kv_heads, dim)
+    qkv[~real] = torch.nan
+    rotation = make_rotation(len(real), dim) if rotary else None
+    expected_cache = cache.clone()
+    expected = attend(REFERENCE.attention(shape), batch, qkv, rotation, expected_cache)
+    result = attend(cpu.attention(shape), batch, qkv, rotation, cache)
+    assert_close(result[real], expected[real], **CLOSE)
+    assert_close(cache, expected_cache, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "rank", "rope_dim", "interleaved", "page_size", "rotary"),
+    [(16, 64, 32, True, 16, True), (3, 21, 6, False, 7, True), (100, 8, 4, True, 32, False)],
+)
+def test_latent_attention(cpu, dtype, heads, rank, rope_dim, interleaved, page_size, rotary):
+    shape = LatentShape(heads, rank, rope_dim, interleaved, rank**-0.5, page_size, dtype)
+    batch, real = make_batch(ROWS, page_size)
+    cache = make_cache(ROWS, batch, 1, (page_size, rank + rope_dim), dtype)
+    sizes = [(heads, rank), (heads, rope_dim), (rank,), (rope_dim,)]
+    inputs = [strided(len(real), *size) for size in sizes]
+    inputs[2][~real] = torch.nan
+    inputs.append(make_rotation(len(real), rope_dim) if rotary else None)
+    expected_cache = cache.clone()
+    result = attend(cpu.latent_attention(shape), batch, *inputs, cache)
+    expected = attend(REFERENCE.latent_attention(shape), batch, *inputs, expected_cache)
+    assert_close(result[real], expected[real], **CLOSE)
+    assert_close(cache[1:], expected_cache[1:], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_cache_writes_round_to_nearest_even_and_fp16_saturates(cpu, dtype):
+    exact = torch.arange(-(2**15), 2**15).short().view(dtype).float()
+    ties = exact / 2 + exact.roll(1) / 2
+    values = torch.cat([exact, ties, ties.nextafter(exact), ties.nextafter(exact.roll(1))])
+    values[:2] = torch.tensor([1e9, -65520])
+    values = values.view(-1, 64)
+    shape = AttentionShape(1, 1, 64, 1.0, 1, dtype)
+    batch, _ = make_batch([(0, 1)] * len(values), page_size=1)
+    cache = torch.zeros(len(values) + 1, 1, 2, 1, 64, dtype=dtype)
+    attend(cpu.attention(shape), batch, values[:, None].repeat(1, 3, 1), None, cache)
+    expected = (values.clamp(-65504, 65504) if dtype == torch.float16 else values).to(dtype)
+    assert_close(cache[batch.pages, 0, 0, 0], expected, rtol=0, atol=0, equal_nan=True)
+
+
+def make_slots(*shape):
+    """One layer of a two-layer pool: NaN but for the rows that have a history."""
+    pool = torch.full((len(ROWS) + 1, shape[0], 2, *shape[1:]), torch.nan)[:, :, 1]
+    for index, row in enumerate(ROWS):
+        if row and row[0]:
+            pool[len(ROWS) - index].normal_()
+    return pool
+
+
+@pytest.mark.parametrize(("taps", "channels", "biased"), [(4, 1100, True), (2, 5, False)])
+def test_causal_conv(cpu, taps, channels, biased):
+    batch, real = make_batch(ROWS)
+    x, window = strided(len(real), channels), make_slots(1, taps - 1, channels)
+    x[~real] = torch.nan
+    inputs = x, torch.randn(taps, channels), torch.randn(channels) if biased else None
+    expected_window = window.clone()
+    expected = REFERENCE.causal_conv(*inputs, expected_window, batch)
+    assert_close(cpu.causal_conv(*inputs, window, batch)[real], expected[real], **CLOSE)
+    assert_close(window[1:], expected_window[1:], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("heads", "groups", "dim", "state_dim"), [(4, 2, 8, 128), (3, 1, 5, 11)])
+def test_mamba_scan(cpu, heads, groups, dim, state_dim):
+    batch, real = make_batch(ROWS)
+    x, dt = strided(len(real), heads, dim), strided(len(real), heads).abs_()
+    x[~real] = torch.nan
+    b, c = (strided(len(real), groups, state_dim).div_(state_dim**0.25) for _ in range(2))
+    inputs = x, dt, -torch.logspace(-1, 2, heads), b, c, torch.randn(heads)
+    state = make_slots(heads, dim, state_dim)
+    expected_state = state.clone()
+    expected = REFERENCE.mamba_scan(*inputs, expected_state, batch)
+    assert_close(cpu.mamba_scan(*inputs, state, batch)[real], expected[real], **CLOSE)
+    assert_close(state[1:], expected_state[1:], equal_nan=True, **CLOSE)
+
+
+def make_draws(rows, vocabulary):
+    random = np.random.default_rng(0)
+    return Draws(
+        temperature=random.choice(np.float32([0, 1e-30, 0.3, 1, 2, 100]), rows),
+        top_k=random.choice([1, 2, 40, vocabulary, vocabulary], rows).clip(max=vocabulary),
+        top_p=random.choice(np.float32([1e-6, 0.31, 0.93, 1]), rows),
+        keys=random.integers(2**32, size=(rows, 2), dtype=np.uint32),
+    )
+
+
+@pytest.mark.parametrize("vocabulary", [1, 7, 3001])
+@pytest.mark.parametrize("tied", [False, True])
+def test_sample(cpu, vocabulary, tied):
+    logits, draws = strided(600, vocabulary).mul_(3), make_draws(600, vocabulary)
+    logits[:, 1::5] = -torch.inf
+    if tied:
+        logits.round_()
+    before = logits.clone()
+    assert torch.equal(cpu.sample(logits, draws), REFERENCE.sample(logits, draws))
+    assert torch.equal(logits, before)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf, 3e38, -3e38])
+@pytest.mark.parametrize("share", [0.1, 1])
+def test_sample_gives_a_token_for_any_logits(cpu, bad, share):
+    logits = torch.randn(200, 50).masked_fill(torch.rand(200, 50) < share, bad)
+    tokens = cpu.sample(logits, make_draws(200, 50))
+    assert ((tokens >= 0) & (tokens < 50)).all()
