@@ -1,11 +1,20 @@
 """The one class behind `baton serve`'s flags, `--config` files and the Serve application."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 RoleName = Literal["prefill", "decode"]
+
+# What one role may set for itself. The rest describes the service, or must agree for a hand-off.
+PER_ROLE = (
+    "gpu_memory_utilization",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "num_blocks",
+    "num_state_slots",
+)
 
 
 class Settings(BaseModel):
@@ -19,7 +28,7 @@ class Settings(BaseModel):
 
     prefill: int = Field(1, ge=0, description="Prefill workers. With 0, decode workers do both.")
     decode: int = Field(1, ge=1, description="Decode workers.")
-    host: str = Field("127.0.0.1", description="The address that both front doors listen on.")
+    host: str = Field("127.0.0.1", min_length=1, description="Where HTTP and gRPC listen.")
     port: int = Field(8000, ge=1, le=65535, description="The HTTP port.")
     grpc_port: int = Field(9000, ge=1, le=65535, description="The gRPC port.")
 
@@ -57,6 +66,30 @@ class Settings(BaseModel):
 
     prefill_overrides: dict[str, Any] = Field(default_factory=dict)
     decode_overrides: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("prefill_overrides", "decode_overrides")
+    @classmethod
+    def _check_overrides(cls, overrides: dict[str, Any]) -> dict[str, Any]:
+        for name in overrides:
+            if name not in PER_ROLE:
+                raise ValueError(f"{name} can't be set for one role; {', '.join(PER_ROLE)} can")
+        try:
+            cls(model="any", **overrides)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise ValueError(f"{problem['loc'][0]}: {problem['msg']}") from None
+        return overrides
+
+    @model_validator(mode="after")
+    def _check_ports(self) -> Self:
+        if self.port == self.grpc_port:
+            raise ValueError(f"--port and --grpc-port must differ, but both are {self.port}")
+        return self
+
+    def worker_counts(self) -> dict[RoleName, int]:
+        """The roles that have workers."""
+        counts: dict[RoleName, int] = {"prefill": self.prefill, "decode": self.decode}
+        return {role: count for role, count in counts.items() if count}
 
     def for_role(self, role: RoleName) -> "Settings":
         """These settings with one role's overrides applied."""

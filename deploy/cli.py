@@ -1,0 +1,102 @@
+"""The `baton` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import inspect
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from baton.errors import SetupError
+from baton.settings import Settings
+from deploy.config import OVERRIDES, flag, load_settings
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+@app.callback(invoke_without_command=True)
+def baton(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version and exit.")] = False,
+) -> None:
+    """Serve language models with prefill and decode on separate workers."""
+    if version:
+        print(f"baton {metadata.version('baton-serve')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def serve(
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A YAML file of these settings. Flags win.")
+    ] = None,
+    **flags: str | bool | None,
+) -> None:
+    """Serve a model on this machine until Ctrl-C."""
+    from deploy.launcher import launch
+
+    given = {name: value for name, value in flags.items() if value is not None}
+    raise typer.Exit(launch(load_settings(given, config)))
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    """A field as a flag. Values pass through as text: Settings alone parses and checks them."""
+    kind: Any = str | None
+    if field.is_required():
+        option = typer.Argument(metavar=name.upper(), help=field.description)
+    elif field.annotation is bool:
+        kind = bool | None
+        both = f"{flag(name)}/{flag('no_' + name)}"
+        option = typer.Option(both, help=field.description, show_default=False)
+    else:
+        default = "" if field.default is None else f"  [default: {field.default}]"
+        text = f"{field.description}{default}"
+        option = typer.Option(flag(name), metavar=_metavar(field.annotation), help=text)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
+    )
+
+
+def _metavar(annotation: Any) -> str:
+    if get_origin(annotation) is Literal:
+        return "|".join(get_args(annotation))
+    kind, *_ = get_args(annotation) or [annotation]
+    return {int: "N", float: "X", Path: "PATH"}.get(kind, "TEXT")
+
+
+serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [
+        inspect.signature(serve).parameters["config"],
+        *(_parameter(*item) for item in Settings.model_fields.items() if item[0] not in OVERRIDES),
+    ]
+)
+app.command()(serve)
+
+
+@app.command()
+def chat(
+    url: Annotated[
+        str, typer.Option(envvar="BATON_URL", help="The service's HTTP address.")
+    ] = "http://127.0.0.1:8000",
+) -> None:
+    """Talk to a running service."""
+    import deploy.chat
+
+    deploy.chat.chat(url)
+
+
+def main() -> None:
+    try:
+        sys.exit(app(prog_name="baton", standalone_mode=False))
+    except SetupError as error:
+        sys.exit(f"error: {error}")
+    except typer.TyperException as error:
+        sys.exit(f"error: {error.format_message()}")

@@ -1,0 +1,74 @@
+"""Settings from a YAML file and flags, with errors that name what the user wrote."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from baton.errors import SetupError
+from baton.settings import PER_ROLE, Settings
+
+OVERRIDES = ("prefill_overrides", "decode_overrides")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
+    """`flags` holds those that were given, by field name. They win over the file."""
+    values = _read(config) if config else {}
+    for block in OVERRIDES:
+        if isinstance(overrides := values.get(block), dict):
+            values[block] = {name: overrides[name] for name in overrides if name not in flags}
+    values |= flags
+    if "model" not in values:
+        raise SetupError("Name a model: `baton serve MODEL`, or `model:` in the --config file.")
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            raise SetupError(f"{message}.") from None
+        name = str(problem["loc"][0])
+        source = flag(name) if name in flags else f"{config}: {name}"
+        given = "" if isinstance(problem["input"], dict) else f", not {problem['input']!r}"
+        raise SetupError(f"{source}: {message}{given}.") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        # From bytes, the parser honours a UTF-8 or UTF-16 byte-order mark. BaseLoader leaves every
+        # value as text, like a flag's, so that `revision: 1.10` doesn't become the number 1.1.
+        document = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    except OSError as error:
+        raise SetupError(f"{path} can't be read: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        reason = " ".join(str(error).replace(' in "<byte string>",', " at").split())
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            reason = f"line {error.problem_mark.line + 1}: {error.problem}"
+        raise SetupError(f"{path} isn't valid YAML: {reason}.") from None
+    values = _by_field_name(document or {}, str(path), Settings.model_fields)
+    for block in OVERRIDES:
+        if block in values:
+            values[block] = _by_field_name(values[block], f"{path}: {block}", PER_ROLE)
+    return values
+
+
+def _by_field_name(block: object, source: str, expected: Collection[str]) -> dict[str, Any]:
+    if not isinstance(block, dict):
+        raise SetupError(f"{source} must hold `name: value` lines.")
+    values = {}
+    for key, value in block.items():
+        name = key.lstrip("-").replace("-", "_")
+        if name not in Settings.model_fields:
+            (nearest,) = difflib.get_close_matches(name.lower(), expected, n=1, cutoff=0)
+            raise SetupError(f"{source}: unknown key {key!r}. Did you mean {nearest!r}?")
+        if name in values:
+            raise SetupError(f"{source}: {name} is given twice.")
+        values[name] = value
+    return {name: value for name, value in values.items() if value not in ("", "~", "null")}

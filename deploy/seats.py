@@ -1,0 +1,80 @@
+"""How workers divide a machine's cores and GPUs."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton.errors import SetupError
+from baton.settings import Settings
+
+RAY_RESOURCE_UNITS = 10_000  # Ray counts resources in ten-thousandths.
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """What each worker gets."""
+
+    threads: int
+    gpus: float  # 0 on the CPU.
+    sharers: int  # Workers that divide one memory: a GPU's or the host's.
+
+
+def divide(settings: Settings, cores: int, gpus: int) -> Share:
+    """Raises SetupError where Ray would wait for ever for a GPU."""
+    workers = settings.prefill + settings.decode
+    threads = max(1, cores // workers)
+    wanted = settings.gpus_per_worker
+    if settings.device == "cpu" and wanted:
+        raise SetupError("--gpus-per-worker can't be combined with --device cpu.")
+    if gpus == 0 and (settings.device == "cuda" or wanted):
+        asked = "--gpus-per-worker" if wanted else "--device cuda"
+        raise SetupError(f"{asked} needs a GPU, and none was found.")
+    if settings.device == "cpu" or gpus == 0:
+        return Share(threads, gpus=0, sharers=workers)
+
+    sharers = math.floor(1 / wanted) if wanted else math.ceil(workers / gpus)
+    if sharers * gpus < workers:
+        colocate = ", or --prefill 0 to serve without prefill workers" if settings.prefill else ""
+        raise SetupError(
+            f"{workers} workers at --gpus-per-worker {wanted:g} don't fit on {gpus} "
+            f"GPU{'s' * (gpus > 1)}: use a smaller share or fewer workers{colocate}."
+        )
+    # Rounded down, so that the shares of one GPU never add up to more than 1.
+    return Share(threads, max(1, RAY_RESOURCE_UNITS // sharers) / RAY_RESOURCE_UNITS, sharers)
+
+
+def gpu_ordinal(assigned: int | str, visible: str | None) -> int:
+    """Ray names a GPU as CUDA_VISIBLE_DEVICES does; CUDA numbers those from 0."""
+    return visible.split(",").index(str(assigned)) if visible else int(assigned)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may run on, less what a cgroup's quota would throttle."""
+    cores = len(os.sched_getaffinity(0))
+    return max(1, math.floor(min([cores, *_quotas(root)])))
+
+
+def _quotas(root: Path) -> list[float]:
+    """The quota, in cores, of this process's cgroup and of each one above it."""
+    quotas = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            # Version 2 has the first file, version 1 the others.
+            files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+            match " ".join(_read(folder / file) for file in files).split():
+                case [quota, period] if quota.isdigit():
+                    quotas.append(int(quota) / int(period))
+    return quotas
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,146 @@
+"""`fetch_model` and the real hub client, against a small hub on loopback."""
+
+import hashlib
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from baton import hub
+from baton.errors import SetupError
+from baton.hub import fetch_model
+
+SHARDS = ["model-1-of-2.safetensors", "model-2-of-2.safetensors"]
+NEEDED = {
+    **dict.fromkeys(["config.json", "tokenizer.json", "chat_template.jinja", *SHARDS], "{}"),
+    "model.safetensors.index.json": json.dumps({"weight_map": dict(enumerate(SHARDS))}),
+}
+UNWANTED = dict.fromkeys(
+    ["pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "x.gguf", "run.py"], "{}"
+)
+REPOSITORIES = {"model": NEEDED | UNWANTED, "gated": NEEDED, "pickled": {"config.json": "{}"}}
+COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.agents.add(self.headers["User-Agent"])
+        time.sleep(self.server.delay)
+        match self.path.removeprefix("/api/models").strip("/").split("/"):
+            case [_, name, *_] if name not in REPOSITORIES:
+                self.reply(404, error="RepoNotFound")
+            case [_, "gated", "resolve", *_]:
+                self.reply(401, error="GatedRepo")
+            case [_, _, "resolve", _, file] if file in self.server.missing:
+                self.reply(404, error="EntryNotFound")
+            case [_, name, "resolve", revision, file]:
+                self.reply(200, REPOSITORIES[name][file], COMMITS.get(revision, revision))
+            case [_, _, "revision", revision] if revision not in COMMITS:
+                self.reply(404, error="RevisionNotFound")
+            case [_, name, *revision]:
+                files = [{"rfilename": file} for file in REPOSITORIES[name]]
+                commit = COMMITS[revision[-1] if revision else "main"]
+                self.reply(200, json.dumps({"id": name, "sha": commit, "siblings": files}))
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body="", commit="", error=""):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha1(f"{self.path[-20:]}{body}".encode()).hexdigest())
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def server(monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.agents, server.missing, server.delay = set(), set(), 0
+        server.handle_error = lambda *_: None  # A client may hang up on a slow answer.
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def go_down(server):
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_the_needed_files_come(tmp_path, server):
+    folder = fetch_model("org/model", download_dir=tmp_path)
+    assert folder.is_relative_to(tmp_path)
+    assert {path.name: path.read_text() for path in folder.iterdir()} == NEEDED
+    assert not [agent for agent in server.agents if "torch" in agent]  # That is telemetry.
+
+
+def test_cached_revisions_work_without_the_hub(tmp_path, server):
+    folders = {revision: fetch_model("org/model", revision, tmp_path) for revision in (None, "v2")}
+    assert [folder.name for folder in folders.values()] == list(COMMITS.values())
+    go_down(server)
+    assert {
+        revision: fetch_model("org/model", revision, tmp_path) for revision in folders
+    } == folders
+
+
+def test_a_slow_hub_is_not_waited_for(tmp_path, server, monkeypatch):
+    folder = fetch_model("org/model", download_dir=tmp_path)
+    monkeypatch.setattr(hub, "LOOKUP_SECONDS_IF_CACHED", 0.05)
+    monkeypatch.setitem(COMMITS, "main", "c" * 40)
+    server.delay = 1
+    assert fetch_model("org/model", download_dir=tmp_path) == folder
+
+
+def test_an_update_is_used_only_once_it_is_whole(tmp_path, server, monkeypatch):
+    old = fetch_model("org/model", download_dir=tmp_path)
+    monkeypatch.setitem(COMMITS, "main", "c" * 40)
+    server.missing.add(SHARDS[1])
+    assert fetch_model("org/model", download_dir=tmp_path) == old
+    monkeypatch.setitem(COMMITS, "main", "d" * 40)
+    server.missing.clear()
+    assert fetch_model("org/model", download_dir=tmp_path).name == "d" * 40
+
+
+def test_a_partial_copy_is_not_used_without_the_hub(tmp_path, server):
+    (fetch_model("org/model", download_dir=tmp_path) / SHARDS[1]).unlink()
+    go_down(server)
+    with pytest.raises(SetupError, match="the hub can't be reached"):
+        fetch_model("org/model", download_dir=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "message"),
+    [
+        ("org/absent", None, "neither a folder nor a model on the hub"),
+        ("my/models/llama", None, "neither a folder nor a model on the hub"),
+        ("org/gated", None, "is gated"),
+        ("org/pickled", None, "no safetensors weights"),
+        ("org/model", "v9", "no revision v9"),
+        ("/absent/model", None, "no folder /absent/model"),
+        (__file__, None, "is a file"),
+    ],
+)
+def test_errors_are_one_line(tmp_path, model, revision, message):
+    with pytest.raises(SetupError, match=message) as caught:
+        fetch_model(model, revision, tmp_path)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_folder_needs_no_hub(tmp_path, server):
+    assert fetch_model(str(tmp_path)) == tmp_path
+    assert not server.agents

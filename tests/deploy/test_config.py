@@ -1,0 +1,69 @@
+import pytest
+
+from baton.errors import SetupError
+from baton.settings import Settings
+from deploy.config import load_settings
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8", **flags):
+        path = tmp_path / "baton.yaml"
+        path.write_bytes(text.encode(encoding))
+        return load_settings(flags, path)
+
+    return load
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_people_save_them(load, encoding):
+    text = "model: modèle\r\nmax-model-len: 64\r\nmax_num_seqs: 3\r\nenforce-eager: yes\r\n"
+    assert load(text + "revision: 1.10\r\nnum_blocks: null\r\n", encoding) == Settings(
+        model="modèle", max_model_len=64, max_num_seqs=3, enforce_eager=True, revision="1.10"
+    )
+
+
+def test_an_empty_file_or_block_sets_nothing(load):
+    assert load("# Nothing yet.\n", model="m") == Settings(model="m")
+    assert load("prefill_overrides:\n", model="m") == Settings(model="m")
+
+
+def test_flags_win(load):
+    text = "model: a\nport: 1\nenforce_eager: true\ndecode_overrides: {num_blocks: 5}"
+    settings = load(text, model="b", enforce_eager=False, num_blocks="9").for_role("decode")
+    assert (settings.model, settings.port, settings.enforce_eager) == ("b", 1, False)
+    assert settings.num_blocks == 9
+
+
+def test_overrides_reach_one_role(load):
+    settings = load("model: m\nmax_num_seqs: 8\nprefill-overrides:\n  max-num-seqs: 2\n")
+    assert settings.for_role("prefill").max_num_seqs == 2
+    assert settings.for_role("decode").max_num_seqs == 8
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max-modle-len: 5", "unknown key 'max-modle-len'. Did you mean 'max_model_len'?"),
+        ("decode_overrides: {num_block: 5}", "Did you mean 'num_blocks'?"),
+        ("decode_overrides: {block_size: 8}", "block_size can't be set for one role"),
+        ("decode_overrides: {num_blocks: 0}", "decode_overrides: num_blocks: Input should be"),
+        ("decode_overrides: 3", "decode_overrides must hold `name: value` lines"),
+        ("max_num_seqs: 1\nmax-num-seqs: 2", "max_num_seqs is given twice"),
+        ("port: eighty", "baton.yaml: port: Input should be a valid integer"),
+        ("lease_seconds: inf", "lease_seconds: Input should be a finite number"),
+        ("- port", "must hold `name: value` lines"),
+        ("port: 1\n\thost: x", "isn't valid YAML: line 2"),
+        ("port: \0", "isn't valid YAML"),
+    ],
+)
+def test_a_mistake_gets_one_line(load, text, message):
+    with pytest.raises(SetupError) as caught:
+        load(text, model="m")
+    assert message in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_model_is_needed(load):
+    with pytest.raises(SetupError, match="Name a model"):
+        load("port: 1")
