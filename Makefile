@@ -1,0 +1,59 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' 2>/dev/null \
+	&& echo $$python && break; done)
+
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
+PROTO_OUT ?= .
+
+.PHONY: serve test test-gpu lint proto
+
+serve: $(VENV)/.base $(if $(GPU),$(VENV)/.cuda)
+	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
+
+test: $(VENV)/.dev $(VENV)/.cuda-checks
+	$(BIN)/python -m pytest --ignore tests/gpu $(ARGS)
+
+test-gpu:
+	python3 -m pytest tests/gpu -s $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	@fresh=$$(mktemp -d) && trap 'rm -rf $$fresh' EXIT && $(MAKE) -s proto PROTO_OUT=$$fresh && \
+	diff -r -x __init__.py -x __pycache__ baton/v1 $$fresh/baton/v1 || \
+	{ echo 'baton/v1 is out of date: run `make proto`.'; exit 1; }
+
+proto: $(VENV)/.dev
+	$(BIN)/python -m grpc_tools.protoc -I proto proto/baton/v1/*.proto \
+		--python_out=$(PROTO_OUT) --pyi_out=$(PROTO_OUT) --grpc_python_out=$(PROTO_OUT)
+
+$(BIN)/python:
+	@test -n "$(PYTHON)" || { echo 'Baton needs Python 3.11 or 3.12: set PYTHON to one.'; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: requirements/base.txt pyproject.toml | $(BIN)/python
+	$(PIP) -r requirements/base.txt
+	$(PIP) --quiet --no-deps --editable .
+	@touch $@
+
+$(VENV)/.dev: requirements/dev.txt $(VENV)/.base
+	$(PIP) --quiet -c requirements/base.txt -r $<
+	@touch $@
+
+# These two can replace each other's packages, so installing one marks the other as not installed.
+$(VENV)/.cuda: requirements/cuda.txt $(VENV)/.base
+	@rm -f $(VENV)/.cuda-checks
+	$(PIP) -r requirements/base.txt -r $<
+	@touch $@
+
+$(VENV)/.cuda-checks: requirements/cuda-checks.txt $(VENV)/.base
+	@rm -f $(VENV)/.cuda
+	$(PIP) --quiet --no-deps -r $<
+	@touch $@
