@@ -1,0 +1,91 @@
+import json
+
+import pytest
+import tokenizers
+from transformers import AutoTokenizer
+
+from baton.errors import SetupError
+from router.errors import InvalidRequest
+from router.request import Message
+from router.tokenizer import load_tokenizer
+from tests.support.models import smollm
+
+START = 0
+HELLO = [Message(role="user", content="hi")]
+
+
+@pytest.fixture
+def sentencepiece(tmp_path):
+    """A tokenizer of Llama 2's kind: a start token, "▁" for a space, and bytes to fall back on."""
+    pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ahi", "▁h", "▁hi"]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    model = tokenizers.models.BPE(vocabulary, [("▁", "h"), ("▁h", "i")], byte_fallback=True)
+    built, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    built.add_special_tokens(["<s>"])
+    built.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    built.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", START)]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    built.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    built.enable_truncation(4)
+    built.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>"}))
+    return tmp_path
+
+
+def with_template(folder, source):
+    (folder / "mine.jinja").write_text(source)
+    return load_tokenizer(folder, folder / "mine.jinja")
+
+
+def test_chat_is_encoded_as_transformers_does():
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hé?"}]
+    reference = AutoTokenizer.from_pretrained(smollm())
+    expected = reference.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+    tokenizer = load_tokenizer(smollm())
+    assert tokenizer.encode_chat([Message(**turn) for turn in turns]) == expected
+    turns[0]["role"] = "developer"
+    assert tokenizer.encode_chat([Message(**turn) for turn in turns]) == expected
+
+
+def test_a_prompt_has_one_start_token(sentencepiece):
+    tokenizer = with_template(sentencepiece, "{{ bos_token }}{{ messages[0].content }}")
+    tokens = tokenizer.encode_prompt("hi")
+    assert (tokens[0], tokens.count(START)) == (START, 1)
+    assert tokenizer.encode_prompt("<s>hi") == tokens
+    assert tokenizer.encode_chat(HELLO) == tokens
+
+
+def test_sentencepiece_keeps_its_spaces_and_bytes(sentencepiece):
+    tokenizer = load_tokenizer(sentencepiece)
+    tokens = tokenizer.encode_prompt("hi 🦀 hi\n")
+    assert b"".join(map(tokenizer.text_bytes, tokens)).decode() == " hi 🦀 hi\n"
+
+
+def test_chat_without_a_template_names_the_flag(sentencepiece):
+    with pytest.raises(InvalidRequest, match=r"messages: .*--chat-template"):
+        load_tokenizer(sentencepiece).encode_chat(HELLO)
+
+
+def test_a_template_may_refuse_a_conversation(sentencepiece):
+    source = "{% if messages[1] %}{{ raise_exception('one turn only') }}{% endif %}hi"
+    with pytest.raises(InvalidRequest, match=r"messages: .*one turn only"):
+        with_template(sentencepiece, source).encode_chat(HELLO * 2)
+
+
+@pytest.mark.parametrize("source", ["{% if %}", "{{ missing.field }}", ""])
+def test_a_broken_template_is_refused_at_the_start(sentencepiece, source):
+    with pytest.raises(SetupError, match=r"^can't use the chat template .*mine.jinja: .+$"):
+        with_template(sentencepiece, source)
+
+
+def test_missing_and_broken_files_are_named(sentencepiece):
+    with pytest.raises(SetupError, match=r"absent\.jinja"):
+        load_tokenizer(sentencepiece, sentencepiece / "absent.jinja")
+    (sentencepiece / "tokenizer.json").write_text("{")
+    with pytest.raises(SetupError, match=r"^can't load the tokenizer in .+$"):
+        load_tokenizer(sentencepiece)
+    (sentencepiece / "tokenizer.json").unlink()
+    with pytest.raises(SetupError, match=r"has no tokenizer\.json"):
+        load_tokenizer(sentencepiece)
