@@ -1,1 +1,1 @@
-"""Internal. The scheduler."""
+"""Internal. The scheduler, a pure state machine: plans out, events in."""

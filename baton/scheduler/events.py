@@ -1,0 +1,53 @@
+"""What a worker reports to its scheduler."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class TokensProduced:
+    """The result of the request's oldest unreported row: its accepted drafts, and one more."""
+
+    request_id: str
+    tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    request_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Abort:
+    request_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class SetReserve:
+    """Claim room for this many tokens with the next decode row."""
+
+    request_id: str
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class TransferDone:
+    """Nothing more will be written to the reserved pages and slot."""
+
+    request_id: str
+    success: bool
+
+
+@dataclass(frozen=True, slots=True)
+class LeaseEnded:
+    request_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class StepLanded:
+    """The device has finished this step and all before it. Report the step's tokens first."""
+
+    step: int
+
+
+RequestEvent = TokensProduced | Finish | Abort | SetReserve | TransferDone | LeaseEnded
+Event = RequestEvent | StepLanded
