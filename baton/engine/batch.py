@@ -1,0 +1,74 @@
+"""From the scheduler's rows to the arrays that a step needs. All of this is host work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.kernels.interface import RowTable
+from baton.scheduler.plan import Row, RowKind
+
+PADDING = Row(
+    request_id="",
+    kind=RowKind.DECODE,
+    offset=0,
+    length=1,
+    known=1,
+    tokens=(0,),
+    successors=(),
+    samples=False,
+    seat=0,
+    slot=None,
+    new_pages=(),
+    held_pages=0,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class HostBatch:
+    per_token: NDArray[np.int64]
+    """[5, tokens]: token, position, page, offset, and the seat whose last sample is the token."""
+    rows: RowTable
+    decodes: int
+    static: bool
+
+
+class Batcher:
+    """Keeps each seat's page table, so that a row costs the same however long its request is."""
+
+    def __init__(self, seats: int, page_size: int, max_model_len: int) -> None:
+        self._page_size = page_size
+        self._tables = np.zeros((1 + seats, 1 + max_model_len // page_size), np.int32)
+
+    def batch(self, rows: Sequence[Row], bucket: int | None) -> HostBatch:
+        """With a bucket, the rows are padded to it, for the static path."""
+        if bucket is not None:
+            rows = [*rows, *[PADDING] * (bucket - len(rows))]
+        tokens: list[int] = []
+        for row in rows:
+            tokens += row.tokens or (0,)
+            if row.new_pages:
+                first = row.held_pages - len(row.new_pages)
+                self._tables[row.seat, first : row.held_pages] = row.new_pages
+        offsets, widths, seats, slots, sampled = np.array(
+            [(r.offset, r.length, r.seat, r.slot or 0, r.tokens is None) for r in rows], np.int32
+        ).T.copy()
+
+        starts = np.zeros(len(rows) + 1, np.int32)
+        np.cumsum(widths, out=starts[1:])
+        lengths = offsets + widths
+        used = -(-lengths // self._page_size)
+        tables = self._tables[seats, : used.max()]
+        tables *= np.arange(tables.shape[1]) < used[:, None]  # Drop what a past owner left.
+
+        owners = np.repeat(np.arange(len(rows)), widths)
+        positions = np.arange(len(tokens)) + (offsets - starts[:-1])[owners]
+        index, place = np.divmod(positions, self._page_size)
+        columns = [tokens, positions, tables[owners, index], place, (seats * sampled)[owners]]
+        return HostBatch(
+            np.array(columns, np.int64),
+            RowTable(starts, lengths, tables, slots),
+            decodes=sum(row.kind <= RowKind.SHORT_EXTEND for row in rows),
+            static=bucket is not None,
+        )

@@ -1,0 +1,40 @@
+"""What an engine is asked for. None and "auto" leave the choice to `sizing`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineConfig:
+    gpu: int | None = None
+    """The CUDA device's ordinal, or None for the CPU."""
+    threads: int = 1
+    sharers: int = 1
+    """How many workers, this one included, divide the device's memory."""
+    kernels: Literal["tuned", "reference"] = "tuned"
+    prefill_only: bool = False
+
+    # These are `baton serve`'s settings of the same names.
+    dtype: DtypeName = "auto"
+    kv_cache_dtype: DtypeName = "auto"
+    enforce_eager: bool = False
+    gpu_memory_utilization: float = 0.9
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int = 16
+    num_blocks: int | None = None
+    num_state_slots: int | None = None
+
+    @property
+    def max_rows(self) -> int:
+        """At most the token budget, so that every running request decodes in every step."""
+        return min(self.max_num_seqs or (64 if self.gpu is None else 256), self.token_budget)
+
+    @property
+    def token_budget(self) -> int:
+        return self.max_num_batched_tokens or max(
+            512 if self.gpu is None else 8192, self.max_num_seqs or 0
+        )

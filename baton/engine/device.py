@@ -1,0 +1,49 @@
+"""The few things that the engine does differently on a GPU."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.engine.config import EngineConfig
+from baton.kernels.interface import Kernels
+from baton.kernels.reference import ReferenceKernels
+
+
+def enter(config: EngineConfig) -> None:
+    """Call in each thread that computes: these settings belong to the thread."""
+    torch.set_num_threads(config.threads)
+    torch.set_grad_enabled(False)
+    if config.gpu is not None:
+        torch.cuda.set_device(config.gpu)
+
+
+def make_kernels(config: EngineConfig, dtype: torch.dtype) -> Kernels:
+    device = torch.device("cpu") if config.gpu is None else torch.device("cuda", config.gpu)
+    if config.kernels == "reference":
+        return ReferenceKernels(device, dtype)
+    # Each back end needs packages that the other's host may lack.
+    if config.gpu is None:
+        from baton.kernels.cpu import CpuKernels
+
+        return CpuKernels(config.threads)
+    from baton.kernels.cuda import CudaKernels
+
+    return CudaKernels(device, dtype)
+
+
+def to_device(array: NDArray[np.generic], device: torch.device) -> Tensor:
+    """A copy that doesn't wait for the step before."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def fence(device: torch.device) -> Callable[[], None]:
+    """Returns a function that waits for all the work queued so far."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.Event(blocking=True)
+    event.record()
+    return event.synchronize

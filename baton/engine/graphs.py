@@ -1,0 +1,23 @@
+"""CUDA graphs of the static decode step, one for each batch size."""
+
+from collections.abc import Callable
+
+import torch
+
+
+class Graphs:
+    def __init__(self) -> None:
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        # Graphs never run at the same time, so they share memory. Capture the largest first.
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def capture(self, size: int, step: Callable[[], None]) -> None:
+        """`step` has run before at this size, so that nothing is compiled under capture."""
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, NIXL's among them, may call CUDA meanwhile.
+        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            step()
+        self._graphs[size] = graph
+
+    def replay(self, size: int) -> None:
+        self._graphs[size].replay()

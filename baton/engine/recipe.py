@@ -1,0 +1,51 @@
+"""A checked model and the precision to run it in, before anything is loaded."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from baton.engine.config import DtypeName, EngineConfig
+from baton.models.checkpoint import Checkpoint
+from baton.models.config import Config
+from baton.models.loader import Blueprint, Survey, context_length
+
+
+def _named(name: DtypeName, auto: torch.dtype) -> torch.dtype:
+    return auto if name == "auto" else getattr(torch, name)
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    blueprint: Blueprint
+    survey: Survey
+    checkpoint: Checkpoint
+    activation_dtype: torch.dtype
+    matrix_dtype: torch.dtype
+
+    @classmethod
+    def read(cls, folder: Path, config: EngineConfig) -> "Recipe":
+        model = Config.read(folder)
+        published = model.text(model.spelling("dtype", "torch_dtype"), "bfloat16")
+        half = torch.float16 if published == "float16" else torch.bfloat16
+        matrix_dtype = _named(config.dtype, auto=half)
+        on_cpu = config.gpu is None
+        # A CPU computes in fp32 whatever it stores. Keys need fp16's precision more than range.
+        activation_dtype = torch.float32 if on_cpu else matrix_dtype
+        kv_dtype = _named(config.dtype, auto=torch.float16 if on_cpu else half)
+        kv_dtype = _named(config.kv_cache_dtype, auto=kv_dtype)
+
+        length = context_length(model, config.max_model_len)
+        blueprint = Blueprint(model, length, config.block_size, kv_dtype)
+        survey = blueprint.survey(activation_dtype)
+        checkpoint = Checkpoint(folder)
+        blueprint.check(checkpoint, survey)
+
+        stored = {checkpoint.dtype(name) for name in survey.matrices}
+        if on_cpu and config.dtype == "float32" and len(stored) == 1:
+            (matrix_dtype,) = stored  # The kernels widen 16-bit weights exactly, as they read them.
+        return cls(blueprint, survey, checkpoint, activation_dtype, matrix_dtype)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.survey.weight_bytes(self.matrix_dtype)

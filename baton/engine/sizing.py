@@ -1,0 +1,86 @@
+"""How much memory a worker may take, and how many pages and slots that makes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from baton.cache.layout import Layout
+from baton.engine.config import EngineConfig
+from baton.errors import SetupError
+
+GIB = 2**30
+_HOST_SHARE = 0.75  # The rest is for Ray, the router, activations and the machine's other users.
+GPU_OVERHEAD = 3 * GIB // 2  # What torch doesn't count or can't foresee: the context, and graphs.
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True, slots=True)
+class PoolSizes:
+    pages: int
+    slots: int | None
+    max_model_len: int
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("GiB", GIB), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def _host_memory() -> int:
+    limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
+    return min([psutil.virtual_memory().total, *(int(x) for x in limits if x.isdigit())])
+
+
+def memory_share(config: EngineConfig) -> int:
+    """For one worker's weights and pools. Workers start together, so it ignores what is free."""
+    if config.gpu is None:
+        return int(_host_memory() * _HOST_SHARE / config.sharers)
+    total = torch.cuda.get_device_properties(config.gpu).total_memory
+    return int(total * config.gpu_memory_utilization / config.sharers) - GPU_OVERHEAD
+
+
+def spare_memory(config: EngineConfig, weight_bytes: int) -> int:
+    share = memory_share(config)
+    if weight_bytes < share:
+        return share - weight_bytes
+    device = "this machine" if config.gpu is None else "the GPU"
+    problem = f"the weights take {format_bytes(weight_bytes)}, but"
+    if config.sharers == 1:
+        raise SetupError(f"{problem} a worker can have {format_bytes(share)} of {device}")
+    raise SetupError(
+        f"{problem} each of the {config.sharers} workers on {device} can have "
+        f"{format_bytes(share)}; with --prefill 0 --decode 1 they are loaded once"
+    )
+
+
+def size_pools(config: EngineConfig, layout: Layout, context: int, spare_bytes: int) -> PoolSizes:
+    """Fill the spare memory, but with no more than the most requests at full length could use."""
+    page_bytes, slot_bytes = layout.entry_bytes("kv"), layout.entry_bytes("state")
+    slots = None
+    if slot_bytes:
+        # A finished request keeps its slot while a step or a lease is in flight: hence the extra.
+        useful = 2 * config.max_rows if config.prefill_only else config.max_rows + 2
+        slots = config.num_state_slots or 1 + max(1, min(useful, spare_bytes // 2 // slot_bytes))
+    state_bytes = (slots or 0) * slot_bytes
+
+    useful = 1 + config.max_rows * (1 + -(-context // config.block_size))
+    affordable = (spare_bytes - state_bytes) // page_bytes if page_bytes else useful
+    pages = config.num_blocks or max(2, min(useful, affordable))
+    if (needed := pages * page_bytes + state_bytes) > spare_bytes:
+        raise SetupError(
+            f"{pages} pages and {slots or 0} state slots take {format_bytes(needed)}, but a worker "
+            f"has {format_bytes(spare_bytes)} beside its weights; lower --num-blocks or "
+            "--num-state-slots, or use --prefill 0"
+        )
+
+    capacity = (pages - 1) * config.block_size + 1  # A request's last token is never cached.
+    if config.max_model_len and capacity < context:
+        raise SetupError(
+            f"--max-model-len is {context}, but {pages} pages hold a request of at most {capacity} "
+            "tokens; lower it, or raise --num-blocks if memory allows"
+        )
+    return PoolSizes(pages, slots, min(context, capacity))

@@ -1,0 +1,84 @@
+"""Linear layers, norms and MLPs, and the step that every layer is passed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from baton.kernels.interface import Activation, Batch
+from baton.layers.builder import Builder
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    batch: Batch
+    cache: Sequence[Tensor]
+    """A view for each field that a layer has declared."""
+    rotation: Tensor | None
+    """RoPE's cosines and sines for the batch's positions, if the model has RoPE."""
+
+
+class Mixer(Protocol):
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        """[tokens, hidden] -> [tokens, hidden]."""
+
+
+class Linear:
+    """One or more of the checkpoint's linear layers on the same input, outputs side by side."""
+
+    def __init__(
+        self, build: Builder, outputs: Mapping[str, int], inputs: int, bias: bool = False
+    ) -> None:
+        self.kernels = build.kernels
+        self.matrix = build.kernels.pack(build.fused(outputs, inputs))
+        self.bias = None
+        if bias:
+            self.bias = torch.cat([build.fp32(f"{name}.bias", n) for name, n in outputs.items()])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.kernels.linear(x, self.matrix, self.bias)
+
+
+class RMSNorm:
+    def __init__(self, build: Builder, width: int, eps: float) -> None:
+        self.kernels = build.kernels
+        self.weight = build.fp32("weight", width)
+        self.eps = eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.kernels.rms_norm(x, self.weight, self.eps)
+
+    def of_sum(self, residual: Tensor, x: Tensor) -> Tensor:
+        """Adds `x` to `residual` in place first."""
+        return self.kernels.add_rms_norm(residual, x, self.weight, self.eps)
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """An MLP's activation, and what a checkpoint calls its matrices."""
+
+    activation: Activation
+    up: tuple[str, ...]
+    down: str
+
+    def up_outputs(self, width: int) -> dict[str, int]:
+        return dict.fromkeys(self.up, width)
+
+
+SWIGLU = Form("swiglu", ("gate_proj", "up_proj"), "down_proj")
+RELU2 = Form("relu2", ("up_proj",), "down_proj")
+
+
+class MLP:
+    def __init__(
+        self, build: Builder, hidden: int, width: int, form: Form = SWIGLU, bias: bool = False
+    ) -> None:
+        self.kernels = build.kernels
+        self.activation = form.activation
+        self.up = Linear(build, form.up_outputs(width), hidden, bias)
+        self.down = Linear(build, {form.down: hidden}, width, bias)
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        return self.down(self.kernels.activate(self.up(x), self.activation))

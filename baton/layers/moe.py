@@ -1,0 +1,76 @@
+"""Mixtures of experts."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.kernels.interface import Activation, Matrix
+from baton.layers.basic import SWIGLU, Form, Mixer, Step
+from baton.layers.builder import Builder
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Routing:
+    experts: int
+    per_token: int
+    groups: int = 1
+    kept_groups: int = 1
+    normalize: bool
+    scale: float = 1.0
+
+
+class Router:
+    """DeepSeek-V3's rule. It runs in fp32, since rounding here picks other experts."""
+
+    def __init__(self, build: Builder, hidden: int, routing: Routing) -> None:
+        self.routing = routing
+        self.weight = build.fp32("weight", routing.experts, hidden)
+        self.balance = build.fp32("e_score_correction_bias", routing.experts)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their weights, both [tokens, per_token]."""
+        routing = self.routing
+        scores = F.linear(x.float(), self.weight).sigmoid()
+        merit = scores + self.balance  # The bias picks experts, but doesn't weigh them.
+        if routing.kept_groups < routing.groups:
+            grouped = merit.unflatten(1, (routing.groups, -1))
+            group_merit = grouped.topk(2).values.sum(-1)
+            kept = group_merit.topk(routing.kept_groups).indices
+            barred = torch.full_like(group_merit, -torch.inf).scatter_(1, kept, 0.0)
+            merit = (grouped + barred[..., None]).flatten(1)
+        chosen = merit.topk(routing.per_token, sorted=False).indices
+        weights = scores.gather(1, chosen)
+        if routing.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return chosen, weights * routing.scale
+
+
+class Experts:
+    def __init__(self, build: Builder, up: Matrix, down: Matrix, activation: Activation) -> None:
+        self.kernels = build.kernels
+        self.up, self.down, self.activation = up, down, activation
+
+    @classmethod
+    def numbered(
+        cls, build: Builder, count: int, hidden: int, width: int, form: Form = SWIGLU
+    ) -> "Experts":
+        """From a checkpoint that has a tensor for each matrix of each expert."""
+        up = build.stack(count, lambda i: (build / i).fused(form.up_outputs(width), hidden))
+        down = build.stack(count, lambda i: (build / i).fused({form.down: hidden}, width))
+        return cls(build, up, down, form.activation)
+
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        return self.kernels.experts(x, self.up, self.down, self.activation, chosen, weights)
+
+
+@dataclass(frozen=True, slots=True)
+class MoE:
+    router: Router
+    experts: Experts
+    shared: Mixer | None
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        routed = self.experts(x, *self.router(x))
+        return routed if self.shared is None else routed + self.shared(x, step)

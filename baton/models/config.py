@@ -1,0 +1,110 @@
+"""A model's config.json, as published or as transformers 5 saves it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from baton.errors import SetupError
+
+T = TypeVar("T")
+_REQUIRED: Any = object()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    def revive(value: dict[str, Any]) -> Any:
+        return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+    try:
+        content = json.loads(path.read_bytes(), object_hook=revive)
+    except OSError as error:
+        raise SetupError(f"can't read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise SetupError(f"{path} isn't valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} should hold a JSON object")
+    return content
+
+
+class Config:
+    """Typed access to keys. A null counts as absent; a wrong value is an error that names it."""
+
+    def __init__(self, values: Mapping[str, Any], where: str = "config.json") -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self.where = where
+
+    @classmethod
+    def read(cls, folder: Path) -> "Config":
+        return cls(read_json(folder / "config.json"))
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def spelling(self, *keys: str) -> str:
+        """The first of these names for one setting that this file uses."""
+        return next((key for key in keys if key in self), keys[0])
+
+    def size(self, key: str, default: int = _REQUIRED, least: int = 1) -> int:
+        value = self._get(key, default, int, "a whole number")
+        if value < least:
+            raise self.error(key, f"it must be at least {least}")
+        return value
+
+    def optional_size(self, key: str) -> int | None:
+        return self.size(key) if key in self else None
+
+    def divisor(self, key: str, of: int, default: int = _REQUIRED) -> int:
+        value = self.size(key, default)
+        if of % value:
+            raise self.error(key, f"it must divide {of}")
+        return value
+
+    def number(self, key: str, default: float = _REQUIRED) -> float:
+        return float(self._get(key, default, int | float, "a number"))
+
+    def numbers(self, key: str, count: int, default: list[float] = _REQUIRED) -> list[float]:
+        values = self.items(key, default)
+        if len(values) != count or not all(isinstance(value, int | float) for value in values):
+            raise self.error(key, f"it must be a list of {count} numbers")
+        return [float(value) for value in values]
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self._get(key, default, bool, "true or false")
+
+    def text(self, key: str, default: str = _REQUIRED) -> str:
+        return self._get(key, default, str, "a string")
+
+    def items(self, key: str, default: list[Any] = _REQUIRED) -> list[Any]:
+        return self._get(key, default, list, "a list")
+
+    def section(self, key: str) -> "Config":
+        return Config(self._get(key, {}, dict, "an object"), f"{self.where}'s {key}")
+
+    def choice(self, key: str, *supported: Any) -> Any:
+        """Refuse any other value, since it would change the result. The first is the default."""
+        value = self.values.get(key, supported[0])
+        if value not in supported:
+            raise self.error(key, f"Baton supports {', '.join(map(json.dumps, supported))}")
+        return value
+
+    def each(self, key: str, meanings: Mapping[str, T]) -> list[T]:
+        """What each word of a list, or each letter of a string, stands for."""
+        words = [str(word) for word in self._get(key, _REQUIRED, list | str, "a list")]
+        if not words or not meanings.keys() >= set(words):
+            raise self.error(key, f"Baton supports only the entries {', '.join(meanings)}")
+        return [meanings[word] for word in words]
+
+    def error(self, key: str, reason: str) -> SetupError:
+        shown = json.dumps(self.values.get(key))
+        shown = shown if len(shown) <= 80 else shown[:77] + "..."
+        return SetupError(f"{self.where} has {key} = {shown}, but {reason}")
+
+    def _get(self, key: str, default: Any, kind: Any, described: str) -> Any:
+        if key not in self:
+            if default is _REQUIRED:
+                raise SetupError(f"{self.where} lacks {key}")
+            return default
+        value = self.values[key]
+        if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+            raise self.error(key, f"it must be {described}")
+        return value

@@ -1,0 +1,79 @@
+"""Nemotron-H and Nemotron 3: each layer is one of Mamba2, attention, an MLP or experts."""
+
+import math
+
+from baton.layers.attention import Attention
+from baton.layers.basic import MLP, RELU2, Mixer, RMSNorm
+from baton.layers.builder import Builder
+from baton.layers.decoder import Block, Decoder
+from baton.layers.mamba import Mamba2, MambaConfig
+from baton.layers.moe import Experts, MoE, Router
+from baton.models import parts
+from baton.models.config import Config
+
+
+def _mamba(build: Builder, config: Config) -> Mixer:
+    config.choice("mamba_hidden_act", "silu", "swish")
+    heads = config.size("mamba_num_heads")
+    groups = config.divisor(config.spelling("mamba_n_groups", "n_groups"), heads)
+    limits = config.spelling("mamba_dt_limit", "time_step_limit")
+    low, high = config.numbers(limits, 2, [0, math.inf])
+    mamba = MambaConfig(
+        hidden=config.size("hidden_size"),
+        heads=heads,
+        head_dim=config.size("mamba_head_dim"),
+        state_dim=config.size("ssm_state_size"),
+        groups=groups,
+        norm_groups=groups,
+        taps=config.size(config.spelling("mamba_d_conv", "conv_kernel"), 4, least=2),
+        eps=config.number("layer_norm_epsilon", 1e-5),
+        dt_limits=(low, high),
+        conv_bias=config.flag(config.spelling("mamba_conv_bias", "use_conv_bias"), True),
+        bias=config.flag("use_bias"),
+    )
+    return Mamba2(build, mamba)
+
+
+def _attention(build: Builder, config: Config) -> Mixer:
+    config.choice("sliding_window", None)
+    hidden, bias = config.size("hidden_size"), config.flag("attention_bias")
+    return Attention(build, hidden, *parts.attention_heads(config), bias)
+
+
+def _mlp(build: Builder, config: Config, width: str = "intermediate_size") -> Mixer:
+    config.choice("mlp_hidden_act", "relu2")
+    return MLP(
+        build, config.size("hidden_size"), config.size(width), RELU2, config.flag("mlp_bias")
+    )
+
+
+def _moe(build: Builder, config: Config) -> Mixer:
+    config.choice("moe_latent_size", None)
+    hidden, width = config.size("hidden_size"), config.size("moe_intermediate_size")
+    routing = parts.routing(config)
+    return MoE(
+        Router(build / "gate", hidden, routing),
+        Experts.numbered(build / "experts", routing.experts, hidden, width, RELU2),
+        _mlp(build / "shared_experts", config, "moe_shared_expert_intermediate_size"),
+    )
+
+
+_MIXERS = {
+    **dict.fromkeys(["M", "mamba", "linear_attention"], _mamba),
+    **dict.fromkeys(["*", "attention", "full_attention"], _attention),
+    **dict.fromkeys(["-", "mlp"], _mlp),
+    **dict.fromkeys(["E", "moe"], _moe),
+}
+
+
+def nemotron_h(build: Builder, config: Config, max_model_len: int) -> Decoder:
+    hidden, eps = config.size("hidden_size"), config.number("layer_norm_epsilon", 1e-5)
+    key = config.spelling("layers_block_type", "layer_types", "hybrid_override_pattern")
+    blocks: list[Block] = []
+    for index, make in enumerate(config.each(key, _MIXERS)):
+        layer = build / "backbone.layers" / index
+        blocks.append((RMSNorm(layer / "norm", hidden, eps), make(layer / "mixer", config)))
+    norm = RMSNorm(build / "backbone.norm_f", hidden, eps)
+    vocab_size, tied = config.size("vocab_size"), config.flag("tie_word_embeddings")
+    # The config has a rope_theta, but this attention takes its order from the Mamba layers.
+    return Decoder(build, "backbone.embeddings", vocab_size, blocks, norm, None, tied)

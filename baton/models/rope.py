@@ -1,0 +1,105 @@
+"""RoPE frequencies, for each way that a config can stretch them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from baton.layers.decoder import Rope
+from baton.models.config import Config
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+class RopeSettings:
+    def __init__(self, config: Config) -> None:
+        section = config.section(config.spelling("rope_scaling", "rope_parameters"))
+        outer = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", _ORIGINAL)
+        inherited = {key: config.values[key] for key in outer if key in config}
+        self._settings = settings = Config(inherited | section.values)
+        self._type = settings.choice(
+            settings.spelling("rope_type", "type"),
+            "default",
+            "linear",
+            "llama3",
+            "yarn",
+            "longrope",
+        )
+
+    @property
+    def short_context(self) -> int | None:
+        """Where longrope changes frequencies. One cache can't mix the two sets."""
+        values = self._settings.values
+        differ = self._type == "longrope" and values.get("short_factor") != values.get(
+            "long_factor"
+        )
+        return self._original if differ else None
+
+    @property
+    def softmax_factor(self) -> float:
+        """What DeepSeek multiplies the attention's scale by."""
+        if self._type == "default":
+            return 1.0
+        return self._yarn_gain(self._settings.number("mscale_all_dim", 0)) ** 2
+
+    def rope(self, dim: int, max_model_len: int) -> Rope:
+        settings = self._settings
+        settings.choice("partial_rotary_factor", 1.0)
+        theta = settings.number("rope_theta", 10_000)
+        periods = theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)  # Over 2 pi.
+        match self._type:
+            case "linear":
+                return Rope(1 / periods / self._factor)
+            case "llama3":
+                low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+                turns = self._original / (2 * math.pi * periods)
+                return Rope(self._blend(periods, kept=(turns - low) / (high - low)))
+            case "yarn":
+                return self._yarn(periods, theta)
+            case "longrope":
+                return self._longrope(periods, max_model_len)
+        return Rope(1 / periods)
+
+    @property
+    def _original(self) -> int:
+        return self._settings.size(self._settings.spelling(_ORIGINAL, "max_position_embeddings"))
+
+    @property
+    def _factor(self) -> float:
+        settings = self._settings
+        if "factor" not in settings and self._type in ("yarn", "longrope"):
+            return settings.size("max_position_embeddings") / self._original
+        return settings.number("factor")
+
+    def _blend(self, periods: Tensor, kept: Tensor) -> Tensor:
+        """Fast dimensions keep their frequency; slow ones are slowed by the whole factor."""
+        kept = kept.clamp(0, 1)
+        return (1 - kept) / (self._factor * periods) + kept / periods
+
+    def _yarn_gain(self, weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(self._factor, 1))
+
+    def _yarn(self, periods: Tensor, theta: float) -> Rope:
+        settings, pairs = self._settings, len(periods)
+
+        def pair_that_turns(times: float) -> float:
+            return pairs * math.log(self._original / (2 * math.pi * times), theta)
+
+        low = pair_that_turns(settings.number("beta_fast", 0) or 32)
+        high = pair_that_turns(settings.number("beta_slow", 0) or 1)
+        if settings.flag("truncate", True):
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * pairs - 1)
+        kept = 1 - (torch.arange(pairs) - low) / (high - low or 0.001)
+
+        own, shared = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
+        gain = (
+            self._yarn_gain(own) / self._yarn_gain(shared) if own and shared else self._yarn_gain(1)
+        )
+        return Rope(self._blend(periods, kept), settings.number("attention_factor", gain))
+
+    def _longrope(self, periods: Tensor, max_model_len: int) -> Rope:
+        key = "long_factor" if max_model_len > self._original else "short_factor"
+        stretch = torch.tensor(self._settings.numbers(key, len(periods)))
+        gain = math.sqrt(1 + math.log(max(self._factor, 1), self._original))
+        return Rope(1 / (stretch * periods), self._settings.number("attention_factor", gain))
