@@ -155,26 +155,10 @@ class Failure(_message.Message):
     def __init__(self, message: _Optional[str] = ...) -> None: ...
 
 class Peer(_message.Message):
-    __slots__ = ("agent_metadata", "regions")
-    AGENT_METADATA_FIELD_NUMBER: _ClassVar[int]
-    REGIONS_FIELD_NUMBER: _ClassVar[int]
-    agent_metadata: bytes
-    regions: _containers.RepeatedCompositeFieldContainer[Region]
-    def __init__(self, agent_metadata: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ...) -> None: ...
-
-class Region(_message.Message):
-    __slots__ = ("layout", "address", "entry_bytes", "entries", "gpu")
-    LAYOUT_FIELD_NUMBER: _ClassVar[int]
-    ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    ENTRY_BYTES_FIELD_NUMBER: _ClassVar[int]
-    ENTRIES_FIELD_NUMBER: _ClassVar[int]
-    GPU_FIELD_NUMBER: _ClassVar[int]
-    layout: str
-    address: int
-    entry_bytes: int
-    entries: int
-    gpu: int
-    def __init__(self, layout: _Optional[str] = ..., address: _Optional[int] = ..., entry_bytes: _Optional[int] = ..., entries: _Optional[int] = ..., gpu: _Optional[int] = ...) -> None: ...
+    __slots__ = ("card",)
+    CARD_FIELD_NUMBER: _ClassVar[int]
+    card: bytes
+    def __init__(self, card: _Optional[bytes] = ...) -> None: ...
 
 class Lease(_message.Message):
     __slots__ = ("id",)

@@ -1,0 +1,42 @@
+"""From the service's settings to one worker's engine, and whether that engine could start."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from baton.engine import sizing
+from baton.engine.config import EngineConfig
+from baton.engine.recipe import Recipe
+from baton.settings import RoleName, Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """A worker's name, and its part of a machine."""
+
+    worker_id: str
+    ip: str
+    threads: int
+    sharers: int
+    """How many workers, this one included, divide its device's memory."""
+    gpu: int | None
+
+
+def engine_config(settings: Settings, role: RoleName, seat: Seat) -> EngineConfig:
+    names = {field.name for field in fields(EngineConfig)}
+    return EngineConfig(
+        gpu=seat.gpu,
+        threads=seat.threads,
+        sharers=seat.sharers,
+        prefill_only=role == "prefill",
+        **settings.for_role(role).model_dump(include=names),
+    )
+
+
+def preflight(folder: Path, settings: Settings, seat: Seat) -> None:
+    """Raise the SetupError that a worker would, without loading any weights."""
+    recipe = Recipe.read(folder, engine_config(settings, "decode", seat))
+    roles: list[RoleName] = ["prefill", "decode"] if settings.prefill else ["decode"]
+    for role in roles:
+        config = engine_config(settings, role, seat)
+        spare = sizing.spare_memory(config, recipe.weight_bytes)
+        sizing.size_pools(config, recipe.survey.layout, recipe.blueprint.max_model_len, spare)

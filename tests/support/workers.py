@@ -1,0 +1,137 @@
+"""Real workers, with gRPC and NIXL, in the test's own process and event loop."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+from collections import defaultdict
+
+import grpc
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton.settings import Settings
+from baton.v1 import worker_pb2 as pb
+from baton.v1 import worker_pb2_grpc
+from baton.worker.server import Seat, WorkerServer
+from decode_worker.role import DecodeRole
+from prefill_worker.role import PrefillRole
+
+os.environ["UCX_NET_DEVICES"] = "lo"
+
+ROLES = {"prefill": PrefillRole, "decode": DecodeRole}
+_numbers = itertools.count()
+
+
+def exact_settings(folder, **changes):
+    defaults = dict(dtype="float32", num_blocks=512, max_num_seqs=20, local_prefill_tokens=0)
+    return Settings(model=str(folder), **defaults | changes)
+
+
+async def start_worker(role, folder, settings):
+    """Returns a WorkerServer; the caller awaits its `stop()`."""
+    seat = Seat(f"{role}-{next(_numbers)}", "127.0.0.1", threads=1, sharers=2, gpu=None)
+    return await WorkerServer.start(ROLES[role], folder, settings, seat)
+
+
+class Line:
+    """Speaks to one worker as a router does."""
+
+    def __init__(self, server):
+        self.server = server
+        self._channel = grpc.aio.insecure_channel(server.address)
+        self._stub = worker_pb2_grpc.WorkerStub(self._channel)
+        self._call = self._stub.Exchange()
+        self._writing = asyncio.Lock()
+        self._inboxes = defaultdict(asyncio.Queue)
+        self._reader = asyncio.create_task(self._read())
+        self.message_sizes = []
+
+    async def _read(self):
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            async for message in self._call:
+                self.message_sizes.append(len(message.updates))
+                for update in message.updates:
+                    self._inboxes[update.request_id].put_nowait(update)
+
+    async def send(self, request_id, **kind):
+        async with self._writing:
+            await self._call.write(
+                pb.Commands(commands=[pb.Command(request_id=request_id, **kind)])
+            )
+
+    async def expect(self, request_id, kind):
+        update = await asyncio.wait_for(self._inboxes[request_id].get(), 60)
+        assert update.WhichOneof("kind") == kind, update
+        return getattr(update, kind)
+
+    async def outputs(self, request_id):
+        """The tokens and log-probabilities up to the request's end."""
+        tokens, logprobs = [], []
+        while True:
+            output = await self.expect(request_id, "output")
+            tokens += output.token_ids
+            logprobs += [entry.logprob for entry in output.logprobs]
+            if output.finish_reason:
+                return tokens, logprobs
+
+    async def metric(self, name, **labels):
+        families = text_string_to_metric_families((await self._stub.Scrape(pb.Empty())).text)
+        samples = [sample for family in families for sample in family.samples]
+        (value,) = [s.value for s in samples if s.name == f"baton_{name}" and s.labels == labels]
+        return value
+
+    async def until_idle(self):
+        names = ["pages_in_use", "state_slots_in_use", "leases_held", "num_requests_waiting"]
+        async with asyncio.timeout(10):
+            while any([await self.metric(name) for name in names]):
+                await asyncio.sleep(0.01)
+
+    async def close(self):
+        await self._channel.close()
+        await asyncio.gather(self._reader, return_exceptions=True)
+
+
+class Pair:
+    """A prefill and a decode worker, with each stage of a hand-off as its own call."""
+
+    def __init__(self, prefill, decode):
+        self.prefill, self.decode = prefill, decode
+
+    async def reserve(self, prompt, count):
+        request_id = f"request-{next(_numbers)}"
+        request = pb.Generate(prompt=prompt, max_tokens=count, logprobs=0, receive=len(prompt) > 1)
+        await self.decode.send(request_id, generate=request)
+        if request.receive:
+            await self.decode.expect(request_id, "reserved")
+        return request_id
+
+    async def compute(self, request_id, prompt):
+        await self.prefill.send(request_id, prefill=pb.Prefill(prompt=prompt))
+        return await self.prefill.expect(request_id, "handoff")
+
+    async def resume(self, request_id, handoff):
+        await self.decode.send(request_id, pull=handoff)
+        return await self.decode.outputs(request_id)
+
+    async def generate(self, prompt, count):
+        request_id = await self.reserve(prompt, count)
+        if len(prompt) == 1:
+            return await self.decode.outputs(request_id)
+        return await self.resume(request_id, await self.compute(request_id, prompt))
+
+    async def until_idle(self):
+        await self.prefill.until_idle()
+        await self.decode.until_idle()
+
+
+@contextlib.asynccontextmanager
+async def worker_pair(folder, **changes):
+    settings = exact_settings(folder, **changes)
+    async with contextlib.AsyncExitStack() as stack:
+        lines = []
+        for role in ROLES:
+            server = await start_worker(role, folder, settings)
+            stack.push_async_callback(server.stop)
+            lines.append(Line(server))
+            stack.push_async_callback(lines[-1].close)
+        yield Pair(*lines)
