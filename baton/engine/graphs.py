@@ -1,5 +1,6 @@
 """CUDA graphs of the static decode step, one for each batch size."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -14,9 +15,16 @@ class Graphs:
     def capture(self, size: int, step: Callable[[], None]) -> None:
         """`step` has run before at this size, so that nothing is compiled under capture."""
         graph = torch.cuda.CUDAGraph()
-        # Other threads, NIXL's among them, may call CUDA meanwhile.
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            step()
+        # A finalizer that calls CUDA, as a graph's and a FlashInfer wrapper's do, ends a capture.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            # Other threads, NIXL's among them, may call CUDA meanwhile.
+            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+                step()
+        finally:
+            if collecting:
+                gc.enable()
         self._graphs[size] = graph
 
     def replay(self, size: int) -> None:

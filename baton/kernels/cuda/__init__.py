@@ -1,0 +1,112 @@
+"""GPU kernels: FlashInfer for attention, fla for Mamba2 prefill, and Triton for the rest."""
+
+import logging
+import os
+
+import torch
+from torch import Tensor
+
+from baton.errors import SetupError
+from baton.kernels.interface import (
+    Activation,
+    Attention,
+    AttentionShape,
+    Batch,
+    LatentAttention,
+    LatentShape,
+    Matrix,
+)
+from baton.kernels.reference import ReferenceKernels
+
+try:
+    import fla  # noqa: F401  Its kernels take seconds to import, so they wait for a Mamba layer.
+
+    from baton.kernels.cuda import attention, experts, norms, recurrent
+except ModuleNotFoundError as error:
+    raise SetupError(
+        f"Serving on a GPU needs {error.name}: install the `cuda` extra "
+        "(pip install 'baton-serve[cuda]'), or pass --device cpu."
+    ) from error
+
+logger = logging.getLogger(__name__)
+
+
+class CudaKernels(ReferenceKernels):
+    """Kernels launch on the calling thread's current device, which must be `device`."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._capability = torch.cuda.get_device_capability(device)
+        self._capturable = True
+        self._recurrence = recurrent.Recurrence()
+        if dtype == torch.float32:
+            # Triton would round the operands of fp32 products to TF32.
+            os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
+
+    @property
+    def capturable(self) -> bool:
+        return self._capturable
+
+    def experts(
+        self,
+        x: Tensor,
+        up: Matrix,
+        down: Matrix,
+        activation: Activation,
+        chosen: Tensor,
+        weights: Tensor,
+    ) -> Tensor:
+        order, ends = experts.sort_by_expert(chosen, len(up.data))
+        inputs = x.index_select(0, order // chosen.shape[1])
+        hidden = experts.grouped_linear(inputs, up.data, ends, self._capability)
+        hidden = self.activate(hidden, activation)
+        outputs = experts.grouped_linear(hidden, down.data, ends, self._capability)
+        return experts.combine(outputs, order, weights)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        parts = x if x.ndim == 3 else x[:, None]
+        return norms.rms_norm(parts, weight.expand(parts.shape[1:]), eps).view(x.shape)
+
+    def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return norms.rms_norm(residual[:, None], weight[None], eps, addend=x).view(x.shape)
+
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float
+    ) -> Tensor:
+        parts = x.unflatten(1, (groups, -1))
+        return norms.rms_norm(parts, weight.view(groups, -1), eps, gate=gate).view(x.shape)
+
+    def attention(self, shape: AttentionShape) -> Attention:
+        if self._falls_back(shape):
+            return super().attention(shape)
+        return attention.FlashAttention(shape, self.device)
+
+    def latent_attention(self, shape: LatentShape) -> LatentAttention:
+        if self._falls_back(shape):
+            return super().latent_attention(shape)
+        return attention.FlashLatentAttention(shape, self.device)
+
+    def _falls_back(self, shape: AttentionShape | LatentShape) -> bool:
+        reason = attention.refusal(shape, self.dtype, self._capability)
+        if reason is not None:
+            logger.warning("Attention runs in plain torch, without CUDA graphs: %s.", reason)
+            self._capturable = False
+        return reason is not None
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch
+    ) -> Tensor:
+        return self._recurrence.causal_conv(x, weight, bias, window, batch)
+
+    def mamba_scan(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor,
+        d: Tensor,
+        state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        return self._recurrence.mamba_scan(x, dt, a, b, c, d, state, batch)

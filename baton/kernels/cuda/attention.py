@@ -1,0 +1,276 @@
+"""Paged attention on FlashInfer, which reads the pool's strided views in place.
+
+A FlashInfer wrapper plans on the host and leaves its schedule in device buffers. A graph holds
+those buffers' addresses, so each static batch size keeps a wrapper, planned before every replay.
+
+The previous step may still be running during `prepare`. So everything that it uploads leaves from
+fresh pinned memory, which torch doesn't reuse before the copy is done, and lands in stream order.
+"""
+
+import logging
+import os
+import shutil
+import sysconfig
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+from flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
+from flashinfer.utils import is_sm90a_supported
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.errors import SetupError
+from baton.kernels.cuda import rope
+from baton.kernels.interface import AttentionShape, Batch, LatentShape, RowTable
+
+logger = logging.getLogger(__name__)
+
+SCRATCH_BYTES = 256 * 2**20
+"""For the partial results of rows that are split along their context."""
+MAX_STATIC_CONTEXT_TOKENS = 2**26
+"""Summed over a static batch's rows: 256 rows of 256k tokens."""
+
+
+def refusal(
+    shape: AttentionShape | LatentShape, dtype: torch.dtype, capability: tuple[int, int]
+) -> str | None:
+    """Why FlashInfer can't compute this attention, or None if it can."""
+    if capability < (8, 0):
+        return "FlashInfer's kernels need an Ampere GPU or a later one"
+    if dtype not in (torch.float16, torch.bfloat16) or shape.cache_dtype != dtype:
+        return f"FlashInfer doesn't take {dtype} queries with a {shape.cache_dtype} cache"
+    if isinstance(shape, AttentionShape):
+        if shape.head_dim not in (64, 128, 256):
+            return f"FlashInfer has no kernel for a head size of {shape.head_dim}"
+    elif shape.rank not in (128, 256, 512) or shape.rope_dim != 64 or shape.heads > 128:
+        widths = f"{shape.heads} heads on a latent of {shape.rank} + {shape.rope_dim}"
+        return f"FlashInfer has no kernel for {widths}"
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class _Rows:
+    """Consecutive rows with their pages end to end, as pinned int32 tensors."""
+
+    starts: Tensor
+    page_starts: Tensor
+    pages: Tensor
+    lengths: Tensor
+    last_page_lengths: Tensor
+
+    @classmethod
+    def cut(cls, table: RowTable, first: int, last: int, page_size: int) -> "_Rows":
+        lengths = table.lengths[first:last]
+        counts = -(-lengths // page_size)
+        pages = table.pages[first:last, : counts.max()]
+        return cls(
+            _pinned(table.starts[first : last + 1] - table.starts[first]),
+            _pinned(np.concatenate([[0], counts.cumsum()])),
+            _pinned(pages[np.arange(pages.shape[1]) < counts[:, None]]),
+            _pinned(lengths),
+            _pinned((lengths - 1) % page_size + 1),
+        )
+
+
+def _pinned(array: NDArray[np.integer]) -> Tensor:
+    return torch.from_numpy(array.astype(np.int32)).pin_memory()
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """FlashInfer loads 16 bytes at a time, and doesn't check that it may."""
+    steps = [stride * tensor.element_size() for stride in tensor.stride()[:-1]]
+    if tensor.stride(-1) != 1 or any(offset % 16 for offset in (tensor.data_ptr(), *steps)):
+        raise ValueError(f"A view with strides {tensor.stride()} isn't aligned to 16 bytes.")
+    return tensor
+
+
+class _Planner(ABC):
+    """Plans a step. Its decode rows and its other rows get a wrapper each: their tiles differ."""
+
+    def __init__(self, page_size: int, device: torch.device) -> None:
+        self._page_size = page_size
+        self._device = device
+        self._fastest_backend = "fa3" if is_sm90a_supported(device) else "fa2"
+        # One stream plans and runs the wrappers in turn, so they can share the large buffers.
+        self._scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
+        self._static_pages = self._buffer(MAX_STATIC_CONTEXT_TOKENS // page_size)
+        self._static: dict[int, Any] = {}
+        self._decode, self._prefill = self._eager_wrappers()
+        self._parts: list[tuple[Any, slice]] = []
+        self._compile()
+
+    @abstractmethod
+    def _eager_wrappers(self) -> tuple[Any, Any]:
+        """For decode rows, and for the others."""
+
+    @abstractmethod
+    def _static_wrapper(self, rows: int) -> Any: ...
+
+    @abstractmethod
+    def _plan(self, wrapper: Any, rows: _Rows) -> None: ...
+
+    def _buffer(self, length: int) -> Tensor:
+        return torch.empty(length, dtype=torch.int32, device=self._device)
+
+    def _compile(self) -> None:
+        """A wrapper's first plan builds its kernels, which no request should wait for."""
+        logger.info("Loading FlashInfer's kernels. The first start compiles them, for minutes.")
+        if shutil.which("ninja") is None:  # It is beside Python, in an environment not activated.
+            os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
+        zero_one = np.arange(2, dtype=np.int32)
+        padding = RowTable(zero_one, zero_one[1:], zero_one[None, :1], zero_one[:1])
+        try:
+            for wrapper in (self._decode, self._prefill):
+                self._plan(wrapper, _Rows.cut(padding, 0, 1, self._page_size))
+        except (RuntimeError, FileNotFoundError) as error:
+            logger.error("%s", error)
+            cause = str(error).partition("\n")[0]
+            raise SetupError(
+                f"FlashInfer couldn't build its kernels, which takes nvcc and ninja: {cause}"
+            ) from error
+
+    def prepare(self, batch: Batch) -> None:
+        table, rows = batch.rows, len(batch.slots)
+        if batch.static:
+            if rows not in self._static:
+                self._static[rows] = self._static_wrapper(rows)
+            spans = [(self._static[rows], 0, rows)]
+        else:
+            spans = [(self._decode, 0, batch.decodes), (self._prefill, batch.decodes, rows)]
+        self._parts = []
+        for wrapper, first, last in spans:
+            if first < last:
+                self._plan(wrapper, _Rows.cut(table, first, last, self._page_size))
+                self._parts.append((wrapper, slice(table.starts[first], table.starts[last])))
+
+
+class FlashAttention(_Planner):
+    """Decode rows use the prefill wrapper too.
+
+    FlashInfer's decode wrapper runs the same fa2 kernel on tensor cores, but it overwrites its one
+    pinned plan buffer without waiting for the last upload. This wrapper has two, and waits.
+    """
+
+    def __init__(self, shape: AttentionShape, device: torch.device) -> None:
+        self._shape = shape
+        super().__init__(shape.page_size, device)
+
+    def _eager_wrappers(self) -> tuple[Any, Any]:
+        # Only fa2 splits a long context and packs the heads that share a key, which decode needs.
+        return (
+            BatchPrefillWithPagedKVCacheWrapper(self._scratch, "HND", backend="fa2"),
+            BatchPrefillWithPagedKVCacheWrapper(
+                self._scratch, "HND", backend=self._fastest_backend
+            ),
+        )
+
+    def _static_wrapper(self, rows: int) -> Any:
+        wrapper = BatchPrefillWithPagedKVCacheWrapper(
+            self._scratch,
+            "HND",
+            use_cuda_graph=True,
+            qo_indptr_buf=self._buffer(rows + 1),
+            paged_kv_indptr_buf=self._buffer(rows + 1),
+            paged_kv_indices_buf=self._static_pages,
+            paged_kv_last_page_len_buf=self._buffer(rows),
+            backend="fa2",
+        )
+        # A schedule takes 21 bytes a tile, for a tile a row or two for each SM. The default is
+        # 8 MiB on the device and twice that pinned, for every batch size.
+        schedule = torch.empty(2**16 + 128 * rows, dtype=torch.uint8, device=self._device)
+        wrapper.reset_workspace_buffer(self._scratch, schedule)
+        return wrapper
+
+    def _plan(self, wrapper: Any, rows: _Rows) -> None:
+        shape = self._shape
+        wrapper.plan(
+            qo_indptr=rows.starts,
+            paged_kv_indptr=rows.page_starts,
+            # From the host, a static wrapper would copy these with a wait for the device.
+            paged_kv_indices=rows.pages.to(self._device, non_blocking=True),
+            paged_kv_last_page_len=rows.last_page_lengths,
+            seq_lens=rows.lengths,
+            num_qo_heads=shape.heads,
+            num_kv_heads=shape.kv_heads,
+            head_dim_qk=shape.head_dim,
+            page_size=shape.page_size,
+            causal=True,
+            sm_scale=shape.scale,
+            q_data_type=shape.cache_dtype,
+            uniform_q_len=1 if wrapper.is_cuda_graph_enabled else None,
+        )
+
+    def attend(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
+        query = rope.append_keys_values(qkv, rotation, _aligned(cache), batch)
+        out = torch.empty_like(query)
+        for wrapper, tokens in self._parts:
+            wrapper.run(query[tokens], cache.unbind(2), out=out[tokens])
+        return out.flatten(1)
+
+
+class FlashLatentAttention(_Planner):
+    def __init__(self, shape: LatentShape, device: torch.device) -> None:
+        self._shape = shape
+        # A tile holds 64 or 128 (token, head) pairs. Where one ends inside a token, FlashInfer
+        # refuses some lengths, so the heads are padded to a power of two.
+        self._heads = 1 << (shape.heads - 1).bit_length()
+        super().__init__(shape.page_size, device)
+
+    def _eager_wrappers(self) -> tuple[Any, Any]:
+        return (
+            BatchMLAPagedAttentionWrapper(self._scratch, backend=self._fastest_backend),
+            BatchMLAPagedAttentionWrapper(self._scratch, backend=self._fastest_backend),
+        )
+
+    def _static_wrapper(self, rows: int) -> Any:
+        return BatchMLAPagedAttentionWrapper(
+            self._scratch,
+            use_cuda_graph=True,
+            qo_indptr=self._buffer(rows + 1),
+            kv_indptr=self._buffer(rows + 1),
+            kv_indices=self._static_pages,
+            kv_len_arr=self._buffer(rows),
+            backend=self._fastest_backend,
+        )
+
+    def _plan(self, wrapper: Any, rows: _Rows) -> None:
+        shape = self._shape
+        wrapper.plan(
+            metadata=MLAPlanMetadata.csr(rows.starts, rows.page_starts, rows.pages, rows.lengths),
+            num_heads=self._heads,
+            head_dim_ckv=shape.rank,
+            head_dim_kpe=shape.rope_dim,
+            page_size=shape.page_size,
+            causal=True,
+            sm_scale=shape.scale,
+            q_data_type=shape.cache_dtype,
+            kv_data_type=shape.cache_dtype,
+            query_layout="split",
+        )
+
+    def attend(
+        self,
+        query: Tensor,
+        query_rope: Tensor,
+        latent: Tensor,
+        key_rope: Tensor,
+        rotation: Tensor | None,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        shape = self._shape
+        if extra := self._heads - shape.heads:
+            query, query_rope = (F.pad(part, (0, 0, 0, extra)) for part in (query, query_rope))
+        query_rope = rope.append_latents(
+            query_rope, latent, key_rope, rotation, _aligned(cache), batch, shape.interleaved
+        )
+        out = _aligned(query).new_empty(query.shape)
+        for wrapper, tokens in self._parts:
+            queries = (query[tokens], query_rope[tokens])
+            wrapper.run(query=queries, kv_cache=cache[:, 0], out=out[tokens])
+        return out[:, : shape.heads]

@@ -1,0 +1,197 @@
+"""The convolution and the Mamba2 scan. Decode rows work on their slots in place."""
+
+# Triton reads annotations as its own types, so kernels have only `constexpr` ones.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.interface import Batch
+
+
+@triton.jit
+def _conv_inputs(
+    x, x_token, window, token, length, resumed, inside,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr,
+):  # fmt: skip
+    """A row's inputs by their place in this step. Negative places are in its window."""
+    new = tl.load(x + token * x_token, inside & (token >= 0) & (token < length), 0.0)
+    old = tl.load(window + (token + TAPS - 1) * CHANNELS, inside & (token < 0) & resumed, 0.0)
+    return new.to(tl.float32) + old.to(tl.float32)
+
+
+# Where these start depends on the batch, and a new alignment would compile the kernel again.
+@triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
+def _conv(
+    x, weight, bias, window, slots, positions, starts, out, x_token, window_slot,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Without `starts` every row has one token. Only a row's first program touches its window."""
+    row, chunk = tl.program_id(2).to(tl.int64), tl.program_id(0).to(tl.int64)
+    start, length = row, 1
+    if starts is not None:
+        start = tl.load(starts + row)
+        length = tl.load(starts + row + 1) - start
+    if chunk * TOKENS >= length:
+        return
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside, resumed = channel < CHANNELS, tl.load(positions + start) > 0
+    source = x + start * x_token + channel
+    history = window + tl.load(slots + row) * window_slot + channel
+    token = chunk * TOKENS + tl.arange(0, TOKENS)[:, None]
+    total = tl.zeros((TOKENS, BLOCK), tl.float32)
+    for tap in tl.static_range(TAPS):
+        back = token + (tap + 1 - TAPS)
+        inputs = _conv_inputs(
+            source, x_token, history, back, length, resumed, inside, CHANNELS, TAPS
+        )
+        total += inputs * tl.load(weight + tap * CHANNELS + channel, inside)
+    if bias is not None:
+        total += tl.load(bias + channel, inside)
+    target = out + (start + token) * CHANNELS + channel
+    tl.store(target, total * tl.sigmoid(total), inside & (token < length))
+    if chunk == 0:
+        for place in tl.static_range(TAPS - 1):
+            kept = tl.zeros((1, 1), tl.int64) + length + (place + 1 - TAPS)
+            latest = _conv_inputs(
+                source, x_token, history, kept, length, resumed, inside, CHANNELS, TAPS
+            )
+            tl.debug_barrier()  # Other threads may still have to read what this overwrites.
+            tl.store(history + place * CHANNELS, latest, inside)
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
+def _mamba_step(
+    x, dt, a, b, c, d, state, slots, positions, out, x_strides, dt_token, b_strides, c_strides,
+    state_strides,
+    HEADS_PER_GROUP: tl.constexpr, DIM: tl.constexpr, STATE: tl.constexpr, DIM_BLOCK: tl.constexpr,
+    STATE_BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    group = head // HEADS_PER_GROUP
+    i, j = tl.program_id(2) * DIM_BLOCK + tl.arange(0, DIM_BLOCK), tl.arange(0, STATE_BLOCK)
+    value = tl.load(x + row * x_strides[0] + head * x_strides[1] + i, i < DIM, 0.0).to(tl.float32)
+    write = tl.load(b + row * b_strides[0] + group * b_strides[1] + j, j < STATE, 0.0)
+    read = tl.load(c + row * c_strides[0] + group * c_strides[1] + j, j < STATE, 0.0)
+    step = tl.load(dt + row * dt_token + head)
+    cells = state + tl.load(slots + row) * state_strides[0] + head * state_strides[1]
+    cells += i[:, None] * STATE + j[None, :]
+    inside = (i[:, None] < DIM) & (j[None, :] < STATE)
+    memory = tl.load(cells, inside & (tl.load(positions + row) > 0), 0.0)
+    memory *= tl.exp(tl.load(a + head) * step)
+    memory += (step * value)[:, None] * write.to(tl.float32)[None, :]
+    tl.store(cells, memory, inside)
+    result = tl.sum(memory * read.to(tl.float32)[None, :], 1) + tl.load(d + head) * value
+    tl.store(out + (row * tl.num_programs(1) + head) * DIM + i, result, i < DIM)
+
+
+@dataclass(frozen=True, slots=True)
+class _Prefills:
+    """The rows after a batch's decodes. `starts` counts from the first of their tokens."""
+
+    batch: Batch
+    host_starts: Tensor
+    starts: Tensor
+    longest: int
+
+
+class Recurrence:
+    def __init__(self) -> None:
+        self._latest: _Prefills | None = None
+
+    def _prefills(self, batch: Batch) -> _Prefills:
+        """Made once a step. fla waits for the device whenever it sees new `starts`."""
+        if self._latest is None or self._latest.batch is not batch:
+            starts = batch.rows.starts[batch.decodes :].astype(np.int64) - batch.decodes
+            with torch.inference_mode(False):  # fla takes every inference tensor for a new one.
+                host = torch.from_numpy(starts).pin_memory()
+                device = host.to(batch.slots.device, non_blocking=True)
+            self._latest = _Prefills(batch, host, device, int(np.diff(starts).max()))
+        return self._latest
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch
+    ) -> Tensor:
+        taps, channels = weight.shape
+        weight, out = weight.contiguous(), x.new_empty(x.shape)
+
+        def launch(first: int, rows: int, starts: Tensor | None, longest: int, tokens: int) -> None:
+            block = 256
+            _conv[triton.cdiv(longest, tokens), triton.cdiv(channels, block), rows](
+                *(x[first:], weight, bias, window, batch.slots[first:], batch.positions[first:]),
+                *(
+                    starts,
+                    out[first:],
+                    x.stride(0),
+                    window.stride(0),
+                    channels,
+                    taps,
+                    tokens,
+                    block,
+                ),
+            )
+
+        if batch.decodes:
+            launch(0, batch.decodes, None, 1, 1)
+        if others := len(batch.slots) - batch.decodes:
+            prefills = self._prefills(batch)
+            tokens = max(16, triton.next_power_of_2(taps))
+            launch(batch.decodes, others, prefills.starts, prefills.longest, tokens)
+        return out
+
+    def mamba_scan(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor,
+        d: Tensor,
+        state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        _, heads, dim, state_dim = state.shape
+        decodes, out = batch.decodes, x.new_empty(x.shape)
+        if decodes:
+            block = min(triton.next_power_of_2(dim), 64)
+            _mamba_step[decodes, heads, triton.cdiv(dim, block)](
+                *(x, dt, a, b, c, d, state, batch.slots, batch.positions, out),
+                *(x.stride()[:2], dt.stride(0), b.stride()[:2], c.stride()[:2], state.stride()[:2]),
+                *(heads // b.shape[1], dim, state_dim, block, triton.next_power_of_2(state_dim)),
+            )
+        if decodes < len(batch.slots):
+            x, dt, b, c = x[decodes:], dt[decodes:], b[decodes:], c[decodes:]
+            scanned = _chunked_scan(x, dt, a, b, c, state, self._prefills(batch))
+            torch.addcmul(scanned, x, d[:, None], out=out[decodes:])
+        return out
+
+
+def _chunked_scan(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, state: Tensor, prefills: _Prefills
+) -> Tensor:
+    """Mamba2 is linear attention with one decay for each head: q = c, k = b and v = dt x."""
+    from fla.ops.simple_gla import chunk_simple_gla
+
+    batch = prefills.batch
+    slots = batch.slots[batch.decodes :]
+    resumed = batch.positions[batch.decodes :][prefills.starts[:-1]] > 0
+    query, key = (part.repeat_interleave(len(a) // part.shape[1], dim=1) for part in (c, b))
+    result, final = chunk_simple_gla(
+        q=query[None],
+        k=key[None],
+        v=(x * dt[..., None]).to(x.dtype)[None],
+        g=(a * dt)[None],
+        scale=1.0,
+        initial_state=torch.where(resumed[:, None, None, None], state[slots], 0.0),
+        output_final_state=True,
+        state_v_first=True,
+        cu_seqlens=prefills.starts,
+        cu_seqlens_cpu=prefills.host_starts,
+    )
+    state[slots] = final
+    return result[0]

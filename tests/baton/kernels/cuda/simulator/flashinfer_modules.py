@@ -1,0 +1,136 @@
+"""Stand-ins for FlashInfer's compiled modules. Its wrappers, and all their checks, are real.
+
+Like the kernels, these find lengths in the schedule that `plan` left in the device's workspace,
+and pages in the buffer that `run` was given. So a replay without a plan goes wrong here too.
+"""
+
+import itertools
+import sys
+from types import SimpleNamespace
+
+import flashinfer
+import torch
+from flashinfer.mla._batch_mla._backends import _fa_common
+
+from tests.baton.kernels.cuda.simulator.graphs import launch
+
+CAUSAL, HND = 1, 1
+
+
+def _schedule(workspace, starts, page_starts, lengths):
+    assert starts.dtype == page_starts.dtype == lengths.dtype == torch.int32
+    words = torch.cat([starts, page_starts, lengths])
+    workspace.view(torch.int32)[: len(words)] = words
+    return [len(lengths)]
+
+
+def _scheduled(workspace, info):
+    (rows,) = info
+    return workspace.view(torch.int32)[: 3 * rows + 2].split([rows + 1, rows + 1, rows])
+
+
+def _attend(schedule, pages, query, keys, values, scale, out):
+    """keys, values: [pages, kv_heads, page_size, dim]."""
+    starts, page_starts, lengths = (part.tolist() for part in schedule)
+    assert starts[-1] == len(query)
+    for row, (first, last) in enumerate(itertools.pairwise(starts)):
+        own, length = pages[page_starts[row] : page_starts[row + 1]].long(), lengths[row]
+        key, value = (
+            part[own].transpose(0, 1).flatten(1, 2)[:, :length].float() for part in (keys, values)
+        )
+        mask = torch.ones(last - first, length, dtype=torch.bool).tril(length - (last - first))
+        out[first:last] = torch.nn.functional.scaled_dot_product_attention(
+            query[first:last].transpose(0, 1).float(),
+            key,
+            value,
+            mask,
+            scale=scale,
+            enable_gqa=True,
+        ).transpose(0, 1)
+
+
+def _assert_loadable(*tensors):
+    for tensor in tensors:
+        assert tensor.stride(-1) == 1
+        assert tensor.data_ptr() % 16 == 0
+        assert all(stride % 8 == 0 and stride < 2**32 for stride in tensor.stride()[:-1])
+
+
+class PagedModule:
+    ragged_run = None
+
+    def __init__(self, backend):
+        self._backend = backend
+
+    def build_and_load(self):
+        return self
+
+    def plan(self, scratch, workspace, pinned, starts, page_starts, lengths, *options):
+        return _schedule(workspace, starts, page_starts, lengths)
+
+    def paged_run(self, scratch, workspace, info, query, keys, values, *args):
+        starts, page_starts, pages, last_page_lengths, out, _, mask, layout, *options = args
+        scale = options[-4] if self._backend == "fa2" else options[-3]
+        assert (mask, layout) == (CAUSAL, HND)
+        assert keys.stride() == values.stride()
+        assert out.is_contiguous()
+        _assert_loadable(query, keys, values, out)
+
+        def kernel():
+            schedule = _scheduled(workspace, info)
+            lengths = (page_starts.diff() - 1) * keys.shape[2] + last_page_lengths
+            assert all(map(torch.equal, schedule, (starts, page_starts, lengths)))
+            _attend(schedule, pages, query, keys, values, scale, out)
+
+        launch(kernel)
+
+
+class LatentModule:
+    def plan(self, scratch, workspace, pinned, starts, page_starts, lengths, heads, rank, causal):
+        assert causal
+        return _schedule(workspace, starts, page_starts, lengths)
+
+    def run(self, scratch, workspace, info, query, query_rope, latents, key_rope, *args):
+        pages, out, _, mask, heads, page_size, scale, *_ = args
+        assert (mask, heads, page_size) == (CAUSAL, query.shape[1], latents.shape[1])
+        _assert_loadable(query, query_rope, latents, key_rope, out)
+
+        def kernel():
+            queries = torch.cat([query, query_rope], -1)
+            keys = torch.cat([latents, key_rope], -1)[:, None]
+            _attend(_scheduled(workspace, info), pages, queries, keys, latents[:, None], scale, out)
+
+        launch(kernel)
+
+
+def install(monkeypatch, capability, properties):
+    def paged_module(backend, *options):
+        assert backend == "fa2" or capability == (9, 0)
+        return PagedModule(backend)
+
+    facts = dict(
+        get_compute_capability=lambda device: capability,
+        get_device_properties=lambda device: properties,
+        get_device_sm_count=lambda device: properties.multi_processor_count,
+        is_sm90a_supported=lambda device: capability == (9, 0),
+    )
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("flashinfer.", "baton.kernels.cuda.")):
+            for fact in facts.keys() & vars(module).keys():
+                monkeypatch.setattr(module, fact, facts[fact])
+    prefill = flashinfer.prefill
+    monkeypatch.setattr(
+        prefill, "get_batch_prefill_module", prefill.get_batch_prefill_module.__wrapped__
+    )
+    monkeypatch.setattr(prefill, "gen_batch_prefill_module", paged_module)
+    monkeypatch.setattr(prefill, "_gen_batch_prefill_primary_module", paged_module)
+    monkeypatch.setattr(
+        prefill, "_gen_batch_prefill_independent_paged_module", lambda *options: SimpleNamespace()
+    )
+    latent = SimpleNamespace(build_and_load=LatentModule)
+    monkeypatch.setattr(_fa_common, "gen_batch_mla_module", lambda *options: latent)
+    for backend in ("fa2_backend", "fa3_backend"):
+        module = sys.modules[f"{_fa_common.__package__}.{backend}"]
+        monkeypatch.setattr(
+            module, "get_batch_mla_module", _fa_common.get_batch_mla_module.__wrapped__
+        )

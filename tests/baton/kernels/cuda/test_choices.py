@@ -1,0 +1,75 @@
+"""Which kernels serve which GPU, dtype and shape."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from baton.errors import SetupError
+from baton.kernels.cuda import CudaKernels
+from baton.kernels.interface import AttentionShape
+from tests.baton.kernels.cuda.comparisons import PAGE, Comparison, make_batch
+from tests.baton.kernels.cuda.simulator import AMPERE, BLACKWELL, flashinfer_modules
+
+ROWS = [(PAGE, 1), (3, 5)]
+SHAPE = AttentionShape(4, 2, 64, 0.1, PAGE, torch.bfloat16)
+
+
+@pytest.mark.parametrize("capability", [AMPERE, BLACKWELL, (12, 0)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_other_gpus_use_flashinfer(device, dtype):
+    comparison = Comparison(device, dtype)
+    batches = [make_batch(ROWS, device), make_batch(ROWS[:1], device, static=True)]
+    comparison.attention(batches, 4, 2, 64)
+    comparison.latent_attention(batches, 8, rank=256)
+    assert comparison.cuda.capturable
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "kind", "sizes", "reason"),
+    [
+        (AMPERE, torch.bfloat16, "attention", (4, 2, 80), "head size of 80"),
+        (AMPERE, torch.float32, "attention", (4, 2, 64), "torch.float32 queries"),
+        (AMPERE, torch.bfloat16, "latent_attention", (4, 192), "latent of 192 + 64"),
+        ((7, 5), torch.float16, "attention", (4, 2, 64), "Ampere"),
+    ],
+)
+def test_a_refused_shape_falls_back_with_one_line(device, caplog, dtype, kind, sizes, reason):
+    comparison = Comparison(device, dtype)
+    getattr(comparison, kind)([make_batch(ROWS, device)] * 2, *sizes)
+    (line,) = caplog.messages
+    assert reason in line
+    assert not comparison.cuda.capturable
+
+
+def test_flashinfer_rejects_a_wrong_plan(device):
+    attention = CudaKernels(device, torch.bfloat16).attention(SHAPE)
+    attention.prepare(make_batch(ROWS[:1], device))
+    batch, cache = make_batch(ROWS, device), torch.zeros(5, 2, 2, PAGE, 64).bfloat16()
+    with pytest.raises(ValueError, match="dtype"):
+        attention.attend(torch.zeros(6, 8, 64).half(), None, cache, batch)
+
+
+def test_a_misaligned_cache_is_refused(device):
+    attention = CudaKernels(device, torch.bfloat16).attention(SHAPE)
+    cache = torch.zeros(5, 2, 2, PAGE, 65).bfloat16()[..., 1:]
+    with pytest.raises(ValueError, match="aligned"):
+        attention.attend(torch.zeros(6, 8, 64).bfloat16(), None, cache, make_batch(ROWS, device))
+
+
+def test_a_failed_build_is_one_line(device, monkeypatch):
+    def build(module):
+        raise RuntimeError("Could not find nvcc\nand so on")
+
+    monkeypatch.setattr(flashinfer_modules.PagedModule, "build_and_load", build)
+    with pytest.raises(SetupError, match=r"\AFlashInfer .*Could not find nvcc\Z"):
+        CudaKernels(device, torch.bfloat16).attention(SHAPE)
+
+
+def test_a_missing_package_names_the_extra():
+    code = "import sys; sys.modules['flashinfer'] = None; import baton.kernels.cuda"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (
+        "SetupError: Serving on a GPU needs flashinfer: install the `cuda` extra" in result.stderr
+    )

@@ -1,0 +1,66 @@
+"""Every Triton launch compiles to a GPU's machine code, at the widths of published models."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.runtime.jit import JITFunction
+
+from baton.kernels.cuda import experts, norms, recurrent, rope
+from tests.baton.kernels.cuda.comparisons import Comparison, make_batch
+from tests.baton.kernels.cuda.simulator import HOPPER, triton_launches
+
+pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
+
+
+class Launches(Comparison):
+    """Nothing runs, so there is nothing to compare."""
+
+    def check(self, name, *args, owners=None):
+        getattr(owners[0] if owners else self.cuda, name)(*args)
+
+
+@pytest.fixture
+def compiled(device, monkeypatch, capability, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    return triton_launches.compile_only(monkeypatch, capability)
+
+
+def test_every_kernel_compiles(device, compiled):
+    batch = make_batch([(5, 1), (0, 20)], device)
+    launches = Launches(device, torch.bfloat16)
+    launches.norms(2, 2688)
+    launches.experts(2, 4, 2, 256, 128, "swiglu")
+    Launches(device, torch.float16).experts(2, 4, 2, 256, 128, "swiglu")
+    for rotary in (True, False):
+        launches.attention([batch], 32, 2, 128, rotary)
+        launches.latent_attention([batch], 16, rotary=rotary)
+    launches.causal_conv(batch, 6144)
+    launches.mamba_scan(batch, 64, 8, 64, 128)
+
+    assert all(kernel.asm["cubin"] for kernel in compiled)
+    ours = {
+        name
+        for module in (experts, norms, recurrent, rope)
+        for name, value in vars(module).items()
+        if isinstance(value, JITFunction)
+    }
+    inlined = {"_move", "_conv_inputs"}
+    assert {kernel.name for kernel in compiled} >= (ours - inlined) | {"chunk_fwd_kernel_o"}
+
+
+@triton.jit
+def _changes_type_in_a_loop(out, count):
+    total = 0
+    for _ in range(count):
+        total += 0.5
+    tl.store(out, total)
+
+
+def test_the_compiler_refuses_what_the_interpreter_runs(device, monkeypatch):
+    out = torch.zeros(1)
+    _changes_type_in_a_loop[(1,)](out, 4)
+    assert out == 2
+    triton_launches.compile_only(monkeypatch, HOPPER)
+    with pytest.raises(triton.CompilationError, match="Loop-carried"):
+        _changes_type_in_a_loop[(1,)](out, 4)

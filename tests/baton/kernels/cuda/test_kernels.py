@@ -1,0 +1,74 @@
+"""Triton's numerics, and our calls through FlashInfer's wrappers. tests/gpu runs these too."""
+
+import pytest
+import torch
+
+from tests.baton.kernels.cuda.comparisons import PAGE, Comparison, make_batch
+
+EVERY_DTYPE = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str
+)
+DECODES = [(1, 1), (PAGE - 1, 1), (PAGE, 1), (2 * PAGE + 3, 1)]
+PREFILLS = [(0, PAGE + 1), (PAGE - 2, 2), (0, 1), (5, 1), (0, 2)]
+
+
+def batches(device):
+    """A static size comes back with other lengths, after its neighbours have planned."""
+    return [
+        make_batch(DECODES, device, static=True),
+        make_batch(DECODES + PREFILLS, device),
+        make_batch(DECODES[:1], device, static=True),
+        make_batch(PREFILLS[:2], device),
+        make_batch(DECODES, device),
+        make_batch([(3 * PAGE, 1), *DECODES[:3]], device, static=True),
+    ]
+
+
+@EVERY_DTYPE
+def test_norms(device, dtype):
+    Comparison(device, dtype).norms(tokens=3, width=200)
+
+
+@EVERY_DTYPE
+@pytest.mark.parametrize(
+    ("tokens", "width", "inner", "activation"),
+    [(1, 128, 64, "swiglu"), (70, 72, 40, "relu2"), (18, 100, 36, "swiglu")],
+)
+def test_experts(device, dtype, tokens, width, inner, activation):
+    Comparison(device, dtype).experts(tokens, 6, 2, width, inner, activation)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "rotary"), [(9, 3, True), (4, 1, False)])
+def test_attention(device, heads, kv_heads, rotary):
+    comparison = Comparison(device, torch.bfloat16)
+    comparison.attention(batches(device), heads, kv_heads, 128, rotary)
+    assert comparison.cuda.capturable
+
+
+@pytest.mark.parametrize(
+    ("heads", "options"), [(16, {}), (128, {"interleaved": False}), (20, {"rotary": False})]
+)
+def test_latent_attention(device, heads, options):
+    comparison = Comparison(device, torch.bfloat16)
+    # With 20 heads unpadded, a tile of the last batch would end inside the token at position 64.
+    comparison.latent_attention(
+        [*batches(device), make_batch([(58, 10)], device)], heads, **options
+    )
+    assert comparison.cuda.capturable
+
+
+@EVERY_DTYPE
+@pytest.mark.parametrize(("taps", "bias"), [(4, True), (3, False)])
+def test_causal_conv(device, dtype, taps, bias):
+    comparison = Comparison(device, dtype)
+    for rows in (DECODES + PREFILLS, PREFILLS[:2], DECODES[:1]):
+        comparison.causal_conv(make_batch(rows, device), 300, taps, bias)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "state_dim"), [(torch.float32, 80, 48), (torch.bfloat16, 64, 128)], ids=str
+)
+def test_mamba_scan(device, dtype, dim, state_dim):
+    comparison = Comparison(device, dtype)
+    for rows in ([*DECODES[:2], (0, 70), (9, 3)], [(0, 1)], DECODES[:1]):
+        comparison.mamba_scan(make_batch(rows, device), 4, 2, dim, state_dim)
