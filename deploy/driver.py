@@ -73,16 +73,14 @@ def _watch_stdin(serving: threading.Event, stopping: threading.Event) -> None:
 def _check(settings: Settings) -> tuple[int, Share]:
     """Refuse what can be refused without Ray. Returns the GPU count and a worker's share."""
     import torch
-    from baton.worker.preflight import preflight
-    from baton.worker.server import Seat
+    from baton.worker.preflight import Seat, preflight
 
     from router.tokenizer import load_tokenizer
 
     gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
     share = divide(settings, usable_cores(), gpus)
     seat = Seat("preflight", "127.0.0.1", share.threads, share.sharers, 0 if share.gpus else None)
-    for role in settings.worker_counts():
-        preflight(Path(settings.model), settings.for_role(role), seat)
+    preflight(Path(settings.model), settings, seat)
     load_tokenizer(Path(settings.model), settings.chat_template)
     return gpus, share
 
@@ -116,7 +114,7 @@ def _await_health(settings: Settings, stopping: threading.Event) -> None:
     while not _healthy(settings):
         if failure := _failure():
             raise SetupError(failure)
-        stopping.wait(0.2)
+        stopping.wait(0.5)
 
 
 def _healthy(settings: Settings) -> bool:
@@ -135,12 +133,12 @@ def _serve_until(stopping: threading.Event) -> None:
     from ray import serve
 
     reported = None
-    while not stopping.wait(1):
+    while not stopping.wait(2):
         failure = _failure()
         if failure and failure != reported:
             print(f"warning: {failure} Starting another.", file=sys.stderr, flush=True)
         reported = failure
-    serve.delete(APP)
+    serve.shutdown()  # The router first, then the workers that it calls.
 
 
 def _workers(settings: Settings, share: Share) -> str:

@@ -35,6 +35,7 @@ def prepare_environment() -> None:
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         del os.environ[name]
     os.environ.update(ENVIRONMENT)
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     # Serve's controller warns about its own use of Ray.
     filters = [os.environ.get("PYTHONWARNINGS"), "ignore:This API is deprecated"]
     os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))

@@ -38,7 +38,7 @@ class WorkerReplica:
             seat = Seat(worker_id, ip, share.threads, share.sharers, gpu)
             folder = fetch_model(settings.model, settings.revision, settings.download_dir)
             self._server = await WorkerServer.start(
-                pkgutil.resolve_name(ROLES[role]), folder, settings.for_role(role), seat
+                pkgutil.resolve_name(ROLES[role]), folder, settings, seat
             )
 
     async def address(self) -> str:
