@@ -65,8 +65,7 @@ def _take_turn(
         if not interactive:
             raise
     finally:
-        if answer:
-            print(flush=True)
+        print(flush=True)
     return [question, {"role": "assistant", "content": answer}]
 
 

@@ -82,6 +82,9 @@ class GrpcDoor:
                     await context.write(_response(delta))
         except RequestError as error:
             await context.abort(error.grpc_status, str(error))
+        except grpc.aio.InternalError:
+            # The client left during a write. gRPC cancels this task next, but would log first.
+            raise asyncio.CancelledError from None
 
 
 class _Sampling(Sampling):
@@ -119,7 +122,10 @@ def _parse(body: bytes) -> Request:
     if len(names) != 1:
         raise InvalidRequest("prompt", "give exactly one of prompt, token_ids and messages")
     (name,) = names
-    return Request(message.model, prompts[name], name, fields.sampling, fields.sampling.logprobs)
+    sampling = fields.sampling
+    return Request(
+        message.model, prompts[name], name, sampling, sampling.logprobs, "sampling.max_tokens"
+    )
 
 
 def _known_fields(message: Proto, name: str) -> dict[str, object]:

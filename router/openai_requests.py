@@ -1,6 +1,7 @@
 """The bodies of OpenAI's completion and chat requests."""
 
 import json
+from abc import abstractmethod
 from typing import Any, Self
 
 from pydantic import Field, field_validator
@@ -92,8 +93,8 @@ class Body(Sampling):
                 raise InvalidRequest(name, f"isn't supported, except as {allowed}")
         return cls.parse({name: value for name, value in fields.items() if name not in IGNORED})
 
-    def to_request(self) -> Request:
-        raise NotImplementedError
+    @abstractmethod
+    def to_request(self) -> Request: ...
 
 
 class _TextPrompt(Schema):
@@ -150,7 +151,7 @@ class ChatBody(Body):
     def to_request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs", "needs logprobs to be true")
-        max_tokens = self.max_completion_tokens or self.max_tokens
-        sampling = self.model_copy(update={"max_tokens": max_tokens})
+        limit = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        sampling = self.model_copy(update={"max_tokens": getattr(self, limit)})
         logprobs = self.top_logprobs if self.logprobs else None
-        return Request(self.model, Chat(self.messages), "messages", sampling, logprobs)
+        return Request(self.model, Chat(self.messages), "messages", sampling, logprobs, limit)

@@ -112,5 +112,5 @@ def _max_tokens(request: Request, prompt_tokens: int, max_model_len: int) -> int
         return min(request.default_max_tokens or room, room)
     if asked > room:
         problem = f"{asked} is too many after a prompt of {prompt_tokens} tokens: {context}"
-        raise InvalidRequest("max_tokens", problem)
+        raise InvalidRequest(request.max_tokens_field, problem)
     return asked

@@ -98,6 +98,7 @@ class Request:
     sampling: Sampling
     logprobs: int | None
     """How many candidates to report beside each token's own log-probability."""
+    max_tokens_field: str = "max_tokens"
     default_max_tokens: int | None = None
     """For when `sampling` sets no limit. With None, as many as fit."""
 
