@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 from prometheus_client import generate_latest
@@ -14,7 +14,7 @@ from baton.v1 import worker_pb2_grpc
 from baton.worker.metrics import WorkerMetrics
 from baton.worker.role import Link, Role
 
-Context = grpc.aio.ServicerContext
+Context: TypeAlias = grpc.aio.ServicerContext
 _PEER_TIMEOUT_SECONDS = 10
 
 

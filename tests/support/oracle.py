@@ -4,7 +4,7 @@ import functools
 import random
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 TOLERANCE = 2e-3
 
@@ -16,7 +16,12 @@ def random_prompt(length, seed=0):
 
 @functools.lru_cache(maxsize=4)
 def _model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    config = AutoConfig.from_pretrained(folder)
+    # The scan's chunk doesn't change its result, and transformers' cost grows with its square.
+    for key in ("chunk_size", "mamba_chunk_size"):
+        if hasattr(config, key):
+            setattr(config, key, 16)
+    return AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32).eval()
 
 
 def reference_logprobs(folder, prompt, output):

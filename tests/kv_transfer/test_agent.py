@@ -1,0 +1,51 @@
+import os
+
+import pytest
+import torch
+
+from baton.cache.layout import Field, Layout
+from baton.cache.pools import Pools
+from baton.scheduler.plan import Extent
+from kv_transfer.agent import Agent
+from kv_transfer.handshake import Card, TransferError
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+
+
+def agent_and_pools(pages, slots, kv_dtype=torch.bfloat16):
+    layout = Layout()
+    for _ in range(2):
+        layout.declare(Field("kv", "kv", 2, (4, 8), kv_dtype))
+        layout.declare(Field("state", "state", 3, (5,), torch.float32))
+    pools = Pools(layout, pages, slots, torch.device("cpu"))
+    for tensor in pools.tensors.values():
+        tensor.normal_()
+    return Agent(os.urandom(8).hex(), pools), pools
+
+
+@pytest.mark.parametrize("transport", ["all", "tcp"])
+def test_a_read_fills_its_target_and_nothing_else(transport, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", transport)
+    source, theirs = agent_and_pools(pages=9, slots=4)
+    reader, ours = agent_and_pools(pages=6, slots=3)
+    (their_kv, their_state), (kv, state) = theirs.tensors.values(), ours.tensors.values()
+    expected_kv, expected_state = kv.clone(), state.clone()
+    expected_kv[[5, 1, 2]], expected_state[2] = their_kv[[3, 8, 7]], their_state[3]
+
+    remote = reader.connect(Card.decode(source.card.encode()))
+    moved = reader.read(remote, Extent(11, (3, 8, 7), 3), Extent(11, (5, 1, 2), 2))
+    reader.disconnect(remote)
+
+    assert moved == {"kv": 3 * 2 * 2 * 4 * 8 * 2, "state": 2 * 3 * 5 * 4}
+    assert torch.equal(kv, expected_kv)
+    assert torch.equal(state, expected_state)
+
+
+def test_pools_of_equal_size_but_another_dtype_do_not_pair():
+    source, _ = agent_and_pools(4, 2, torch.float16)
+    reader, _ = agent_and_pools(4, 2, torch.bfloat16)
+    with pytest.raises(TransferError, match=r"torch.float16.*torch.bfloat16"):
+        reader.connect(source.card)
