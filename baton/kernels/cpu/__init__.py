@@ -48,7 +48,7 @@ class CpuKernels(ReferenceKernels):
         tokens, width = x.shape
         if activation == "swiglu":
             return self._swiglu(x, x, width // 2, width // 2)
-        result = x.new_empty((tokens, width))
+        result = x.new_empty(tokens, width)
         pointwise.relu2(tokens, self._threads, view(result), view(x), width)
         return result
 
@@ -80,7 +80,7 @@ class CpuKernels(ReferenceKernels):
         self, x: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float
     ) -> Tensor:
         tokens, width = x.shape
-        gated, result = self._swiglu(gate, x, 0, width), x.new_empty((tokens, width))
+        gated, result = self._swiglu(gate, x, 0, width), x.new_empty(tokens, width)
         views = view(result), view(gated), view(weight)
         pointwise.gated_rms_norm(tokens, self._threads, *views, groups, width // groups, eps)
         return result
@@ -114,13 +114,13 @@ class CpuKernels(ReferenceKernels):
 
     def _swiglu(self, gate: Tensor, up: Tensor, shift: int, width: int) -> Tensor:
         tokens = gate.shape[0]
-        result = gate.new_empty((tokens, width))
+        result = gate.new_empty(tokens, width)
         pointwise.swiglu(tokens, self._threads, view(result), view(gate), view(up), shift, width)
         return result
 
     def _rms_norm(self, x: Tensor, addend: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         shape = x.shape
-        result, heads = x.new_empty(shape), shape[1] if len(shape) == 3 else 1
+        result, heads = x.new_empty(*shape), shape[1] if len(shape) == 3 else 1
         views = view(result), view(x), view(addend), view(weight)
         pointwise.rms_norm(shape[0] * heads, self._threads, *views, heads, shape[-1], eps)
         return result

@@ -1,10 +1,11 @@
 """Paged attention: rotate and append, then one online-softmax kernel for every kind of row.
 
 A task is a block of the queries that share a key head: a decode row's group, or some tokens of a
-prompt. It walks the row's pages a chunk at a time, widening into scratch that stays in the core's
-cache, so a key is read from memory once for all those queries. MLA is the case of one key head
-whose values are the start of its keys.
+prompt. It reads the row's pages in place, a chunk at a time, so a key comes from memory once for
+all those queries. MLA is the case of one key head whose values are the start of its keys.
 """
+
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,17 +13,17 @@ from torch import Tensor
 
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present, stride, view
-from baton.kernels.cpu.pointwise import TOKEN_GRAIN
+from baton.kernels.cpu.pointwise import TOKEN_GRAIN, copy
 from baton.kernels.cpu.vectors import (
     ONE,
     PANEL,
     SQUARE,
     TILE_ROWS,
     ZERO,
+    Rows,
     exp,
     larger,
     multiply,
-    prefetch,
     transpose,
 )
 from baton.kernels.interface import AttentionShape, Batch, LatentShape
@@ -47,15 +48,24 @@ class _Paged:
         self._heads, self._kv_heads, self._value_dim = shape.heads, kv_heads, value_dim
         self._sizes = (kv_heads, shape.heads // kv_heads, key_dim, value_dim, shape.page_size)
         self._scale = np.float32(shape.scale)
-        width = -(-key_dim // PANEL) * PANEL
-        # For each thread: queries, weighted values, scores, each query's peak score and total
-        # weight, widened entries, and a panel of keys.
-        shapes = [(_QUERIES, width)] * 2 + [(_QUERIES, _CHUNK), (2, _QUERIES)]
-        shapes += [(_CHUNK, width), (width, PANEL)]
-        self._scratch = [torch.zeros(threads, *shape, dtype=torch.float32) for shape in shapes]
-        self._scratch_views = tuple(map(view, self._scratch))
+        scratch = {
+            "queries": (_QUERIES, key_dim),
+            "mixed values": (_QUERIES, value_dim + -value_dim % PANEL),
+            "scores": (_QUERIES, _CHUNK),
+            "peak score and total weight": (_QUERIES, 2),
+            "panel": (max(key_dim, _CHUNK), PANEL),
+        }
+        self._scratch = [
+            torch.zeros(threads, *size, dtype=torch.float32) for size in scratch.values()
+        ]
+        self._offsets = torch.zeros(threads, 2, _CHUNK, dtype=torch.int64)
+        self._scratch_views = tuple(map(view, self._scratch)), view(self._offsets)
 
     def prepare(self, batch: Batch) -> None:
+        """Cut the rows into blocks: (row, first query, queries, position minus token index).
+
+        A key head's queries are numbered token * group + head.
+        """
         rows, group = batch.rows, self._heads // self._kv_heads
         blocks = []
         for row, length in enumerate(rows.lengths.tolist()):
@@ -67,12 +77,12 @@ class _Paged:
         self._pages = torch.from_numpy(np.array(rows.pages, np.int32, order="C"))
 
     def _attend(self, query: Tensor, cache: Tensor, value_offset: int) -> Tensor:
-        result = query.new_empty((query.shape[0], self._heads, self._value_dim))
+        result = query.new_empty(query.shape[0], self._heads, self._value_dim)
         _attend(
             self._blocks.shape[0] * self._kv_heads,
             self._threads,
             *(view(result), view(query), view(cache), view(self._blocks), view(self._pages)),
-            *(self._scratch_views, self._sizes, value_offset, self._scale),
+            *(*self._scratch_views, self._sizes, value_offset, self._scale),
         )
         return result
 
@@ -121,12 +131,6 @@ class PagedLatentAttention(_Paged):
 
 
 @helper
-def _copy(target: Pointer, source: Pointer, count: int) -> None:
-    for i in range(count):
-        target[i] = source[i]
-
-
-@helper
 def _rotate(x: Pointer, rotation: View, token: int, dim: int, interleaved: bool) -> None:
     if not present(rotation):
         return
@@ -156,7 +160,7 @@ def _append_keys_values(
     page, offset = at(pages, token)[0], at(offsets, token)[0]
     for head in range(2 * kv_heads):
         entry = at(cache, page, head % kv_heads, head // kv_heads) + offset * dim
-        _copy(entry, at(qkv, token, heads + head), dim)
+        copy(entry, at(qkv, token, heads + head), dim)
 
 
 @kernel(TOKEN_GRAIN)
@@ -178,56 +182,70 @@ def _append_latents(
         _rotate(at(query, token, head) + rank, rotation, token, rope_dim, interleaved)
     _rotate(at(key, token) + rank, rotation, token, rope_dim, interleaved)
     entry = at(cache, at(pages, token)[0], 0, at(offsets, token)[0])
-    _copy(entry, at(key, token), rank + rope_dim)
+    copy(entry, at(key, token), rank + rope_dim)
 
 
 @helper
-def _widen_entries(
-    target: Pointer, width: int, source: tuple[Pointer, ...], first: int, end: int, dim: int
-) -> None:
-    """Copy `dim` elements of a row's entries from `first` up to `end`, `width` apart."""
-    base, page_stride, pages, page_size, entry_dim = source
-    while first < end:
-        offset = first % page_size
-        count = min(page_size - offset, end - first)
-        entries = base + pages[first // page_size] * page_stride + offset * entry_dim
-        if dim == width and dim == entry_dim:
-            _copy(target, entries, count * dim)
-        else:
-            for i in range(count):
-                _copy(target + i * width, entries + i * entry_dim, dim)
-        target, first = target + count * width, first + count
+def _locate(offsets: Pointer, paging: tuple[Any, ...], first: int, length: int) -> None:
+    """Where a chunk's keys are. Past the row's end the last one repeats: the rest may be NaN."""
+    pages, page_stride, page_size, key_dim = paging
+    page, place = divmod(min(first, length - 1), page_size)
+    for i in range(_CHUNK):
+        offsets[i] = pages[page] * page_stride + place * key_dim
+        if first + i + 1 < length:
+            page, place = (page, place + 1) if place + 1 < page_size else (page + 1, 0)
 
 
 @helper
-def _prefetch_entries(source: tuple[Pointer, ...], first: int, end: int) -> None:
-    base, page_stride, pages, page_size, entry_dim = source
-    if first < end:
-        offset = first % page_size
-        entries = base + pages[first // page_size] * page_stride + offset * entry_dim
-        prefetch(entries, min(page_size - offset, PANEL) * entry_dim)
+def _pack_keys(panel: Pointer, cache: Pointer, keys: Pointer, dim: int) -> None:
+    """Turn PANEL keys into columns."""
+    whole = dim - dim % SQUARE
+    for first in range(0, PANEL, SQUARE):
+        for i in range(0, whole, SQUARE):
+            transpose(panel + i * PANEL + first, cache + i, keys + first)
+    for i in range(whole, dim):
+        for key in range(PANEL):
+            panel[i * PANEL + key] = cache[keys[key] + i]
 
 
 @helper
 def _update_softmax(
-    scores: Pointer, visible: int, peak: Pointer, total: Pointer, mixed: Pointer, dim: int
+    scores: Pointer, visible: int, running: Pointer, mixed: Pointer, dim: int
 ) -> None:
     """Turn a query's scores for a chunk into weights, and rescale its sums so far to match."""
     for i in range(max(visible, 0), _CHUNK):
         scores[i] = -np.inf
-    highest = peak[0]
+    peak, total = running[0], running[1]
+    highest = peak
     for i in range(_CHUNK):
         highest = larger(highest, scores[i])
-    weight = ZERO
-    for i in range(_CHUNK):
-        scores[i] = exp(scores[i] - highest)
-        weight += scores[i]
-    if highest > peak[0]:
-        shrink = exp(peak[0] - highest)
-        peak[0], total[0] = highest, total[0] * shrink
+    if highest > peak:
+        shrink = exp(peak - highest)
+        total *= shrink
         for i in range(dim):
             mixed[i] *= shrink
-    total[0] += weight
+    for i in range(_CHUNK):
+        scores[i] = exp(scores[i] - highest)
+        total += scores[i]
+    running[0], running[1] = highest, total
+
+
+@helper
+def _mix_values(
+    mixed: Rows, weights: Rows, values: Rows, upcoming: Rows, panel: Pointer, sizes: tuple[int, ...]
+) -> None:
+    """mixed += weights values, while the upcoming keys are fetched."""
+    (sums, width), (cache, offsets), (count, depth, dim) = mixed, values, sizes
+    whole = dim - dim % PANEL
+    for i in range(0, whole, PANEL):
+        ahead = upcoming[0] + i, upcoming[1]
+        multiply((sums + i, width), weights, (cache + i, offsets), count, depth, True, ahead, 0)
+    if whole < dim:
+        # A whole panel would read past the end of each value.
+        for key in range(depth):
+            copy(panel + key * PANEL, cache + offsets[key] + whole, dim - whole)
+        ahead = cache, PANEL
+        multiply((sums + whole, width), weights, (panel, PANEL), count, depth, True, ahead, 0)
 
 
 @kernel()
@@ -240,50 +258,47 @@ def _attend(
     blocks: View,
     pages: View,
     scratch: tuple[View, ...],
+    offsets: View,
     sizes: tuple[int, ...],
     value_offset: int,
     scale: np.float32,
 ) -> None:
-    """A key head's queries are numbered token * group + head; token + shift is a position."""
     kv_heads, group, key_dim, value_dim, page_size = sizes
     block, kv_head = at(blocks, task // kv_heads), task % kv_heads
     row, first, count, shift = block[0], block[1], block[2], block[3]
     queries, mixed, scores = at(scratch[0], thread), at(scratch[1], thread), at(scratch[2], thread)
-    peaks, totals = at(scratch[3], thread, 0), at(scratch[3], thread, 1)
-    entries, panel = at(scratch[4], thread), at(scratch[5], thread)
-    width = (key_dim + PANEL - 1) // PANEL * PANEL
-    paging = stride(cache), at(pages, row), page_size, key_dim
-    keys = (at(cache, 0, kv_head), *paging)
-    values = (at(cache, 0, kv_head) + value_offset, *paging)
+    running, panel = at(scratch[3], thread), at(scratch[4], thread)
+    keys, values = at(offsets, thread, 0), at(offsets, thread, 1)
+    entries, paging = at(cache, 0, kv_head), (at(pages, row), stride(cache), page_size, key_dim)
+    width = value_dim + -value_dim % PANEL
 
     for q in range(count):
         source = at(query, (first + q) // group, kv_head * group + (first + q) % group)
         for i in range(key_dim):
-            queries[q * width + i], mixed[q * width + i] = source[i] * scale, ZERO
-        peaks[q], totals[q] = _LOWEST, ZERO
+            queries[q * key_dim + i] = source[i] * scale
+        running[2 * q], running[2 * q + 1] = _LOWEST, ZERO
+    for i in range(count * width):
+        mixed[i] = ZERO
 
     length = (first + count - 1) // group + shift + 1
+    _locate(keys, paging, 0, length)
     for start in range(0, length, _CHUNK):
-        end = min(start + _CHUNK, length)
-        for key in range(start, end, PANEL):
-            _widen_entries(entries, width, keys, key, min(key + PANEL, end), key_dim)
-            _prefetch_entries(keys, key + 2 * PANEL, length)
-            for i in range(0, key_dim, SQUARE):
-                for j in range(0, PANEL, SQUARE):
-                    transpose(panel + i * PANEL + j, PANEL, entries + j * width + i, width)
-            _prefetch_entries(values, key, length)
-            target = scores + (key - start)
-            multiply(target, _CHUNK, queries, width, panel, PANEL, count, key_dim, False)
+        depth = min(_CHUNK, length - start)
+        for key in range(depth):
+            values[key] = keys[key] + value_offset
+        for key in range(0, depth, PANEL):
+            _pack_keys(panel, entries, keys + key, key_dim)
+            target, ahead = (scores + key, _CHUNK), (entries + values[key], PANEL)
+            multiply(target, (queries, key_dim), (panel, PANEL), count, key_dim, False, ahead, 0)
         for q in range(count):
-            visible = (first + q) // group + shift + 1 - start
-            sums = mixed + q * width
-            _update_softmax(scores + q * _CHUNK, visible, peaks + q, totals + q, sums, value_dim)
-        _widen_entries(entries, width, values, start, end, value_dim)
-        for i in range(0, value_dim, PANEL):
-            multiply(mixed + i, width, scores, _CHUNK, entries + i, width, count, end - start, True)
+            visible, sums = (first + q) // group + shift + 1 - start, mixed + q * width
+            _update_softmax(scores + q * _CHUNK, visible, running + 2 * q, sums, value_dim)
+        _locate(keys, paging, start + _CHUNK, length)
+        weights, shape = (scores, _CHUNK), (count, depth, value_dim)
+        _mix_values((mixed, width), weights, (entries, values), (entries, keys), panel, shape)
 
     for q in range(count):
-        target = at(result, (first + q) // group, kv_head * group + (first + q) % group)
-        share = ONE / totals[q]
+        output = at(result, (first + q) // group, kv_head * group + (first + q) % group)
+        share = ONE / running[2 * q + 1]
         for i in range(value_dim):
-            target[i] = mixed[q * width + i] * share
+            output[i] = mixed[q * width + i] * share

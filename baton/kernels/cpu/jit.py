@@ -9,17 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite.binding
-import numba
+import numba.extending
 import torch
 from llvmlite import ir
 from numba.core import caching, cgutils, types
-from numba.extending import intrinsic
+
+intrinsic: Callable[[Any], Callable[..., Any]] = numba.extending.intrinsic
+"""For a function that takes types and emits LLVM. Its callers pass values, without the first."""
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_INNER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True}
 _SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
 
 # Kernels run on torch's own OpenMP threads. A second pool would compete with those for the
 # worker's cores, and OpenMP gives each calling thread its own team, so engines can't collide.
+# A thread polls for some milliseconds after a kernel (GOMP_SPINCOUNT), and then sleeps.
 _OPENMP = ctypes.CDLL(torch._C.__file__).GOMP_parallel
 llvmlite.binding.add_symbol("baton_parallel", ctypes.cast(_OPENMP, ctypes.c_void_p).value)
 
@@ -52,13 +56,12 @@ class _Cache(caching.FunctionCache):
 def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that kernels call. Its sums may be reordered, so that they vectorise."""
     fastmath = {"contract", "reassoc", "nsz"}
-    return numba.njit(function, fastmath=fastmath, no_cpython_wrapper=True, **_OPTIONS)
+    return numba.njit(function, fastmath=fastmath, **_INNER_OPTIONS)
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a scalar function into the loops that call it, in the order that it is written."""
-    options = {"fastmath": {"contract"}, "forceinline": True, "no_cpython_wrapper": True}
-    return numba.njit(function, **options, **_OPTIONS)
+    return numba.njit(function, fastmath={"contract"}, forceinline=True, **_INNER_OPTIONS)
 
 
 def kernel(grain: int = 1) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -75,7 +78,7 @@ def kernel(grain: int = 1) -> Callable[[Callable[..., None]], Callable[..., None
             spread(count, threads, arguments)
 
         run.__qualname__ = f"{task.__module__}.{task.__qualname__}"
-        compiled = numba.njit(run, nogil=True, **_OPTIONS)
+        compiled: Any = numba.njit(run, nogil=True, **_OPTIONS)
         with contextlib.suppress(RuntimeError):  # With no folder to write to, compile each time.
             compiled._cache = _Cache(run)
         return compiled
@@ -126,10 +129,7 @@ def _emit_worker(
     joined, claimed, count, arguments = (
         cgutils.gep_inbounds(builder, work.args[0], 0, field) for field in range(4)
     )
-    count, arguments = (
-        builder.load(count),
-        cgutils.unpack_tuple(builder, builder.load(arguments), len(task.signature.args) - 2),
-    )
+    count, arguments = builder.load(count), cgutils.unpack_tuple(builder, builder.load(arguments))
     thread = builder.atomic_rmw("add", joined, count.type(1), "monotonic")
     builder.branch(claim)
 

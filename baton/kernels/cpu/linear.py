@@ -42,7 +42,7 @@ def product(
     if inputs != matrix.inputs or x.dtype != torch.float32:
         raise ValueError(f"The matrix takes {matrix.inputs} fp32 inputs, not {inputs} of {x.dtype}")
     panels = -(-matrix.outputs // PANEL)
-    result = x.new_empty((*leading, panels * PANEL))
+    result = x.new_empty(*leading, panels * PANEL)
     rows = leading[0] if bounds is None else int(bounds.diff().max())
     blocks = -(-rows // max(_BLOCK_ELEMENTS // inputs, _FEWEST_BLOCK_ROWS))
     views = view(result), view(x), view(matrix.data), view(bounds, torch.int64)
@@ -74,7 +74,10 @@ def _product(
     height = min(height, end - first)
     if height <= 0:
         return
-    c, a = at(result, first, head), at(x, first, head)
+    sums, left = at(result, first, head), (at(x, first, head), stride(x))
+    # The tiles share out the prefetching of the next panel, so that memory is busy throughout.
+    pace = -(-PANEL // ((height + TILE_ROWS - 1) // TILE_ROWS))
     for panel in range(panels * part // parts, panels * (part + 1) // parts):
-        b = at(weights, group) + panel * inputs * PANEL
-        multiply(c + panel * PANEL, stride(result), a, stride(x), b, PANEL, height, inputs, False)
+        right = at(weights, group) + panel * inputs * PANEL
+        c, ahead = (sums + panel * PANEL, stride(result)), (right + inputs * PANEL, pace)
+        multiply(c, left, (right, PANEL), height, inputs, False, ahead, inputs * pace)

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 from torch import Tensor
+
+from baton.kernels.cpu.jit import intrinsic
 
 View = tuple[Any, ...]
 """A scalar whose type stands for the dtype, the address, and the first three strides."""

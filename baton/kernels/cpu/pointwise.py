@@ -11,6 +11,12 @@ TOKEN_GRAIN = 32
 
 
 @helper
+def copy(target: Pointer, source: Pointer, count: int) -> None:
+    for i in range(count):
+        target[i] = source[i]
+
+
+@helper
 def _normalise(result: Pointer, x: Pointer, weight: Pointer, width: int, eps: float) -> None:
     squares = ZERO
     for i in range(width):
@@ -61,7 +67,7 @@ def gated_rms_norm(
 def swiglu(
     token: int, thread: int, result: View, gate: View, up: View, shift: int, width: int
 ) -> None:
-    """silu(gate) * up[:, shift:]."""
+    """silu(gate) * up[:, shift:]. The shift spares slicing a tensor that holds both."""
     target, gates, ups = at(result, token), at(gate, token), at(up, token, shift)
     for i in range(width):
         target[i] = silu(gates[i]) * ups[i]

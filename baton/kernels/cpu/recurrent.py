@@ -6,6 +6,7 @@ from torch import Tensor
 
 from baton.kernels.cpu.jit import kernel
 from baton.kernels.cpu.memory import View, at, present, view
+from baton.kernels.cpu.pointwise import copy
 from baton.kernels.cpu.vectors import ZERO, exp, silu
 from baton.kernels.interface import Batch
 
@@ -25,8 +26,7 @@ def causal_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch, threads: int
 ) -> Tensor:
     taps, channels = weight.shape
-    result, rows, parts = x.new_empty(x.shape), _row_table(batch), -(-channels // _CHANNELS)
-    weight = weight.contiguous()
+    result, rows, parts = x.new_empty(*x.shape), _row_table(batch), -(-channels // _CHANNELS)
     views = map(view, (result, x, weight, bias, window, rows))
     _causal_conv(len(rows) * parts, threads, *views, parts, taps, channels)
     return result
@@ -44,7 +44,7 @@ def mamba_scan(
     threads: int,
 ) -> Tensor:
     (_, heads, head_dim), (_, groups, state_dim) = x.shape, b.shape
-    result, rows = x.new_empty(x.shape), _row_table(batch)
+    result, rows = x.new_empty(*x.shape), _row_table(batch)
     views = map(view, (result, x, dt, a, b, c, d, state, rows))
     _mamba_scan(len(rows) * heads, threads, *views, (heads, groups, head_dim, state_dim))
     return result
@@ -88,8 +88,7 @@ def _causal_conv(
     for place in range(kept):
         seen, history = end - kept + place, at(window, slot, 0, place)
         source = at(x, seen) if seen >= start else at(window, slot, 0, seen - start + kept)
-        for i in range(first, first + width):
-            history[i] = source[i]
+        copy(history + first, source + first, width)
 
 
 @kernel()

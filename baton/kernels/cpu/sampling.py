@@ -30,7 +30,7 @@ def sample(logits: Tensor, draws: Draws, threads: int) -> Tensor:
         floors[row] = np.partition(values[row], place)[place]
     settings = torch.from_numpy(np.stack([draws.temperature, draws.top_p, floors], 1))
     keys = torch.from_numpy(draws.keys.astype(np.int64, order="C"))
-    scratch = logits.new_empty((threads, 2, vocabulary))
+    scratch = logits.new_empty(threads, 2, vocabulary)
     views = map(view, (tokens, logits, settings, keys, scratch))
     _draw(rows, threads, *views, vocabulary, MIX, np.float32(LARGEST_UNIFORM))
     return tokens
@@ -47,7 +47,7 @@ def _mix(word: np.uint32, multipliers: tuple[int, int]) -> np.uint32:
 def _mass_above(masses: Pointer, floor: np.float32, vocabulary: int) -> float:
     total = 0.0
     for token in range(vocabulary):
-        total += masses[token] if masses[token] > floor else ZERO
+        total += masses[token] if masses[token] > floor else 0.0
     return total
 
 

@@ -1,13 +1,13 @@
 """The few operations that LLVM won't vectorise from a plain loop, in portable LLVM vectors."""
 
+import math
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic
 
-from baton.kernels.cpu.jit import helper, inline
+from baton.kernels.cpu.jit import helper, inline, intrinsic
 from baton.kernels.cpu.memory import FLOAT, WORD, Pointer, widen
 
 PANEL = 16
@@ -16,6 +16,9 @@ TILE_ROWS = 6
 """A tile's most rows. Its sums take 12 of AVX2's 16 registers, or 24 of NEON's 32."""
 SQUARE = 8
 """The side of what `transpose` turns."""
+
+Rows = tuple[Pointer, Any]
+"""A pointer and a row stride. For `multiply`'s b and `ahead`, the stride may be an offset table."""
 
 _INDEX = ir.IntType(64)
 _ROW = ir.VectorType(FLOAT, PANEL)
@@ -26,10 +29,8 @@ def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) 
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
-def _vector_at(
-    builder: ir.IRBuilder, pointer: ir.Value, row: ir.Value, stride: ir.Value, lanes: int = PANEL
-) -> ir.Value:
-    start = builder.gep(pointer, [builder.mul(row, stride)])
+def _vector_at(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, lanes: int) -> ir.Value:
+    start = builder.gep(pointer, [offset])
     return builder.bitcast(start, ir.VectorType(pointer.type.pointee, lanes).as_pointer())
 
 
@@ -37,45 +38,37 @@ def _shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: list[int]) 
     return builder.shuffle_vector(a, b, ir.VectorType(WORD, len(lanes))(lanes))
 
 
-def _prefetch(builder: ir.IRBuilder, pointer: ir.Value, offset_bytes: ir.Value) -> None:
-    address = builder.gep(builder.bitcast(pointer, cgutils.voidptr_t), [offset_bytes])
+def _prefetch(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) -> None:
+    address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, WORD(0), WORD(2), WORD(1))
 
 
-@intrinsic
-def prefetch(typing: Any, pointer: Any, count: Any) -> Any:
-    """Start fetching `count` elements. A bad address is harmless."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        size = builder.mul(values[1], _INDEX(pointer.stored.bitwidth // 8))
-        with cgutils.for_range_slice(builder, _INDEX(0), size, _INDEX(64)) as (offset, _):
-            _prefetch(builder, values[0], offset)
-
-    return types.void(pointer, types.intp), emit
+def _row_offset(builder: ir.IRBuilder, spacing: ir.Value, row: ir.Value) -> ir.Value:
+    """`spacing` is a stride, or points at a table of offsets."""
+    if spacing.type == _INDEX:
+        return builder.mul(row, spacing)
+    return builder.load(builder.gep(spacing, [row]))
 
 
 def _emit_tile(
     context: Any, builder: ir.IRBuilder, stored: types.Type, rows: int, values: Any
 ) -> None:
-    (c, c_stride), (a, a_stride), (b, b_stride), (ahead, pace) = (
-        cgutils.unpack_tuple(builder, pair, 2) for pair in values[:4]
+    (c, c_stride), (a, a_stride), (b, spacing), (ahead, pace) = (
+        cgutils.unpack_tuple(builder, operand) for operand in values[:4]
     )
     depth, add = values[4:]
-    results = [_vector_at(builder, c, _INDEX(row), c_stride) for row in range(rows)]
+    results = [_vector_at(builder, c, builder.mul(_INDEX(i), c_stride), PANEL) for i in range(rows)]
     sums = [cgutils.alloca_once_value(builder, _ROW(None)) for _ in range(rows)]
     with builder.if_then(add):
         for total, result in zip(sums, results, strict=True):
             builder.store(builder.load(result, align=4), total)
-    pace = builder.mul(pace, _INDEX(stored.bitwidth // 8))
     with cgutils.for_range(builder, depth) as loop:
-        _prefetch(builder, ahead, builder.mul(loop.index, pace))
-        right = builder.load(_vector_at(builder, b, loop.index, b_stride), align=2)
-        right = widen(context, builder, right, stored)
+        _prefetch(builder, ahead, _row_offset(builder, pace, loop.index))
+        right = _vector_at(builder, b, _row_offset(builder, spacing, loop.index), PANEL)
+        right = widen(context, builder, builder.load(right, align=2), stored)
         for row, total in enumerate(sums):
-            place = builder.add(builder.mul(_INDEX(row), a_stride), loop.index)
-            left = builder.insert_element(
-                _ROW(None), builder.load(builder.gep(a, [place])), WORD(0)
-            )
+            left = builder.gep(a, [builder.add(builder.mul(_INDEX(row), a_stride), loop.index)])
+            left = builder.insert_element(_ROW(None), builder.load(left), WORD(0))
             terms = _shuffle(builder, left, left, [0] * PANEL), right, builder.load(total)
             builder.store(_call(builder, f"llvm.fmuladd.v{PANEL}f32", _ROW, *terms), total)
     for total, result in zip(sums, results, strict=True):
@@ -84,6 +77,8 @@ def _emit_tile(
 
 @intrinsic
 def _tile(typing: Any, rows: Any, c: Any, a: Any, b: Any, ahead: Any, depth: Any, add: Any) -> Any:
+    """`multiply` for up to TILE_ROWS rows, whose sums stay in registers."""
+
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         for height in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", values[0], _INDEX(height))):
@@ -94,42 +89,31 @@ def _tile(typing: Any, rows: Any, c: Any, a: Any, b: Any, ahead: Any, depth: Any
 
 @helper
 def multiply(
-    c: Pointer,
-    c_stride: int,
-    a: Pointer,
-    a_stride: int,
-    b: Pointer,
-    b_stride: int,
-    rows: int,
-    depth: int,
-    add: bool,
+    c: Rows, a: Rows, b: Rows, rows: int, depth: int, add: bool, ahead: Rows, share: int
 ) -> None:
     """c[rows, PANEL] = a[rows, depth] b[depth, PANEL], plus c if `add`. Only b may be 16-bit.
 
-    Each sum runs in order of depth, so a row's result doesn't depend on the other rows.
+    Each sum runs in order of depth, so a row's result doesn't depend on the other rows. Each tile
+    prefetches `depth` rows of `ahead`, starting `share` elements further on than the last tile.
     """
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    # Each tile prefetches a share of the panel after this one, so memory is busy throughout.
-    pace = (PANEL + tiles - 1) // tiles
-    first = 0
-    for tile in range(tiles):
-        height = (rows - first) // (tiles - tile)
-        ahead = b + depth * (PANEL + tile * pace), pace
-        c_tile, a_tile = (c + first * c_stride, c_stride), (a + first * a_stride, a_stride)
-        _tile(height, c_tile, a_tile, (b, b_stride), ahead, depth, add)
-        first += height
+    height = (rows + tiles - 1) // tiles
+    for row in range(0, rows, height):
+        sums, left = (c[0] + row * c[1], c[1]), (a[0] + row * a[1], a[1])
+        _tile(min(height, rows - row), sums, left, b, ahead, depth, add)
+        ahead = ahead[0] + share, ahead[1]
 
 
 @intrinsic
-def transpose(typing: Any, target: Any, target_stride: Any, source: Any, source_stride: Any) -> Any:
-    """Copy a SQUARE by SQUARE block of fp32, turning rows into columns."""
+def transpose(typing: Any, panel: Any, source: Any, offsets: Any) -> Any:
+    """panel[i, j] = source[offsets[j] + i], for i and j below SQUARE."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        targets, sources = (
-            [_vector_at(builder, pointer, _INDEX(row), stride, SQUARE) for row in range(SQUARE)]
-            for pointer, stride in (values[:2], values[2:])
-        )
-        rows = [builder.load(row, align=4) for row in sources]
+        rows, targets = [], []
+        for i in range(SQUARE):
+            row = _vector_at(builder, values[1], _row_offset(builder, values[2], _INDEX(i)), SQUARE)
+            rows.append(widen(context, builder, builder.load(row, align=2), source.stored))
+            targets.append(_vector_at(builder, values[0], _INDEX(i * PANEL), SQUARE))
         # Each round swaps a bit of the row's number with one of the lane's, by a shuffle that is
         # one instruction on AVX.
         for bit, low, high in (
@@ -144,7 +128,7 @@ def transpose(typing: Any, target: Any, target_stride: Any, source: Any, source_
         for row, column in zip(rows, (0, 2, 1, 3, 4, 6, 5, 7), strict=True):
             builder.store(row, targets[column], align=4)
 
-    return types.void(target, types.intp, source, types.intp), emit
+    return types.void(panel, source, offsets), emit
 
 
 @intrinsic
@@ -173,7 +157,7 @@ ZERO, ONE = np.float32(0), np.float32(1)
 _ROUNDER = np.float32(1.5 * 2**23 + 127)
 _LOG2_E = np.float32(1 / np.log(2))
 _LN2_HIGH, _LN2_LOW = np.float32(355 / 512), np.float32(np.log(2) - 355 / 512)
-_C2, _C3, _C4, _C5, _C6 = np.float32([1 / 2, 1 / 6, 1 / 24, 1 / 120, 1 / 720])
+_C2, _C3, _C4, _C5, _C6 = (np.float32(1 / math.factorial(n)) for n in range(2, 7))
 _EXP_LIMIT = np.float32(80)
 
 
