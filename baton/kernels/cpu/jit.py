@@ -18,7 +18,7 @@ intrinsic: Callable[[Any], Callable[..., Any]] = numba.extending.intrinsic
 """For a function that takes types and emits LLVM. Its callers pass values, without the first."""
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-_INNER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True}
+_INNER_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
 _SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
 
 # Kernels run on torch's own OpenMP threads. A second pool would compete with those for the
