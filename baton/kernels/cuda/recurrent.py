@@ -108,9 +108,8 @@ class Recurrence:
         """Made once a step. fla waits for the device whenever it sees new `starts`."""
         if self._latest is None or self._latest.batch is not batch:
             starts = batch.rows.starts[batch.decodes :].astype(np.int64) - batch.decodes
-            with torch.inference_mode(False):  # fla takes every inference tensor for a new one.
-                host = torch.from_numpy(starts).pin_memory()
-                device = host.to(batch.slots.device, non_blocking=True)
+            host = torch.from_numpy(starts).pin_memory()
+            device = host.to(batch.slots.device, non_blocking=True)
             self._latest = _Prefills(batch, host, device, int(np.diff(starts).max()))
         return self._latest
 

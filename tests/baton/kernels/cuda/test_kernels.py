@@ -65,10 +65,9 @@ def test_causal_conv(device, dtype, taps, bias):
         comparison.causal_conv(make_batch(rows, device), 300, taps, bias)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "dim", "state_dim"), [(torch.float32, 80, 48), (torch.bfloat16, 64, 128)], ids=str
-)
-def test_mamba_scan(device, dtype, dim, state_dim):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_mamba_scan(device, dtype):
     comparison = Comparison(device, dtype)
-    for rows in ([*DECODES[:2], (0, 70), (9, 3)], [(0, 1)], DECODES[:1]):
-        comparison.mamba_scan(make_batch(rows, device), 4, 2, dim, state_dim)
+    for rows in ([*DECODES[:2], (0, 70), (9, 3)], [(0, 1)]):
+        comparison.mamba_scan(make_batch(rows, device), 4, 2, 64, 128)
+    comparison.mamba_scan(make_batch(DECODES[:2], device), 3, 1, 80, 48)

@@ -57,10 +57,6 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        # Inference mode hands over whole operations that are made of others.
-        with self:
-            if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
-                return result
         if self._needs_host(op, args):
             raise CaptureError(f"{op} needs the host")
         result = op(*args, **kwargs)

@@ -1,0 +1,89 @@
+"""Real graphs and streams: the CPU's cases, then what only a GPU can show."""
+
+import time
+
+import pytest
+import torch
+
+from tests.baton.kernels.cuda.engines import FAMILIES, assert_same, gpu_engine, serve
+from tests.baton.kernels.cuda.test_models import (  # noqa: F401
+    test_a_replay_equals_the_static_step,
+    test_float32_is_exact,
+)
+from tests.support.engine import Driver
+from tests.support.oracle import random_prompt
+
+LARGE = dict(num_blocks=8192, max_num_seqs=256, max_num_batched_tokens=2048, max_model_len=512)
+# Requests end a few at a time, so the batch passes through every bucket.
+STAGGERED = [(5 + 7 * index % 200, 50 + index // 2) for index in range(256)]
+TIMED_STEPS = 40
+
+EVERY_FAMILY = pytest.mark.parametrize("family", FAMILIES)
+
+
+def decoding(engine, rows, steps):
+    """A driver whose next `steps` steps are all decodes of `rows` rows."""
+    driver = Driver(engine)
+    for index in range(rows):
+        driver.submit(str(index), random_prompt(100, index), steps + 30)
+    while len(driver.samples) < rows:
+        driver.step()
+    driver.step()
+    return driver
+
+
+@EVERY_FAMILY
+def test_graphs_equal_the_static_step_in_every_bucket(device, family, monkeypatch):
+    with gpu_engine(family, warm=False, **LARGE) as engine:
+        expected = serve(engine, STAGGERED)
+        engine.warm_up()
+        runner, sizes = engine.runner, set()
+        replay = runner.graphs.replay
+
+        def late_replay(size):
+            """Hold the GPU back, so that the host plans the next step before this one starts."""
+            sizes.add(size)
+            torch.cuda._sleep(10_000_000)
+            replay(size)
+
+        monkeypatch.setattr(runner.graphs, "replay", late_replay)
+        assert_same(serve(engine, STAGGERED), expected)
+        assert sizes >= set(runner.buckets[2:])
+
+
+@EVERY_FAMILY
+def test_a_decode_step_never_waits_for_the_gpu(device, family):
+    with gpu_engine(family, **LARGE) as engine:
+        driver = decoding(engine, rows=5, steps=20)
+        replays = engine.decode_steps["graph"]
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for _ in range(20):
+                driver.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert engine.decode_steps["graph"] == replays + 20
+        driver.drain()
+
+
+@EVERY_FAMILY
+def test_step_times(device, family):
+    """Printed, not judged. These models are tiny, so the times are nearly all launch overhead."""
+    milliseconds = {}
+    for mode in ("graph", "eager"):
+        with gpu_engine(family, enforce_eager=mode == "eager", **LARGE) as engine:
+            for rows in (1, 32, 256):
+                driver = decoding(engine, rows, TIMED_STEPS)
+                before, started = engine.decode_steps[mode], time.perf_counter()
+                for _ in range(TIMED_STEPS):
+                    driver.step()
+                milliseconds[mode, rows] = (time.perf_counter() - started) * 1000 / TIMED_STEPS
+                assert engine.decode_steps[mode] == before + TIMED_STEPS
+                driver.drain()
+    for rows in (1, 32, 256):
+        graph, eager = milliseconds["graph", rows], milliseconds["eager", rows]
+        print(
+            f"\n{family}, {rows} rows: graph {graph:.2f} ms, eager {eager:.2f} ms a step "
+            f"({eager / graph:.1f} times)",
+            end="",
+        )

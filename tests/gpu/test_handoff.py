@@ -1,0 +1,72 @@
+"""NIXL on device memory, between two processes that share the GPU, as two workers do."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+from baton.scheduler.events import TransferDone
+from kv_transfer.agent import Agent
+from tests.baton.kernels.cuda.engines import FAMILIES, assert_same, gpu_engine, serve
+from tests.support.engine import Driver
+from tests.support.oracle import random_prompt
+
+PROMPT_TOKENS, OUTPUT_TOKENS = 41, 8
+# One chunk ends where prefill does, so that an engine alone computes in the same steps as two.
+SIZES = dict(max_num_batched_tokens=PROMPT_TOKENS - 1)
+
+_agents = []
+
+
+def prefill(family):
+    """In the other process, which holds the cache until it ends."""
+    with gpu_engine(family, prefill_only=True, **SIZES) as engine:
+        _agents.append(Agent(f"prefill-{family}", engine.pools))
+        return _agents[-1].card, publish(engine)
+
+
+def publish(engine):
+    driver = Driver(engine)
+    driver.scheduler.submit("0", random_prompt(PROMPT_TOKENS))
+    run = engine.runner.run
+
+    def late_run(*args):
+        """If a page were published before its step had landed, the read would find it empty."""
+        torch.cuda._sleep(500_000_000)
+        return run(*args)
+
+    engine.runner.run = late_run
+    driver.drain()
+    (published,) = driver.operations
+    return published.extent
+
+
+@pytest.fixture(scope="module")
+def prefill_process():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield process
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_split_serving_equals_unsplit(device, prefill_process, family):
+    with gpu_engine(family, **SIZES) as engine:
+        expected = serve(engine, [(PROMPT_TOKENS, OUTPUT_TOKENS)])
+        for pool in engine.pools.tensors.values():
+            pool.fill_(torch.nan)
+        torch.cuda.synchronize()
+        agent, driver = Agent(f"decode-{family}", engine.pools), Driver(engine)
+        driver.submit("0", random_prompt(PROMPT_TOKENS), OUTPUT_TOKENS, receive=True)
+        driver.drain()
+        (reserved,) = driver.operations
+
+        card, extent = prefill_process.submit(prefill, family).result()
+        remote = agent.connect(card)
+        moved = agent.read(remote, extent, reserved.extent)
+        driver.scheduler.report(TransferDone("0", success=True))
+        driver.drain()
+        agent.disconnect(remote)
+
+    assert moved["kv"]
+    assert bool(moved["state"]) == (family == "nemotron_h")
+    assert_same([driver.result("0")], expected)
