@@ -94,7 +94,8 @@ def test_linear(cpu, dtype, outputs, inputs):
         assert_close(cpu.linear(x, packed), REFERENCE.linear(x, plain), **CLOSE)
         assert_close(cpu.linear(x, packed, bias), REFERENCE.linear(x, plain, bias), **CLOSE)
     ids = torch.randperm(outputs)
-    assert torch.equal(cpu.embed(ids, packed), REFERENCE.embed(ids, plain))
+    assert_close(cpu.embed(ids, packed), REFERENCE.embed(ids, plain), rtol=0, atol=0)
+    assert cpu.embed(ids, packed).is_contiguous()
 
 
 def test_linear_gives_a_row_the_same_bits_in_any_batch(cpu):
