@@ -47,10 +47,12 @@ $(VENV)/.dev: requirements/dev.txt $(VENV)/.base
 	$(PIP) --quiet -c requirements/base.txt -r $<
 	@touch $@
 
-# These two can replace each other's packages, so installing one marks the other as not installed.
+# The checks need a newer Triton than torch pins, and installing base.txt again puts torch's back.
+# So each of these two marks the other as not installed.
 $(VENV)/.cuda: requirements/cuda.txt $(VENV)/.base
 	@rm -f $(VENV)/.cuda-checks
-	$(PIP) -r requirements/base.txt -r $<
+	$(PIP) --quiet -r requirements/base.txt
+	$(PIP) --no-deps -r $<
 	@touch $@
 
 $(VENV)/.cuda-checks: requirements/cuda-checks.txt $(VENV)/.base

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx2
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import close_session, disable_progress_bars
 
 from baton.errors import SetupError
 
@@ -46,6 +46,8 @@ def fetch_model(model: str, revision: str | None = None, download_dir: Path | No
         if cached:
             return cached
         raise SetupError(_explain(error, model, revision)) from error
+    finally:
+        close_session()  # Or its connection stays open for as long as the service runs.
 
 
 def _cached(name: str, revision: str | None, cache: Path | None) -> Path | None:
