@@ -131,7 +131,7 @@ class _Planner(ABC):
             logger.error("%s", error)
             cause = str(error).partition("\n")[0]
             raise SetupError(
-                f"FlashInfer couldn't build its kernels, which takes nvcc and ninja: {cause}"
+                f"FlashInfer couldn't build its kernels (is CUDA_HOME a CUDA toolkit?): {cause}"
             ) from error
 
     def prepare(self, batch: Batch) -> None:
