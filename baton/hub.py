@@ -77,8 +77,11 @@ def _download(name: str, revision: str | None, cache: Path | None, cached: Path 
         for file in files:
             if any(fnmatch(file, pattern) for pattern in SMALL_FILES):
                 download(file)
+    missing = [file for file in _weights(folder, files) if not (folder / file).exists()]
+    if missing:
+        print(f"Downloading {name} ...", flush=True)  # The bars show on a terminal only.
     # One at a time on this thread, so that Ctrl-C stops it at once and leaves no partial file.
-    for file in _weights(folder, files):
+    for file in missing:
         download(file)
     if folder != cached:
         # Asking by branch records where it points, for a start without the hub. It comes last so
