@@ -112,7 +112,7 @@ class Engine:
         recipe = Recipe.read(folder, config)
         spare = sizing.spare_memory(config, recipe.weight_bytes)
         kernels = device.make_kernels(config, recipe.activation_dtype)
-        self.model = recipe.blueprint.load(recipe.checkpoint, kernels, recipe.matrix_dtype)
+        self.model = recipe.load(kernels)
         context = recipe.blueprint.max_model_len
         self._batcher = Batcher(config.max_rows, config.block_size, context)
         if config.gpu is not None:

@@ -222,5 +222,17 @@ class Kernels(Protocol):
         state: [slots, heads, head_dim, state_dim], fp32; the first two axes are strided
         """
 
+    def delta_scan(
+        self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+    ) -> Tensor:
+        """KDA: state *= exp(decay), state += k (beta (v - k state)), then y = q state / sqrt(dim).
+
+        q and k are first divided by sqrt(their sum of squares + 1e-6).
+
+        qkv: [tokens, 3, heads, dim]; result: [tokens, heads, dim]
+        decay: [tokens, heads, dim], one for each key dimension, and beta: [tokens, heads], fp32
+        state: [slots, heads, key dim, value dim], fp32; the first two axes are strided
+        """
+
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """[rows, vocabulary], fp32 -> [rows], int64. Leaves the logits as they are."""

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from baton.cache.layout import Field
 from baton.kernels.interface import AttentionShape
-from baton.layers.basic import Linear, Step
+from baton.layers.basic import Linear, RMSNorm, Step
 from baton.layers.builder import Builder
 
 
@@ -17,15 +17,23 @@ class Attention:
         kv_heads: int,
         head_dim: int,
         bias: bool = False,
+        scale: float | None = None,
+        norm_eps: float | None = None,
     ) -> None:
+        """With `norm_eps`, each head's query and key are normed before they are rotated."""
         self.head_dim = head_dim
         query, key = heads * head_dim, kv_heads * head_dim
         self.qkv = Linear(build, {"q_proj": query, "k_proj": key, "v_proj": key}, hidden, bias)
         self.out = Linear(build, {"o_proj": hidden}, query, bias)
+        self.norms = []
+        if norm_eps is not None:
+            self.norms = [
+                (slice(heads), RMSNorm(build / "q_norm", head_dim, norm_eps)),
+                (slice(heads, heads + kv_heads), RMSNorm(build / "k_norm", head_dim, norm_eps)),
+            ]
+        scale = head_dim**-0.5 if scale is None else scale
         self.kernel = build.attention(
-            AttentionShape(
-                heads, kv_heads, head_dim, head_dim**-0.5, build.page_size, build.kv_dtype
-            )
+            AttentionShape(heads, kv_heads, head_dim, scale, build.page_size, build.kv_dtype)
         )
         self.cache = build.layout.declare(
             Field("keys_values", "kv", kv_heads, (2, build.page_size, head_dim), build.kv_dtype)
@@ -33,4 +41,6 @@ class Attention:
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         qkv = self.qkv(x).view(x.shape[0], -1, self.head_dim)  # [tokens, heads + 2 kv_heads, dim]
+        for heads, norm in self.norms:
+            qkv[:, heads] = norm(qkv[:, heads])
         return self.out(self.kernel.attend(qkv, step.rotation, step.cache[self.cache], step.batch))

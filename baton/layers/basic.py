@@ -61,10 +61,12 @@ class Form:
 
     activation: Activation
     up: tuple[str, ...]
+    """SwiGLU's gate and up, or the one matrix that holds both."""
     down: str
 
     def up_outputs(self, width: int) -> dict[str, int]:
-        return dict.fromkeys(self.up, width)
+        total = 2 * width if self.activation == "swiglu" else width
+        return dict.fromkeys(self.up, total // len(self.up))
 
 
 SWIGLU = Form("swiglu", ("gate_proj", "up_proj"), "down_proj")

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Literal
 
 import torch
@@ -51,7 +52,7 @@ class Builder:
 
     def fp32(self, name: str, *shape: int) -> Tensor:
         """A small tensor that keeps full precision: a norm's weight, a bias, a router."""
-        return self._source(self._prefix + name, shape, "fp32").to(self.kernels.device, copy=True)
+        return self._source(self._prefix + name, shape, "fp32").to(self.kernels.device)
 
     def weight(self, name: str, *shape: int) -> Tensor:
         """Weights on the host, to be cut up for `stack`."""
@@ -59,8 +60,16 @@ class Builder:
 
     def fused(self, outputs: Mapping[str, int], inputs: int) -> Tensor:
         """The weights of several linear layers that share their input, as one."""
-        parts = [self.weight(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        parts = (self.weight(f"{name}.weight", size, inputs) for name, size in outputs.items())
+        first = next(parts)
+        if len(outputs) == 1:
+            return first
+        whole = first.new_empty(sum(outputs.values()), inputs)
+        for place, part in zip(
+            whole.split([*outputs.values()]), chain([first], parts), strict=True
+        ):
+            place.copy_(part)
+        return whole
 
     def stack(self, count: int, weight_of: Callable[[int], Tensor]) -> Matrix:
         """Equal matrices as one. They are read in turn, so that no second copy builds up."""

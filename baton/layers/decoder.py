@@ -24,24 +24,42 @@ class Rope:
         return torch.stack([angles.cos(), angles.sin()], dim=1) * self.amplitude
 
 
+class Vocabulary:
+    """The embedding and the head. Make it first: these are the largest tensors, and reading them
+    while little else is loaded keeps the peak of memory low."""
+
+    def __init__(
+        self, build: Builder, name: str, size: int, hidden: int, tied: bool, scale: float = 1.0
+    ) -> None:
+        self.kernels, self.size, self._scale = build.kernels, size, scale
+        self._embedding = self.kernels.pack(build.fused({name: size}, hidden))
+        self._head = self._embedding
+        if not tied:
+            self._head = self.kernels.pack(build.fused({"lm_head": size}, hidden))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        vectors = self.kernels.embed(tokens, self._embedding)
+        return vectors if self._scale == 1 else vectors.mul_(self._scale)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.kernels.linear(hidden, self._head)
+
+
 class Decoder:
     def __init__(
         self,
         build: Builder,
-        embedding: str,
-        vocab_size: int,
+        vocabulary: Vocabulary,
         blocks: Sequence[Block],
         norm: RMSNorm,
         rope: Rope | None,
-        tied: bool,
     ) -> None:
         self.kernels, self.layout, self._planned = build.kernels, build.layout, build.planned
-        self.vocab_size = vocab_size
-        hidden = len(norm.weight)
-        self._embedding = self.kernels.pack(build.fused({embedding: vocab_size}, hidden))
-        self._head = self._embedding
-        if not tied:
-            self._head = self.kernels.pack(build.fused({"lm_head": vocab_size}, hidden))
+        self.vocab_size, self._embed, self.logits = (
+            vocabulary.size,
+            vocabulary.embed,
+            vocabulary.logits,
+        )
         self._rope = rope and Rope(rope.frequencies.to(self.kernels.device), rope.amplitude)
         # Each mixer is paired with the norm after it, which also adds its result to the stream.
         self._first_norm, *later_norms = [*(norm for norm, _ in blocks), norm]
@@ -53,13 +71,10 @@ class Decoder:
             kernel.prepare(batch)
 
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
-        """[tokens, hidden], ready for the head."""
+        """[tokens, hidden], ready for `logits`."""
         step = Step(batch, cache, self._rope(batch.positions) if self._rope else None)
-        stream = self.kernels.embed(batch.tokens, self._embedding)
+        stream = self._embed(batch.tokens)
         x = self._first_norm(stream)
         for mixer, norm in self._stages:
             x = norm.of_sum(stream, mixer(x, step))
         return x
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.linear(hidden, self._head)

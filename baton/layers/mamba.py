@@ -32,7 +32,6 @@ class MambaConfig:
     head_dim: int
     state_dim: int
     groups: int
-    norm_groups: int
     taps: int
     eps: float
     dt_limits: tuple[float, float]
@@ -79,6 +78,4 @@ class Mamba2:
             step.cache[self.state],
             step.batch,
         ).reshape(tokens, -1)
-        return self.out(
-            self.kernels.gated_rms_norm(y, gate, self.norm, config.norm_groups, config.eps)
-        )
+        return self.out(self.kernels.gated_rms_norm(y, gate, self.norm, config.groups, config.eps))

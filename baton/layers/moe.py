@@ -1,18 +1,21 @@
 """Mixtures of experts."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.interface import Activation, Matrix
-from baton.layers.basic import SWIGLU, Form, Mixer, Step
+from baton.layers.basic import SWIGLU, Form, Linear, Mixer, Step
 from baton.layers.builder import Builder
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Routing:
+    scoring: Literal["softmax", "sigmoid"]
+    """Sigmoid scores are DeepSeek-V3's: a bias balances them, and a group counts its best two."""
     experts: int
     per_token: int
     groups: int = 1
@@ -22,21 +25,26 @@ class Routing:
 
 
 class Router:
-    """DeepSeek-V3's rule. It runs in fp32, since rounding here picks other experts."""
+    """It runs in fp32, since rounding here picks other experts."""
 
     def __init__(self, build: Builder, hidden: int, routing: Routing) -> None:
         self.routing = routing
         self.weight = build.fp32("weight", routing.experts, hidden)
-        self.balance = build.fp32("e_score_correction_bias", routing.experts)
+        self.balance = None
+        if routing.scoring == "sigmoid":
+            self.balance = build.fp32("e_score_correction_bias", routing.experts)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, per_token]."""
-        routing = self.routing
-        scores = F.linear(x.float(), self.weight).sigmoid()
-        merit = scores + self.balance  # The bias picks experts, but doesn't weigh them.
+        routing, logits = self.routing, F.linear(x.float(), self.weight)
+        if self.balance is None:
+            merit = scores = logits.softmax(-1)
+        else:
+            scores = logits.sigmoid()
+            merit = scores + self.balance  # The bias picks experts, but doesn't weigh them.
         if routing.kept_groups < routing.groups:
             grouped = merit.unflatten(1, (routing.groups, -1))
-            group_merit = grouped.topk(2).values.sum(-1)
+            group_merit = grouped.topk(1 if self.balance is None else 2).values.sum(-1)
             kept = group_merit.topk(routing.kept_groups).indices
             barred = torch.full_like(group_merit, -torch.inf).scatter_(1, kept, 0.0)
             merit = (grouped + barred[..., None]).flatten(1)
@@ -61,6 +69,19 @@ class Experts:
         down = build.stack(count, lambda i: (build / i).fused({form.down: hidden}, width))
         return cls(build, up, down, form.activation)
 
+    @classmethod
+    def stacked(cls, build: Builder, count: int, hidden: int, width: int, form: Form) -> "Experts":
+        """From a checkpoint that has one tensor for all the experts' ups, and one for downs."""
+
+        def stack(name: str, outputs: int, inputs: int) -> Matrix:
+            weights = build.weight(f"{name}.weight", count, outputs, inputs)
+            return build.stack(count, weights.__getitem__)
+
+        ((up, outputs),) = form.up_outputs(width).items()
+        return cls(
+            build, stack(up, outputs, hidden), stack(form.down, hidden, width), form.activation
+        )
+
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         return self.kernels.experts(x, self.up, self.down, self.activation, chosen, weights)
 
@@ -70,7 +91,14 @@ class MoE:
     router: Router
     experts: Experts
     shared: Mixer | None
+    latent: tuple[Linear, Linear] | None = None
+    """The way into and out of a narrower space that the routed experts work in."""
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        routed = self.experts(x, *self.router(x))
+        choice = self.router(x)
+        if self.latent is None:
+            routed = self.experts(x, *choice)
+        else:
+            narrow, widen = self.latent
+            routed = widen(self.experts(narrow(x), *choice))
         return routed if self.shared is None else routed + self.shared(x, step)

@@ -1,6 +1,7 @@
 """The safetensors files of a model's folder."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,23 @@ from torch import Tensor
 
 from baton.errors import SetupError
 from baton.models.config import Config, read_json
+from baton.models.quantization import SCALE_SUFFIX, BlockSize, scale_shape, widen
 
 _INDEX = "model.safetensors.index.json"
+_HEAD = "lm_head.weight"
+_FP8 = "F8_E4M3"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+# transformers 5 saves Kimi-Linear's dense MLP under the name of its mixtures.
+_DENSE_AS_SPARSE = re.compile(r"block_sparse_moe(?=\.(gate|up|down)_proj\.)")
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
     file: Path
+    key: str
     shape: tuple[int, ...]
     dtype: str
 
@@ -41,7 +51,8 @@ def _open(file: Path) -> Any:
     if not file.exists():
         raise SetupError(f"{file} is missing, though {_INDEX} lists it")
     try:
-        return safe_open(file, framework="pt")
+        # Mapped, a file's pages would count as a second copy of the weights.
+        return safe_open(file, framework="pt", backend="pread")
     except (SafetensorError, OSError) as error:
         raise SetupError(f"{file} is truncated or damaged ({error})") from None
 
@@ -51,40 +62,71 @@ def _some(names: list[str]) -> str:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, fp8_block: BlockSize | None) -> None:
+        self._block = fp8_block
         self._entries: dict[str, _Entry] = {}
         self._open: tuple[Path, Any] | None = None
         for file in _files(folder):
             shard = _open(file)
-            for name in shard.keys():  # noqa: SIM118 (It isn't a dict.)
-                header = shard.get_slice(name)
-                self._entries[name] = _Entry(file, tuple(header.get_shape()), header.get_dtype())
+            for key in shard.keys():  # noqa: SIM118 (It isn't a dict.)
+                name, header = _DENSE_AS_SPARSE.sub("mlp", key), shard.get_slice(key)
+                if name in self._entries:
+                    raise SetupError(f"{name} is in both {self._entries[name].file} and {file}")
+                self._entries[name] = _Entry(
+                    file, key, tuple(header.get_shape()), header.get_dtype()
+                )
 
-    def check(self, shapes: Mapping[str, tuple[int, ...]], spare: Callable[[str], bool]) -> None:
-        """Refuse anything but these tensors, and those that `spare` says may go unused."""
+    def check(self, shapes: Shapes, config: Config) -> None:
+        """Refuse anything but these tensors. The first of them is the embedding."""
+        self._check_present(shapes)
+        scales = {
+            name + SCALE_SUFFIX: scale_shape(shape, self._block)
+            for name, shape in shapes.items()
+            if self._block and self._entries[name].dtype == _FP8
+        }
+        self._check_present(scales)
+        unused = [name for name in self._entries if name not in shapes and name not in scales]
+        if _HEAD in unused and not torch.equal(self.read(_HEAD), self.read(next(iter(shapes)))):
+            raise config.error("tie_word_embeddings", f"{_HEAD} differs from the embedding")
+        if extra := [name for name in unused if not self._is_spare(name, config)]:
+            raise SetupError(f"the checkpoint has {_some(extra)}, which config.json has no use for")
+
+    def dtype(self, name: str) -> torch.dtype:
+        """The narrowest that holds the tensor's values exactly."""
+        return _DTYPES.get(self._entries[name].dtype, torch.float32)
+
+    def read(self, name: str) -> Tensor:
+        entry = self._entries[name]
+        if self._open is None or self._open[0] != entry.file:
+            self._open = (entry.file, _open(entry.file))
+        tensor = self._open[1].get_tensor(entry.key)
+        if self._block and entry.dtype == _FP8:
+            return widen(tensor, self.read(name + SCALE_SUFFIX), self._block)
+        return tensor
+
+    def _check_present(self, shapes: Shapes) -> None:
         if missing := [name for name in shapes if name not in self._entries]:
             raise SetupError(f"the checkpoint lacks {_some(missing)}, which config.json calls for")
         for name, shape in shapes.items():
             entry = self._entries[name]
-            if entry.dtype not in _DTYPES:
-                raise SetupError(f"{name} is {entry.dtype}; Baton reads {', '.join(_DTYPES)}")
+            if entry.dtype not in _DTYPES and not (self._block and entry.dtype == _FP8):
+                raise SetupError(
+                    f"{name} is {entry.dtype}; Baton reads {', '.join(_DTYPES)}, and {_FP8} "
+                    "where config.json's quantization_config gives its blocks"
+                )
             if entry.shape != shape:
                 raise SetupError(
                     f"{name} has shape {list(entry.shape)}, but config.json implies {list(shape)}"
                 )
-        if extra := [name for name in self._entries if name not in shapes and not spare(name)]:
-            raise SetupError(f"the checkpoint has {_some(extra)}, which config.json has no use for")
 
-    def dtype(self, name: str) -> torch.dtype:
-        return _DTYPES[self._entries[name].dtype]
-
-    def read(self, name: str) -> Tensor:
-        """The result may be a view of the mapped file. Only one file is kept mapped."""
-        file = self._entries[name].file
-        if self._open is None or self._open[0] != file:
-            self._open = (file, _open(file))
-        return self._open[1].get_tensor(name)
-
-    def close(self) -> None:
-        """Unmap the file, whose pages would otherwise count as a second copy of the weights."""
-        self._open = None
+    def _is_spare(self, name: str, config: Config) -> bool:
+        """A stored copy of something derived, or part of a multi-token prediction (MTP) layer."""
+        if name == _HEAD or name.endswith("rotary_emb.inv_freq") or name.startswith("mtp."):
+            return True
+        if not (layer := _LAYER.match(name)):
+            return False
+        past_end = int(layer[1]) - config.size("num_hidden_layers", 0, least=0)
+        declared = config.size(config.spelling("num_nextn_predict_layers", "num_mtp_layers"), 0, 0)
+        return past_end >= 0 and (
+            past_end < declared or f"{layer[0]}eh_proj.weight" in self._entries
+        )

@@ -62,6 +62,11 @@ class Config:
     def number(self, key: str, default: float = _REQUIRED) -> float:
         return float(self._get(key, default, int | float, "a number"))
 
+    def positive(self, key: str, default: float = _REQUIRED) -> float:
+        if not (value := self.number(key, default)) > 0:
+            raise self.error(key, "it must be above 0")
+        return value
+
     def numbers(self, key: str, count: int, default: list[float] = _REQUIRED) -> list[float]:
         values = self.items(key, default)
         if len(values) != count or not all(isinstance(value, int | float) for value in values):

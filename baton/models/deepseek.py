@@ -1,37 +1,41 @@
-"""DeepSeek-V3: latent attention, a few dense layers, then mixtures of experts."""
+"""DeepSeek-V2 and V3, and Kimi-K2: latent attention, a few dense layers, then experts."""
 
 from baton.layers.basic import MLP, Mixer
 from baton.layers.builder import Builder
 from baton.layers.decoder import Decoder
 from baton.layers.latent_attention import LatentAttention
-from baton.layers.moe import Experts, MoE, Router
+from baton.layers.moe import Routing
 from baton.models import parts
 from baton.models.config import Config
 from baton.models.rope import RopeSettings
 
 
+def deepseek_v2(build: Builder, config: Config, max_model_len: int) -> Decoder:
+    config.choice("scoring_func", "softmax")
+    # DeepSeek's own code and transformers disagree on what true means.
+    config.choice("norm_topk_prob", False)
+    grouped = config.choice("topk_method", "greedy", "group_limited_greedy") != "greedy"
+    return _deepseek(build, config, max_model_len, parts.routing(config, "softmax", grouped))
+
+
 def deepseek_v3(build: Builder, config: Config, max_model_len: int) -> Decoder:
     config.choice("scoring_func", "sigmoid")
     config.choice("topk_method", "noaux_tc")
-    config.choice("moe_layer_freq", 1)
+    return _deepseek(build, config, max_model_len, parts.routing(config, "sigmoid"))
+
+
+def _deepseek(build: Builder, config: Config, max_model_len: int, routing: Routing) -> Decoder:
+    config.choice("mlp_bias", False)
     sizes, rope = parts.latent_sizes(config), RopeSettings(config)
-    hidden = sizes.hidden
 
     def attention(layer: Builder, index: int) -> Mixer:
         interleaved, bias = config.flag("rope_interleave", True), config.flag("attention_bias")
         return LatentAttention(layer / "self_attn", sizes, rope.softmax_factor, interleaved, bias)
 
     def mlp(layer: Builder, index: int) -> Mixer:
-        layer /= "mlp"
         if index < config.size("first_k_dense_replace", least=0):
-            return MLP(layer, hidden, config.size("intermediate_size"))
-        routing, width = parts.routing(config), config.size("moe_intermediate_size")
-        shared = config.size("n_shared_experts", 0, least=0) * width
-        return MoE(
-            Router(layer / "gate", hidden, routing),
-            Experts.numbered(layer / "experts", routing.experts, hidden, width),
-            MLP(layer / "shared_experts", hidden, shared) if shared else None,
-        )
+            return MLP(layer / "mlp", sizes.hidden, config.size("intermediate_size"))
+        return parts.mixture(layer / "mlp", config, routing)
 
     return parts.transformer(
         build, config, attention, mlp, rope.rope(sizes.rope_dim, max_model_len)

@@ -10,6 +10,7 @@ from baton.models.rope import RopeSettings
 
 
 def llama(build: Builder, config: Config, max_model_len: int) -> Decoder:
+    config.choice("sliding_window", None)
     hidden, width = config.size("hidden_size"), config.size("intermediate_size")
     heads, kv_heads, head_dim = parts.attention_heads(config)
 

@@ -1,9 +1,7 @@
 """Nemotron-H and Nemotron 3: each layer is one of Mamba2, attention, an MLP or experts."""
 
-import math
-
 from baton.layers.attention import Attention
-from baton.layers.basic import MLP, RELU2, Mixer, RMSNorm
+from baton.layers.basic import MLP, RELU2, Linear, Mixer, RMSNorm
 from baton.layers.builder import Builder
 from baton.layers.decoder import Block, Decoder
 from baton.layers.mamba import Mamba2, MambaConfig
@@ -15,19 +13,15 @@ from baton.models.config import Config
 def _mamba(build: Builder, config: Config) -> Mixer:
     config.choice("mamba_hidden_act", "silu", "swish")
     heads = config.size("mamba_num_heads")
-    groups = config.divisor(config.spelling("mamba_n_groups", "n_groups"), heads)
-    limits = config.spelling("mamba_dt_limit", "time_step_limit")
-    low, high = config.numbers(limits, 2, [0, math.inf])
     mamba = MambaConfig(
         hidden=config.size("hidden_size"),
         heads=heads,
         head_dim=config.size("mamba_head_dim"),
         state_dim=config.size("ssm_state_size"),
-        groups=groups,
-        norm_groups=groups,
+        groups=config.divisor(config.spelling("mamba_n_groups", "n_groups"), heads),
         taps=config.size(config.spelling("mamba_d_conv", "conv_kernel"), 4, least=2),
         eps=config.number("layer_norm_epsilon", 1e-5),
-        dt_limits=(low, high),
+        dt_limits=parts.dt_limits(config),
         conv_bias=config.flag(config.spelling("mamba_conv_bias", "use_conv_bias"), True),
         bias=config.flag("use_bias"),
     )
@@ -48,13 +42,19 @@ def _mlp(build: Builder, config: Config, width: str = "intermediate_size") -> Mi
 
 
 def _moe(build: Builder, config: Config) -> Mixer:
-    config.choice("moe_latent_size", None)
     hidden, width = config.size("hidden_size"), config.size("moe_intermediate_size")
-    routing = parts.routing(config)
+    routing, latent = parts.routing(config, "sigmoid"), None
+    if narrow := config.optional_size("moe_latent_size"):
+        bias = config.flag("mlp_bias")
+        latent = (
+            Linear(build, {"fc1_latent_proj": narrow}, hidden, bias),
+            Linear(build, {"fc2_latent_proj": hidden}, narrow, bias),
+        )
     return MoE(
         Router(build / "gate", hidden, routing),
-        Experts.numbered(build / "experts", routing.experts, hidden, width, RELU2),
+        Experts.numbered(build / "experts", routing.experts, narrow or hidden, width, RELU2),
         _mlp(build / "shared_experts", config, "moe_shared_expert_intermediate_size"),
+        latent,
     )
 
 
@@ -69,11 +69,11 @@ _MIXERS = {
 def nemotron_h(build: Builder, config: Config, max_model_len: int) -> Decoder:
     hidden, eps = config.size("hidden_size"), config.number("layer_norm_epsilon", 1e-5)
     key = config.spelling("layers_block_type", "layer_types", "hybrid_override_pattern")
+    vocabulary = parts.embedding(build, config, "backbone.embeddings")
     blocks: list[Block] = []
     for index, make in enumerate(config.each(key, _MIXERS)):
         layer = build / "backbone.layers" / index
         blocks.append((RMSNorm(layer / "norm", hidden, eps), make(layer / "mixer", config)))
     norm = RMSNorm(build / "backbone.norm_f", hidden, eps)
-    vocab_size, tied = config.size("vocab_size"), config.flag("tie_word_embeddings")
     # The config has a rope_theta, but this attention takes its order from the Mamba layers.
-    return Decoder(build, "backbone.embeddings", vocab_size, blocks, norm, None, tied)
+    return Decoder(build, vocabulary, blocks, norm, rope=None)

@@ -1,24 +1,44 @@
 """The pieces that several families spell the same way in their configs and checkpoints."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
 
-from baton.layers.basic import Mixer, RMSNorm
+from baton.layers.basic import MLP, SWIGLU, Form, Mixer, RMSNorm
 from baton.layers.builder import Builder
-from baton.layers.decoder import Block, Decoder, Rope
+from baton.layers.decoder import Block, Decoder, Rope, Vocabulary
 from baton.layers.latent_attention import LatentSizes
-from baton.layers.moe import Routing
-from baton.models.config import Config
+from baton.layers.moe import Experts, MoE, Router, Routing
+from baton.models.config import Config, T
 
 MakeMixer = Callable[[Builder, int], Mixer]
 """Makes a mixer from its layer's builder and number."""
 
 
+@dataclass(frozen=True, slots=True)
+class Multipliers:
+    """What the embeddings, each block's result and the logits are multiplied by."""
+
+    embedding: float = 1.0
+    residual: float = 1.0
+    logits: float = 1.0
+
+
 def transformer(
-    build: Builder, config: Config, attention: MakeMixer, mlp: MakeMixer, rope: Rope | None
+    build: Builder,
+    config: Config,
+    attention: MakeMixer,
+    mlp: MakeMixer,
+    rope: Rope | None,
+    multipliers: Multipliers | None = None,
 ) -> Decoder:
     """Llama's skeleton: each layer is a normed attention, then a normed MLP."""
     config.choice("hidden_act", "silu", "swish")
-    hidden, eps = config.size("hidden_size"), config.number("rms_norm_eps", 1e-6)
+    hidden, times = config.size("hidden_size"), multipliers or Multipliers()
+    # The stream is kept divided by the residual multiplier, which a norm notices only in its eps.
+    eps = config.number("rms_norm_eps") / times.residual**2
+    vocabulary = embedding(build, config, "model.embed_tokens", times.embedding / times.residual)
     blocks: list[Block] = []
     for index in range(config.size("num_hidden_layers")):
         layer = build / "model.layers" / index
@@ -27,8 +47,19 @@ def transformer(
             (RMSNorm(layer / "post_attention_layernorm", hidden, eps), mlp(layer, index)),
         ]
     norm = RMSNorm(build / "model.norm", hidden, eps)
-    vocab_size, tied = config.size("vocab_size"), config.flag("tie_word_embeddings")
-    return Decoder(build, "model.embed_tokens", vocab_size, blocks, norm, rope, tied)
+    norm.weight *= times.logits
+    return Decoder(build, vocabulary, blocks, norm, rope)
+
+
+def embedding(build: Builder, config: Config, name: str, scale: float = 1.0) -> Vocabulary:
+    size, hidden = config.size("vocab_size"), config.size("hidden_size")
+    return Vocabulary(build, name, size, hidden, config.flag("tie_word_embeddings"), scale)
+
+
+def layer_types(config: Config, key: str, meanings: Mapping[str, T]) -> list[T]:
+    if len(types := config.each(key, meanings)) != config.size("num_hidden_layers"):
+        raise config.error(key, "it must have num_hidden_layers entries")
+    return types
 
 
 def attention_heads(config: Config) -> tuple[int, int, int]:
@@ -52,17 +83,44 @@ def latent_sizes(config: Config) -> LatentSizes:
     )
 
 
-def routing(config: Config) -> Routing:
-    experts = config.size("n_routed_experts")
-    groups = config.divisor("n_group", experts, default=1)
-    kept_groups, per_token = config.size("topk_group", groups), config.size("num_experts_per_tok")
-    if per_token > min(kept_groups, groups) * experts // groups:
-        raise config.error("num_experts_per_tok", "a token can't reach that many experts")
+def routing(
+    config: Config, scoring: Literal["softmax", "sigmoid"], grouped: bool = True
+) -> Routing:
+    experts = config.size(config.spelling("n_routed_experts", "num_experts"))
+    groups = kept_groups = 1
+    if grouped:
+        groups = config.divisor(config.spelling("n_group", "num_expert_group"), experts)
+        kept_groups = min(config.size("topk_group"), groups)
+    per_token = config.spelling("num_experts_per_tok", "num_experts_per_token")
+    if config.size(per_token) > kept_groups * experts // groups:
+        raise config.error(per_token, "a token can't reach that many experts")
     return Routing(
+        scoring=scoring,
         experts=experts,
-        per_token=per_token,
+        per_token=config.size(per_token),
         groups=groups,
         kept_groups=kept_groups,
-        normalize=config.flag("norm_topk_prob", True),
-        scale=config.number("routed_scaling_factor", 1),
+        normalize=config.flag(
+            config.spelling("norm_topk_prob", "moe_renormalize"), scoring == "sigmoid"
+        ),
+        scale=config.number("routed_scaling_factor"),
     )
+
+
+def mixture(build: Builder, config: Config, routing: Routing, form: Form = SWIGLU) -> MoE:
+    """DeepSeek's arrangement: routed experts, and shared ones of the same width as one MLP."""
+    config.choice("moe_layer_freq", 1)
+    hidden, width = config.size("hidden_size"), config.size("moe_intermediate_size")
+    shared = config.size(config.spelling("n_shared_experts", "num_shared_experts"), 0, least=0)
+    return MoE(
+        Router(build / "gate", hidden, routing),
+        Experts.numbered(build / "experts", routing.experts, hidden, width, form),
+        MLP(build / "shared_experts", hidden, shared * width) if shared else None,
+    )
+
+
+def dt_limits(config: Config) -> tuple[float, float]:
+    low, high = config.numbers(
+        config.spelling("mamba_dt_limit", "time_step_limit"), 2, [0, math.inf]
+    )
+    return low, high

@@ -9,31 +9,39 @@ from baton.layers.decoder import Rope
 from baton.models.config import Config
 
 _ORIGINAL = "original_max_position_embeddings"
+_INHERITED = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", _ORIGINAL)
+_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+_KEYS = {
+    *_INHERITED, "rope_type", "type", "factor", "attention_factor", "low_freq_factor",
+    "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate",
+    "short_factor", "long_factor",
+}  # fmt: skip
 
 
 class RopeSettings:
     def __init__(self, config: Config) -> None:
-        section = config.section(config.spelling("rope_scaling", "rope_parameters"))
-        outer = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", _ORIGINAL)
-        inherited = {key: config.values[key] for key in outer if key in config}
-        self._settings = settings = Config(inherited | section.values)
-        self._type = settings.choice(
-            settings.spelling("rope_type", "type"),
-            "default",
-            "linear",
-            "llama3",
-            "yarn",
-            "longrope",
+        # People add a rope_scaling to files that already have rope_parameters.
+        saved, scaling = config.section("rope_parameters"), config.section("rope_scaling")
+        section = scaling if scaling.values else saved
+        self._type = section.choice(section.spelling("rope_type", "type"), *_TYPES)
+        if unknown := sorted(section.values.keys() - _KEYS):
+            raise section.error(unknown[0], "Baton doesn't know that RoPE setting")
+        values = config.values | saved.values
+        inherited = {key: values[key] for key in _INHERITED if key in values}
+        self._settings = Config(inherited | section.values)
+
+    def longest_context(self, declared: int) -> int:
+        """YaRN is switched on by its section alone, without raising the declared length."""
+        return (
+            max(declared, int(self._factor * self._original)) if self._type == "yarn" else declared
         )
 
     @property
     def short_context(self) -> int | None:
         """Where longrope changes frequencies. One cache can't mix the two sets."""
         values = self._settings.values
-        differ = self._type == "longrope" and values.get("short_factor") != values.get(
-            "long_factor"
-        )
-        return self._original if differ else None
+        differ = values.get("short_factor") != values.get("long_factor")
+        return self._original if self._type == "longrope" and differ else None
 
     @property
     def softmax_factor(self) -> float:
@@ -45,7 +53,7 @@ class RopeSettings:
     def rope(self, dim: int, max_model_len: int) -> Rope:
         settings = self._settings
         settings.choice("partial_rotary_factor", 1.0)
-        theta = settings.number("rope_theta", 10_000)
+        theta = settings.positive("rope_theta", 10_000)
         periods = theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)  # Over 2 pi.
         match self._type:
             case "linear":
@@ -69,7 +77,7 @@ class RopeSettings:
         settings = self._settings
         if "factor" not in settings and self._type in ("yarn", "longrope"):
             return settings.size("max_position_embeddings") / self._original
-        return settings.number("factor")
+        return settings.positive("factor")
 
     def _blend(self, periods: Tensor, kept: Tensor) -> Tensor:
         """Fast dimensions keep their frequency; slow ones are slowed by the whole factor."""

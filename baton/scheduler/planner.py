@@ -148,8 +148,9 @@ class Planner:
             if victim is request and not alone:
                 break
             state = victim.state
-            evictable = isinstance(state, Prefilling | Prefilled | Decoding)
-            if evictable and state.room.last_step != self._step:
+            if not isinstance(state, Prefilling | Prefilled | Decoding):
+                continue
+            if state.room.last_step != self._step:
                 ledger.preemptions += 1
                 ledger.evict(victim, Preempted(state.room))
                 return victim is not request

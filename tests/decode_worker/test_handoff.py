@@ -27,6 +27,7 @@ async def check(pair, folder, prompts, count):
         ("llama", 3 * 2 * 2 * 16 * 64 * 4, 0),
         ("deepseek_v3", 3 * 16 * (512 + 64) * 4, 0),
         ("nemotron_h", 2 * 2 * 16 * 128 * 4, 3 * (8 * 64 * 128 + 3 * 1024) * 4),
+        ("kimi_linear", 16 * (512 + 64) * 4, 3 * (4 * 128 * 128 + 3 * 1536) * 4),
     ],
 )
 async def test_a_cold_prompt_moves_its_cache_and_decode_computes_one_token(

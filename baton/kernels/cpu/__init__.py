@@ -109,6 +109,11 @@ class CpuKernels(ReferenceKernels):
     ) -> Tensor:
         return recurrent.mamba_scan(x, dt, a, b, c, d, state, batch, self._threads)
 
+    def delta_scan(
+        self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+    ) -> Tensor:
+        return recurrent.delta_scan(qkv, decay, beta, state, batch, self._threads)
+
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sampling.sample(logits, draws, self._threads)
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.kernels.cpu.jit import kernel
-from baton.kernels.cpu.memory import View, at, present, view
+from baton.kernels.cpu.jit import helper, kernel
+from baton.kernels.cpu.memory import Pointer, View, at, present, view
 from baton.kernels.cpu.pointwise import copy
 from baton.kernels.cpu.vectors import ZERO, exp, silu
 from baton.kernels.interface import Batch
@@ -47,6 +47,20 @@ def mamba_scan(
     result, rows = x.new_empty(*x.shape), _row_table(batch)
     views = map(view, (result, x, dt, a, b, c, d, state, rows))
     _mamba_scan(len(rows) * heads, threads, *views, (heads, groups, head_dim, state_dim))
+    return result
+
+
+def delta_scan(
+    qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch, threads: int
+) -> Tensor:
+    tokens, _, heads, dim = qkv.shape
+    result, rows, scratch = (
+        qkv.new_empty(tokens, heads, dim),
+        _row_table(batch),
+        qkv.new_empty(threads, 2, dim),
+    )
+    views = map(view, (result, qkv, decay, beta, state, rows, scratch))
+    _delta_scan(len(rows) * heads, threads, *views, heads, dim)
     return result
 
 
@@ -126,3 +140,55 @@ def _mamba_scan(
                 line[i] = value
                 total += value * read[i]
             outputs[channel] = total + skip * inputs[channel]
+
+
+@kernel()
+def _delta_scan(
+    task: int,
+    thread: int,
+    result: View,
+    qkv: View,
+    decay: View,
+    beta: View,
+    state: View,
+    rows: View,
+    scratch: View,
+    heads: int,
+    dim: int,
+) -> None:
+    row, head = at(rows, task // heads), task % heads
+    start, end, slot, earlier = row[0], row[1], row[2], row[3]
+    memory, kept, change = at(state, slot, head), at(scratch, thread, 0), at(scratch, thread, 1)
+    if earlier == 0:
+        for i in range(dim * dim):
+            memory[i] = ZERO
+
+    for token in range(start, end):
+        query, key = at(qkv, token, 0, head), at(qkv, token, 1, head)
+        value, outputs = at(qkv, token, 2, head), at(result, token, head)
+        for i in range(dim):
+            kept[i], change[i], outputs[i] = exp(at(decay, token, head)[i]), ZERO, ZERO
+        for line in range(dim):
+            cells, weight = memory + line * dim, key[line] * kept[line]
+            for i in range(dim):
+                change[i] += cells[i] * weight
+
+        key_scale, strength = _inverse_length(key, dim), at(beta, token, head)[0]
+        for i in range(dim):
+            change[i] = (value[i] - change[i] * key_scale) * strength * key_scale
+        query_scale = _inverse_length(query, dim) / np.sqrt(np.float32(dim))
+        for line in range(dim):
+            cells, keep, write = memory + line * dim, kept[line], key[line]
+            read = query[line] * query_scale
+            for i in range(dim):
+                cell = cells[i] * keep + write * change[i]
+                cells[i] = cell
+                outputs[i] += cell * read
+
+
+@helper
+def _inverse_length(vector: Pointer, dim: int) -> np.float32:
+    total = np.float32(1e-6)
+    for i in range(dim):
+        total += vector[i] * vector[i]
+    return np.float32(1) / np.sqrt(total)

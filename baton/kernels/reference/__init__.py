@@ -97,5 +97,10 @@ class ReferenceKernels:
     ) -> Tensor:
         return recurrent.mamba_scan(x, dt, a, b, c, d, state, batch)
 
+    def delta_scan(
+        self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+    ) -> Tensor:
+        return recurrent.delta_scan(qkv, decay, beta, state, batch)
+
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sampling.sample(logits, draws)

@@ -42,3 +42,16 @@ def mamba_scan(
             memory.mul_(decay[t, :, None, None]).addcmul_(inputs[t, :, :, None], b[t, :, None])
             result[t] += (memory @ c[t, :, :, None]).squeeze(-1)
     return result.to(x.dtype)
+
+
+def delta_scan(qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch) -> Tensor:
+    query, key, value = qkv.float().unbind(1)
+    query, key = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
+    result = torch.empty_like(value)
+    for tokens, memory in _rows(batch, state):
+        for t in tokens:
+            memory.mul_(decay[t, :, :, None].exp())
+            surprise = value[t, :, None] - key[t, :, None] @ memory
+            memory.addcmul_(key[t, :, :, None], surprise * beta[t, :, None, None])
+            result[t] = (query[t, :, None] @ memory).squeeze(1)
+    return (result * qkv.shape[-1] ** -0.5).to(qkv.dtype)

@@ -10,7 +10,7 @@ from tests.support.engine import Driver, generate, make_engine
 from tests.support.models import tiny
 from tests.support.oracle import TOLERANCE, assert_exact, random_prompt, reference_logprobs
 
-FAMILIES = ["llama", "deepseek_v3", "nemotron_h"]
+FAMILIES = ["llama", "deepseek_v3", "nemotron_h", "kimi_linear"]
 
 
 def poison(engine):

@@ -260,6 +260,20 @@ def test_mamba_scan(cpu, heads, groups, dim, state_dim):
     assert_close(state[1:], expected_state[1:], equal_nan=True, **CLOSE)
 
 
+@pytest.mark.parametrize(("heads", "dim"), [(2, 128), (3, 11)])
+def test_delta_scan(cpu, heads, dim):
+    batch, real = make_batch(ROWS)
+    qkv = strided(len(real), 3, heads, dim)
+    qkv[~real] = torch.nan
+    decay = strided(len(real), heads, dim).mul_(3).sub_(3).exp_().neg_()  # From none to total.
+    inputs = qkv, decay, strided(len(real), heads).sigmoid_()
+    state = make_slots(heads, dim, dim)
+    expected_state = state.clone()
+    expected = REFERENCE.delta_scan(*inputs, expected_state, batch)
+    assert_close(cpu.delta_scan(*inputs, state, batch)[real], expected[real], **CLOSE)
+    assert_close(state[1:], expected_state[1:], equal_nan=True, **CLOSE)
+
+
 def make_draws(rows, vocabulary):
     random = np.random.default_rng(0)
     return Draws(

@@ -3,7 +3,7 @@
 import pytest
 
 from baton.errors import SetupError
-from tests.support.checkpoints import make_checkpoint
+from tests.support.checkpoints import FAMILIES, make_checkpoint
 from tests.support.engine import generate, make_engine
 from tests.support.oracle import assert_exact, random_prompt
 
@@ -27,6 +27,17 @@ VARIANTS = {
     "nemotron, dt limits": ("nemotron_h", dict(time_step_limit=[0.02, 0.05])),
     "nemotron, no attention": (
         "nemotron_h", dict(hybrid_override_pattern="M-M", num_hidden_layers=3)),
+    "nemotron, latent experts": ("nemotron_h", dict(moe_latent_size=48, mlp_bias=True)),
+    "qwen3, biases, untied": ("qwen3", dict(attention_bias=True, tie_word_embeddings=False)),
+    "deepseek v2, groups": ("deepseek_v2", dict(
+        topk_method="group_limited_greedy", n_group=4, topk_group=2, routed_scaling_factor=16.0,
+        q_lora_rank=48)),
+    "granite, dense with rope": ("granitemoehybrid", dict(
+        num_local_experts=0, position_embedding_type="rope", rope_theta=1e5)),
+    "granite, groups and biases": ("granitemoehybrid", dict(
+        mamba_n_groups=2, mamba_proj_bias=True, attention_bias=True, rms_norm_eps=0.05)),
+    "kimi, groups": ("kimi_linear", dict(
+        num_expert_group=2, moe_renormalize=False, first_k_dense_replace=2)),
 }  # fmt: skip
 
 
@@ -42,6 +53,16 @@ def test_variant_is_exact(variant, tmp_path):
     family, changes = VARIANTS[variant]
     make_checkpoint(family, tmp_path, tokenizer=None, **changes)
     check(tmp_path, 50)
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])
+@pytest.mark.parametrize("new_config", [False, True], ids=["published", "saved"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_form_of_a_checkpoint_is_exact(family, new_config, sharded, tmp_path):
+    seed = 1 + new_config + 2 * sharded
+    make_checkpoint(family, tmp_path, seed, new_config, tokenizer=None, sharded=sharded)
+    assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == sharded
+    check(tmp_path, 70, max_num_batched_tokens=32)
 
 
 def test_longrope_keeps_to_one_set_of_frequencies(tmp_path):

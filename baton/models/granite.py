@@ -1,0 +1,80 @@
+"""Granite 4: Mamba2 or attention in each layer, then a shared MLP, with or without experts."""
+
+from baton.layers.attention import Attention
+from baton.layers.basic import MLP, Form, Mixer
+from baton.layers.builder import Builder
+from baton.layers.decoder import Decoder
+from baton.layers.mamba import Mamba2, MambaConfig
+from baton.layers.moe import Experts, MoE, Router, Routing
+from baton.models import parts
+from baton.models.config import Config
+from baton.models.rope import RopeSettings
+
+_FUSED = Form("swiglu", ("input_linear",), "output_linear")
+
+
+def _mamba(layer: Builder, config: Config) -> Mixer:
+    hidden = config.size("hidden_size")
+    width = config.size("mamba_expand", 2) * hidden
+    heads = config.divisor("mamba_n_heads", width)
+    config.choice("mamba_d_head", "auto", width // heads)
+    mamba = MambaConfig(
+        hidden=hidden,
+        heads=heads,
+        head_dim=width // heads,
+        state_dim=config.size("mamba_d_state"),
+        groups=config.divisor("mamba_n_groups", heads, default=1),
+        taps=config.size("mamba_d_conv", 4, least=2),
+        eps=config.number("rms_norm_eps"),
+        dt_limits=parts.dt_limits(config),
+        conv_bias=config.flag("mamba_conv_bias", True),
+        bias=config.flag("mamba_proj_bias"),
+    )
+    return Mamba2(layer / "mamba", mamba)
+
+
+def _attention(layer: Builder, config: Config) -> Mixer:
+    hidden, heads = config.size("hidden_size"), parts.attention_heads(config)
+    bias, scale = config.flag("attention_bias"), config.number("attention_multiplier", 1)
+    return Attention(layer / "self_attn", hidden, *heads, bias, scale)
+
+
+def _mlp(layer: Builder, config: Config) -> Mixer:
+    hidden, count = config.size("hidden_size"), config.size("num_local_experts", least=0)
+    shared = MLP(layer / "shared_mlp", hidden, config.size("shared_intermediate_size"), _FUSED)
+    if count == 0:
+        return shared
+    per_token = config.size("num_experts_per_tok")
+    if per_token > count:
+        raise config.error("num_experts_per_tok", "there aren't that many experts")
+    routing = Routing(scoring="softmax", experts=count, per_token=per_token, normalize=True)
+    layer /= "block_sparse_moe"
+    experts = Experts.stacked(layer, count, hidden, config.size("intermediate_size"), _FUSED)
+    return MoE(Router(layer / "router.layer", hidden, routing), experts, shared)
+
+
+_MIXERS = {
+    **dict.fromkeys(["mamba", "linear_attention"], _mamba),
+    **dict.fromkeys(["attention", "full_attention"], _attention),
+}
+
+
+def granite(build: Builder, config: Config, max_model_len: int) -> Decoder:
+    config.choice("normalization_function", "rmsnorm")
+    mixers = parts.layer_types(config, config.spelling("layer_types", "layers_block_type"), _MIXERS)
+    rope = None
+    if config.choice("position_embedding_type", "nope", "rope") == "rope":
+        rope = RopeSettings(config).rope(parts.attention_heads(config)[2], max_model_len)
+    multipliers = parts.Multipliers(
+        embedding=config.number("embedding_multiplier", 1),
+        residual=config.positive("residual_multiplier", 1),
+        logits=1 / config.positive("logits_scaling", 1),
+    )
+    return parts.transformer(
+        build,
+        config,
+        lambda layer, index: mixers[index](layer, config),
+        lambda layer, index: _mlp(layer, config),
+        rope,
+        multipliers,
+    )

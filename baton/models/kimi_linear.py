@@ -1,0 +1,61 @@
+"""Kimi-Linear: KDA in most layers, latent attention without RoPE in the rest, and experts."""
+
+from baton.layers.basic import MLP, Form, Mixer
+from baton.layers.builder import Builder
+from baton.layers.decoder import Decoder
+from baton.layers.delta_attention import DeltaAttention
+from baton.layers.latent_attention import LatentAttention
+from baton.models import parts
+from baton.models.config import Config
+
+_EXPERT = Form("swiglu", ("w1", "w3"), "w2")
+
+
+def _recurrent_layers(config: Config) -> list[bool]:
+    if "layer_types" in config:
+        meanings = {"linear_attention": True, "full_attention": False}
+        return parts.layer_types(config, "layer_types", meanings)
+    linear = config.section("linear_attn_config")
+    kda, full = linear.items("kda_layers"), linear.items("full_attn_layers")
+    numbers = range(1, config.size("num_hidden_layers") + 1)  # These lists count from 1.
+    if any((kda + full).count(number) != 1 for number in numbers):
+        raise linear.error("kda_layers", "with full_attn_layers it must name each layer once")
+    return [number in kda for number in numbers]
+
+
+def _dense_layers(config: Config) -> list[bool]:
+    if "mlp_layer_types" in config:
+        return parts.layer_types(config, "mlp_layer_types", {"dense": True, "sparse": False})
+    dense = config.size("first_k_dense_replace", 1, least=0)
+    return [index < dense for index in range(config.size("num_hidden_layers"))]
+
+
+def kimi_linear(build: Builder, config: Config, max_model_len: int) -> Decoder:
+    config.choice("mla_use_nope", True)
+    config.choice("moe_router_activation_func", "sigmoid")
+    config.choice("use_grouped_topk", True)
+    sizes, linear = parts.latent_sizes(config), config.section("linear_attn_config")
+    recurrent, dense = _recurrent_layers(config), _dense_layers(config)
+
+    def size(published: str, saved: str) -> int:
+        return linear.size(published) if published in linear else config.size(saved)
+
+    def attention(layer: Builder, index: int) -> Mixer:
+        if not recurrent[index]:
+            return LatentAttention(layer / "self_attn", sizes, bias=config.flag("attention_bias"))
+        return DeltaAttention(
+            layer / "self_attn",
+            sizes.hidden,
+            heads=size("num_heads", "linear_num_heads"),
+            dim=size("head_dim", "linear_head_dim"),
+            taps=size("short_conv_kernel_size", "linear_conv_kernel_dim"),
+            eps=config.number("rms_norm_eps"),
+        )
+
+    def mlp(layer: Builder, index: int) -> Mixer:
+        if dense[index]:
+            return MLP(layer / "mlp", sizes.hidden, config.size("intermediate_size"))
+        routing = parts.routing(config, "sigmoid")
+        return parts.mixture(layer / "block_sparse_moe", config, routing, _EXPERT)
+
+    return parts.transformer(build, config, attention, mlp, rope=None)

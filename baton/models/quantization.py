@@ -1,0 +1,48 @@
+"""The one quantized format that Baton reads: FP8 with a scale for each block of a matrix."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from baton.errors import SetupError
+from baton.models.config import Config, read_json
+
+SCALE_SUFFIX = "_scale_inv"
+_SUPPORTED = "Baton reads bf16, fp16 and fp32 weights, and FP8 ones with block scales"
+
+BlockSize = tuple[int, int]
+
+
+def fp8_block_size(folder: Path, config: Config) -> BlockSize | None:
+    """None for a model that isn't quantized. Any other quantization is refused."""
+    if (modelopt := folder / "hf_quant_config.json").exists():
+        section = Config(read_json(modelopt), modelopt.name).section("quantization")
+        algorithm = section.text("quant_algo", "an unnamed format")
+        raise SetupError(f"{modelopt.name} says ModelOpt's {algorithm}, but {_SUPPORTED}")
+    if "quantization_config" not in config:
+        return None
+    section = config.section("quantization_config")
+    if section.values.get("quant_method") != "fp8":
+        raise section.error(section.spelling("quant_algo", "quant_method"), _SUPPORTED)
+    if "weight_block_size" not in section:
+        raise section.error("weight_block_size", _SUPPORTED)
+    section.choice("fmt", "e4m3")
+    section.choice("activation_scheme", "dynamic")
+    rows, columns = map(int, section.numbers("weight_block_size", 2))
+    if min(rows, columns) < 1:
+        raise section.error("weight_block_size", "blocks can't be empty")
+    return rows, columns
+
+
+def scale_shape(shape: tuple[int, ...], block: BlockSize) -> tuple[int, ...]:
+    """Blocks at the edges are partial."""
+    return (*shape[:-2], *(-(-size // step) for size, step in zip(shape[-2:], block, strict=False)))
+
+
+def widen(weight: Tensor, scale: Tensor, block: BlockSize) -> Tensor:
+    """To fp32, with no second tensor of that size."""
+    wide = weight.float()
+    across = scale.float().repeat_interleave(block[1], -1)[..., : weight.shape[-1]]
+    for band, factors in zip(wide.split(block[0], -2), across.split(1, -2), strict=True):
+        band *= factors
+    return wide
