@@ -1,13 +1,20 @@
 """What a checkpoint says about generating from it."""
 
-import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from baton.errors import SetupError
+from baton.model_config import Config
 from router.errors import InvalidRequest
 from router.request import Sampling
+
+logger = logging.getLogger(__name__)
+_UNAPPLIED = {
+    "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_p": 0, "typical_p": 1, "num_beams": 1,
+    "suppress_tokens": [], "bad_words_ids": [],
+}  # fmt: skip
+"""Settings that would change the tokens, with the values at which they don't."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,44 +26,34 @@ class Defaults:
 
 
 def load_defaults(folder: Path, tokenizer_end_token: int | None) -> Defaults:
-    file = folder / "generation_config.json"
-    generation = _read(file)
+    generation = Config.optional(folder / "generation_config.json")
+    values = generation.values
     try:
         given = Sampling.parse(
-            {name: generation.get(name) for name in ("temperature", "top_p", "top_k")}
+            {name: values.get(name) for name in ("temperature", "top_p", "top_k")}
         )
     except InvalidRequest as error:
-        raise SetupError(f"{file}: {error}") from None
-    end_tokens = _end_tokens(file)
+        raise SetupError(f"{generation.where}: {error}") from None
+    for name, neutral in _UNAPPLIED.items():
+        if values.get(name, neutral) != neutral:
+            logger.warning("%s sets %s, which Baton doesn't apply", generation.where, name)
+    end_tokens = _end_tokens(generation)
     if not end_tokens:
-        end_tokens = _end_tokens(folder / "config.json")
+        end_tokens = _end_tokens(Config.optional(folder / "config.json"))
         if tokenizer_end_token is not None:
             end_tokens.add(tokenizer_end_token)
+    temperature = 1.0 if given.temperature is None else given.temperature
     return Defaults(
         end_tokens=tuple(sorted(end_tokens)),
-        temperature=1.0 if given.temperature is None else given.temperature,
+        temperature=temperature if generation.flag("do_sample", True) else 0.0,
         top_p=given.top_p or 1.0,
         top_k=given.top_k or 0,
     )
 
 
-def _end_tokens(file: Path) -> set[int]:
-    value = _read(file).get("eos_token_id")
-    if value is None:
-        return set()
+def _end_tokens(config: Config) -> set[int]:
+    value = config.values.get("eos_token_id", [])
     tokens = value if isinstance(value, list) else [value]
     if not all(isinstance(token, int) and 0 <= token < 2**32 for token in tokens):
-        raise SetupError(f"{file}: eos_token_id must be a token id or a list of them")
+        raise config.error("eos_token_id", "it must be a token id or a list of them")
     return set(tokens)
-
-
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise SetupError(f"can't read {file}: {error}") from None
-    if not isinstance(content, dict):
-        raise SetupError(f"{file} must hold a JSON object")
-    return content

@@ -4,13 +4,13 @@ import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jinja2
-
-# AutoTokenizer would import torch, which takes several times as long as the rest of the router.
-from transformers import PreTrainedTokenizerFast
+import transformers
 
 from baton.errors import SetupError
+from baton.model_config import Config
 from router.errors import InvalidRequest
 from router.request import Message
 
@@ -25,18 +25,21 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, loaded: PreTrainedTokenizerFast) -> None:
+    def __init__(self, loaded: Any) -> None:
+        """Takes a transformers tokenizer, with or without a `tokenizers` back end."""
         self._loaded = loaded
-        self._backend = loaded.backend_tokenizer
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        added = self._backend.get_added_tokens_decoder()
+        self._backend = getattr(loaded, "backend_tokenizer", None)
+        if self._backend is not None:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        added = loaded.added_tokens_decoder
         self._special = {token for token, entry in added.items() if entry.special}
+        self._pieces = {token: piece for piece, token in loaded.get_vocab().items()}
         self._start_text: str | None = loaded.bos_token
         self._anchor = self._encode("a", add_special_tokens=False)
         self._spell = functools.cache(self._spell_uncached)
         self.end_token: int | None = loaded.eos_token_id
-        self.max_token_chars = max(map(len, self._backend.get_vocab()))
+        self.max_token_chars = max(map(len, self._pieces.values()))
 
     def encode_prompt(self, text: str) -> list[int]:
         has_start = self._start_text is not None and text.startswith(self._start_text)
@@ -67,6 +70,8 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if self._backend is None:
+            return self._loaded.encode(text, add_special_tokens=add_special_tokens)
         # Unlike `encode`, the batch form releases the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
@@ -79,11 +84,13 @@ class Tokenizer:
         return str(text)
 
     def _spell_uncached(self, token: int) -> bytes:
-        piece = self._backend.id_to_token(token)
+        piece = self._pieces.get(token)
         if piece is None:  # Models pad their vocabulary past the tokenizer's.
             return b""
         # Decoded alone, a SentencePiece token would lose its leading space.
-        decode = functools.partial(self._backend.decode, skip_special_tokens=False)
+        decode = self._loaded.decode
+        if self._backend is not None:
+            decode = functools.partial(self._backend.decode, skip_special_tokens=False)
         text = decode([*self._anchor, token]).removeprefix(decode(self._anchor))
         if "\ufffd" not in text or "\ufffd" in piece:
             return text.encode()
@@ -92,13 +99,14 @@ class Tokenizer:
         return bytes(_BYTE_OF[character] for character in piece)
 
 
-def load_tokenizer(folder: Path, chat_template: Path | None = None) -> Tokenizer:
-    """Load a checkpoint's tokenizer.json, as published. Raises SetupError."""
-    if not (folder / "tokenizer.json").is_file():
-        raise SetupError(f"{folder} has no tokenizer.json")
+def load_tokenizer(
+    folder: Path, chat_template: Path | None = None, trust_remote_code: bool = False
+) -> Tokenizer:
+    """Raises SetupError."""
+    loader = _loader(folder, trust_remote_code)
     try:
-        loaded = PreTrainedTokenizerFast.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=False
+        loaded = loader.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=trust_remote_code
         )
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         reason = " ".join(str(error).split())
@@ -108,7 +116,23 @@ def load_tokenizer(folder: Path, chat_template: Path | None = None) -> Tokenizer
     return Tokenizer(loaded)
 
 
-def _read_template(file: Path, loaded: PreTrainedTokenizerFast) -> str:
+def _loader(folder: Path, trust_remote_code: bool) -> Any:
+    code = "auto_map" in Config.optional(folder / "tokenizer_config.json")
+    if code and trust_remote_code:
+        return transformers.AutoTokenizer
+    if (folder / "tokenizer.json").is_file():
+        # As published. AutoTokenizer would rebuild parts of it, and import torch to do so.
+        return transformers.PreTrainedTokenizerFast
+    if code:
+        raise SetupError(
+            f"the tokenizer in {folder} is a program; if you trust it, pass --trust-remote-code"
+        )
+    if not any((folder / name).is_file() for name in ("tokenizer.model", "vocab.json")):
+        raise SetupError(f"{folder} has no tokenizer.json")
+    return transformers.AutoTokenizer
+
+
+def _read_template(file: Path, loaded: Any) -> str:
     try:
         template = file.read_text(encoding="utf-8-sig")
         greeting = [{"role": "user", "content": "Hello"}]

@@ -8,8 +8,8 @@ import torch
 from baton.engine.config import DtypeName, EngineConfig
 from baton.kernels.interface import Kernels
 from baton.layers.decoder import Decoder
+from baton.model_config import Config
 from baton.models.checkpoint import Checkpoint
-from baton.models.config import Config
 from baton.models.loader import Blueprint, Survey, context_length, family_of
 from baton.models.quantization import fp8_block_size
 

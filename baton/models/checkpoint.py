@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from baton.errors import SetupError
-from baton.models.config import Config, read_json
+from baton.model_config import Config
 from baton.models.quantization import SCALE_SUFFIX, BlockSize, scale_shape, widen
 
 _INDEX = "model.safetensors.index.json"
@@ -35,7 +35,7 @@ class _Entry:
 
 def _files(folder: Path) -> list[Path]:
     if (folder / _INDEX).exists():
-        shards = Config(read_json(folder / _INDEX), _INDEX).section("weight_map").values.values()
+        shards = Config.optional(folder / _INDEX).section("weight_map").values.values()
         return [folder / name for name in sorted(set(map(str, shards)))]
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]

@@ -5,8 +5,8 @@ from baton.layers.builder import Builder
 from baton.layers.decoder import Decoder
 from baton.layers.delta_attention import DeltaAttention
 from baton.layers.latent_attention import LatentAttention
+from baton.model_config import Config
 from baton.models import parts
-from baton.models.config import Config
 
 _EXPERT = Form("swiglu", ("w1", "w3"), "w2")
 

@@ -15,8 +15,8 @@ from baton.kernels.interface import Kernels, Matrix
 from baton.kernels.reference import ReferenceKernels
 from baton.layers.builder import Builder, Source, Use
 from baton.layers.decoder import Decoder
+from baton.model_config import Config
 from baton.models.checkpoint import Checkpoint
-from baton.models.config import Config
 from baton.models.deepseek import deepseek_v2, deepseek_v3
 from baton.models.granite import granite
 from baton.models.kimi_linear import kimi_linear

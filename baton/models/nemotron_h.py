@@ -6,8 +6,8 @@ from baton.layers.builder import Builder
 from baton.layers.decoder import Block, Decoder
 from baton.layers.mamba import Mamba2, MambaConfig
 from baton.layers.moe import Experts, MoE, Router
+from baton.model_config import Config
 from baton.models import parts
-from baton.models.config import Config
 
 
 def _mamba(build: Builder, config: Config) -> Mixer:

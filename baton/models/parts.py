@@ -10,7 +10,7 @@ from baton.layers.builder import Builder
 from baton.layers.decoder import Block, Decoder, Rope, Vocabulary
 from baton.layers.latent_attention import LatentSizes
 from baton.layers.moe import Experts, MoE, Router, Routing
-from baton.models.config import Config, T
+from baton.model_config import Config, T
 
 MakeMixer = Callable[[Builder, int], Mixer]
 """Makes a mixer from its layer's builder and number."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import Tensor
 
 from baton.errors import SetupError
-from baton.models.config import Config, read_json
+from baton.model_config import Config
 
 SCALE_SUFFIX = "_scale_inv"
 _SUPPORTED = "Baton reads bf16, fp16 and fp32 weights, and FP8 ones with block scales"
@@ -16,7 +16,7 @@ BlockSize = tuple[int, int]
 def fp8_block_size(folder: Path, config: Config) -> BlockSize | None:
     """None for a model that isn't quantized. Any other quantization is refused."""
     if (modelopt := folder / "hf_quant_config.json").exists():
-        section = Config(read_json(modelopt), modelopt.name).section("quantization")
+        section = Config.optional(modelopt).section("quantization")
         algorithm = section.text("quant_algo", "an unnamed format")
         raise SetupError(f"{modelopt.name} says ModelOpt's {algorithm}, but {_SUPPORTED}")
     if "quantization_config" not in config:

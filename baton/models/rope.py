@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from baton.layers.decoder import Rope
-from baton.models.config import Config
+from baton.model_config import Config
 
 _ORIGINAL = "original_max_position_embeddings"
 _INHERITED = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", _ORIGINAL)

@@ -23,3 +23,10 @@ def test_a_bad_file_is_named(tmp_path, content):
     (tmp_path / "generation_config.json").write_text(content)
     with pytest.raises(SetupError, match=r"generation_config\.json"):
         load_defaults(tmp_path, 2)
+
+
+def test_do_sample_false_means_greedy_and_unapplied_settings_are_named(tmp_path, caplog):
+    settings = '{"do_sample": false, "temperature": 0.7, "repetition_penalty": 1.1, "min_p": 0}'
+    (tmp_path / "generation_config.json").write_text(settings)
+    assert load_defaults(tmp_path, 2).temperature == 0
+    assert ("repetition_penalty" in caplog.text, "min_p" in caplog.text) == (True, False)

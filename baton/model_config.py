@@ -1,4 +1,4 @@
-"""A model's config.json, as published or as transformers 5 saves it."""
+"""A model's JSON files, as published or as transformers 5 saves them."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ T = TypeVar("T")
 _REQUIRED: Any = object()
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     def revive(value: dict[str, Any]) -> Any:
         return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
@@ -35,7 +35,12 @@ class Config:
 
     @classmethod
     def read(cls, folder: Path) -> "Config":
-        return cls(read_json(folder / "config.json"))
+        return cls(_read_json(folder / "config.json"))
+
+    @classmethod
+    def optional(cls, file: Path) -> "Config":
+        """Empty if there is no such file."""
+        return cls(_read_json(file) if file.exists() else {}, file.name)
 
     def __contains__(self, key: str) -> bool:
         return key in self.values
