@@ -73,8 +73,8 @@ def _watch_stdin(serving: threading.Event, stopping: threading.Event) -> None:
 def _check(settings: Settings) -> tuple[int, Share]:
     """Refuse what can be refused without Ray. Returns the GPU count and a worker's share."""
     import torch
-    from baton.worker.preflight import Seat, preflight
 
+    from baton.worker.preflight import Seat, preflight
     from router.tokenizer import load_tokenizer
 
     gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()

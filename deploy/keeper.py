@@ -33,7 +33,7 @@ def keep(command: list[str]) -> int:
     root = None if len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMP_ROOT else "/tmp"
     with tempfile.TemporaryDirectory(prefix="baton-", dir=root) as folder:
         try:
-            child = subprocess.Popen(command, cwd=folder)
+            child = subprocess.Popen(command, cwd=folder, env=os.environ | {"TMPDIR": folder})
             while child.poll() is None and not terminated and not hang_up.poll(200):
                 pass
             deadline = time.monotonic() + GRACE_SECONDS

@@ -55,7 +55,6 @@ def start(folder: Path, cores: int, gpus: int) -> None:
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     os.environ.update(
         HOME=str(folder),
-        TMPDIR=str(folder),
         PYTHONUSERBASE=site.getuserbase(),
         RAY_AUTH_TOKEN_PATH=str(folder / "token"),
     )
