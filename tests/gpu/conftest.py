@@ -13,10 +13,17 @@ os.environ["FLASHINFER_NO_DOWNLOAD"] = "1"
 os.environ.setdefault("UCX_NET_DEVICES", "lo")
 
 
-def pytest_sessionstart():
+def pytest_addoption(parser):
+    parser.addoption("--tune", action="store_true", help="tune fla's kernels, as a server does")
+
+
+def pytest_sessionstart(session):
     if not torch.cuda.is_available():
         pytest.exit(f"tests/gpu needs a CUDA GPU, and torch {torch.__version__} finds none.", 1)
     print(f"{torch.cuda.get_device_name(0)}, torch {torch.__version__}. Building kernels.")
+    from tests.gpu.tuning import set_tuning  # It needs Triton, which a host without a GPU may lack.
+
+    set_tuning(session.config.getoption("tune"))
     try:
         build_attention_kernels(torch.device("cuda", 0))
     except SetupError as error:

@@ -9,6 +9,7 @@ import torch
 from baton.scheduler.events import TransferDone
 from kv_transfer.agent import Agent
 from tests.baton.kernels.cuda.engines import FAMILIES, assert_same, gpu_engine, serve
+from tests.gpu.tuning import set_tuning
 from tests.support.engine import Driver
 from tests.support.oracle import random_prompt
 
@@ -43,8 +44,9 @@ def publish(engine):
 
 
 @pytest.fixture(scope="module")
-def prefill_process():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+def prefill_process(pytestconfig):
+    spawn, tune = multiprocessing.get_context("spawn"), pytestconfig.getoption("tune")
+    with ProcessPoolExecutor(1, spawn, set_tuning, (tune,)) as process:
         yield process
 
 
@@ -68,5 +70,5 @@ def test_split_serving_equals_unsplit(device, prefill_process, family):
         agent.disconnect(remote)
 
     assert moved["kv"]
-    assert bool(moved["state"]) == (family == "nemotron_h")
+    assert bool(moved["state"]) == (family in ("nemotron_h", "granitemoehybrid", "kimi_linear"))
     assert_same([driver.result("0")], expected)

@@ -3,10 +3,19 @@
 import pytest
 import torch
 
-from tests.baton.kernels.cuda.comparisons import PAGE, Comparison, make_batch
+from tests.baton.kernels.cuda.comparisons import (
+    PAGE,
+    PUBLISHED_HEADS,
+    PUBLISHED_LATENT_HEADS,
+    Comparison,
+    make_batch,
+)
 from tests.baton.kernels.cuda.test_kernels import (  # noqa: F401
     test_attention,
+    test_attention_in_several_plans,
     test_causal_conv,
+    test_delta_scan,
+    test_delta_steps_go_on_from_a_prefill,
     test_experts,
     test_latent_attention,
     test_mamba_scan,
@@ -23,12 +32,12 @@ def long_batches(device):
     ]
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(32, 8), (32, 2), (16, 16)])
+@pytest.mark.parametrize(("heads", "kv_heads"), [*PUBLISHED_HEADS, (16, 16)])
 def test_attention_on_long_rows(device, heads, kv_heads):
     Comparison(device, torch.bfloat16).attention(long_batches(device), heads, kv_heads, 128)
 
 
-@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize("heads", PUBLISHED_LATENT_HEADS)
 def test_latent_attention_on_long_rows(device, heads):
     Comparison(device, torch.bfloat16).latent_attention(long_batches(device), heads)
 
@@ -50,13 +59,32 @@ def test_pages_past_8_gib(device, kind, sizes, token_width):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("tokens", [1, 32, 2000])
-def test_experts_at_published_widths(device, dtype, tokens):
-    Comparison(device, dtype).experts(tokens, 64, 6, 2048, 1408, "swiglu")
+@pytest.mark.parametrize(
+    "sizes",
+    [(64, 6, 2048, 1408, "swiglu"), (64, 6, 1536, 512, "swiglu"), (512, 22, 512, 640, "relu2")],
+    ids=["DeepSeek-V2-Lite", "Granite", "Nemotron 3 Ultra, narrowed"],
+)
+def test_experts_at_published_widths(device, dtype, tokens, sizes):
+    Comparison(device, dtype).experts(tokens, *sizes)
 
 
-def test_recurrent_layers_at_published_widths(device):
+@pytest.mark.parametrize(
+    ("heads", "groups", "state_dim"),
+    [(48, 1, 128), (64, 8, 128), (256, 8, 256)],
+    ids=["Granite", "Nemotron 3 Nano", "Nemotron-H-56B"],
+)
+def test_mamba_at_published_widths(device, heads, groups, state_dim):
     comparison = Comparison(device, torch.bfloat16)
     batch = make_batch([(5, 1), (900, 1), (0, 1000), (70, 130)], device)
-    comparison.norms(len(batch.tokens), 4096)
-    comparison.causal_conv(batch, 6144)
-    comparison.mamba_scan(batch, 64, 8, 64, 128)
+    comparison.norms(len(batch.tokens), 64 * heads)
+    comparison.causal_conv(batch, 64 * heads + 2 * groups * state_dim)
+    comparison.mamba_scan(batch, heads, groups, 64, state_dim)
+
+
+@pytest.mark.parametrize("length", [300, 2500])
+def test_kda_at_published_widths(device, length):
+    """fla changes kernels past 1,024 chunks of 64 tokens, counted over all heads."""
+    comparison = Comparison(device, torch.bfloat16)
+    batch = make_batch([(5, 1), (900, 1), (0, length), (70, 130)], device)
+    comparison.causal_conv(batch, 3 * 32 * 128, bias=False)
+    comparison.delta_scan(batch, 32, 128)

@@ -1,4 +1,4 @@
-"""GPU kernels: FlashInfer for attention, fla for Mamba2 prefill, and Triton for the rest."""
+"""GPU kernels: FlashInfer for attention, fla for recurrent prefill, and Triton for the rest."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from baton.kernels.interface import (
 from baton.kernels.reference import ReferenceKernels
 
 try:
-    import fla  # noqa: F401  Its kernels take seconds to import, so they wait for a Mamba layer.
+    import fla  # noqa: F401  Its kernels take seconds to import, so they wait for their layer.
 
     from baton.kernels.cuda import attention, experts, norms, recurrent
 except ModuleNotFoundError as error:
@@ -110,3 +110,8 @@ class CudaKernels(ReferenceKernels):
         batch: Batch,
     ) -> Tensor:
         return self._recurrence.mamba_scan(x, dt, a, b, c, d, state, batch)
+
+    def delta_scan(
+        self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+    ) -> Tensor:
+        return self._recurrence.delta_scan(qkv, decay, beta, state, batch)

@@ -12,6 +12,7 @@ import os
 import shutil
 import sysconfig
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,8 @@ SCRATCH_BYTES = 256 * 2**20
 """For the partial results of rows that are split along their context."""
 MAX_STATIC_CONTEXT_TOKENS = 2**26
 """Summed over a static batch's rows: 256 rows of 256k tokens."""
+MAX_PLAN_TOKENS = 16_000
+"""An MLA plan holds 16,384 tiles: at most one for each token, and one more for each SM."""
 
 
 def refusal(
@@ -64,12 +67,17 @@ class _Rows:
     last_page_lengths: Tensor
 
     @classmethod
-    def cut(cls, table: RowTable, first: int, last: int, page_size: int) -> "_Rows":
-        lengths = table.lengths[first:last]
+    def cut(cls, table: RowTable, tokens: slice, page_size: int) -> "_Rows":
+        """The rows of these tokens. One that goes on past them ends early, as a chunk would."""
+        first = table.starts.searchsorted(tokens.start, "right") - 1
+        last = table.starts.searchsorted(tokens.stop)
+        whole = table.starts[first : last + 1]
+        starts = whole.clip(tokens.start, tokens.stop)
+        lengths = table.lengths[first:last] - (whole - starts)[1:]
         counts = -(-lengths // page_size)
         pages = table.pages[first:last, : counts.max()]
         return cls(
-            _pinned(table.starts[first : last + 1] - table.starts[first]),
+            _pinned(starts - tokens.start),
             _pinned(np.concatenate([[0], counts.cumsum()])),
             _pinned(pages[np.arange(pages.shape[1]) < counts[:, None]]),
             _pinned(lengths),
@@ -90,7 +98,7 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 class _Planner(ABC):
-    """Plans a step. Its decode rows and its other rows get a wrapper each: their tiles differ."""
+    """Plans a step. Decode rows and the others never share a wrapper: their tiles differ."""
 
     def __init__(self, page_size: int, device: torch.device) -> None:
         self._page_size = page_size
@@ -100,13 +108,12 @@ class _Planner(ABC):
         self._scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
         self._static_pages = self._buffer(MAX_STATIC_CONTEXT_TOKENS // page_size)
         self._static: dict[int, Any] = {}
-        self._decode, self._prefill = self._eager_wrappers()
+        self._eager: dict[tuple[bool, int], Any] = {}
         self._parts: list[tuple[Any, slice]] = []
         self._compile()
 
     @abstractmethod
-    def _eager_wrappers(self) -> tuple[Any, Any]:
-        """For decode rows, and for the others."""
+    def _eager_wrapper(self, decodes: bool) -> Any: ...
 
     @abstractmethod
     def _static_wrapper(self, rows: int) -> Any: ...
@@ -125,8 +132,9 @@ class _Planner(ABC):
         zero_one = np.arange(2, dtype=np.int32)
         padding = RowTable(zero_one, zero_one[1:], zero_one[None, :1], zero_one[:1])
         try:
-            for wrapper in (self._decode, self._prefill):
-                self._plan(wrapper, _Rows.cut(padding, 0, 1, self._page_size))
+            for decodes in (True, False):
+                for wrapper, tokens in self._eager_parts(decodes, 0, 1):
+                    self._plan(wrapper, _Rows.cut(padding, tokens, self._page_size))
         except (RuntimeError, FileNotFoundError) as error:
             logger.error("%s", error)
             cause = str(error).partition("\n")[0]
@@ -134,19 +142,26 @@ class _Planner(ABC):
                 f"FlashInfer couldn't build its kernels (is CUDA_HOME a CUDA toolkit?): {cause}"
             ) from error
 
+    def _eager_parts(self, decodes: bool, start: int, stop: int) -> Iterator[tuple[Any, slice]]:
+        """These tokens in as few plans as hold them, each with a wrapper of its own."""
+        for index, first in enumerate(range(start, stop, MAX_PLAN_TOKENS)):
+            if (decodes, index) not in self._eager:
+                self._eager[decodes, index] = self._eager_wrapper(decodes)
+            yield self._eager[decodes, index], slice(first, min(first + MAX_PLAN_TOKENS, stop))
+
     def prepare(self, batch: Batch) -> None:
-        table, rows = batch.rows, len(batch.slots)
+        count = len(batch.tokens)
         if batch.static:
-            if rows not in self._static:
-                self._static[rows] = self._static_wrapper(rows)
-            spans = [(self._static[rows], 0, rows)]
+            if count not in self._static:
+                self._static[count] = self._static_wrapper(count)
+            self._parts = [(self._static[count], slice(0, count))]
         else:
-            spans = [(self._decode, 0, batch.decodes), (self._prefill, batch.decodes, rows)]
-        self._parts = []
-        for wrapper, first, last in spans:
-            if first < last:
-                self._plan(wrapper, _Rows.cut(table, first, last, self._page_size))
-                self._parts.append((wrapper, slice(table.starts[first], table.starts[last])))
+            self._parts = [
+                *self._eager_parts(True, 0, batch.decodes),
+                *self._eager_parts(False, batch.decodes, count),
+            ]
+        for wrapper, tokens in self._parts:
+            self._plan(wrapper, _Rows.cut(batch.rows, tokens, self._page_size))
 
 
 class FlashAttention(_Planner):
@@ -160,14 +175,10 @@ class FlashAttention(_Planner):
         self._shape = shape
         super().__init__(shape.page_size, device)
 
-    def _eager_wrappers(self) -> tuple[Any, Any]:
+    def _eager_wrapper(self, decodes: bool) -> Any:
         # Only fa2 splits a long context and packs the heads that share a key, which decode needs.
-        return (
-            BatchPrefillWithPagedKVCacheWrapper(self._scratch, "HND", backend="fa2"),
-            BatchPrefillWithPagedKVCacheWrapper(
-                self._scratch, "HND", backend=self._fastest_backend
-            ),
-        )
+        backend = "fa2" if decodes else self._fastest_backend
+        return BatchPrefillWithPagedKVCacheWrapper(self._scratch, "HND", backend=backend)
 
     def _static_wrapper(self, rows: int) -> Any:
         wrapper = BatchPrefillWithPagedKVCacheWrapper(
@@ -221,11 +232,8 @@ class FlashLatentAttention(_Planner):
         self._heads = 1 << (shape.heads - 1).bit_length()
         super().__init__(shape.page_size, device)
 
-    def _eager_wrappers(self) -> tuple[Any, Any]:
-        return (
-            BatchMLAPagedAttentionWrapper(self._scratch, backend=self._fastest_backend),
-            BatchMLAPagedAttentionWrapper(self._scratch, backend=self._fastest_backend),
-        )
+    def _eager_wrapper(self, decodes: bool) -> Any:
+        return BatchMLAPagedAttentionWrapper(self._scratch, backend=self._fastest_backend)
 
     def _static_wrapper(self, rows: int) -> Any:
         return BatchMLAPagedAttentionWrapper(
@@ -264,6 +272,9 @@ class FlashLatentAttention(_Planner):
         batch: Batch,
     ) -> Tensor:
         shape = self._shape
+        if len(query) > MAX_PLAN_TOKENS:
+            # It may be stored head by head, and FlashInfer finds a head with 32-bit arithmetic.
+            query = query.contiguous()
         if extra := self._heads - shape.heads:
             query, query_rope = (F.pad(part, (0, 0, 0, extra)) for part in (query, query_rope))
         query_rope = rope.append_latents(

@@ -1,9 +1,9 @@
-"""The convolution and the Mamba2 scan. Decode rows work on their slots in place."""
+"""The convolution, Mamba2 and KDA. Decode rows work on their slots in place."""
 
 # Triton reads annotations as its own types, so kernels have only `constexpr` ones.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -90,27 +90,75 @@ def _mamba_step(
     tl.store(out + (row * tl.num_programs(1) + head) * DIM + i, result, i < DIM)
 
 
-@dataclass(frozen=True, slots=True)
+@triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
+def _delta_step(
+    qkv, decay, beta, state, slots, positions, out, qkv_strides, decay_strides, beta_token,
+    state_strides, scale,
+    DIM: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+):  # fmt: skip
+    """fla's own step takes no stride between heads, and in the pool other layers lie there."""
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    i, j = tl.arange(0, KEY_BLOCK), tl.program_id(2) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
+    source = qkv + row * qkv_strides[0] + head * qkv_strides[2]
+    query = tl.load(source + i, i < DIM, 0.0).to(tl.float32)
+    key = tl.load(source + qkv_strides[1] + i, i < DIM, 0.0).to(tl.float32)
+    value = tl.load(source + 2 * qkv_strides[1] + j, j < DIM, 0.0).to(tl.float32)
+    query *= tl.rsqrt(tl.sum(query * query) + 1e-6) * scale
+    key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
+    fading = tl.load(decay + row * decay_strides[0] + head * decay_strides[1] + i, i < DIM, 0.0)
+    cells = state + tl.load(slots + row) * state_strides[0] + head * state_strides[1]
+    cells += i[:, None] * DIM + j[None, :]
+    inside = (i[:, None] < DIM) & (j[None, :] < DIM)
+    memory = tl.load(cells, inside & (tl.load(positions + row) > 0), 0.0) * tl.exp(fading)[:, None]
+    surprise = value - tl.sum(memory * key[:, None], 0)
+    memory += key[:, None] * (surprise * tl.load(beta + row * beta_token + head))[None, :]
+    tl.store(cells, memory, inside)
+    result = tl.sum(memory * query[:, None], 0)
+    tl.store(out + (row * tl.num_programs(1) + head) * DIM + j, result, j < DIM)
+
+
 class _Prefills:
     """The rows after a batch's decodes. `starts` counts from the first of their tokens."""
 
-    batch: Batch
-    host_starts: Tensor
-    starts: Tensor
-    longest: int
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self.tokens = batch, slice(batch.decodes, None)
+        starts = batch.rows.starts[batch.decodes :].astype(np.int64) - batch.decodes
+        self.rows, self.longest = len(starts) - 1, int(np.diff(starts).max())
+        self._host_starts = torch.from_numpy(starts).pin_memory()
+        self.starts = self._host_starts.to(batch.slots.device, non_blocking=True)
+        self._slots = batch.slots[batch.decodes :]
+        self._fresh = batch.positions[self.tokens][self.starts[:-1]] == 0
+
+    def scan(
+        self,
+        kernel: Callable[..., tuple[Tensor, Tensor]],
+        inputs: Mapping[str, Tensor],
+        state: Tensor,
+        **options: float | bool,
+    ) -> Tensor:
+        """Run one of fla's chunked kernels on these rows' tokens, and move their states on."""
+        result, final = kernel(
+            **{name: part[None] for name, part in inputs.items()},
+            initial_state=state[self._slots].masked_fill_(self._fresh[:, None, None, None], 0.0),
+            output_final_state=True,
+            cu_seqlens=self.starts,
+            cu_seqlens_cpu=self._host_starts,
+            **options,
+        )
+        state[self._slots] = final
+        return result[0]
 
 
 class Recurrence:
     def __init__(self) -> None:
         self._latest: _Prefills | None = None
 
-    def _prefills(self, batch: Batch) -> _Prefills:
+    def _prefills(self, batch: Batch) -> _Prefills | None:
         """Made once a step. fla waits for the device whenever it sees new `starts`."""
+        if batch.decodes == len(batch.slots):
+            return None
         if self._latest is None or self._latest.batch is not batch:
-            starts = batch.rows.starts[batch.decodes :].astype(np.int64) - batch.decodes
-            host = torch.from_numpy(starts).pin_memory()
-            device = host.to(batch.slots.device, non_blocking=True)
-            self._latest = _Prefills(batch, host, device, int(np.diff(starts).max()))
+            self._latest = _Prefills(batch)
         return self._latest
 
     def causal_conv(
@@ -123,24 +171,15 @@ class Recurrence:
             block = 256
             _conv[triton.cdiv(longest, tokens), triton.cdiv(channels, block), rows](
                 *(x[first:], weight, bias, window, batch.slots[first:], batch.positions[first:]),
-                *(
-                    starts,
-                    out[first:],
-                    x.stride(0),
-                    window.stride(0),
-                    channels,
-                    taps,
-                    tokens,
-                    block,
-                ),
+                *(starts, out[first:], x.stride(0), window.stride(0)),
+                *(channels, taps, tokens, block),
             )
 
         if batch.decodes:
             launch(0, batch.decodes, None, 1, 1)
-        if others := len(batch.slots) - batch.decodes:
-            prefills = self._prefills(batch)
+        if prefills := self._prefills(batch):
             tokens = max(16, triton.next_power_of_2(taps))
-            launch(batch.decodes, others, prefills.starts, prefills.longest, tokens)
+            launch(batch.decodes, prefills.rows, prefills.starts, prefills.longest, tokens)
         return out
 
     def mamba_scan(
@@ -155,42 +194,44 @@ class Recurrence:
         batch: Batch,
     ) -> Tensor:
         _, heads, dim, state_dim = state.shape
-        decodes, out = batch.decodes, x.new_empty(x.shape)
-        if decodes:
+        out = x.new_empty(x.shape)
+        if batch.decodes:
             block = min(triton.next_power_of_2(dim), 64)
-            _mamba_step[decodes, heads, triton.cdiv(dim, block)](
+            _mamba_step[batch.decodes, heads, triton.cdiv(dim, block)](
                 *(x, dt, a, b, c, d, state, batch.slots, batch.positions, out),
                 *(x.stride()[:2], dt.stride(0), b.stride()[:2], c.stride()[:2], state.stride()[:2]),
                 *(heads // b.shape[1], dim, state_dim, block, triton.next_power_of_2(state_dim)),
             )
-        if decodes < len(batch.slots):
-            x, dt, b, c = x[decodes:], dt[decodes:], b[decodes:], c[decodes:]
-            scanned = _chunked_scan(x, dt, a, b, c, state, self._prefills(batch))
-            torch.addcmul(scanned, x, d[:, None], out=out[decodes:])
+        if prefills := self._prefills(batch):
+            from fla.ops.simple_gla import chunk_simple_gla
+
+            # Mamba2 is linear attention with one decay for each head: q = c, k = b and v = dt x.
+            x, dt, b, c = (part[prefills.tokens] for part in (x, dt, b, c))
+            query, key = (part.repeat_interleave(heads // part.shape[1], dim=1) for part in (c, b))
+            inputs = dict(q=query, k=key, v=(x * dt[..., None]).to(x.dtype), g=a * dt)
+            scanned = prefills.scan(chunk_simple_gla, inputs, state, scale=1.0, state_v_first=True)
+            torch.addcmul(scanned, x, d[:, None], out=out[prefills.tokens])
         return out
 
+    def delta_scan(
+        self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+    ) -> Tensor:
+        tokens, _, heads, dim = qkv.shape
+        out = qkv.new_empty(tokens, heads, dim)
+        if batch.decodes:
+            block = 32
+            _delta_step[batch.decodes, heads, triton.cdiv(dim, block)](
+                *(qkv, decay, beta, state, batch.slots, batch.positions, out),
+                *(qkv.stride()[:3], decay.stride()[:2], beta.stride(0), state.stride()[:2]),
+                *(dim**-0.5, dim, triton.next_power_of_2(dim), block),
+            )
+        if prefills := self._prefills(batch):
+            from fla.ops.kda import chunk_kda
 
-def _chunked_scan(
-    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, state: Tensor, prefills: _Prefills
-) -> Tensor:
-    """Mamba2 is linear attention with one decay for each head: q = c, k = b and v = dt x."""
-    from fla.ops.simple_gla import chunk_simple_gla
-
-    batch = prefills.batch
-    slots = batch.slots[batch.decodes :]
-    resumed = batch.positions[batch.decodes :][prefills.starts[:-1]] > 0
-    query, key = (part.repeat_interleave(len(a) // part.shape[1], dim=1) for part in (c, b))
-    result, final = chunk_simple_gla(
-        q=query[None],
-        k=key[None],
-        v=(x * dt[..., None]).to(x.dtype)[None],
-        g=(a * dt)[None],
-        scale=1.0,
-        initial_state=torch.where(resumed[:, None, None, None], state[slots], 0.0),
-        output_final_state=True,
-        state_v_first=True,
-        cu_seqlens=prefills.starts,
-        cu_seqlens_cpu=prefills.host_starts,
-    )
-    state[slots] = final
-    return result[0]
+            query, key, value = qkv[prefills.tokens].unbind(1)
+            decay, beta = decay[prefills.tokens], beta[prefills.tokens]
+            inputs = dict(q=query, k=key, v=value, g=decay, beta=beta)
+            out[prefills.tokens] = prefills.scan(
+                chunk_kda, inputs, state, use_qk_l2norm_in_kernel=True, state_v_first=False
+            )
+        return out

@@ -1,5 +1,6 @@
 """Paged attention by gathering each row's pages and calling SDPA."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.interface import AttentionShape, Batch, LatentShape
+
+MAX_GATHERED_TOKENS = 2**16
+"""Bounds the memory of one call, unless a single row's context is longer."""
 
 
 def rotate(x: Tensor, rotation: Tensor | None, interleaved: bool = False) -> Tensor:
@@ -69,10 +73,22 @@ class _Group:
         return result.reshape(rows * width, kv_heads * sharing, -1)
 
 
+def _decode_spans(lengths: list[int]) -> Iterator[tuple[int, int]]:
+    """Runs of rows that fit one gather, in which every row is padded to the longest."""
+    first = longest = 0
+    for row, length in enumerate(lengths):
+        longest = max(longest, length)
+        if row > first and (row + 1 - first) * longest > MAX_GATHERED_TOKENS:
+            yield first, row
+            first, longest = row, length
+    if lengths:
+        yield first, len(lengths)
+
+
 def _groups(batch: Batch, page_size: int) -> list[_Group]:
-    """The decode rows together, then each other row alone."""
+    """The decode rows in as few groups as hold them, then each other row alone."""
     table, device = batch.rows, batch.tokens.device
-    spans = [(0, batch.decodes)] if batch.decodes else []
+    spans = list(_decode_spans(table.lengths[: batch.decodes].tolist()))
     spans += [(row, row + 1) for row in range(batch.decodes, len(table.lengths))]
     groups = []
     for first, last in spans:

@@ -14,6 +14,10 @@ PAGE = 16
 # As a share of the largest expected value: four roundings in 16 bits, or fp32 sums in any order.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 
+# Of published models, from Qwen3-0.6B and DeepSeek-V2-Lite to Kimi K2 and Nemotron 3 Ultra.
+PUBLISHED_HEADS = [(12, 4), (16, 8), (32, 2), (32, 8), (64, 2), (64, 8)]
+PUBLISHED_LATENT_HEADS = [16, 32, 64, 128]
+
 
 def assert_close(actual, expected, dtype):
     assert actual.shape == expected.shape
@@ -167,3 +171,13 @@ class Comparison:
         b, c = (self.random(tokens, groups, state_dim) for _ in range(2))
         state = self._slots(batch, heads, dim, state_dim, dtype=torch.float32)
         self.check("mamba_scan", x, dt, a, b, c, d, state, batch)
+
+    def delta_inputs(self, tokens, heads, dim):
+        """Some key dimensions remember for hundreds of tokens, and others forget at once."""
+        rates = torch.logspace(-3, 1, dim, device=self.device)
+        decay = -rates * self.fp32(tokens, heads, dim).sigmoid()
+        return self.random(tokens, 3, heads, dim), decay, self.fp32(tokens, heads).sigmoid()
+
+    def delta_scan(self, batch, heads, dim):
+        state = self._slots(batch, heads, dim, dim, dtype=torch.float32)
+        self.check("delta_scan", *self.delta_inputs(len(batch.tokens), heads, dim), state, batch)

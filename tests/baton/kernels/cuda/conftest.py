@@ -6,6 +6,13 @@ import torch
 
 os.environ["FLASHINFER_NO_DOWNLOAD"] = "1"
 
+# fla chooses its kernels when they are imported, which any test that loads `transformers`' Kimi
+# model does. Finding no GPU, it would choose others than it does on Hopper.
+with warnings.catch_warnings(action="ignore"):
+    import fla.utils
+if not torch.cuda.is_available():
+    fla.utils.IS_NVIDIA_HOPPER = fla.utils.IS_TF32_SUPPORTED = fla.utils.IS_BF16X3_SUPPORTED = True
+
 
 @pytest.fixture
 def capability():
@@ -17,7 +24,7 @@ def device(monkeypatch, capability):
     """The simulated GPU. tests/gpu runs many of these tests again, with a real one."""
     from tests.baton.kernels.cuda import simulator
 
-    with warnings.catch_warnings(action="ignore"):  # fla looks for a GPU once, when imported.
+    with warnings.catch_warnings(action="ignore"):
         import fla.ops  # noqa: F401
     monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
     monkeypatch.setenv("PATH", os.environ["PATH"])

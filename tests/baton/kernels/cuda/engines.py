@@ -1,6 +1,7 @@
 """Whole engines on a GPU, real or simulated."""
 
 import contextlib
+import functools
 
 import pytest
 
@@ -11,14 +12,33 @@ from tests.support.oracle import TOLERANCE, random_prompt
 # Few layers, for the interpreter's sake, and one head size, since FlashInfer compiles for each.
 FAMILIES = {
     "llama": dict(num_hidden_layers=2, head_dim=128),
+    "qwen3": dict(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1),
+    "deepseek_v2": dict(num_hidden_layers=1, first_k_dense_replace=0),
     "deepseek_v3": dict(num_hidden_layers=2),
     "nemotron_h": dict(
-        hybrid_override_pattern="M*EM", num_hidden_layers=4, mamba_num_heads=2, n_groups=1
+        hybrid_override_pattern="M*EM", num_hidden_layers=4, mamba_num_heads=2, n_groups=1,
+        moe_latent_size=48,
     ),
-}
+    "granitemoehybrid": dict(
+        num_hidden_layers=2, layer_types=("mamba", "attention"), num_attention_heads=1,
+        mamba_expand=1, mamba_n_heads=2,
+    ),
+    "kimi_linear": dict(
+        num_hidden_layers=2,
+        linear_attn_config=dict(
+            kda_layers=[1], full_attn_layers=[2], num_heads=2, head_dim=128,
+            short_conv_kernel_size=4,
+        ),
+    ),
+}  # fmt: skip
 # (prompt tokens, output tokens). Rows cross a page, and leave one by one, so that the batch goes
 # from a padded bucket down to the smallest, past rows that the buffers still hold.
 REQUESTS = [(14, 6), (3, 4), (1, 3)]
+
+
+@functools.cache
+def _checkpoint(family):
+    return tiny.__wrapped__(family, **FAMILIES[family])  # Its own cache can't hash a dict.
 
 
 @contextlib.contextmanager
@@ -32,8 +52,7 @@ def gpu_engine(family, warm=True, **changes):
         max_num_batched_tokens=12,
         max_model_len=64,
     )
-    folder = tiny(family, **FAMILIES[family])
-    with contextlib.closing(make_engine(folder, **defaults | changes)) as engine:
+    with contextlib.closing(make_engine(_checkpoint(family), **defaults | changes)) as engine:
         if warm:
             engine.warm_up()
         yield engine

@@ -7,9 +7,17 @@ import pytest
 import torch
 
 from baton.errors import SetupError
-from baton.kernels.cuda import CudaKernels
-from baton.kernels.interface import AttentionShape
-from tests.baton.kernels.cuda.comparisons import PAGE, Comparison, make_batch
+from baton.kernels.cuda import CudaKernels, attention
+from baton.kernels.interface import AttentionShape, LatentShape
+from baton.kernels.reference import attention as gather
+from tests.baton.kernels.cuda.comparisons import (
+    PAGE,
+    PUBLISHED_HEADS,
+    PUBLISHED_LATENT_HEADS,
+    Comparison,
+    assert_close,
+    make_batch,
+)
 from tests.baton.kernels.cuda.simulator import AMPERE, BLACKWELL, flashinfer_modules
 
 ROWS = [(PAGE, 1), (3, 5)]
@@ -23,6 +31,16 @@ def test_other_gpus_use_flashinfer(device, dtype):
     batches = [make_batch(ROWS, device), make_batch(ROWS[:1], device, static=True)]
     comparison.attention(batches, 4, 2, 64)
     comparison.latent_attention(batches, 8, rank=256)
+    assert comparison.cuda.capturable
+
+
+def test_published_shapes_use_flashinfer(device):
+    comparison = Comparison(device, torch.bfloat16)
+    batches = [make_batch(ROWS, device), make_batch(ROWS[:1], device, static=True)]
+    for heads, kv_heads in PUBLISHED_HEADS:
+        comparison.attention(batches, heads, kv_heads, 128)
+    for heads in PUBLISHED_LATENT_HEADS:
+        comparison.latent_attention(batches, heads)
     assert comparison.cuda.capturable
 
 
@@ -43,19 +61,48 @@ def test_a_refused_shape_falls_back_with_one_line(device, caplog, dtype, kind, s
     assert not comparison.cuda.capturable
 
 
+def test_the_fall_back_gathers_a_bounded_number_of_tokens(device, monkeypatch):
+    comparison = Comparison(device, torch.float32)
+    batch = make_batch([(length - 1, 1) for length in (70, 9, 20, 3, 30, 32, 2)], device)
+    qkv, cache = comparison.random(7, 8, 64), comparison.fp32(36, 2, 2, PAGE, 64)
+    kernel, gathered, attend = comparison.cuda.attention(SHAPE), [], gather._Group.attend
+    kernel.prepare(batch)
+    expected = kernel.attend(qkv, None, cache, batch)
+
+    def spy(group, query, key, *args):
+        gathered.append(key.shape[:2])
+        return attend(group, query, key, *args)
+
+    monkeypatch.setattr(gather._Group, "attend", spy)
+    monkeypatch.setattr(gather, "MAX_GATHERED_TOKENS", 64)
+    kernel.prepare(batch)
+    assert_close(kernel.attend(qkv, None, cache, batch), expected, torch.float32)
+    assert gathered == [(1, 70), (3, 20), (2, 32), (1, 2)]
+
+
+def test_a_step_may_be_larger_than_an_mla_plan(device, monkeypatch):
+    shape = LatentShape(128, 512, 64, True, 0.1, PAGE, torch.bfloat16)
+    kernel = CudaKernels(device, torch.bfloat16).latent_attention(shape)
+    batch = make_batch([(5, 1), (900_000, 40), (0, 33_000)], device)
+    kernel.prepare(batch)
+    monkeypatch.setattr(attention, "MAX_PLAN_TOKENS", 16_385)
+    with pytest.raises(Exception, match="native capacity is 16384"):
+        kernel.prepare(batch)
+
+
 def test_flashinfer_rejects_a_wrong_plan(device):
-    attention = CudaKernels(device, torch.bfloat16).attention(SHAPE)
-    attention.prepare(make_batch(ROWS[:1], device))
+    kernel = CudaKernels(device, torch.bfloat16).attention(SHAPE)
+    kernel.prepare(make_batch(ROWS[:1], device))
     batch, cache = make_batch(ROWS, device), torch.zeros(5, 2, 2, PAGE, 64).bfloat16()
     with pytest.raises(ValueError, match="dtype"):
-        attention.attend(torch.zeros(6, 8, 64).half(), None, cache, batch)
+        kernel.attend(torch.zeros(6, 8, 64).half(), None, cache, batch)
 
 
 def test_a_misaligned_cache_is_refused(device):
-    attention = CudaKernels(device, torch.bfloat16).attention(SHAPE)
+    kernel = CudaKernels(device, torch.bfloat16).attention(SHAPE)
     cache = torch.zeros(5, 2, 2, PAGE, 65).bfloat16()[..., 1:]
     with pytest.raises(ValueError, match="aligned"):
-        attention.attend(torch.zeros(6, 8, 64).bfloat16(), None, cache, make_batch(ROWS, device))
+        kernel.attend(torch.zeros(6, 8, 64).bfloat16(), None, cache, make_batch(ROWS, device))
 
 
 def test_a_failed_build_is_one_line(device, monkeypatch):

@@ -37,6 +37,7 @@ def test_every_kernel_compiles(device, compiled):
         launches.latent_attention([batch], 16, rotary=rotary)
     launches.causal_conv(batch, 6144)
     launches.mamba_scan(batch, 64, 8, 64, 128)
+    launches.delta_scan(batch, 32, 128)
 
     assert all(kernel.asm["cubin"] for kernel in compiled)
     ours = {
@@ -46,7 +47,8 @@ def test_every_kernel_compiles(device, compiled):
         if isinstance(value, JITFunction)
     }
     inlined = {"_move", "_conv_inputs"}
-    assert {kernel.name for kernel in compiled} >= (ours - inlined) | {"chunk_fwd_kernel_o"}
+    flas = {"chunk_fwd_kernel_o", "chunk_kda_fwd_kernel_h_o"}
+    assert {kernel.name for kernel in compiled} >= (ours - inlined) | flas
 
 
 @triton.jit

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.baton.kernels.cuda.comparisons import PAGE, Comparison, make_batch
+from baton.kernels.cuda import attention
+from tests.baton.kernels.cuda.comparisons import PAGE, Comparison, assert_close, make_batch
 
 EVERY_DTYPE = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str
@@ -57,6 +58,15 @@ def test_latent_attention(device, heads, options):
     assert comparison.cuda.capturable
 
 
+def test_attention_in_several_plans(device, monkeypatch):
+    """Plans end between decode rows, inside a prompt, and where a prompt does."""
+    monkeypatch.setattr(attention, "MAX_PLAN_TOKENS", 3)
+    comparison = Comparison(device, torch.bfloat16)
+    batch = make_batch([*DECODES, (PAGE - 4, 8), (0, 1), (0, 2), (5, 3)], device)
+    comparison.attention([batch], 4, 2, 128)
+    comparison.latent_attention([batch], 16)
+
+
 @EVERY_DTYPE
 @pytest.mark.parametrize(("taps", "bias"), [(4, True), (3, False)])
 def test_causal_conv(device, dtype, taps, bias):
@@ -71,3 +81,24 @@ def test_mamba_scan(device, dtype):
     for rows in ([*DECODES[:2], (0, 70), (9, 3)], [(0, 1)]):
         comparison.mamba_scan(make_batch(rows, device), 4, 2, 64, 128)
     comparison.mamba_scan(make_batch(DECODES[:2], device), 3, 1, 80, 48)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_delta_scan(device, dtype):
+    """fla has other kernels for 16 bits than for 32."""
+    comparison = Comparison(device, dtype)
+    comparison.delta_scan(make_batch([*DECODES[:2], (0, 66), (9, 3), (0, 1)], device), 2, 128)
+    comparison.delta_scan(make_batch(DECODES[:2], device), 3, 48)
+
+
+def test_delta_steps_go_on_from_a_prefill(device):
+    """The state is square, so only its values show whether the two kernels agree on its axes."""
+    comparison = Comparison(device, torch.bfloat16)
+    inputs = comparison.delta_inputs(8, 2, 128)
+    ours, theirs = (comparison.pool(2, 2, 128, 128, dtype=torch.float32) for _ in range(2))
+    expected = comparison.reference.delta_scan(*inputs, theirs, make_batch([(0, 8)], device))
+    for done, new in [(0, 4), (4, 1), (5, 2), (7, 1)]:
+        *parts, wanted = (part[done : done + new] for part in (*inputs, expected))
+        result = comparison.cuda.delta_scan(*parts, ours, make_batch([(done, new)], device))
+        assert_close(result, wanted.float(), torch.bfloat16)
+    assert_close(ours, theirs, torch.bfloat16)

@@ -3,6 +3,7 @@
 TRITON_INTERPRET would decide that once for the whole process, when a kernel is imported.
 """
 
+import dataclasses
 import functools
 from types import FunctionType, SimpleNamespace
 
@@ -78,6 +79,10 @@ def install(monkeypatch):
     monkeypatch.setattr(JITFunction, "run", run)
     monkeypatch.setattr(JITFunction, "__call__", _call)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "binary_op", _typed_binary_op)
+    builder = interpreter.interpreter_builder
+    precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3")  # It runs all as fp32.
+    options = dataclasses.replace(builder.options, allowed_dot_input_precisions=precisions)
+    monkeypatch.setattr(builder, "options", options)
     monkeypatch.setattr(Autotuner, "prune_configs", lambda tuner, kwargs: tuner.configs[-1:])
 
 
