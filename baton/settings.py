@@ -10,6 +10,7 @@ RoleName = Literal["prefill", "decode"]
 # What one role may set for itself. The rest describes the service, or must agree for a hand-off.
 PER_ROLE = (
     "gpu_memory_utilization",
+    "host_blocks",
     "max_num_batched_tokens",
     "max_num_seqs",
     "num_blocks",
@@ -25,12 +26,24 @@ class Settings(BaseModel):
     download_dir: Path | None = Field(None, description="Where downloaded models are kept.")
     served_model_name: str | None = Field(None, description="The model's name in the API.")
     chat_template: Path | None = Field(None, description="A Jinja file to replace the model's own.")
+    trust_remote_code: bool = Field(False, description="Run a tokenizer that comes as a program.")
+    tool_call_parser: str = Field(
+        "auto", description="The format of the model's tool calls. auto follows the model."
+    )
+    reasoning_parser: str = Field(
+        "auto", description="The format of the model's reasoning. auto follows the model."
+    )
 
     prefill: int = Field(1, ge=0, description="Prefill workers. With 0, decode workers do both.")
     decode: int = Field(1, ge=1, description="Decode workers.")
     host: str = Field("127.0.0.1", min_length=1, description="Where HTTP and gRPC listen.")
     port: int = Field(8000, ge=1, le=65535, description="The HTTP port.")
     grpc_port: int = Field(9000, ge=1, le=65535, description="The gRPC port.")
+    api_key: str | None = Field(
+        None, min_length=1, repr=False, description="The key that clients need, or BATON_API_KEY."
+    )
+    ssl_certfile: Path | None = Field(None, description="A PEM certificate chain, to turn on TLS.")
+    ssl_keyfile: Path | None = Field(None, description="The certificate's private key.")
 
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto is cuda if present.")
     gpus_per_worker: float | None = Field(
@@ -57,11 +70,22 @@ class Settings(BaseModel):
     num_state_slots: int | None = Field(
         None, ge=2, description="Slots for recurrent state, one of them scratch."
     )
+    max_num_queued_reqs: int = Field(
+        1024, ge=1, description="The most requests that a router lets wait for a first token."
+    )
+    enable_prefix_caching: bool = Field(True, description="Reuse the cache of shared prefixes.")
+    host_blocks: int = Field(0, ge=0, description="KV pages in host memory, as a second tier.")
     local_prefill_tokens: int = Field(
-        0, ge=0, description="Prompts with at most this many tokens before the last aren't split."
+        0, ge=0, description="Prompts with at most this many uncached tokens aren't split."
     )
     lease_seconds: float = Field(
         30.0, gt=0, description="How long a prefill worker keeps a prompt's cache for its reader."
+    )
+    hang_seconds: float = Field(
+        10.0, ge=1, description="How long a worker may be silent, or stuck, before it is replaced."
+    )
+    recovery_seconds: float = Field(
+        300.0, ge=0, description="How long a stream waits for a decode worker when none is left."
     )
 
     prefill_overrides: dict[str, Any] = Field(default_factory=dict)
@@ -84,6 +108,12 @@ class Settings(BaseModel):
     def _check_ports(self) -> Self:
         if self.port == self.grpc_port:
             raise ValueError(f"--port and --grpc-port must differ, but both are {self.port}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("--ssl-keyfile needs --ssl-certfile")
         return self
 
     def worker_counts(self) -> dict[RoleName, int]:

@@ -68,7 +68,7 @@ class DecodeRole(Role):
         """Tell the router that there is room, so that the prefill may start."""
         request_id = operation.request_id
         self._reserved[request_id] = operation.extent
-        self.links[request_id].send(pb.Update(request_id=request_id, reserved=pb.Empty()))
+        self.links[request_id].send(pb.Update(request_id=request_id, reserved=pb.Reserved()))
 
     def deliver(self, request_id: str, sample: Sample) -> None:
         if request_id not in self._streams:  # This step was planned before the request ended.

@@ -4,6 +4,8 @@ Serve starts, places and restarts the replicas. Requests don't pass through it, 
 proxy disabled and no route prefix.
 """
 
+import secrets
+
 import ray
 from ray import serve
 
@@ -19,13 +21,16 @@ def build(settings: Settings) -> serve.Application:
     cores = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
     gpus = ray.cluster_resources().get("GPU", 0)
     share = divide(settings, int(min(filter(None, cores), default=1)), int(gpus))
+    secret = secrets.token_hex(32)
     workers = [
         _deployment(WorkerReplica, role, count, share.threads, share.gpus).bind(
-            role, settings, share
+            role, settings, share, secret
         )
         for role, count in settings.worker_counts().items()
     ]
-    return _deployment(RouterReplica, "router", 1, threads=1, gpus=0).bind(settings, *workers)
+    return _deployment(RouterReplica, "router", 1, threads=1, gpus=0).bind(
+        settings, secret, *workers
+    )
 
 
 def _deployment(

@@ -26,7 +26,7 @@ DISCOVERY_SECONDS_UNTIL_READY = 0.2
 
 
 class WorkerReplica:
-    async def __init__(self, role: RoleName, settings: Settings, share: Share) -> None:  # type: ignore[misc]
+    async def __init__(self, role: RoleName, settings: Settings, share: Share, secret: str) -> None:  # type: ignore[misc]
         worker_id = f"{role}-{secrets.token_hex(3)}"
         with _starting(worker_id):
             # Imported here, so that the driver, the controller and the router load no model code.
@@ -35,7 +35,7 @@ class WorkerReplica:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = gpu_ordinal(ray.get_gpu_ids()[0], visible) if share.gpus else None
             ip = ray.util.get_node_ip_address()
-            seat = Seat(worker_id, ip, share.threads, share.sharers, gpu)
+            seat = Seat(worker_id, ip, share.threads, share.sharers, gpu, secret)
             folder = fetch_model(settings.model, settings.revision, settings.download_dir)
             self._server = await WorkerServer.start(
                 pkgutil.resolve_name(ROLES[role]), folder, settings, seat
@@ -53,12 +53,12 @@ class WorkerReplica:
 
 
 class RouterReplica:
-    async def __init__(self, settings: Settings, *roles: DeploymentHandle) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, secret: str, *roles: DeploymentHandle) -> None:  # type: ignore[misc]
         with _starting("router"):
             from router.server import Router
 
             folder = fetch_model(settings.model, settings.revision, settings.download_dir)
-            self._router = Router(folder, settings)
+            self._router = Router(folder, settings, secret)
             await self._router.start()
         self._discovery = asyncio.create_task(self._discover(roles))
 

@@ -1,4 +1,4 @@
-"""The HTTP front door: OpenAI's API, health, metrics and the list of workers."""
+"""The HTTP front door: OpenAI's API, health and metrics."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Mount, Route
 from starlette.types import Receive, Scope, Send
 
 from router.errors import InvalidRequest, RequestError, Unavailable
@@ -33,7 +33,7 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class HttpDoor:
-    def __init__(self, pipeline: Pipeline, fleet: Fleet) -> None:
+    def __init__(self, pipeline: Pipeline, fleet: Fleet, admin: list[Route]) -> None:
         self._pipeline = pipeline
         self._fleet = fleet
         self._created = int(time.time())
@@ -45,7 +45,7 @@ class HttpDoor:
             Route("/v1/models", self._models),
             Route("/health", self._health),
             Route("/metrics", self._metrics),
-            Route("/admin/workers", self._workers),
+            Mount("/admin", routes=admin),
         ]
         config = uvicorn.Config(
             Starlette(routes=routes, exception_handlers={HTTPException: _refusal}),
@@ -83,21 +83,8 @@ class HttpDoor:
         return _error(Unavailable("waiting for workers"))
 
     async def _metrics(self, _: Request) -> Response:
-        page = await self._pipeline.metrics.page([member.link for member in self._fleet.members])
+        page = await self._pipeline.metrics.page(self._fleet)
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    async def _workers(self, _: Request) -> Response:
-        rows = [
-            {
-                "id": member.link.worker.id,
-                "role": member.link.worker.role,
-                "state": "ready" if member.in_service else "draining",
-                "node": member.link.worker.node,
-                "pid": member.link.worker.pid,
-            }
-            for member in self._fleet.members
-        ]
-        return _json(sorted(rows, key=lambda row: (row["role"] != "prefill", row["id"])))
 
 
 class _Server(uvicorn.Server):

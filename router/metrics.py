@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from router.link import Link
+from router.fleet import Fleet
 from router.request import Delta
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7)]
@@ -49,11 +49,12 @@ class Metrics:
             self._success.labels(delta.finish_reason).inc()
         return now
 
-    async def page(self, links: list[Link]) -> bytes:
+    async def page(self, fleet: Fleet) -> bytes:
         """Prometheus' text format. A worker that doesn't answer is left out."""
+        links = [member.link for member in fleet.members]
         texts = await asyncio.gather(*(link.scrape() for link in links))
         page = _Page(self._model_name)
-        page.add(self._registry.collect(), "router", self._id)
+        page.add([*self._registry.collect(), *fleet.metrics()], "router", self._id)
         for link, text in zip(links, texts, strict=True):
             page.add(text_string_to_metric_families(text), link.worker.role, link.worker.id)
         return generate_latest(page)

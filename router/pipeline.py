@@ -34,7 +34,6 @@ class Pipeline:
         self.metrics = Metrics(self.model_name)
         self._defaults = defaults
         self._fleet = fleet
-        self._local_prefill_tokens = settings.local_prefill_tokens
 
     async def generate(self, request: Request, request_id: str) -> AsyncGenerator[Delta]:
         """Raises RequestError. Close the generator to abort the request."""
@@ -43,10 +42,10 @@ class Pipeline:
             problem = f"the model served here is {self.model_name!r}, not {request.model!r}"
             raise UnknownModel("model", problem)
         prompt = await self._tokenize(request)
-        relay = Relay(self._fleet, request_id, self._job(request, prompt))
+        relay = Relay(self._fleet, request_id, [self._job(request, prompt)])
         transcript = Transcript(self.tokenizer, request.sampling.stop, len(prompt))
-        async with contextlib.aclosing(relay.outputs(self._local_prefill_tokens)) as outputs:
-            async for output in outputs:
+        async with contextlib.aclosing(relay.outputs()) as outputs:
+            async for _, output in outputs:
                 delta = transcript.extend(output)
                 previous_at = self.metrics.record(delta, arrived_at, previous_at)
                 if delta.finish_reason:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from baton.errors import SetupError
 from baton.settings import Settings
+from router.admin import worker_routes
 from router.defaults import load_defaults
 from router.fleet import Fleet
 from router.grpc_door import GrpcDoor
@@ -23,43 +24,48 @@ GRACE_SECONDS = 2
 class Router:
     """Runs on the caller's event loop, and installs no signal handlers."""
 
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    def __init__(self, folder: Path, settings: Settings, secret: str) -> None:
+        """`secret` is what this service's workers ask of their callers."""
         self._folder = folder
         self._settings = settings
-        self._fleet = Fleet(settings.prefill, settings.decode)
+        self.fleet = Fleet(settings, secret)
+        self.admin_routes = worker_routes(self.fleet)
+        """Those under /admin. The host may add its own before `start`."""
         self._running = contextlib.AsyncExitStack()
 
     @property
     def ready(self) -> bool:
         """True once every worker first came up, then while a decode worker is in service."""
-        return self._fleet.ready
+        return self.fleet.ready
 
     async def start(self) -> None:
         """Open both front doors. Raises SetupError, and then holds no port."""
         settings = self._settings
-        tokenizer = await asyncio.to_thread(load_tokenizer, self._folder, settings.chat_template)
+        tokenizer = await asyncio.to_thread(
+            load_tokenizer, self._folder, settings.chat_template, settings.trust_remote_code
+        )
         defaults = load_defaults(self._folder, tokenizer.end_token)
-        pipeline = Pipeline(settings, tokenizer, defaults, self._fleet)
+        pipeline = Pipeline(settings, tokenizer, defaults, self.fleet)
         async with contextlib.AsyncExitStack() as stack:
             listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
             # gRPC can't say why it fails to bind, so try its port with a plain socket first.
             with _listen(settings.host, settings.grpc_port, "--grpc-port") as probe:
                 ip = probe.getsockname()[0]
-            grpc_door = GrpcDoor(pipeline, self._fleet)
+            grpc_door = GrpcDoor(pipeline, self.fleet)
             await grpc_door.start(f"{f'[{ip}]' if ':' in ip else ip}:{settings.grpc_port}")
             stack.push_async_callback(grpc_door.stop, GRACE_SECONDS)
-            http_door = HttpDoor(pipeline, self._fleet)
+            http_door = HttpDoor(pipeline, self.fleet, self.admin_routes)
             http_door.start(listener)
             stack.push_async_callback(http_door.stop, GRACE_SECONDS)
             self._running = stack.pop_all()
 
     async def set_workers(self, addresses: Iterable[str]) -> None:
         """Give the gRPC addresses of all live workers. One that doesn't answer is skipped."""
-        await self._fleet.set_workers(addresses)
+        await self.fleet.set_workers(addresses)
 
     async def stop(self) -> None:
         """Requests in flight end with an error."""
-        await self._fleet.close()
+        await self.fleet.close()
         await self._running.aclose()
 
 

@@ -54,6 +54,11 @@ class WorkerStub:
                 request_serializer=baton_dot_v1_dot_worker__pb2.Empty.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_worker__pb2.Peer.FromString,
                 _registered_method=True)
+        self.Renew = channel.unary_unary(
+                '/baton.internal.Worker/Renew',
+                request_serializer=baton_dot_v1_dot_worker__pb2.Lease.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_worker__pb2.LeaseOutcome.FromString,
+                _registered_method=True)
         self.Release = channel.unary_unary(
                 '/baton.internal.Worker/Release',
                 request_serializer=baton_dot_v1_dot_worker__pb2.Lease.SerializeToString,
@@ -90,6 +95,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Renew(self, request, context):
+        """Between workers: keep a lease for another term.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Release(self, request, context):
         """Between workers: end a lease, and learn whether it held throughout the read.
         """
@@ -119,6 +131,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Handshake,
                     request_deserializer=baton_dot_v1_dot_worker__pb2.Empty.FromString,
                     response_serializer=baton_dot_v1_dot_worker__pb2.Peer.SerializeToString,
+            ),
+            'Renew': grpc.unary_unary_rpc_method_handler(
+                    servicer.Renew,
+                    request_deserializer=baton_dot_v1_dot_worker__pb2.Lease.FromString,
+                    response_serializer=baton_dot_v1_dot_worker__pb2.LeaseOutcome.SerializeToString,
             ),
             'Release': grpc.unary_unary_rpc_method_handler(
                     servicer.Release,
@@ -234,6 +251,33 @@ class Worker:
             '/baton.internal.Worker/Handshake',
             baton_dot_v1_dot_worker__pb2.Empty.SerializeToString,
             baton_dot_v1_dot_worker__pb2.Peer.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Renew(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.internal.Worker/Renew',
+            baton_dot_v1_dot_worker__pb2.Lease.SerializeToString,
+            baton_dot_v1_dot_worker__pb2.LeaseOutcome.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,6 +1,6 @@
 """From the service's settings to one worker's engine, and whether that engine could start."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from baton.engine import sizing
@@ -19,10 +19,12 @@ class Seat:
     sharers: int
     """How many workers, this one included, divide its device's memory."""
     gpu: int | None
+    secret: str = field(default="", repr=False)
+    """What callers of this worker must know. A worker without one refuses to start."""
 
 
 def engine_config(settings: Settings, role: RoleName, seat: Seat) -> EngineConfig:
-    names = {field.name for field in fields(EngineConfig)}
+    names = {each.name for each in fields(EngineConfig)}
     return EngineConfig(
         gpu=seat.gpu,
         threads=seat.threads,

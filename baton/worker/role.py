@@ -1,6 +1,7 @@
 """What a worker's step loop and gRPC service ask of the role that they host."""
 
 import asyncio
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
@@ -12,6 +13,7 @@ from baton.scheduler.plan import Operation
 from baton.settings import RoleName, Settings
 from baton.v1 import worker_pb2 as pb
 from baton.worker.loop import StepLoop
+from baton.worker.wire import HEARTBEAT_SECONDS
 
 
 class Link:
@@ -26,7 +28,8 @@ class Link:
         self._pending.set()
 
     async def next_message(self) -> pb.Updates:
-        await self._pending.wait()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._pending.wait(), HEARTBEAT_SECONDS)
         self._pending.clear()
         updates, self._updates = self._updates, []
         return pb.Updates(updates=updates)

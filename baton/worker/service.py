@@ -31,6 +31,9 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             pid=os.getpid(),
             max_model_len=engine.sizes.max_model_len,
             vocab_size=engine.model.vocab_size,
+            page_size=engine.config.block_size,
+            page_bytes=engine.model.layout.entry_bytes("kv"),
+            slot_bytes=engine.model.layout.entry_bytes("state"),
         )
 
     async def Exchange(self, messages: AsyncIterator[pb.Commands], context: Context) -> None:

@@ -16,7 +16,7 @@ import baton
 from baton.settings import Settings
 from baton.v1 import worker_pb2, worker_pb2_grpc
 from router.server import Router
-from tests.support.workers import start_worker
+from tests.support.workers import SECRET, start_worker
 
 MODEL = "tiny"
 MAX_MODEL_LEN = 4096
@@ -146,7 +146,7 @@ class Service:
         port, grpc_port = free_ports(2)
         self.loop = loop
         self.settings = Settings(**SETTINGS | dict(port=port, grpc_port=grpc_port) | changes)
-        self.router = Router(folder, self.settings)
+        self.router = Router(folder, self.settings, SECRET)
         loop.run(self.router.start())
         self.url, self.address = f"http://127.0.0.1:{port}", f"127.0.0.1:{grpc_port}"
         self.client = baton.Client(self.address)

@@ -19,6 +19,7 @@ from prefill_worker.role import PrefillRole
 os.environ["UCX_NET_DEVICES"] = "lo"
 
 ROLES = {"prefill": PrefillRole, "decode": DecodeRole}
+SECRET = "of the tests"
 _numbers = itertools.count()
 
 
@@ -29,7 +30,9 @@ def exact_settings(folder, **changes):
 
 async def start_worker(role, folder, settings):
     """Returns a WorkerServer; the caller awaits its `stop()`."""
-    seat = Seat(f"{role}-{next(_numbers)}", "127.0.0.1", threads=1, sharers=2, gpu=None)
+    seat = Seat(
+        f"{role}-{next(_numbers)}", "127.0.0.1", threads=1, sharers=2, gpu=None, secret=SECRET
+    )
     return await WorkerServer.start(ROLES[role], folder, settings, seat)
 
 

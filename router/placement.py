@@ -1,0 +1,117 @@
+"""Which worker gets a request: the one where load and lost cache cost the least.
+
+Costs are in prompt tokens computed. A view may be stale, which costs time and nothing else: workers
+decide for themselves what they have.
+"""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from baton.scheduler.keys import Chain, Key
+from baton.v1 import worker_pb2 as pb
+
+MOVE_COST = 0.1
+"""Of moving as many bytes as one token's KV has."""
+STREAM_COST = 512
+"""Of each request that a decode worker already has."""
+RECOMPUTE_COST = 16
+"""Of a token computed again, against one waited for: it delays all later requests too."""
+FAIR_SHARE = 1.3
+"""A prefill worker with this many times the mean of recent work gets no more for its cache."""
+RECENT_REQUESTS = 64
+"""For each worker, about how many placements count as recent."""
+
+
+@dataclass(slots=True, eq=False)
+class View:
+    """What a router knows of one worker."""
+
+    worker: pb.Description
+    pages: set[Key] = field(default_factory=set)
+    checkpoints: set[Key] = field(default_factory=set)
+    requests: int = 0
+    tokens: int = 0
+    """On a prefill worker those still to compute; on a decode worker, those of its prompts."""
+    recent_work: float = 0.0
+
+    def hear(self, message: pb.Updates) -> None:
+        for keys, changes in ((self.pages, message.pages), (self.checkpoints, message.checkpoints)):
+            keys.difference_update(changes.removed)
+            keys.update(changes.stored)
+
+    def cached(self, prompt: "Prompt") -> tuple[int, int]:
+        """How many of the tokens it has KV for, and how many it could go on from."""
+        pages = usable = 0
+        for key in prompt.keys:
+            if key not in self.pages:
+                break
+            pages += 1
+            if not self.worker.slot_bytes or key in self.checkpoints:
+                usable = pages
+        return pages * self.worker.page_size, usable * self.worker.page_size
+
+    def move_cost(self, tokens: int) -> float:
+        """Of pulling this many tokens' KV, and a state."""
+        worker = self.worker
+        state_tokens = (
+            worker.slot_bytes * worker.page_size / (worker.page_bytes or worker.slot_bytes)
+        )
+        return MOVE_COST * (tokens + state_tokens)
+
+
+class Prompt:
+    """A request's known tokens. They are hashed only if there is a choice to make."""
+
+    def __init__(self, tokens: Sequence[int], salt: bytes, page_size: int, hits: bool) -> None:
+        self.tokens = tokens
+        self.to_cover = len(tokens) - 1
+        self._chain = Chain(salt, page_size)
+        self._hits = hits
+
+    @functools.cached_property
+    def keys(self) -> list[Key]:
+        return self._chain.extend(self.tokens, self.to_cover if self._hits else 0)
+
+
+def pick_decode(views: Sequence[View], prefills: Iterable[View], prompt: Prompt) -> View:
+    if len(views) == 1:
+        return views[0]
+    elsewhere = max((view.cached(prompt)[1] for view in prefills), default=None)
+
+    def cost(view: View) -> float:
+        kv, usable = view.cached(prompt)
+        total: float = STREAM_COST * view.requests + prompt.to_cover - max(usable, elsewhere or 0)
+        if elsewhere is not None and usable < prompt.to_cover:
+            total += view.move_cost(prompt.to_cover - kv)
+        return total
+
+    chosen = min(views, key=lambda view: (cost(view), view.tokens, view.recent_work))
+    _charge(views, chosen, 1)
+    return chosen
+
+
+def pick_prefill(views: Sequence[View], prompt: Prompt, offered: int) -> tuple[View, int]:
+    """`offered` tokens can be pulled from the decode worker. Also returns the tokens to compute."""
+    if len(views) == 1:
+        return views[0], prompt.to_cover - offered
+    # A cache is no reason to overload a worker, but a share is known only after some requests.
+    allowance = FAIR_SHARE * sum(view.recent_work for view in views) / len(views)
+    allowance += prompt.to_cover
+
+    def plan(view: View) -> tuple[tuple[bool, float, float], View, int]:
+        kv, usable = view.cached(prompt)
+        work = prompt.to_cover - max(usable, offered)
+        moving = view.move_cost(max(0, offered - kv)) if offered > usable else 0
+        cost = view.tokens + RECOMPUTE_COST * (work + moving)
+        return (view.recent_work > allowance, cost, view.recent_work), view, work
+
+    _, chosen, work = min(map(plan, views), key=lambda option: option[0])
+    _charge(views, chosen, work + 1)
+    return chosen, work
+
+
+def _charge(views: Sequence[View], chosen: View, work: int) -> None:
+    for view in views:
+        view.recent_work *= 1 - 1 / (RECENT_REQUESTS * len(views))
+    chosen.recent_work += work
