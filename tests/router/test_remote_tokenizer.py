@@ -8,8 +8,10 @@ import pytest
 from transformers import AutoTokenizer, dynamic_module_utils
 
 from baton.errors import SetupError
+from baton.grammar import Grammars
 from router.request import Message
 from router.tokenizer import load_tokenizer
+from tests.baton.test_grammar import allowed
 from tests.support.models import smollm
 
 PROGRAM = """
@@ -78,6 +80,15 @@ def test_its_code_runs_only_when_trusted(folder):
     assert tokens == [256, 0x20, 0xC3, 0xA9, 257]
     assert tokenizer.end_token == 257
     assert b"".join(map(tokenizer.text_bytes, tokens)).decode() == "hi é"
+
+
+def test_grammars_work_over_it(folder):
+    matcher = Grammars(folder, 300, trust_remote_code=True).matcher("start: /(hi|é)+/", [257])
+    assert allowed(matcher, 300) == {ord("h"), 256, 0xC3}
+    assert matcher.advance(0xC3)
+    assert allowed(matcher, 300) == {0xA9}
+    assert matcher.advance(0xA9)
+    assert allowed(matcher, 300) == {ord("h"), 256, 0xC3, 257}
 
 
 def test_untrusted_code_is_passed_over_for_a_tokenizer_json(folder):
