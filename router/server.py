@@ -9,6 +9,7 @@ from pathlib import Path
 
 from baton.errors import SetupError
 from baton.settings import Settings
+from router.access import load_certificate
 from router.admin import worker_routes
 from router.defaults import load_defaults
 from router.fleet import Fleet
@@ -19,6 +20,13 @@ from router.tokenizer import load_tokenizer
 
 GRACE_SECONDS = 2
 """At a stop, how long clients have to take their last message."""
+
+
+def check(folder: Path, settings: Settings) -> None:
+    """Raise the SetupError that a router would, without a port or a worker. Blocks."""
+    load_certificate(settings)
+    tokenizer = load_tokenizer(folder, settings.chat_template, settings.trust_remote_code)
+    load_defaults(folder, tokenizer.end_token)
 
 
 class Router:
