@@ -10,13 +10,16 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
 PROTO_OUT ?= .
 
-.PHONY: serve test test-gpu lint proto
+.PHONY: serve test test-cluster test-gpu lint proto
 
 serve: $(VENV)/.base $(if $(GPU),$(VENV)/.cuda)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.dev $(VENV)/.cuda-checks
-	$(BIN)/python -m pytest --ignore tests/gpu $(ARGS)
+	$(BIN)/python -m pytest --ignore tests/gpu --ignore tests/cluster $(ARGS)
+
+test-cluster: $(VENV)/.dev
+	$(BIN)/python -m pytest tests/cluster $(ARGS)
 
 test-gpu:
 	python3 -m pytest tests/gpu -s $(ARGS)

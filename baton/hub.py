@@ -11,21 +11,34 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_lo
 from huggingface_hub.utils import close_session, disable_progress_bars
 
 from baton.errors import SetupError
+from baton.settings import Settings
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+CONFIG_FILES = (CONFIG, "hf_quant_config.json")
 SMALL_FILES = (
-    *("config.json", "generation_config.json", "hf_quant_config.json", INDEX),
+    *(*CONFIG_FILES, "generation_config.json", INDEX),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "*.model", "chat_template.jinja", "chat_template.json"),
 )
+CODE_FILES = ("*.py", "tiktoken.model", "*.tiktoken")
 LOOKUP_SECONDS = 20
 LOOKUP_SECONDS_IF_CACHED = 3
 
 
-def fetch_model(model: str, revision: str | None = None, download_dir: Path | None = None) -> Path:
+def fetch_model(settings: Settings) -> Path:
     """The model's folder, downloaded if need be. Without the hub, a cached copy will do."""
+    return _fetch(settings, whole=True)
+
+
+def fetch_config(settings: Settings) -> Path:
+    """Likewise, but the folder may hold no more than the config."""
+    return _fetch(settings, whole=False)
+
+
+def _fetch(settings: Settings, whole: bool) -> Path:
+    model, revision, download_dir = settings.model, settings.revision, settings.download_dir
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -40,8 +53,8 @@ def fetch_model(model: str, revision: str | None = None, download_dir: Path | No
     cache = download_dir and download_dir.expanduser().resolve()
     cached = None
     try:
-        cached = _cached(model, revision, cache)
-        return _download(model, revision, cache, cached)
+        cached = _cached(model, revision, cache, whole)
+        return _download(settings, cache, cached, whole)
     except (OSError, httpx2.HTTPError, errors.HFValidationError) as error:
         if cached:
             return cached
@@ -50,17 +63,20 @@ def fetch_model(model: str, revision: str | None = None, download_dir: Path | No
         close_session()  # Or its connection stays open for as long as the service runs.
 
 
-def _cached(name: str, revision: str | None, cache: Path | None) -> Path | None:
+def _cached(name: str, revision: str | None, cache: Path | None, whole: bool) -> Path | None:
     """The cached snapshot, unless an interrupted download left it short of weights."""
     config = try_to_load_from_cache(name, CONFIG, cache_dir=cache, revision=revision)
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
+    if not whole:
+        return folder
     weights = _weights(folder, os.listdir(folder))
     return folder if weights and all((folder / file).exists() for file in weights) else None
 
 
-def _download(name: str, revision: str | None, cache: Path | None, cached: Path | None) -> Path:
+def _download(settings: Settings, cache: Path | None, cached: Path | None, whole: bool) -> Path:
+    name, revision = settings.model, settings.revision
     timeout = LOOKUP_SECONDS_IF_CACHED if cached else LOOKUP_SECONDS
     info = HfApi().model_info(name, revision=revision, timeout=timeout)
     files = [entry.rfilename for entry in info.siblings or () if "/" not in entry.rfilename]
@@ -75,8 +91,10 @@ def _download(name: str, revision: str | None, cache: Path | None, cached: Path 
     with disable_progress_bars():
         folder = download(CONFIG).parent
         for file in files:
-            if any(fnmatch(file, pattern) for pattern in SMALL_FILES):
+            if _is_wanted(file, settings.trust_remote_code) if whole else file in CONFIG_FILES:
                 download(file)
+    if not whole:
+        return folder
     missing = [file for file in _weights(folder, files) if not (folder / file).exists()]
     if missing:
         print(f"Downloading {name} ...", flush=True)  # The bars show on a terminal only.
@@ -88,6 +106,12 @@ def _download(name: str, revision: str | None, cache: Path | None, cached: Path 
         # that an older, complete snapshot stays in use until this one is whole.
         download(CONFIG, revision)
     return folder
+
+
+def _is_wanted(file: str, trusted: bool) -> bool:
+    if any(fnmatch(file, pattern) for pattern in CODE_FILES):
+        return trusted
+    return any(fnmatch(file, pattern) for pattern in SMALL_FILES)
 
 
 def _weights(folder: Path, files: Collection[str]) -> list[str]:

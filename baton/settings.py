@@ -19,7 +19,10 @@ PER_ROLE = (
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    # An error mustn't repeat its input, which holds the API key.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True
+    )
 
     model: str = Field(min_length=1, description="A name on the Hugging Face hub, or a folder.")
     revision: str | None = Field(None, description="The hub branch, tag or commit.")
@@ -87,6 +90,9 @@ class Settings(BaseModel):
     recovery_seconds: float = Field(
         300.0, ge=0, description="How long a stream waits for a decode worker when none is left."
     )
+
+    ttft_slo_ms: float = Field(2000.0, gt=0, description="The target time to a first token.")
+    itl_slo_ms: float = Field(100.0, gt=0, description="The target time between tokens.")
 
     prefill_overrides: dict[str, Any] = Field(default_factory=dict)
     decode_overrides: dict[str, Any] = Field(default_factory=dict)

@@ -1,33 +1,23 @@
 """`baton chat`: a conversation in the terminal, over the HTTP API."""
 
 import contextlib
-import http.client
 import importlib
 import json
 import sys
-import urllib.error
-import urllib.request
 from collections.abc import Generator, Iterator
 from typing import Any
 
 from baton.errors import SetupError
-
-CONNECT_SECONDS = 10
-# The service is near, and a proxy from the environment wouldn't reach it.
-_open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+from deploy.remote import NETWORK_ERRORS, Refused, Remote, reason
 
 
-class _Refused(Exception):
-    """The server is there, but didn't answer this message."""
-
-
-def chat(url: str) -> None:
+def chat(url: str, api_key: str | None = None) -> None:
     """Each line of input is one turn. Only the answers go to standard output."""
-    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    service = Remote(url, api_key)
     interactive = sys.stdin.isatty()
     messages: list[dict[str, str]] = []
     with contextlib.suppress(KeyboardInterrupt):
-        model = _model_name(url)
+        model = _model_name(service)
         if interactive:
             print(f"Talking to {model}. /clear starts over; Ctrl-D leaves.", file=sys.stderr)
         for line in _typed_lines() if interactive else sys.stdin:
@@ -35,10 +25,10 @@ def chat(url: str) -> None:
                 messages.clear()
             elif line.strip():
                 try:
-                    messages += _take_turn(url, messages, line.strip(), interactive)
-                except _Refused as error:
+                    messages += _take_turn(service, messages, line.strip(), interactive)
+                except Refused as error:
                     if not interactive:
-                        raise SetupError(str(error)) from None
+                        raise
                     print(f"error: {error}", file=sys.stderr)
     if interactive:
         print()
@@ -53,11 +43,11 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _take_turn(
-    url: str, history: list[dict[str, str]], text: str, interactive: bool
+    service: Remote, history: list[dict[str, str]], text: str, interactive: bool
 ) -> list[dict[str, str]]:
     question, answer = {"role": "user", "content": text}, ""
     try:
-        with contextlib.closing(_stream(url, [*history, question])) as pieces:
+        with contextlib.closing(_stream(service, [*history, question])) as pieces:
             for piece in pieces:
                 answer += piece
                 print(piece, end="", flush=True)
@@ -69,44 +59,29 @@ def _take_turn(
     return [question, {"role": "assistant", "content": answer}]
 
 
-def _model_name(url: str) -> str:
+def _model_name(service: Remote) -> str:
     try:
-        with _open(f"{url}/v1/models", timeout=CONNECT_SECONDS) as response:
-            return json.load(response)["data"][0]["id"]
-    except (OSError, ValueError, LookupError, TypeError, http.client.HTTPException) as error:
-        raise SetupError(
-            f"no Baton service answers at {url} ({_reason(error)}); start one with `baton serve`"
-        ) from None
+        return service.call("/v1/models")["data"][0]["id"]
+    except (LookupError, TypeError) as error:
+        raise service.absent(error) from None
 
 
-def _stream(url: str, messages: list[dict[str, str]]) -> Generator[str]:
-    body = json.dumps({"messages": messages, "stream": True}).encode()
-    headers = {"Content-Type": "application/json"}
+def _stream(service: Remote, messages: list[dict[str, str]]) -> Generator[str]:
+    body = {"messages": messages, "stream": True}
     try:
-        with _open(urllib.request.Request(f"{url}/v1/chat/completions", body, headers)) as response:
+        with service.open("/v1/chat/completions", body, timeout=None) as response:
             for line in response:
                 if line.strip() == b"data: [DONE]":
                     return
                 if line.startswith(b"data: "):
                     yield _text(json.loads(line.removeprefix(b"data: ")))
-        reason = "the answer was cut short"
-    except urllib.error.HTTPError as error:
-        try:
-            reason = json.load(error)["error"]["message"]
-        except (ValueError, LookupError, TypeError):
-            reason = str(error)
-        raise _Refused(reason) from None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        reason = _reason(error)
-    raise SetupError(f"lost the service at {url} ({reason})")
+        cause = "the answer was cut short"
+    except NETWORK_ERRORS as error:
+        cause = reason(error)
+    raise SetupError(f"lost the service at {service.url} ({cause})")
 
 
 def _text(event: dict[str, Any]) -> str:
     if "error" in event:
-        raise _Refused(event["error"]["message"])
+        raise Refused(event["error"]["message"])
     return event["choices"][0]["delta"].get("content") or ""
-
-
-def _reason(error: Exception) -> str:
-    cause = getattr(error, "reason", error)
-    return " ".join(str(getattr(cause, "strerror", None) or cause).split())

@@ -13,6 +13,10 @@ from baton.errors import SetupError
 from baton.settings import Settings
 from deploy.config import OVERRIDES, flag, load_settings
 
+DEFAULT_URL = "http://127.0.0.1:8000"
+Url = Annotated[str, typer.Option(envvar="BATON_URL", help="The service's HTTP address.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="BATON_API_KEY", help="The service's key.")]
+
 app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -38,13 +42,22 @@ def serve(
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A YAML file of these settings. Flags win.")
     ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Read only the config, and print what it would take.")
+    ] = False,
     **flags: str | bool | None,
 ) -> None:
     """Serve a model on this machine until Ctrl-C."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings = load_settings(given, config)
+    if dry_run:
+        from deploy.dry_run import report
+
+        print(report(settings))
+        return
     from deploy.launcher import launch
 
-    given = {name: value for name, value in flags.items() if value is not None}
-    raise typer.Exit(launch(load_settings(given, config)))
+    raise typer.Exit(launch(settings))
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
@@ -74,7 +87,7 @@ def _metavar(annotation: Any) -> str:
 
 serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     [
-        inspect.signature(serve).parameters["config"],
+        *list(inspect.signature(serve).parameters.values())[:-1],
         *(_parameter(*item) for item in Settings.model_fields.items() if item[0] not in OVERRIDES),
     ]
 )
@@ -82,15 +95,11 @@ app.command()(serve)
 
 
 @app.command()
-def chat(
-    url: Annotated[
-        str, typer.Option(envvar="BATON_URL", help="The service's HTTP address.")
-    ] = "http://127.0.0.1:8000",
-) -> None:
+def chat(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
     """Talk to a running service."""
     import deploy.chat
 
-    deploy.chat.chat(url)
+    deploy.chat.chat(url, api_key)
 
 
 def main() -> None:

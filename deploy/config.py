@@ -1,6 +1,7 @@
 """Settings from a YAML file and flags, with errors that name what the user wrote."""
 
 import difflib
+import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,13 @@ def flag(name: str) -> str:
 
 
 def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
-    """`flags` holds those that were given, by field name. They win over the file."""
+    """`flags` holds those that were given, by field name. They win over all else."""
     values = _read(config) if config else {}
     for block in OVERRIDES:
         if isinstance(overrides := values.get(block), dict):
             values[block] = {name: overrides[name] for name in overrides if name not in flags}
+    if key := os.environ.get("BATON_API_KEY"):
+        values["api_key"] = key
     values |= flags
     if "model" not in values:
         raise SetupError("Name a model: `baton serve MODEL`, or `model:` in the --config file.")
@@ -36,7 +39,8 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
             raise SetupError(f"{message}.") from None
         name = str(problem["loc"][0])
         source = flag(name) if name in flags else f"{config}: {name}"
-        given = "" if isinstance(problem["input"], dict) else f", not {problem['input']!r}"
+        unsaid = name == "api_key" or isinstance(problem["input"], dict)
+        given = "" if unsaid else f", not {problem['input']!r}"
         raise SetupError(f"{source}: {message}{given}.") from None
 
 

@@ -3,7 +3,6 @@
 It reads the settings from the first line of stdin, and stops when stdin closes.
 """
 
-import http.client
 import importlib
 import logging
 import multiprocessing
@@ -19,13 +18,14 @@ from typing import NoReturn
 from baton.errors import SetupError
 from baton.settings import Settings
 from deploy import private_ray
+from deploy.check import check
 from deploy.failures import describe, explain_status
-from deploy.seats import Share, divide, usable_cores
+from deploy.remote import Remote
+from deploy.seats import Share, usable_cores
 
 APP = "default"
 # For Serve's own logs. Its reports of failed replicas are tracebacks; we print one line for those.
 QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
-WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def main() -> NoReturn:
@@ -39,7 +39,7 @@ def main() -> NoReturn:
         print(f"Checking {settings.served_model_name} ...", flush=True)
         # In a process that ends, so that torch and its CUDA context don't stay in this one.
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            checking = pool.submit(_check, settings)
+            checking = pool.submit(check, settings)
             threading.Thread(target=_watch_stdin, args=(serving, stopping), daemon=True).start()
             importlib.import_module("deploy.app")  # Slow, so do it while waiting.
             gpus, share = checking.result()
@@ -70,21 +70,6 @@ def _watch_stdin(serving: threading.Event, stopping: threading.Event) -> None:
     stopping.set()
 
 
-def _check(settings: Settings) -> tuple[int, Share]:
-    """Refuse what can be refused without Ray. Returns the GPU count and a worker's share."""
-    import torch
-
-    from baton.worker.preflight import Seat, preflight
-    from router.tokenizer import load_tokenizer
-
-    gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
-    share = divide(settings, usable_cores(), gpus)
-    seat = Seat("preflight", "127.0.0.1", share.threads, share.sharers, 0 if share.gpus else None)
-    preflight(Path(settings.model), settings, seat)
-    load_tokenizer(Path(settings.model), settings.chat_template)
-    return gpus, share
-
-
 def _deploy(settings: Settings, gpus: int) -> None:
     from ray import serve
 
@@ -111,22 +96,11 @@ def _failure() -> str | None:
 
 
 def _await_health(settings: Settings, stopping: threading.Event) -> None:
-    while not _healthy(settings):
+    service = Remote.of(settings)
+    while not service.healthy():
         if failure := _failure():
             raise SetupError(failure)
         stopping.wait(0.5)
-
-
-def _healthy(settings: Settings) -> bool:
-    host = WILDCARDS.get(settings.host, settings.host)
-    connection = http.client.HTTPConnection(host, settings.port, timeout=2)
-    try:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    except (OSError, http.client.HTTPException):
-        return False
-    finally:
-        connection.close()
 
 
 def _serve_until(stopping: threading.Event) -> None:
@@ -150,9 +124,8 @@ def _workers(settings: Settings, share: Share) -> str:
 
 
 def _welcome(settings: Settings) -> str:
-    host = WILDCARDS.get(settings.host, settings.host)
-    host = f"[{host}]" if ":" in host else host
-    url = f"http://{host}:{settings.port}"
+    url = Remote.of(settings).url
+    host = url.partition("://")[2].rpartition(":")[0]
     beside_python = Path(sys.executable).with_name("baton")
     on_path = shutil.which("baton") == str(beside_python) or not beside_python.exists()
     command = "baton" if on_path else shlex.quote(str(beside_python))
@@ -162,6 +135,7 @@ def _welcome(settings: Settings) -> str:
         f"  OpenAI API  {url}/v1\n"
         f"  gRPC        {host}:{settings.grpc_port}\n"
         f"  Metrics     {url}/metrics\n"
+        f"  Logs        {Path.cwd()}/session_latest/logs/baton\n"
         f"\nTry it from another terminal:\n  {command} chat{option}"
     )
 

@@ -14,6 +14,7 @@ import sys
 
 from baton.errors import SetupError
 from baton.settings import Settings
+from deploy.config import flag
 
 
 def launch(settings: Settings) -> int:
@@ -48,14 +49,14 @@ def _on_stop(handler: "signal._HANDLER") -> None:
     signal.signal(signal.SIGTERM, handler)
 
 
-def _check_port(host: str, port: int, flag: str) -> None:
+def _check_port(host: str, port: int, option: str) -> None:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         socket.create_server((host, port), family=family).close()
     except (OSError, TypeError) as error:  # TypeError: a name that can't be encoded.
         reasons = {
-            errno.EADDRINUSE: f"Port {port} is in use: choose another with {flag}.",
-            errno.EACCES: f"Port {port} needs privileges: choose another with {flag}.",
+            errno.EADDRINUSE: f"Port {port} is in use: choose another with {option}.",
+            errno.EACCES: f"Port {port} needs privileges: choose another with {option}.",
         }
         otherwise = f"--host {host} isn't an address of this machine."
         raise SetupError(reasons.get(getattr(error, "errno", 0), otherwise)) from None
@@ -65,14 +66,12 @@ def _with_local_paths(settings: Settings) -> Settings:
     """Download once, here, and give the service paths that hold in any working directory."""
     from baton.hub import fetch_model
 
-    template = settings.chat_template and settings.chat_template.expanduser().resolve()
-    if template and not template.is_file():
-        raise SetupError(f"--chat-template: there is no file {settings.chat_template}.")
-    folder = fetch_model(settings.model, settings.revision, settings.download_dir)
-    return settings.model_copy(
-        update={
-            "model": str(folder),
-            "served_model_name": settings.served_model_name or settings.model,
-            "chat_template": template,
-        }
-    )
+    paths = {}
+    for name in ("chat_template", "ssl_certfile", "ssl_keyfile"):
+        if given := getattr(settings, name):
+            paths[name] = given.expanduser().absolute()
+            if not paths[name].is_file():
+                raise SetupError(f"{flag(name)}: there is no file {given}.")
+    name = settings.served_model_name or settings.model
+    model = {"model": str(fetch_model(settings)), "served_model_name": name}
+    return settings.model_copy(update=paths | model)

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import pkgutil
 import secrets
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -17,6 +17,7 @@ from ray.serve.handle import DeploymentHandle
 from baton.errors import SetupError
 from baton.hub import fetch_model
 from baton.settings import RoleName, Settings
+from deploy import logs
 from deploy.failures import describe
 from deploy.seats import Share, gpu_ordinal
 
@@ -36,7 +37,7 @@ class WorkerReplica:
             gpu = gpu_ordinal(ray.get_gpu_ids()[0], visible) if share.gpus else None
             ip = ray.util.get_node_ip_address()
             seat = Seat(worker_id, ip, share.threads, share.sharers, gpu, secret)
-            folder = fetch_model(settings.model, settings.revision, settings.download_dir)
+            folder = fetch_model(settings)
             self._server = await WorkerServer.start(
                 pkgutil.resolve_name(ROLES[role]), folder, settings, seat
             )
@@ -57,7 +58,7 @@ class RouterReplica:
         with _starting("router"):
             from router.server import Router
 
-            folder = fetch_model(settings.model, settings.revision, settings.download_dir)
+            folder = fetch_model(settings)
             self._router = Router(folder, settings, secret)
             await self._router.start()
         self._discovery = asyncio.create_task(self._discover(roles))
@@ -98,7 +99,7 @@ async def find_workers(role: DeploymentHandle, known: set[str]) -> set[str]:
 @contextlib.contextmanager
 def _starting(name: str) -> Iterator[None]:
     """Prepare this process, and turn any failure to start into one line for the driver to find."""
-    logging.basicConfig(format=f"{name}: %(message)s", level=logging.WARNING)
+    logs.configure(name, Path(ray._private.worker.global_worker.node.get_logs_dir_path(), "baton"))
     _confine_serve_port()
     try:
         yield

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 from baton import hub
 from baton.errors import SetupError
-from baton.hub import fetch_model
+from baton.settings import Settings
 
 SHARDS = ["model-1-of-2.safetensors", "model-2-of-2.safetensors"]
 NEEDED = {
@@ -19,9 +19,14 @@ NEEDED = {
     "model.safetensors.index.json": json.dumps({"weight_map": dict(enumerate(SHARDS))}),
 }
 UNWANTED = dict.fromkeys(
-    ["pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "x.gguf", "run.py"], "{}"
+    ["pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "x.gguf"], "{}"
 )
-REPOSITORIES = {"model": NEEDED | UNWANTED, "gated": NEEDED, "pickled": {"config.json": "{}"}}
+CODE = dict.fromkeys(["tokenization_kimi.py", "tiktoken.model"], "{}")
+REPOSITORIES = {
+    "model": NEEDED | UNWANTED | CODE,
+    "gated": NEEDED,
+    "pickled": {"config.json": "{}"},
+}
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
 
 
@@ -77,6 +82,11 @@ def server(monkeypatch):
         server.shutdown()
 
 
+def fetch_model(model, revision=None, download_dir=None, **more):
+    settings = Settings(model=model, revision=revision, download_dir=download_dir, **more)
+    return hub.fetch_model(settings)
+
+
 def go_down(server):
     server.shutdown()
     server.server_close()
@@ -87,6 +97,21 @@ def test_only_the_needed_files_come(tmp_path, server):
     assert folder.is_relative_to(tmp_path)
     assert {path.name: path.read_text() for path in folder.iterdir()} == NEEDED
     assert not [agent for agent in server.agents if "torch" in agent]  # That is telemetry.
+
+
+def test_code_comes_only_when_trusted(tmp_path):
+    fetch_model("org/model", download_dir=tmp_path)  # A cached copy mustn't stand in its way.
+    folder = fetch_model("org/model", download_dir=tmp_path, trust_remote_code=True)
+    assert {path.name for path in folder.iterdir()} == {*NEEDED, *CODE}
+
+
+def test_a_config_comes_alone_and_is_not_taken_for_the_model(tmp_path, server, monkeypatch):
+    settings = Settings(model="org/model", download_dir=tmp_path)
+    whole = hub.fetch_model(settings)
+    monkeypatch.setitem(COMMITS, "main", "c" * 40)
+    assert [path.name for path in hub.fetch_config(settings).iterdir()] == ["config.json"]
+    go_down(server)
+    assert hub.fetch_model(settings) == hub.fetch_config(settings) == whole
 
 
 def test_cached_revisions_work_without_the_hub(tmp_path, server):

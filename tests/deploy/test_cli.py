@@ -63,6 +63,7 @@ def test_imports_stay_light(module, heavy):
         (["--port", "7", "--grpc-port", "7"], "must differ"),
         (["--config", "absent.yaml"], "absent.yaml can't be read"),
         (["--chat-template", "absent.jinja"], "no file absent.jinja"),
+        (["--ssl-certfile", "absent.pem"], "--ssl-certfile: there is no file absent.pem"),
         ([], "There is no folder ./absent"),
     ],
 )

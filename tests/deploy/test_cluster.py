@@ -2,42 +2,23 @@
 
 import ipaddress
 import os
+import re
 import signal
 import socket
 import subprocess
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 from huggingface_hub import constants
 
+from tests.support.exactness import EXACT, Exactness, assert_exact_and_split, counters
 from tests.support.models import SMOLLM, smollm, smollm_mla, tiny
-from tests.support.oracle import assert_exact, random_prompt
 from tests.support.service import BATON, Service, wait_until
 
-# Each family, and whether it hands over recurrent state.
-FAMILIES = {"llama": False, "deepseek_v3": False, "nemotron_h": True}
-FLAGS = {"llama": ["--prefill", 2]}  # More workers than a small machine has cores.
-EXACT = ["--dtype", "float32", "--local-prefill-tokens", 0]
-COMPUTED = "baton_prompt_tokens_computed_total"
-MOVED = "baton_kv_transfer_bytes_total"
-
-
-def complete(service, prompt):
-    options = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
-    (choice,) = service.post("/v1/completions", prompt=prompt, max_tokens=8, **options)["choices"]
-    assert len(choice["token_ids"]) == 8
-    return choice["token_ids"], choice["logprobs"]["token_logprobs"]
-
-
-def counters(service):
-    time.sleep(1.2)  # Workers' metrics may be a second old.
-    return {
-        **{role: service.metric(COMPUTED, role=role) for role in ("prefill", "decode")},
-        **{kind: service.metric(MOVED, kind=kind) for kind in ("kv", "state")},
-    }
+# Each family, and whether it hands over recurrent state. tests/cluster has all of them.
+FAMILIES = {"deepseek_v3": False, "kimi_linear": True}
+FLAGS = {"deepseek_v3": ["--prefill", 2]}  # More workers than a small machine has cores.
 
 
 def find(service, name):
@@ -59,29 +40,6 @@ def assert_stops_cleanly(service, number):
     assert not service.processes()
     assert not folder.exists()
     assert "Traceback" not in service.output
-
-
-class Exactness:
-    def test_one_request_is_exact_and_split(self, service, folder, recurrent):
-        prompt = random_prompt(50)
-        before = counters(service)
-        assert_exact(folder, prompt, *complete(service, prompt))
-        change = {name: value - before[name] for name, value in counters(service).items()}
-        assert (change["prefill"], change["decode"]) == (49, 1)
-        assert change["kv"] > 0
-        assert (change["state"] > 0) == recurrent
-
-    def test_twelve_at_a_time_are_exact_and_split(self, service, folder):
-        lengths = [2, 3, 15, 16, 17, 18, 31, 33, 48, 65, 90, 130]
-        prompts = [random_prompt(length, seed=1) for length in lengths]
-        before = counters(service)
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            answers = list(pool.map(lambda prompt: complete(service, prompt), prompts))
-        for prompt, answer in zip(prompts, answers, strict=True):
-            assert_exact(folder, prompt, *answer)
-        after = counters(service)
-        assert after["prefill"] - before["prefill"] == sum(lengths) - 12
-        assert after["decode"] - before["decode"] == 12
 
 
 @pytest.mark.parametrize("family", FAMILIES, scope="class")
@@ -147,7 +105,14 @@ class TestSmolLM(Exactness):
         assert f"{service.url}/v1" in service.output
         assert f"127.0.0.1:{service.grpc_port}" in service.output
         assert f"chat --url {service.url}" in service.output
-        assert len(service.output.splitlines()) < 15, service.output
+        lines = [line for line in service.output.splitlines() if "of the weights" not in line]
+        assert len(lines) < 15, service.output
+
+    def test_requests_are_logged_to_a_file_and_not_to_the_terminal(self, service):
+        service.post("/v1/completions", prompt="Hello", max_tokens=1)
+        logs = Path(re.search(r"Logs +(.*)", service.output)[1])
+        assert any("request " in file.read_text() for file in logs.glob("router*.log"))
+        assert "request " not in service.output
 
     def test_baton_chat(self, service):
         before = counters(service)
@@ -199,7 +164,7 @@ class TestSmolLM(Exactness):
         wait_until(replaced, 120)
         assert sorted(worker["role"] for worker in service.workers()) == ["decode", "prefill"]
         assert "warning: A " in service.output
-        self.test_one_request_is_exact_and_split(service, folder, recurrent=False)
+        assert_exact_and_split(service, folder, recurrent=False, seed=2)
 
     def test_ctrl_c_leaves_nothing(self, service):
         assert_stops_cleanly(service, signal.SIGINT)

@@ -35,6 +35,22 @@ def test_flags_win(load):
     assert settings.num_blocks == 9
 
 
+def test_the_key_comes_from_a_flag_the_environment_or_the_file(load, monkeypatch):
+    monkeypatch.setenv("BATON_API_KEY", "")
+    assert load("api_key: filed", model="m").api_key == "filed"
+    monkeypatch.setenv("BATON_API_KEY", "exported")
+    assert load("api_key: filed", model="m").api_key == "exported"
+    assert load("", model="m", api_key="flagged").api_key == "flagged"
+    assert "exported" not in repr(load("", model="m"))
+
+
+def test_a_bad_key_is_not_repeated(load, monkeypatch):
+    monkeypatch.delenv("BATON_API_KEY", raising=False)
+    with pytest.raises(SetupError, match="api_key") as caught:
+        load("api_key: [hunter2]", model="m")
+    assert "hunter2" not in str(caught.value)
+
+
 def test_overrides_reach_one_role(load):
     settings = load("model: m\nmax_num_seqs: 8\nprefill-overrides:\n  max-num-seqs: 2\n")
     assert settings.for_role("prefill").max_num_seqs == 2

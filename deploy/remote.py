@@ -1,0 +1,89 @@
+"""A running service's HTTP API, as the commands that talk to one reach it."""
+
+import http.client
+import json
+import ssl
+import urllib.error
+import urllib.request
+from typing import Any, Self
+
+from baton.errors import SetupError
+from baton.settings import Settings
+
+WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+NETWORK_ERRORS = (OSError, ValueError, http.client.HTTPException)
+
+
+class Refused(SetupError):
+    """The service is there, and said no."""
+
+
+class Remote:
+    def __init__(self, url: str, api_key: str | None = None, verify: bool = True) -> None:
+        """Certificates are checked against the system's, or those in SSL_CERT_FILE."""
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            if not (api_key.isascii() and api_key.isprintable()):
+                raise SetupError("The API key must be printable ASCII.")
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        context = ssl.create_default_context()
+        if not verify:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        # The service is near, and a proxy from the environment wouldn't reach it.
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+        )
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        """A service that we started on this machine. Its certificate names its public address."""
+        host = WILDCARDS.get(settings.host, settings.host)
+        return cls(url_of(settings, host), settings.api_key, verify=False)
+
+    def open(self, path: str, body: Any = None, timeout: float | None = 10) -> Any:
+        """A GET, or with `body` a POST. Raises Refused, or one of NETWORK_ERRORS."""
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data)
+        for name, value in self._headers.items():
+            request.add_unredirected_header(name, value)  # The key is for this address alone.
+        try:
+            return self._opener.open(request, timeout=timeout)
+        except urllib.error.HTTPError as error:
+            if error.code == 401:
+                raise Refused("the service needs its key: use --api-key or BATON_API_KEY") from None
+            try:
+                message = json.load(error)["error"]["message"]
+            except (*NETWORK_ERRORS, LookupError, TypeError):
+                message = f"{self.url}{path} answered {error.code} {error.reason}"
+            raise Refused(message) from None
+
+    def call(self, path: str, body: Any = None, timeout: float | None = 10) -> Any:
+        """The JSON answer. Raises SetupError."""
+        try:
+            with self.open(path, body, timeout) as response:
+                return json.load(response)
+        except NETWORK_ERRORS as error:
+            raise self.absent(error) from None
+
+    def healthy(self) -> bool:
+        try:
+            self.open("/health", timeout=2).close()
+        except (Refused, *NETWORK_ERRORS):
+            return False
+        return True
+
+    def absent(self, error: Exception) -> SetupError:
+        untrusted = isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError)
+        advice = "name its issuer in SSL_CERT_FILE" if untrusted else "start one with `baton serve`"
+        return SetupError(f"no Baton service answers at {self.url} ({reason(error)}); {advice}")
+
+
+def url_of(settings: Settings, host: str) -> str:
+    scheme = "https" if settings.ssl_certfile else "http"
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{settings.port}"
+
+
+def reason(error: Exception) -> str:
+    cause = getattr(error, "reason", error)
+    return " ".join(str(getattr(cause, "strerror", None) or cause).split())

@@ -1,0 +1,57 @@
+import json
+import re
+import subprocess
+
+import pytest
+from safetensors.torch import load_file
+
+from baton.errors import SetupError
+from baton.settings import Settings
+from deploy.dry_run import report
+from tests.support.engine import make_engine
+from tests.support.models import tiny
+from tests.support.service import BATON
+
+
+@pytest.fixture
+def config_only(tmp_path):
+    def config_only(family, **changes):
+        config = json.loads((tiny(family) / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(config | changes))
+        return str(tmp_path)
+
+    return config_only
+
+
+def rows(text):
+    return dict(re.split(r"  +", line, maxsplit=1) for line in text.splitlines())
+
+
+def test_the_figures_are_those_of_the_loaded_model(config_only):
+    limits = dict(num_blocks=40, num_state_slots=5, block_size=8, dtype="float32")
+    found = rows(report(Settings(model=config_only("kimi_linear"), device="cpu", **limits)))
+    tensors = load_file(tiny("kimi_linear") / "model.safetensors").values()
+    assert found["Parameters"] == f"{sum(tensor.numel() for tensor in tensors):,}"
+    # One MLA layer's latent; three KDA layers of 4 heads, with their q, k and v windows.
+    config = json.loads((tiny("kimi_linear") / "config.json").read_text())
+    token = 4 * (config["kv_lora_rank"] + config["qk_rope_head_dim"])
+    state = 4 * 3 * 4 * (128 * 128 + 3 * 128 * 3)
+    assert found["KV per token"].startswith(f"{token:,} bytes")
+    assert found["State per request"].startswith(f"{state:,} bytes")
+    assert found["Hand-off at 32k tokens"] == f"{(32768 * token + state) / 2**20:.1f} MiB"
+    longest = make_engine(tiny("kimi_linear"), max_model_len=None, **limits).sizes.max_model_len
+    pools = rf"40 pages .* and 5 state slots .* up to {longest} tokens"
+    assert re.fullmatch(pools, found["Pools of a decode worker"])
+    assert found["Fits this machine's memory"] == "yes"
+
+
+def test_a_model_that_does_not_fit_is_an_answer(config_only):
+    command = [BATON, "serve", config_only("llama", vocab_size=10**12), "--device", "cpu"]
+    found = rows(subprocess.check_output([*command, "--dry-run"], text=True))
+    assert found["Fits this machine's memory"].startswith("no: the weights take")
+    assert found["State per request"] == "none"
+
+
+def test_a_model_that_cannot_be_served_is_an_error(config_only):
+    with pytest.raises(SetupError, match="abacus"):
+        report(Settings(model=config_only("llama", model_type="abacus")))
