@@ -25,9 +25,9 @@ def local_seat(settings: Settings) -> tuple[int, Share, "Seat"]:
 def check(settings: Settings) -> tuple[int, Share]:
     """Raise what a worker or the router would. Returns the GPU count and a worker's share."""
     from baton.worker.preflight import preflight
-    from router.tokenizer import load_tokenizer
+    from router import server
 
     gpus, share, seat = local_seat(settings)
     preflight(Path(settings.model), settings, seat)
-    load_tokenizer(Path(settings.model), settings.chat_template, settings.trust_remote_code)
+    server.check(Path(settings.model), settings)
     return gpus, share

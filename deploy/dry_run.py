@@ -21,7 +21,8 @@ def report(settings: Settings) -> str:
     *_, seat = local_seat(settings)
     configs = {role: engine_config(settings, role, seat) for role in settings.worker_counts()}
     recipe = Recipe.read(folder, configs["decode"], weights=False)
-    page_bytes, slot_bytes = map(recipe.survey.layout.entry_bytes, ("kv", "state"))
+    layout = recipe.survey.layout
+    page_bytes, slot_bytes = layout.entry_bytes("kv"), layout.entry_bytes("state")
     rows = {
         "Model": f"{settings.model} ({recipe.blueprint.config.text('model_type')})",
         "Parameters": f"{recipe.survey.parameters:,}",
