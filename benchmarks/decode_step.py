@@ -16,7 +16,7 @@ from transformers.utils import logging
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.sampling import Sampling
-from baton.scheduler.plan import Row, RowKind
+from baton.scheduler.plan import Plan, Row, RowKind
 from tests.support.models import smollm, smollm_mla
 
 BATCH, CONTEXT, PAGE_SIZE = 8, 512, 16
@@ -37,7 +37,7 @@ def decode_rows() -> list[Row]:
             known=1,
             tokens=(1000 + index,),
             successors=(),
-            samples=True,
+            produces=1,
             seat=1 + index,
             slot=None,
             new_pages=held,
@@ -59,7 +59,7 @@ def load(folder: Path, config: EngineConfig) -> Engine:
 def step_seconds(engine: Engine, rows: list[Row]) -> float:
     settings = {row.request_id: GREEDY for row in rows}
     start = time.perf_counter()
-    engine.launch(rows, settings).result()
+    engine.launch(Plan(0, rows), settings).result()
     return time.perf_counter() - start
 
 

@@ -1,127 +1,205 @@
 """Reserve room, pull a prompt's cache into it, resume from the last token, and stream."""
 
 import asyncio
-import logging
-from collections import Counter
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import get_args
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily
 
-from baton.cache.layout import Kind
+from baton.cache.handoff import Handoff
 from baton.engine.engine import Mode
-from baton.sampling import Sample
+from baton.grammar import GrammarError, Grammars
+from baton.sampling import Sample, Sampling
 from baton.scheduler.events import Abort, Finish, TokensProduced, TransferDone
-from baton.scheduler.plan import Extent, Operation
+from baton.scheduler.plan import Publish, Receive
 from baton.scheduler.scheduler import Refused
-from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
+from baton.worker.link import Link
 from baton.worker.loop import StepLoop
-from baton.worker.metrics import labelled_counter, leases_held
-from baton.worker.role import Link, Role
-from baton.worker.service import PeerClient
+from baton.worker.messages import handoff_message, handoff_of
+from baton.worker.metrics import labelled_counter
+from baton.worker.role import Post, Role
+from decode_worker.stages import Progress, Stages
 from decode_worker.stream import Stream, sampling_of
-from kv_transfer.agent import Agent
-from kv_transfer.handshake import TransferError
-from kv_transfer.puller import Handoff, Puller
+from kv_transfer.endpoint import Endpoint
+from kv_transfer.pull import Pull
 
-logger = logging.getLogger(__name__)
+
+@dataclass(slots=True)
+class _Job:
+    request: pb.Generate
+    stream: Stream
+    progress: Progress | None
+    """Until its first token."""
+    pull: Pull | None = None
+    lease_id: str = ""
+    """On what it offers the prefill worker."""
 
 
 class DecodeRole(Role):
     name = "decode"
 
-    def __init__(self, loop: StepLoop, settings: Settings, worker_id: str, address: str) -> None:
-        super().__init__(loop, settings, worker_id, address)
-        self._puller = Puller(Agent(worker_id, loop.engine.pools), PeerClient)
-        self._streams: dict[str, Stream] = {}
-        self._reserved: dict[str, Extent] = {}  # Until a pull starts, or is called off.
-        self._pulls: set[asyncio.Task[None]] = set()
-        self._bytes_pulled = Counter[Kind]()
-        self._failed_pulls = 0
+    def __init__(self, loop: StepLoop, post: Post) -> None:
+        super().__init__(loop, post)
+        self.transfers = self._endpoint = Endpoint(
+            post.worker_id,
+            loop.engine.pools,
+            loop.engine.identity,
+            post.dial,
+            post.settings.lease_seconds,
+            post.settings.hang_seconds,
+        )
+        vocab_size = loop.engine.model.vocab_size
+        self._grammars = Grammars(post.folder, vocab_size, post.settings.trust_remote_code)
+        self._jobs: dict[str, _Job] = {}
+        self._compiling: dict[str, tuple[asyncio.Task[None], list[str]]] = {}
+        self._stages = Stages()
 
     def command(self, command: pb.Command, link: Link) -> None:
-        request_id = command.request_id
         match command.WhichOneof("kind"):
             case "generate":
-                request = command.generate
-                self.loop.submit(request_id, request.prompt, request.max_tokens, request.receive)
-                self.loop.sampling[request_id] = sampling_of(request)
-                self._streams[request_id], self.links[request_id] = Stream(request), link
+                self._accept(command.request_id, command.generate, link)
             case "pull":
-                if target := self._reserved.pop(request_id, None):
-                    pull = asyncio.create_task(self._pull(request_id, command.pull, target))
-                    self._pulls.add(pull)
-                    pull.add_done_callback(self._pulls.discard)
-            case "compute_locally":
-                self._call_off_transfer(request_id)
+                job = self._jobs.get(command.request_id)
+                if job and job.pull and job.progress:
+                    job.pull.add(handoff_of(command.pull))
+                    job.progress.handoff, job.progress.prefilled_at = command.pull, time.monotonic()
             case other:
                 raise Refused(f"a decode worker doesn't take {other}")
 
-    def abort(self, request_id: str) -> None:
-        self._forget(request_id)
-        self.loop.report(Abort(request_id))
-        self._call_off_transfer(request_id)
+    def abort(self, request_id: str, tainted: bool = False) -> None:
+        job = self._forget(request_id)
+        self.loop.report(Abort(request_id, tainted))
+        if job.pull:
+            job.pull.cancel()
 
-    def operate(self, operation: Operation) -> None:
+    def admitted(self, request_id: str) -> None:
+        if progress := self._jobs[request_id].progress:
+            progress.admitted_at = progress.admitted_at or time.monotonic()
+
+    def operate(self, operation: Publish | Receive) -> None:
         """Tell the router that there is room, so that the prefill may start."""
-        request_id = operation.request_id
-        self._reserved[request_id] = operation.extent
-        self.links[request_id].send(pb.Update(request_id=request_id, reserved=pb.Reserved()))
+        assert isinstance(operation, Receive)
+        request_id, job, offer = operation.request_id, self._jobs[operation.request_id], None
+        if operation.offer:
+            job.lease_id = self._endpoint.leases.grant()
+            where = self.post.worker_id, self.post.address, job.lease_id
+            offer = handoff_message(Handoff(*where, None, operation.offer))
 
-    def deliver(self, request_id: str, sample: Sample) -> None:
-        if request_id not in self._streams:  # This step was planned before the request ended.
+        def fail(reason: str) -> None:
+            self.fail(request_id, pb.Failure(message=reason, cause="TRANSFER"))
+
+        job.pull = Pull(self._endpoint, operation, fail, partial(self._received, request_id, job))
+        self.links[request_id].send(
+            pb.Update(request_id=request_id, reserved=pb.Reserved(offer=offer))
+        )
+
+    def deliver(self, request_id: str, samples: Sequence[Sample]) -> None:
+        if (job := self._jobs.get(request_id)) is None:  # This step was planned before it ended.
             return
-        output = self._streams[request_id].output(sample)
-        self.links[request_id].send(pb.Update(request_id=request_id, output=output))
-        self.loop.report(TokensProduced(request_id, (sample.token,)))
+        output = job.stream.output(samples)
+        if output.token_ids:
+            if job.progress:
+                self._start(request_id, job, job.progress, output)
+            self.links[request_id].send(pb.Update(request_id=request_id, output=output))
+            self.loop.tally.generated_tokens += len(output.token_ids)
+            self.loop.report(TokensProduced(request_id, tuple(output.token_ids)))
         if output.finish_reason:
             self._forget(request_id)
             self.loop.report(Finish(request_id))
+        elif len(output.token_ids) < len(samples) and (
+            fault := samples[len(output.token_ids)].fault
+        ):
+            cause = pb.Failure.GRAMMAR if fault.source == "grammar" else pb.Failure.FINAL
+            failure = pb.Failure(message=fault.message, cause=cause)
+            self.fail(request_id, failure, tainted=fault.source == "model")
 
     def metrics(self) -> Iterator[Metric]:
-        yield leases_held(0)
         yield labelled_counter(
             "baton_decode_steps",
             "Steps with decode rows, by how they ran.",
             "mode",
             {mode: self.loop.engine.decode_steps[mode] for mode in get_args(Mode)},
         )
-        yield labelled_counter(
-            "baton_kv_transfer_bytes",
-            "Bytes pulled from other workers.",
-            "kind",
-            {kind: self._bytes_pulled[kind] for kind in get_args(Kind)},
-        )
-        yield CounterMetricFamily(
-            "baton_kv_transfer_failures", "Pulls that had to be discarded.", self._failed_pulls
-        )
+        yield from self._stages.metrics()
 
-    async def close(self) -> None:
-        await self._puller.close()
+    def _accept(self, request_id: str, request: pb.Generate, link: Link) -> None:
+        if request_id in self._jobs:
+            raise Refused(f"request {request_id!r} is already here")
+        named = [*request.logit_bias, *(request.stop_token_ids if request.min_tokens else ())]
+        if max(named, default=0) >= self.loop.engine.model.vocab_size:
+            raise Refused("a stop token or a biased one is outside the vocabulary")
+        progress = Progress(len(request.prompt) + len(request.output))
+        self._jobs[request_id], self.links[request_id] = (
+            _Job(request, Stream(request), progress),
+            link,
+        )
+        if not request.grammar:
+            self._submit(request_id, sampling_of(request, None))
+        elif request.fork_of in self._compiling:  # A fork must be submitted with its leader.
+            self._compiling[request.fork_of][1].append(request_id)
+        else:
+            self._compiling[request_id] = (
+                asyncio.create_task(self._compile(request_id)),
+                [request_id],
+            )
 
-    async def _pull(self, request_id: str, message: pb.Handoff, target: Extent) -> None:
-        slot = message.state_slot if message.HasField("state_slot") else None
-        source = Extent(message.computed_tokens, tuple(message.pages), slot)
-        handoff = Handoff(message.source_id, message.source_address, message.lease_id, source)
-        success = False
+    async def _compile(self, leader_id: str) -> None:
+        """Off the step loop, since a schema can take long."""
+        family = self._compiling[leader_id][1]
+        ready: dict[str, Sampling] = {}
+        for request_id in family:  # It may grow meanwhile.
+            if job := self._jobs.get(request_id):
+                try:
+                    ready[request_id] = await asyncio.to_thread(self._with_grammar, job.request)
+                except GrammarError as error:
+                    self.fail(request_id, pb.Failure(message=str(error), cause="GRAMMAR"))
+        del self._compiling[leader_id]
+        for request_id, sampling in ready.items():
+            if request_id in self._jobs:
+                self._submit(request_id, sampling)
+
+    def _with_grammar(self, request: pb.Generate) -> Sampling:
+        return sampling_of(request, self._grammars.matcher(request.grammar, request.end_token_ids))
+
+    def _submit(self, request_id: str, sampling: Sampling) -> None:
+        job = self._jobs[request_id]
+        request = job.request
         try:
-            self._bytes_pulled += await self._puller.pull(handoff, target)
-            success = True
-        except TransferError as error:
-            if request_id in self._streams:  # An abort ends the lease too, and that is no fault.
-                self._failed_pulls += 1
-                logger.warning(
-                    "%s will compute request %s itself, since its pull from %s failed: %s",
-                    *(self.worker_id, request_id, handoff.source_id, error),
-                )
-        finally:
-            self.loop.report(TransferDone(request_id, success))
+            self.loop.submit(
+                request_id,
+                [*request.prompt, *request.output],
+                job.stream.remaining,
+                receive=request.receive,
+                salt=request.cache_salt,
+                cold=sampling.prompt_logprobs is not None,
+                fork_of=request.fork_of,
+            )
+        except Refused as error:
+            self.fail(request_id, pb.Failure(message=str(error)))
+        else:
+            self.loop.sampling[request_id] = sampling
 
-    def _call_off_transfer(self, request_id: str) -> None:
-        if self._reserved.pop(request_id, None):
-            self.loop.report(TransferDone(request_id, success=False))
+    def _received(self, request_id: str, job: _Job, success: bool) -> None:
+        self._endpoint.leases.release(job.lease_id)
+        job.pull = None
+        if job.progress:
+            job.progress.received_at = time.monotonic()
+        self.loop.report(TransferDone(request_id, success))
 
-    def _forget(self, request_id: str) -> None:
-        del self._streams[request_id], self.links[request_id], self.loop.sampling[request_id]
+    def _start(self, request_id: str, job: _Job, progress: Progress, output: pb.Output) -> None:
+        job.progress = None
+        cached = self.loop.scheduler.cached_tokens(request_id)
+        output.cached_tokens = progress.handoff.cached_tokens if progress.handoff else cached
+        if not job.request.fork_of:
+            self._stages.record(request_id, progress, output.cached_tokens)
+
+    def _forget(self, request_id: str) -> _Job:
+        del self.links[request_id]
+        self.loop.sampling.pop(request_id, None)
+        job = self._jobs.pop(request_id)
+        self._endpoint.leases.release(job.lease_id)
+        return job

@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import socket
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,7 +54,7 @@ class Remote:
 class Agent:
     """Its methods block, and may be called from any thread."""
 
-    def __init__(self, name: str, pools: Pools) -> None:
+    def __init__(self, name: str, pools: Pools, identity: Mapping[str, str]) -> None:
         """`name` must be new at each start, since peers remember what it stood for."""
         self._pools = pools  # Registered memory must outlive the agent.
         self._regions = regions_of(pools)
@@ -61,10 +62,12 @@ class Agent:
         self._nixl = _quiet_agent(name)
         self._nixl.register_memory(list(pools.tensors.values()))
         self._descriptors = self._describe("", self._regions)
-        self.card = Card(self._nixl.get_agent_metadata(), self._regions)
+        self.card = Card(
+            self._nixl.get_agent_metadata(), self._regions, identity, socket.gethostname()
+        )
 
     def connect(self, card: Card) -> Remote:
-        card.check_pairs_with(self._regions)
+        card.check_pairs_with(self.card)
         self._select_gpu()
         with _as_transfer_error():
             name = self._nixl.add_remote_agent(card.agent_metadata)
@@ -77,17 +80,16 @@ class Agent:
             self._nixl.remove_remote_agent(remote.name)
 
     def read(self, remote: Remote, source: Extent, target: Extent) -> Counter[Kind]:
-        """Copy pool to pool, and return the bytes moved.
+        """Copy pool to pool, and return the bytes moved. State moves if the target has a slot.
 
         A transfer can't be cancelled, so there is no timeout: until this returns or raises, bytes
         may still land in the target.
         """
-        if (source.tokens, len(source.pages)) != (target.tokens, len(target.pages)):
-            raise TransferError(
-                f"the hand-off has {source.tokens} tokens in {len(source.pages)} pages, "
-                f"not {target.tokens} in {len(target.pages)}"
-            )
-        ours, theirs = entry_indices(self._regions, target), entry_indices(remote.regions, source)
+        with_state = target.slot is not None
+        ours = entry_indices(self._regions, target, with_state)
+        theirs = entry_indices(remote.regions, source, with_state)
+        if not len(ours):  # NIXL refuses an empty read.
+            return Counter()
         self._select_gpu()
         with _as_transfer_error():
             handle = self._nixl.make_prepped_xfer(
@@ -97,11 +99,15 @@ class Agent:
                 self._complete(handle)
             finally:
                 handle.release()
-        moved = Counter[Kind]()
+        return self.measure(target)
+
+    def measure(self, extent: Extent) -> Counter[Kind]:
+        """Its bytes."""
+        total = Counter[Kind]()
         for region in self._regions:
-            entries = len(target.pages) if region.kind == "kv" else 1
-            moved[region.kind] += entries * region.entry_bytes
-        return moved
+            entries = len(extent.pages) if region.kind == "kv" else extent.slot is not None
+            total[region.kind] += entries * region.entry_bytes
+        return total
 
     def _complete(self, handle: Any) -> None:
         started = time.monotonic()

@@ -1,68 +1,116 @@
-"""Compute all of a prompt but its last token, then hold the cache until it has been read."""
+"""Compute all of a prompt but its last token, publish each chunk, and hold it until it is read."""
 
-from collections.abc import Iterator
+import logging
+import time
+from dataclasses import dataclass, field
 from functools import partial
 
-from prometheus_client import Metric
-
-from baton.scheduler.events import Abort, LeaseEnded
-from baton.scheduler.plan import Operation
+from baton.cache.handoff import Handoff
+from baton.sampling import Sampling
+from baton.scheduler.events import Abort, LeaseEnded, TransferDone
+from baton.scheduler.plan import Publish, Receive
 from baton.scheduler.scheduler import Refused
-from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
+from baton.worker.link import Link
 from baton.worker.loop import StepLoop
-from baton.worker.metrics import leases_held
-from baton.worker.role import Link, Role
-from kv_transfer.agent import Agent
-from kv_transfer.leases import Leases
+from baton.worker.messages import handoff_message, handoff_of
+from baton.worker.role import Post, Role
+from kv_transfer.endpoint import Endpoint
+from kv_transfer.pull import Pull
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Job:
+    offer: Handoff | None
+    """What the decode worker has of the prompt: the way back, for a follow-up turn."""
+    arrived_at: float = field(default_factory=time.monotonic)
+    queue_seconds: float | None = None
+    pull: Pull | None = None
+    lease_id: str | None = None
+    held: bool = False
 
 
 class PrefillRole(Role):
     name = "prefill"
 
-    def __init__(self, loop: StepLoop, settings: Settings, worker_id: str, address: str) -> None:
-        super().__init__(loop, settings, worker_id, address)
-        self._agent = Agent(worker_id, loop.engine.pools)
-        self._leases = Leases(settings.lease_seconds)
-        self._lease_ids: dict[str, str] = {}
+    def __init__(self, loop: StepLoop, post: Post) -> None:
+        super().__init__(loop, post)
+        self.transfers = self._endpoint = Endpoint(
+            post.worker_id,
+            loop.engine.pools,
+            loop.engine.identity,
+            post.dial,
+            post.settings.lease_seconds,
+            post.settings.hang_seconds,
+        )
+        self._jobs: dict[str, _Job] = {}
 
     def command(self, command: pb.Command, link: Link) -> None:
         if not command.HasField("prefill"):
             raise Refused(f"a prefill worker doesn't take {command.WhichOneof('kind')}")
-        self.loop.submit(command.request_id, command.prefill.prompt, max_tokens=None)
-        self.links[command.request_id] = link
-
-    def abort(self, request_id: str) -> None:
-        if request_id in self._lease_ids:
-            # A read may be under way, but its reader will find the lease gone and discard it.
-            self._leases.end(self._lease_ids[request_id])
-        else:
-            del self.links[request_id]
-            self.loop.report(Abort(request_id))
-
-    def operate(self, operation: Operation) -> None:
-        """Publish a finished cache."""
-        request_id, extent = operation.request_id, operation.extent
-        self._lease_ids[request_id] = self._leases.grant(partial(self._forget, request_id))
-        handoff = pb.Handoff(
-            source_id=self.worker_id,
-            source_address=self.address,
-            lease_id=self._lease_ids[request_id],
-            computed_tokens=extent.tokens,
-            pages=extent.pages,
-            state_slot=extent.slot,
+        request_id, request = command.request_id, command.prefill
+        scored = request.HasField("prompt_logprobs")
+        options = dict(salt=request.cache_salt, cold=scored, offered=request.offer.computed_tokens)
+        self.loop.submit(request_id, request.prompt, max_tokens=None, **options)
+        if scored:
+            self.loop.sampling[request_id] = Sampling(
+                prompt_logprobs=request.prompt_logprobs, prompt_length=len(request.prompt)
+            )
+        self._jobs[request_id] = _Job(
+            handoff_of(request.offer) if request.HasField("offer") else None
         )
-        self.links[request_id].send(pb.Update(request_id=request_id, handoff=handoff))
+        self.links[request_id] = link
 
-    def handshake(self) -> bytes:
-        return self._agent.card.encode()
+    def abort(self, request_id: str, tainted: bool = False) -> None:
+        del self.links[request_id]
+        self.loop.sampling.pop(request_id, None)
+        job = self._jobs.pop(request_id)
+        self.loop.report(Abort(request_id, tainted), *[LeaseEnded(request_id)] * job.held)
+        if job.pull:
+            job.pull.cancel()
+        if job.lease_id:
+            # A read may be under way, but its reader will find the lease gone and discard it.
+            self._endpoint.leases.release(job.lease_id)
 
-    def release(self, lease_id: str) -> bool:
-        return self._leases.end(lease_id)
+    def admitted(self, request_id: str) -> None:
+        job = self._jobs[request_id]
+        if job.queue_seconds is None:
+            job.queue_seconds = time.monotonic() - job.arrived_at
 
-    def metrics(self) -> Iterator[Metric]:
-        yield leases_held(len(self._leases))
+    def operate(self, operation: Publish | Receive) -> None:
+        request_id, job = operation.request_id, self._jobs.get(operation.request_id)
+        if isinstance(operation, Receive):
+            assert job is not None
+            assert job.offer is not None
+            job.pull = Pull(
+                self._endpoint,
+                operation,
+                partial(logger.warning, "request %s: the way back failed: %s", request_id),
+                lambda success: self.loop.report(TransferDone(request_id, success)),
+            )
+            job.pull.add(job.offer)
+        elif job is not None:
+            self._publish(operation, job)
+        elif not operation.partial:  # It was aborted just as it became whole.
+            self.loop.report(LeaseEnded(request_id))
 
-    def _forget(self, request_id: str) -> None:
-        del self.links[request_id], self._lease_ids[request_id]
-        self.loop.report(LeaseEnded(request_id))
+    def _publish(self, operation: Publish, job: _Job) -> None:
+        request_id, post, leases = operation.request_id, self.post, self._endpoint.leases
+        job.lease_id = job.lease_id or leases.grant(partial(self._lease_ended, request_id))
+        job.held = not operation.partial
+        where = post.worker_id, post.address, job.lease_id, leases.seconds
+        message = handoff_message(Handoff(*where, operation.extent, operation.partial))
+        message.cached_tokens = self.loop.scheduler.cached_tokens(request_id)
+        message.queue_seconds = job.queue_seconds or 0
+        self.links[request_id].send(pb.Update(request_id=request_id, handoff=message))
+        if job.held:
+            counts = message.computed_tokens, message.cached_tokens
+            logger.info("request %s: prefilled %d tokens, %d of them cached", request_id, *counts)
+
+    def _lease_ended(self, request_id: str, expired: bool) -> None:
+        if expired:
+            self.fail(request_id, pb.Failure(message="its lease expired", cause="TRANSFER"))
+        elif request_id in self._jobs:
+            self.abort(request_id)

@@ -1,19 +1,25 @@
 """The memory behind a layout."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import torch
 
 from baton.cache.layout import Field, Layout
+from baton.scheduler.plan import Copy
 
 
 class Pools:
-    def __init__(self, layout: Layout, pages: int, slots: int, device: torch.device) -> None:
+    def __init__(
+        self, layout: Layout, pages: int, slots: int, device: torch.device, pinned: bool = False
+    ) -> None:
         # Host memory that is never written costs nothing. A GPU kernel may read past a row's end.
         allocate = torch.empty if device.type == "cpu" else torch.zeros
         entries = {"kv": pages, "state": slots}
         self.tensors = {
-            field: allocate(entries[field.kind], *shape, dtype=field.dtype, device=device)
+            field: allocate(
+                entries[field.kind], *shape, dtype=field.dtype, device=device, pin_memory=pinned
+            )
             for field, shape in layout.entry_shapes.items()
         }
         self.views: list[torch.Tensor] = []
@@ -22,3 +28,14 @@ class Pools:
         for field in layout.declared:
             self.views.append(self.tensors[field][:, :, layers[field]])
             layers[field] += 1
+
+
+def copy_entries(copies: Sequence[Copy], device: Pools, host: Pools) -> None:
+    """Queue the copies, in order. An entry is one run of bytes in each pool."""
+    for copy in copies:
+        sources, targets = (
+            host if on_host else device for on_host in (copy.from_host, copy.to_host)
+        )
+        for field, pool in targets.tensors.items():
+            if field.kind == copy.kind:
+                pool[copy.target].copy_(sources.tensors[field][copy.source], non_blocking=True)

@@ -27,6 +27,9 @@ class EngineConfig:
     block_size: int = 16
     num_blocks: int | None = None
     num_state_slots: int | None = None
+    host_blocks: int = 0
+    enable_prefix_caching: bool = False
+    local_prefill_tokens: int = 0
 
     @property
     def max_rows(self) -> int:

@@ -1,6 +1,7 @@
 """The few things that the engine does differently on a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -47,3 +48,16 @@ def fence(device: torch.device) -> Callable[[], None]:
     event = torch.cuda.Event(blocking=True)
     event.record()
     return event.synchronize
+
+
+@contextmanager
+def beside_the_steps(device: torch.device) -> Iterator[None]:
+    """Work queued in the block doesn't hold up a step, and is done when the block ends."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        try:
+            yield
+        finally:
+            fence(device)()

@@ -1,7 +1,9 @@
 """A loaded model with its pools, which runs steps in order, in the background."""
 
+import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -10,19 +12,18 @@ from typing import Literal
 import torch
 
 from baton.cache.pools import Pools
-from baton.engine import device, sampler, sizing
-from baton.engine.batch import PADDING, Batcher, HostBatch
+from baton.engine import device, sizing
+from baton.engine.batch import PADDING, Batcher
 from baton.engine.config import EngineConfig
 from baton.engine.recipe import Recipe
 from baton.engine.runner import Runner, bucket_sizes
+from baton.engine.step import Results, Step
 from baton.errors import SetupError
-from baton.kernels.interface import Draws
-from baton.sampling import Sample, Sampling
+from baton.sampling import Sampling
 from baton.scheduler.config import SchedulerConfig
-from baton.scheduler.plan import Row, RowKind, can_replay
+from baton.scheduler.plan import Copy, Plan, RowKind
 
 Mode = Literal["graph", "static", "eager"]
-Samples = dict[str, Sample]
 
 _REHEARSED = Sampling(temperature=1.0, top_k=50, top_p=0.9, logprobs=1)
 
@@ -32,10 +33,11 @@ class Engine:
         self.config = config
         self.decode_steps = Counter[Mode]()
         # One thread feeds the device and another waits for it, so that the caller does neither.
-        self._feeder, self._lander = (
+        self._feeder, self._lander, self._copier = (
             ThreadPoolExecutor(1, name, initializer=device.enter, initargs=(config,))
-            for name in ("baton-feeder", "baton-lander")
+            for name in ("baton-feeder", "baton-lander", "baton-copier")
         )
+        self._latest: Future[Results] = self._lander.submit(Results)
         try:
             self._feeder.submit(self._load, folder).result()
         except torch.OutOfMemoryError:
@@ -54,83 +56,77 @@ class Engine:
             page_size=self.config.block_size,
             pages=self.sizes.pages,
             slots=self.sizes.slots,
+            host_pages=self.sizes.host_pages,
+            host_slots=self.sizes.host_slots,
+            prefix_caching=self.config.enable_prefix_caching,
+            local_prefill_tokens=self.config.local_prefill_tokens,
             token_budget=self.config.token_budget,
             max_rows=self.config.max_rows,
             prefill_only=self.config.prefill_only,
         )
 
-    def launch(self, rows: Sequence[Row], settings: Mapping[str, Sampling]) -> Future[Samples]:
+    def launch(self, plan: Plan, settings: Mapping[str, Sampling]) -> Future[Results]:
         """Queue a step. The future is done when its samples and its cache writes have landed."""
-        host = self._batch(rows)
-        if host.decodes and not self.config.prefill_only:
+        step = Step(self.runner, self._batcher, plan, settings)
+        if step.host and step.host.decodes and not self.config.prefill_only:
             static: Mode = "static" if self.runner.graphs is None else "graph"
-            self.decode_steps[static if host.static else "eager"] += 1
-        fed = self._feeder.submit(self._step(host, rows, settings))
-        return self._lander.submit(lambda: fed.result()())
+            self.decode_steps[static if step.host.static else "eager"] += 1
+        fed = self._feeder.submit(step.feed, self._latest.result)
+        self._latest = self._lander.submit(lambda: fed.result() or step.land())
+        return self._latest
+
+    def copy(self, copies: Sequence[Copy]) -> Future[None]:
+        """Copy between the tiers, after the steps launched so far, and beside later ones."""
+        earlier = self._latest
+
+        def run() -> None:
+            earlier.result()
+            with device.beside_the_steps(self.model.kernels.device):
+                self.runner.copy(copies)
+
+        return self._copier.submit(run)
+
+    def feeder_seconds(self) -> float:
+        """The CPU time of the thread that runs the steps."""
+        return time.clock_gettime(self._feeder_clock)
 
     def warm_up(self) -> None:
         """Compile every kernel and capture the graphs, on scratch, before any request."""
         self._feeder.submit(self._warm_up).result()
 
     def close(self) -> None:
-        self._feeder.shutdown()
-        self._lander.shutdown()
-
-    def _batch(self, rows: Sequence[Row]) -> HostBatch:
-        static = self.runner.buckets and can_replay(rows, width=1)
-        return self._batcher.batch(rows, self.runner.bucket(len(rows)) if static else None)
-
-    def _step(
-        self, host: HostBatch, rows: Sequence[Row], settings: Mapping[str, Sampling]
-    ) -> Callable[[], Callable[[], Samples]]:
-        """Prepare here; returns the feeder's part, which returns the lander's."""
-        runner, kernels = self.runner, self.model.kernels
-        indices = [index for index, row in enumerate(rows) if row.samples]
-        sampling = [rows[index] for index in indices]
-        chosen = [settings[row.request_id] for row in sampling]
-        positions = [row.offset + row.length for row in sampling]
-        draws: Draws = sampler.make_draws(chosen, positions, self.model.vocab_size)
-
-        def feed() -> Callable[[], Samples]:
-            sampled = None
-            if (logits := runner.run(host, indices)) is not None:
-                tokens, sampled = sampler.sample(kernels, logits, chosen, draws)
-                runner.remember([row.seat for row in sampling], tokens)
-            wait = device.fence(kernels.device)
-
-            def land() -> Samples:
-                wait()
-                ids = [row.request_id for row in sampling]
-                return dict(zip(ids, sampled.read() if sampled else [], strict=True))
-
-            return land
-
-        return feed
+        for thread in (self._feeder, self._lander, self._copier):
+            thread.shutdown()
 
     def _load(self, folder: Path) -> None:
+        self._feeder_clock = time.pthread_getcpuclockid(threading.get_ident())
         config = self.config
         recipe = Recipe.read(folder, config)
         spare = sizing.spare_memory(config, recipe.weight_bytes)
         kernels = device.make_kernels(config, recipe.activation_dtype)
-        self.model = recipe.load(kernels)
+        self.model, self.identity = recipe.load(kernels), recipe.identity()
         context = recipe.blueprint.max_model_len
         self._batcher = Batcher(config.max_rows, config.block_size, context)
         if config.gpu is not None:
             spare = self._measure_spare_memory(context)
         self.sizes = sizing.size_pools(config, self.model.layout, context, spare)
-        self._allocate(self.sizes.pages, self.sizes.slots or 0)
+        self._allocate(self.sizes)
 
-    def _allocate(self, pages: int, slots: int) -> None:
+    def _allocate(self, sizes: sizing.PoolSizes) -> None:
         config, where = self.config, self.model.kernels.device
         eager = config.enforce_eager or config.prefill_only
         buckets = [] if eager else bucket_sizes(config.max_rows, where)
-        pools = Pools(self.model.layout, pages, slots, where)
-        self.runner = Runner(self.model, pools, config.max_rows, buckets)
+        layout, pinned = self.model.layout, where.type == "cuda" and sizes.host_pages > 0
+        pools = Pools(layout, sizes.pages, sizes.slots or 0, where)
+        host = Pools(
+            layout, 1 + sizes.host_pages, 1 + sizes.host_slots, torch.device("cpu"), pinned
+        )
+        self.runner = Runner(self.model, pools, host, config.max_rows, buckets)
 
     def _measure_spare_memory(self, context: int) -> int:
         """Run the largest step on scratch alone, and see what is left of the GPU."""
         config = self.config
-        self._allocate(pages=1, slots=1)
+        self._allocate(sizing.PoolSizes(pages=1, slots=1, max_model_len=context))
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         decodes = config.max_rows - 1
@@ -148,10 +144,12 @@ class Engine:
 
     def _rehearse(self, decodes: int, length: int, fill: bool = False) -> None:
         """Run decode rows and a prompt on scratch. With `fill`, prompts up to the token budget."""
-        samples = not self.config.prefill_only
-        rows = [replace(PADDING, offset=1, samples=samples)] * decodes
+        produces = int(not self.config.prefill_only)
+        rows = [replace(PADDING, offset=1, produces=produces)] * decodes
         if length:
-            prompt = replace(PADDING, kind=RowKind.PREFILL, samples=samples)
+            prompt = replace(PADDING, kind=RowKind.PREFILL, produces=produces)
             count = (self.config.token_budget - decodes) // length if fill else 1
             rows += [replace(prompt, length=length, known=length, tokens=[0] * length)] * count
-        self._step(self._batch(rows), rows, {PADDING.request_id: _REHEARSED})()()
+        step = Step(self.runner, self._batcher, Plan(0, rows), {PADDING.request_id: _REHEARSED})
+        step.feed(lambda: None)
+        step.land()

@@ -1,5 +1,7 @@
 """A model and the precision to run it in, before anything is loaded."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,6 +58,18 @@ class Recipe:
     @property
     def weight_bytes(self) -> int:
         return self.survey.weight_bytes(self.matrix_dtype)
+
+    def identity(self) -> dict[str, str]:
+        """What two workers must agree on, beside the cache's layout, for one to use the other's."""
+        assert self.checkpoint is not None
+        config = json.dumps(self.blueprint.config.values, sort_keys=True)
+        return {
+            "config.json": hashlib.sha256(config.encode()).hexdigest()[:16],
+            "weights' fingerprint": self.checkpoint.fingerprint()[:16],
+            "weights' dtype": str(self.matrix_dtype),
+            "arithmetic's dtype": str(self.activation_dtype),
+            "context length": str(self.blueprint.max_model_len),
+        }
 
     def load(self, kernels: Kernels) -> Decoder:
         assert self.checkpoint is not None

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.cache.pools import Pools
+from baton.cache.pools import Pools, copy_entries
 from baton.engine.batch import HostBatch
 from baton.engine.device import to_device
 from baton.engine.graphs import Graphs
 from baton.kernels.interface import Batch
 from baton.layers.decoder import Decoder
+from baton.scheduler.plan import Copy
 
 
 def bucket_sizes(max_rows: int, device: torch.device) -> list[int]:
@@ -26,8 +27,11 @@ def bucket_sizes(max_rows: int, device: torch.device) -> list[int]:
 
 
 class Runner:
-    def __init__(self, model: Decoder, pools: Pools, seats: int, buckets: Sequence[int]) -> None:
-        self.model, self.pools, self.buckets = model, pools, buckets
+    def __init__(
+        self, model: Decoder, pools: Pools, host: Pools, seats: int, buckets: Sequence[int]
+    ) -> None:
+        self.model, self.pools, self.host, self.buckets = model, pools, host, buckets
+        self._hidden = torch.empty(0)
         self.graphs: Graphs | None = None
         self._device = device = model.kernels.device
         self._last_samples = torch.zeros(1 + seats, dtype=torch.int64, device=device)
@@ -43,7 +47,7 @@ class Runner:
         """The fp32 logits at the end of each sampling row, good until the next step."""
         batch = self.stage(host)
         if not batch.static:
-            hidden = self.model.forward(batch, self.pools.views)
+            self._hidden = hidden = self.model.forward(batch, self.pools.views)
             if not sampling_rows:
                 return None
             ends = host.rows.starts[1:][list(sampling_rows)].astype(np.int64)
@@ -57,6 +61,13 @@ class Runner:
         if sampling_rows[-1] == len(sampling_rows) - 1:
             return self._logits[: len(sampling_rows)]
         return self._logits[to_device(np.array(sampling_rows), self._device)]
+
+    def logits_of(self, start: int, stop: int) -> Tensor:
+        """After each of these tokens of the last step, which wasn't a static one."""
+        return self.model.logits(self._hidden[start:stop]).float()
+
+    def copy(self, copies: Sequence[Copy]) -> None:
+        copy_entries(copies, self.pools, self.host)
 
     def remember(self, seats: Sequence[int], tokens: Tensor) -> None:
         """Keep these samples for the next step, which is planned before the host has seen them."""

@@ -1,17 +1,21 @@
 """Sampling as a function of seed, position and logits, and its log-probabilities."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.engine.device import to_device
 from baton.kernels.interface import Draws, Kernels
-from baton.sampling import Sample, Sampling
+from baton.sampling import Fault, Sample, Sampling
+from baton.shaping import Shaper
 
 _COLDEST = 1e-6  # Below this a temperature is greedy in all but name, and its inverse overflows.
+_NOT_FINITE = Fault("model", "the model's logits for this request aren't finite")
 
 
 def _scramble(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -36,36 +40,90 @@ def make_draws(settings: Sequence[Sampling], positions: Sequence[int], vocab_siz
 
 @dataclass(frozen=True, slots=True)
 class Sampled:
-    """A step's samples, on their way to the host."""
+    """Tokens and what was asked about them, on their way to the host."""
 
-    settings: Sequence[Sampling]
+    counts: Sequence[int | None]
+    """For each row, how many alternatives to report."""
+    faults: dict[int, Fault]
     tensors: Sequence[Tensor]
-    """The tokens; then for the rows that asked: log-probabilities, top values and top tokens."""
+    """Tokens, best logits; then for rows that asked: log-probabilities, top values, top tokens."""
 
     def read(self) -> list[Sample]:
         """Call once the device has finished the step."""
-        tokens, *columns = (tensor.tolist() for tensor in self.tensors)
+        tokens, best, *columns = (tensor.tolist() for tensor in self.tensors)
         reports = zip(*columns, strict=True)
         samples = []
-        for token, settings in zip(tokens, self.settings, strict=True):
-            if settings.logprobs is None:
-                samples.append(Sample(token))
+        for row, (token, count) in enumerate(zip(tokens, self.counts, strict=True)):
+            fault = self.faults.get(row) if math.isfinite(best[row]) else _NOT_FINITE
+            if count is None:
+                samples.append(Sample(token, fault=fault))
             else:
                 logprob, values, ids = next(reports)
-                top = tuple(zip(ids, values, strict=True))[: settings.logprobs]
-                samples.append(Sample(token, logprob, top))
+                top = tuple(zip(ids, values, strict=True))[:count]
+                samples.append(Sample(token, logprob, top, fault))
         return samples
+
+
+def report(
+    logits: Tensor, tokens: Tensor, counts: Sequence[int | None], faults: dict[int, Fault]
+) -> Sampled:
+    results = [tokens, logits.amax(-1)]  # A row's maximum is NaN if any of it is.
+    if asked := {row: count for row, count in enumerate(counts) if count is not None}:
+        if len(asked) < len(counts):
+            rows = to_device(np.array(list(asked)), logits.device)
+            logits, tokens = logits[rows], tokens[rows]
+        logprobs = logits.log_softmax(-1)
+        results.append(logprobs.gather(1, tokens[:, None])[:, 0])
+        results += logprobs.topk(min(max(asked.values()), logits.shape[1]))
+    return Sampled(counts, faults, [result.to("cpu", non_blocking=True) for result in results])
 
 
 def sample(
     kernels: Kernels, logits: Tensor, settings: Sequence[Sampling], draws: Draws
 ) -> tuple[Tensor, Sampled]:
     """Returns the tokens on the device too, where the next step finds them."""
-    tokens = kernels.sample(logits, draws)
-    results = [tokens]
-    if asked := {row: one.logprobs for row, one in enumerate(settings) if one.logprobs is not None}:
-        rows = to_device(np.array(list(asked)), logits.device)
-        logprobs = logits[rows].log_softmax(-1)
-        results.append(logprobs.gather(1, tokens[rows, None])[:, 0])
-        results += logprobs.topk(min(max(asked.values()), logits.shape[1]))
-    return tokens, Sampled(settings, [result.to("cpu", non_blocking=True) for result in results])
+    shaped, faults = logits, dict[int, Fault]()
+    shapers = {row: one.shaper for row, one in enumerate(settings) if one.shaper is not None}
+    if shapers:
+        shaped = logits.clone()
+        _edit(shaped, shapers)
+        faults = _mask(shaped, shapers)
+    if any(one.min_p for one in settings):
+        gaps = [
+            one.temperature * math.log(one.min_p) if one.min_p else -math.inf for one in settings
+        ]
+        floors = shaped.amax(-1) + to_device(np.array(gaps, np.float32), logits.device)
+        shaped = shaped.masked_fill(shaped < floors[:, None], -torch.inf)
+    tokens = kernels.sample(shaped, draws)
+    return tokens, report(logits, tokens, [one.logprobs for one in settings], faults)
+
+
+def _edit(logits: Tensor, shapers: dict[int, Shaper]) -> None:
+    tables = [(row, *shaper.edits()) for row, shaper in shapers.items()]
+    places = np.concatenate([row * logits.shape[1] + tokens for row, tokens, _ in tables])
+    if len(places):
+        index = to_device(places, logits.device)
+        edits = to_device(np.concatenate([edits for _, _, edits in tables]), logits.device)
+        bias, repetition, penalty = edits.T
+        values = logits.view(-1)[index] + bias
+        values = torch.where(values > 0, values / repetition, values * repetition)
+        logits.view(-1)[index] = (values - penalty).nan_to_num()
+
+
+def _mask(logits: Tensor, shapers: dict[int, Shaper]) -> dict[int, Fault]:
+    matchers = {row: one.matcher for row, one in shapers.items() if one.matcher is not None}
+    faults: dict[int, Fault] = {}
+    if not matchers:
+        return faults
+    vocabulary = logits.shape[1]
+    words = np.empty((len(matchers), -(-vocabulary // 32)), np.int32)
+    for mask, (row, matcher) in zip(words, matchers.items(), strict=True):
+        try:
+            matcher.fill_mask(mask)
+        except ValueError as error:
+            mask[:], faults[row] = -1, Fault("grammar", str(error))
+    bits = to_device(np.uint8(1) << np.arange(8, dtype=np.uint8), logits.device)
+    barred = (to_device(words.view(np.uint8), logits.device)[..., None] & bits == 0).flatten(1)
+    rows = to_device(np.array(list(matchers)), logits.device)
+    logits[rows] = logits[rows].masked_fill_(barred[:, :vocabulary], -torch.inf)
+    return faults

@@ -1,5 +1,8 @@
 """The safetensors files of a model's folder."""
 
+import hashlib
+import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +19,7 @@ from baton.models.quantization import SCALE_SUFFIX, BlockSize, scale_shape, wide
 
 _INDEX = "model.safetensors.index.json"
 _HEAD = "lm_head.weight"
+_SAMPLED_BYTES = 4096
 _FP8 = "F8_E4M3"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
@@ -103,6 +107,21 @@ class Checkpoint:
         if self._block and entry.dtype == _FP8:
             return widen(tensor, self.read(name + SCALE_SUFFIX), self._block)
         return tensor
+
+    def fingerprint(self) -> str:
+        """A hash of each tensor's start, middle and end. It doesn't depend on the sharding."""
+        digests = {}
+        for path in {entry.file for entry in self._entries.values()}:
+            with path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                header.pop("__metadata__", None)
+                for key, tensor in header.items():
+                    start, end = (file.tell() + offset for offset in tensor["data_offsets"])
+                    size = min(_SAMPLED_BYTES, end - start)
+                    places = (start, (start + end - size) // 2, end - size)
+                    data = b"".join(os.pread(file.fileno(), size, place) for place in places)
+                    digests[key] = hashlib.sha256(data).hexdigest()
+        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
     def _check_present(self, shapes: Shapes) -> None:
         if missing := [name for name in shapes if name not in self._entries]:

@@ -10,14 +10,20 @@ class SchedulerConfig:
     """The pool's size, scratch included."""
     slots: int | None = None
     """Likewise. None for a model without recurrent state."""
+    host_pages: int = 0
+    host_slots: int = 0
+    """The second tier. It has no scratch."""
     token_budget: int
     max_rows: int
     width: int = 1
-    """Tokens in a decode row: one, and any drafts."""
+    """The most tokens in a decode row: one, and any drafts."""
     mixing: bool = True
     """Whether prefill and decode rows share a step."""
     prefill_only: bool = False
     """Stop one token short of each prompt, and hold its cache for a decode worker."""
+    prefix_caching: bool = False
+    local_prefill_tokens: int = 0
+    """Compute up to this many uncached tokens here rather than receive them."""
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -19,6 +19,8 @@ class Finish:
 @dataclass(frozen=True, slots=True)
 class Abort:
     request_id: str
+    tainted: bool = False
+    """Its cache gave a result that can't be right, so nobody else may use it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,12 @@ class TransferDone:
 
 
 @dataclass(frozen=True, slots=True)
+class OffloadDone:
+    request_id: str
+    success: bool
+
+
+@dataclass(frozen=True, slots=True)
 class LeaseEnded:
     request_id: str
 
@@ -49,5 +57,7 @@ class StepLanded:
     step: int
 
 
-RequestEvent = TokensProduced | Finish | Abort | SetReserve | TransferDone | LeaseEnded
+RequestEvent = (
+    TokensProduced | Finish | Abort | SetReserve | TransferDone | OffloadDone | LeaseEnded
+)
 Event = RequestEvent | StepLanded

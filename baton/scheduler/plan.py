@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Literal
 
 
 class RowKind(IntEnum):
@@ -36,7 +37,8 @@ class Row:
     """The known tokens. None stands for the token last sampled, which only the engine may have."""
     successors: Sequence[int]
     """The token after each of a prompt chunk's tokens. The prompt's last one has none."""
-    samples: bool
+    produces: int
+    """The most tokens that it may give. 0 for a row that stops short of the last known token."""
     seat: int
     """The request's line in the engine's tables, for as long as it runs."""
     slot: int | None
@@ -61,27 +63,68 @@ class Extent:
 
 
 @dataclass(frozen=True, slots=True)
+class Copy:
+    """One page or slot to another, each on the device unless it says otherwise."""
+
+    kind: Literal["kv", "state"]
+    source: int
+    target: int
+    from_host: bool = False
+    to_host: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Publish:
-    """This cache is complete, and is held until `LeaseEnded`."""
+    """This much of a prompt's cache may be read. The whole of it is held until `LeaseEnded`."""
 
     request_id: str
     extent: Extent
+    partial: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Receive:
-    """This room is reserved. Fill it, and report `TransferDone`."""
+    """This room is reserved. Fill it from another worker, and report `TransferDone`."""
 
     request_id: str
     extent: Extent
+    first_page: int = 0
+    """The pages before this one are cached here, and mustn't be written."""
+    offer: Extent | None = None
+    """What the other worker may read from here meanwhile, so as not to compute it."""
 
 
-Operation = Publish | Receive
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Make these copies beside the steps, and report `TransferDone`."""
+
+    request_id: str
+    copies: Sequence[Copy]
+
+
+@dataclass(frozen=True, slots=True)
+class Offload:
+    """Once the steps planned so far are done, make these copies and report `OffloadDone`."""
+
+    request_id: str
+    copies: Sequence[Copy]
+    retraction: bool
+
+
+Operation = Publish | Receive | Load | Offload
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
     step: int
-    """The number to report in `StepLanded`, if there are rows."""
+    """The number to report in `StepLanded`, if `has_step`."""
     rows: Sequence[Row]
-    operations: Sequence[Operation]
+    operations: Sequence[Operation] = ()
+    before: Sequence[Copy] = ()
+    after: Sequence[Copy] = ()
+    """These copies are part of the step: they come before and after its rows."""
+    admitted: Sequence[str] = ()
+
+    @property
+    def has_step(self) -> bool:
+        return bool(self.rows or self.before)

@@ -1,128 +1,106 @@
 """Who gets into a step."""
 
 from collections.abc import Sequence
+from functools import partial
 from operator import attrgetter
 
+from baton.scheduler.admission import Admission
 from baton.scheduler.ledger import Ledger
-from baton.scheduler.plan import Plan, Receive, Row, row_kind
-from baton.scheduler.request import (
-    Decoding,
-    Preempted,
-    Prefilled,
-    Prefilling,
-    Receiving,
-    Request,
-    Room,
-    Waiting,
-    prefill_end,
-)
-
-MAX_OVERTAKES = 8
-"""How often a waiting request may be passed, and how far past the queue's head a plan looks."""
+from baton.scheduler.plan import Copy, Plan, Row, row_kind
+from baton.scheduler.request import Decoding, Prefilled, Prefilling, Request, Room, prefill_end
+from baton.scheduler.snapshots import Snapshots
 
 
 class Planner:
     """Makes one plan. Requests change state as they are planned, without waiting for results."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, width: int) -> None:
         self._ledger = ledger
         self._config = ledger.config
+        self._width = width
         self._step = ledger.planned_step + 1
         self._budget = ledger.config.token_budget
         self._rows: list[Row] = []
+        self._before: list[Copy] = []
+        self._snapshots = Snapshots(ledger)
 
     def plan(self) -> Plan:
-        ledger = self._ledger
-        if self._config.mixing:
-            self._decode()
+        ledger, mixing = self._ledger, self._config.mixing
+        if mixing:
+            for request in list(ledger.running):
+                self._decode(request)
         for request in list(ledger.running):
             self._prefill(request)
-        self._admit()
-        if not self._config.mixing and not self._rows:
-            self._decode()
-        if self._rows:
-            ledger.planned_step = self._step
+        admitted = self._admit() if ledger.waiting else []
+        if not mixing and not self._rows:
+            for request in list(ledger.running):
+                self._decode(request)
+        after = self._snapshots.take_checkpoints()
+        rows = sorted(self._rows, key=attrgetter("kind"))
         operations, ledger.operations = ledger.operations, []
-        return Plan(self._step, sorted(self._rows, key=attrgetter("kind")), operations)
+        plan = Plan(self._step, rows, operations, self._before, after, admitted)
+        if plan.has_step:
+            ledger.planned_step = self._step
+        return plan
 
-    def _decode(self) -> None:
-        if self._config.prefill_only:
+    def _admit(self) -> list[str]:
+        admission, admitted = Admission(self._ledger, self._before), []
+        admission.has_budget = self._budget > 0
+        for request in admission.admit():
+            admitted.append(request.id)
+            if self._config.mixing:
+                self._decode(request)
+            self._prefill(request)
+            admission.has_budget = self._budget > 0
+        return admitted
+
+    def _decode(self, request: Request) -> None:
+        state, config, width = request.state, self._config, self._width
+        if config.prefill_only or self._budget < width:
             return
-        width = self._config.width
-        for request in list(self._ledger.running):
-            state = request.state
-            if self._budget < width:
-                return
-            if not isinstance(state, Prefilled | Decoding) or not request.wants_more:
-                continue
-            offset = request.next_offset
-            reserve = state.reserve if isinstance(state, Decoding) else 0
-            if self._claim(request, state.room, offset + max(reserve, width)):
-                resumed = offset < request.admitted_length
-                tokens = request.tokens[-1:] if resumed else None
-                self._add_row(request, state.room, offset, width, tokens, (), produces=width)
-                request.state = Decoding(state.room)
+        if not isinstance(state, Prefilled | Decoding) or not request.wants_more:
+            return
+        room, offset = state.room, request.next_offset
+        reserve = state.reserve if isinstance(state, Decoding) else 0
+        if not self._claim(request, room, offset + max(reserve, width)):
+            return
+        if request.followers and not request.unreported:
+            self._before += self._snapshots.fork(request, room)
+        produces, boundary = width, offset + config.page_size - offset % config.page_size
+        if boundary <= offset + width and request.chain is not None:
+            self._ledger.on_landing(partial(self._settle_decoded, request, room, offset + width))
+            if config.prefix_caching and room.slot is not None:
+                produces = boundary - offset  # A state that has gone past it can't be kept.
+                self._snapshots.want_checkpoint(request, room, boundary)
+        tokens = request.tokens[-1:] if offset < request.admitted_length else None
+        self._add_row(request, room, offset, width, tokens, (), produces)
+        if reserve or not isinstance(state, Decoding):
+            request.state = Decoding(room)
+
+    def _settle_decoded(self, request: Request, room: Room, most: int) -> None:
+        """Drafts may have been rejected, and a step may have run past the request's end."""
+        self._ledger.settle(request, room, min(most, len(request.tokens) - 1))
 
     def _prefill(self, request: Request) -> None:
         state = request.state
         if not isinstance(state, Prefilling) or self._budget == 0:
             return
-        start, end = state.computed, self._prefill_end(request)
-        stop = min(end, start + self._budget)
-        if not self._claim(request, state.room, stop):
+        room, start, end = state.room, state.computed, self._prefill_end(request)
+        stop = min(end, start + self._budget, *(stop for stop in room.stops if stop > start))
+        if not self._claim(request, room, stop):
             return
         tokens, successors = request.tokens[start:stop], request.tokens[start + 1 : stop + 1]
         produces = 1 if stop == len(request.tokens) else 0
-        self._add_row(request, state.room, start, stop - start, tokens, successors, produces)
-        request.state = Prefilled(state.room) if stop == end else Prefilling(state.room, stop)
+        self._add_row(request, room, start, stop - start, tokens, successors, produces)
+        request.state = Prefilled(room) if stop == end else Prefilling(room, stop)
+        self._ledger.on_landing(partial(self._ledger.settle, request, room, stop))
+        if stop in room.stops:
+            self._snapshots.want_checkpoint(request, room, stop)
 
     def _prefill_end(self, request: Request) -> int:
-        return prefill_end(len(request.tokens), self._config.prefill_only)
-
-    def _admit(self) -> None:
-        ledger = self._ledger
-        passed: list[Waiting] = []
-        while len(passed) < min(len(ledger.waiting), MAX_OVERTAKES) and ledger.has_seat_and_slot:
-            request = ledger.waiting[len(passed)]
-            assert isinstance(request.state, Waiting)
-            if self._fits(request):
-                self._start(request)
-                for state in passed:
-                    state.overtaken += 1
-            else:
-                passed.append(request.state)
-            if any(state.overtaken >= MAX_OVERTAKES for state in passed):
-                return
-
-    def _fits(self, request: Request) -> bool:
-        """Whether the whole prompt fits beside what the running requests will need next.
-
-        So half-done prompts never wait for each other's pages, and a victim doesn't come straight
-        back to take the page that it was evicted for.
-        """
-        if self._budget == 0 and not request.receive:
-            return False
-        ledger = self._ledger
-        needed = self._config.pages_for(self._prefill_end(request))
-        if not self._config.prefill_only:
-            needed += len(ledger.running)
-        for other in ledger.running:
-            if isinstance(other.state, Prefilling):
-                needed += ledger.missing_pages(other.state.room, self._prefill_end(other))
-        return needed <= len(ledger.pages.free)
-
-    def _start(self, request: Request) -> None:
-        ledger, receive = self._ledger, request.receive
-        room = ledger.admit(request)
-        if receive:
-            length = len(request.tokens)
-            room.pages += ledger.pages.take(ledger.missing_pages(room, length))
-            extent = ledger.extent(room, prefill_end(length, handed_off=True))
-            ledger.operations.append(Receive(request.id, extent))
-            request.state = Receiving(room)
-        else:
-            request.state = Prefilling(room)
-            self._prefill(request)
+        """A leader stops where a prefill worker would, since its followers resume from there."""
+        handed_off = self._config.prefill_only or bool(request.followers)
+        return prefill_end(len(request.tokens), handed_off)
 
     def _claim(self, request: Request, room: Room, tokens: int) -> bool:
         """Grow the room to hold `tokens`, evicting if need be. False: not in this step."""
@@ -130,7 +108,7 @@ class Planner:
         missing = ledger.missing_pages(room, tokens)
         if missing == 0:
             return True
-        while missing > len(ledger.pages.free):
+        while missing > ledger.pages.available:
             # Pages that are on their way back may be enough, so one victim at a time.
             if ledger.leaving or not self._preempt_for(request):
                 return False
@@ -143,7 +121,9 @@ class Planner:
         A request that has the worker to itself has nobody to wait for, and is evicted itself.
         """
         ledger = self._ledger
-        alone = len(ledger.requests) - len(ledger.waiting) == 1
+        if self._config.prefill_only:  # A peer may be reading its rooms.
+            return False
+        alone = len(ledger.running) == 1
         for victim in reversed(ledger.running):
             if victim is request and not alone:
                 break
@@ -151,8 +131,7 @@ class Planner:
             if not isinstance(state, Prefilling | Prefilled | Decoding):
                 continue
             if state.room.last_step != self._step:
-                ledger.preemptions += 1
-                ledger.evict(victim, Preempted(state.room))
+                ledger.preempt(victim, state.room)
                 return victim is not request
         return False
 
@@ -168,13 +147,13 @@ class Planner:
     ) -> None:
         row = Row(
             request_id=request.id,
-            kind=row_kind(offset, length, request.admitted_length, self._config.width),
+            kind=row_kind(offset, length, request.admitted_length, self._width),
             offset=offset,
             length=length,
             known=1 if tokens is None else len(tokens),
             tokens=tokens,
             successors=successors,
-            samples=produces > 0,
+            produces=produces,
             seat=self._ledger.seats[request],
             slot=room.slot,
             new_pages=room.pages[room.named_pages :],

@@ -1,7 +1,11 @@
 """A request and its states. Each state holds what it owns."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+from baton.scheduler.keys import Chain, Key
+from baton.scheduler.pool import Place
 
 
 @dataclass(slots=True)
@@ -14,11 +18,43 @@ class Room:
     """How many of the pages a row has told the engine about."""
     last_step: int = 0
     """The latest step that writes here."""
+    settled_pages: int = 0
+    """How many of the pages are full, landed and cached."""
+    stops: Sequence[int] = ()
+    """The prompt positions at which to take a checkpoint."""
+
+
+@dataclass(slots=True)
+class HostCopy:
+    """What a request holds for its copy on the host."""
+
+    pages: list[Place] = field(default_factory=list)
+    state: Place | None = None
+    """A retracted request's live state."""
+    held: list[Place] = field(default_factory=list)
+    """Those, and the checkpoints that go with them, at both ends."""
+    names: list[tuple[Place, Key]] = field(default_factory=list)
+    """What to cache once the copy is done."""
 
 
 @dataclass(slots=True)
 class Waiting:
     overtaken: int = 0
+
+
+@dataclass(slots=True)
+class Retracted:
+    """Waiting, with all but the last token's cache on the host."""
+
+    copy: HostCopy
+    overtaken: int = 0
+
+
+@dataclass(slots=True)
+class Following:
+    """Waiting, as soon as its leader has cached their prompt."""
+
+    leader: "Request"
 
 
 @dataclass(slots=True)
@@ -50,14 +86,35 @@ class Receiving:
     """A transfer may be writing to the room."""
 
     room: Room
+    tokens: int
+    """How many the room will then cover."""
+    sources: Sequence[Place] = ()
+    """Held here for the transfer to read."""
     aborted: bool = False
 
 
 @dataclass(slots=True)
-class Preempted:
-    """A victim: Waiting, as soon as its steps have landed and delivered their tokens."""
+class Retracting:
+    """A victim whose room is being copied to the host."""
 
     room: Room
+    copy: HostCopy
+
+
+@dataclass(slots=True)
+class Draining:
+    """It has ended, and its room is being copied to the host."""
+
+    room: Room
+    copy: HostCopy
+
+
+@dataclass(slots=True)
+class Preempted:
+    """A victim: Waiting or Retracted, once its steps have landed and delivered their tokens."""
+
+    room: Room
+    copy: HostCopy | None = None
 
 
 @dataclass(slots=True)
@@ -67,7 +124,9 @@ class Finished:
     room: Room
 
 
-State = Waiting | Prefilling | Prefilled | Decoding | Held | Receiving | Preempted | Finished
+Running = Prefilling | Prefilled | Decoding | Receiving
+Leaving = Retracting | Draining | Preempted | Finished
+State = Waiting | Retracted | Following | Running | Held | Leaving
 
 
 @dataclass(slots=True, eq=False)
@@ -77,8 +136,21 @@ class Request:
     tokens: list[int]
     """The prompt, and the output reported so far."""
     max_length: int | None
-    receive: bool
-    """Another worker computes the prompt. True until the request is first admitted."""
+    chain: Chain | None
+    """None if it takes no part in the prefix cache."""
+    receive: bool = False
+    """Another worker can compute the prompt. True until the request is first admitted."""
+    offered: int = 0
+    """Another worker has the cache of this many tokens. Likewise."""
+    cold: bool = False
+    """It takes no hit, until it has a token."""
+    cached_tokens: int | None = None
+    """How many tokens it first went on from."""
+    followers: list["Request"] = field(default_factory=list)
+    checkpoints: list[Key] = field(default_factory=list)
+    """Those taken in its prompt."""
+    latest_checkpoint: Key | None = None
+    """The one taken while it decodes."""
     state: State = field(default_factory=Waiting)
     admitted_length: int = 0
     unreported: deque[int] = field(default_factory=deque)

@@ -1,16 +1,37 @@
 """The step loop. It and its role run on one event loop, so the scheduler needs no lock."""
 
 import asyncio
+import logging
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Protocol
 
-from baton.engine.engine import Engine, Samples
+from baton.engine.engine import Engine
+from baton.engine.step import Results, Scores
 from baton.sampling import Sample, Sampling
-from baton.scheduler.events import Event, StepLanded
-from baton.scheduler.plan import Operation, RowKind
+from baton.scheduler.events import Event, OffloadDone, StepLanded, TransferDone
+from baton.scheduler.plan import Load, Offload, Plan, Publish, Receive
 from baton.scheduler.scheduler import Refused, Scheduler
+from baton.worker.tally import Tally
 
+logger = logging.getLogger(__name__)
 _DEPTH = 2  # One step runs while the next is prepared and queued behind it.
+
+
+class Host(Protocol):
+    """The role, as its loop sees it."""
+
+    def admitted(self, request_id: str) -> None: ...
+
+    def operate(self, operation: Publish | Receive) -> None: ...
+
+    def deliver(self, request_id: str, samples: Sequence[Sample]) -> None: ...
+
+    def deliver_scores(self, scores: Scores) -> None: ...
+
+    def announce_cache(self) -> None: ...
 
 
 class StepLoop:
@@ -18,50 +39,70 @@ class StepLoop:
         self.engine = engine
         self.scheduler = Scheduler(engine.scheduler_config)
         self.sampling: dict[str, Sampling] = {}
-        """The role keeps an entry here for each request that may sample."""
-        self.prompt_tokens_computed = 0
-        self._in_flight: deque[tuple[int, asyncio.Future[Samples]]] = deque()
+        """The role keeps an entry here for each request that may sample, or is scored."""
+        self.tally = Tally()
+        self.in_flight: deque[tuple[int, asyncio.Future[Results]]] = deque()
+        self._busy_since = 0.0
         self._wake = asyncio.Event()
 
     def submit(
-        self, request_id: str, prompt: Sequence[int], max_tokens: int | None, receive: bool = False
+        self, request_id: str, tokens: Sequence[int], max_tokens: int | None, **options: Any
     ) -> None:
+        """The options are the scheduler's."""
         limit, vocab_size = self.engine.sizes.max_model_len, self.engine.model.vocab_size
-        if len(prompt) + (max_tokens or 1) > limit:
+        if len(tokens) + (max_tokens or 1) > limit:
             raise Refused(f"the prompt and its output exceed this worker's {limit} tokens")
-        if max(prompt, default=0) >= vocab_size:
+        if max(tokens, default=0) >= vocab_size:
             raise Refused(f"the prompt has a token outside the vocabulary of {vocab_size}")
-        max_length = None if max_tokens is None else len(prompt) + max_tokens
-        self.scheduler.submit(request_id, prompt, max_length, receive)
+        max_length = None if max_tokens is None else len(tokens) + max_tokens
+        self.scheduler.submit(request_id, tokens, max_length, **options)
         self._wake.set()
 
     def report(self, *events: Event) -> None:
         self.scheduler.report(*events)
         self._wake.set()
 
-    async def run(
-        self, operate: Callable[[Operation], None], deliver: Callable[[str, Sample], None]
-    ) -> None:
+    async def run(self, host: Host) -> None:
         while True:
             await self._wake.wait()
-            while self._in_flight and self._in_flight[0][1].done():
-                step, samples = self._in_flight.popleft()
-                for request_id, sample in samples.result().items():
-                    deliver(request_id, sample)
-                self.scheduler.report(StepLanded(step))
+            while self.in_flight and self.in_flight[0][1].done():
+                self._land(host, *self.in_flight.popleft())
             self._wake.clear()
-            while len(self._in_flight) < _DEPTH and self._launch(operate):
+            while len(self.in_flight) < _DEPTH and self._launch(host, self.scheduler.plan()):
                 pass
+            host.announce_cache()
 
-    def _launch(self, operate: Callable[[Operation], None]) -> bool:
-        plan = self.scheduler.plan()
-        if plan.rows:
-            samples = asyncio.wrap_future(self.engine.launch(plan.rows, self.sampling))
-            samples.add_done_callback(lambda _: self._wake.set())
-            self._in_flight.append((plan.step, samples))
-            self.prompt_tokens_computed += sum(
-                row.known for row in plan.rows if row.kind is not RowKind.DECODE
-            )
+    def _land(self, host: Host, step: int, future: asyncio.Future[Results]) -> None:
+        results, now = future.result(), time.monotonic()
+        self.tally.count_landing(now - self._busy_since)
+        self._busy_since = now
+        for scores in results.scores:
+            host.deliver_scores(scores)
+        for request_id, samples in results.samples.items():
+            host.deliver(request_id, samples)
+        self.scheduler.report(StepLanded(step))
+
+    def _launch(self, host: Host, plan: Plan) -> bool:
+        for operation in plan.operations:  # First, so that they don't wait for this step.
+            if isinstance(operation, Load | Offload):
+                copying = asyncio.wrap_future(self.engine.copy(operation.copies))
+                copying.add_done_callback(partial(self._copied, operation))
+        if plan.has_step:
+            if not self.in_flight:
+                self._busy_since = time.monotonic()
+            results = asyncio.wrap_future(self.engine.launch(plan, self.sampling))
+            results.add_done_callback(lambda _: self._wake.set())
+            self.in_flight.append((plan.step, results))
+            self.tally.count_rows(plan.rows)
+        for request_id in plan.admitted:
+            host.admitted(request_id)
         for operation in plan.operations:
-            operate(operation)
-        return bool(plan.rows)
+            if isinstance(operation, Publish | Receive):
+                host.operate(operation)
+        return plan.has_step
+
+    def _copied(self, operation: Load | Offload, copying: asyncio.Future[None]) -> None:
+        if error := copying.exception():
+            logger.warning("A copy to or from the host tier failed: %s", error)
+        done = TransferDone if isinstance(operation, Load) else OffloadDone
+        self.report(done(operation.request_id, success=error is None))

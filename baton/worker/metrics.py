@@ -1,11 +1,13 @@
-"""The series that every worker has. They are read at a scrape, so a step pays nothing for them."""
+"""The series that every worker has. Most are read at a scrape, so a step pays nothing for them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import get_args
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from baton.cache.layout import Kind
 from baton.worker.role import Role
 
 
@@ -14,35 +16,45 @@ class WorkerMetrics(Collector):
         self._role = role
 
     def collect(self) -> Iterator[Metric]:
-        loop = self._role.loop
-        now = loop.scheduler.gauges()
+        loop, leases = self._role.loop, self._role.transfers.leases
+        now, tally, traffic = loop.scheduler.gauges(), loop.tally, self._role.transfers.traffic
         running = now.prefilling + now.decoding + now.receiving
         usage = now.pages_in_use / (loop.engine.sizes.pages - 1)
         for name, meaning, value in [
             ("num_requests_waiting", "Requests that wait to be admitted.", now.waiting),
             ("num_requests_running", "Requests being computed or received.", running),
+            ("queued_prompt_tokens", "Prompt tokens still to compute.", now.queued_tokens),
             ("pages_in_use", "KV pages held by requests or transfers.", now.pages_in_use),
             ("state_slots_in_use", "State slots held by requests or transfers.", now.slots_in_use),
             ("kv_cache_usage_perc", "The share of KV pages in use, from 0 to 1.", usage),
+            ("pages_cached", "KV pages that only the prefix cache holds.", now.cached_pages),
+            ("host_pages_cached", "KV pages in the host tier.", now.host_pages),
+            ("leases_held", "Caches held for a peer to read.", len(leases)),
+            ("oldest_lease_age_seconds", "The age of the oldest lease.", leases.oldest_seconds),
         ]:
             yield GaugeMetricFamily(f"baton_{name}", meaning, value)
-        yield CounterMetricFamily(
-            "baton_num_preemptions", "Requests evicted for lack of pages.", now.preemptions
-        )
-        yield CounterMetricFamily(
-            "baton_prompt_tokens_computed",
-            "Prompt tokens run through the model.",
-            loop.prompt_tokens_computed,
-        )
+        for name, meaning, value in [
+            ("num_preemptions", "Requests evicted for lack of pages.", now.preemptions),
+            ("retractions", "Evictions that kept the cache on the host.", now.retractions),
+            ("prompt_tokens_computed", "Prompt tokens run through the model.", tally.prompt_tokens),
+            (
+                "kv_transfer_late_bytes",
+                "Bytes left to pull when prefill ended.",
+                traffic.late_bytes,
+            ),
+            ("kv_transfer_seconds", "Time spent reading from other workers.", traffic.seconds),
+            ("kv_transfer_failures", "Pulls that had to be discarded.", traffic.failures),
+        ]:
+            yield CounterMetricFamily(f"baton_{name}", meaning, value)
+        moved = {kind: traffic.bytes[kind] for kind in get_args(Kind)}
+        yield labelled_counter("baton_kv_transfer_bytes", "Bytes pulled from peers.", "kind", moved)
+        yield from tally.step_seconds.collect()
+        yield from tally.batch_rows.collect()
         yield from self._role.metrics()
 
 
-def labelled_counter(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:
+def labelled_counter(name: str, meaning: str, label: str, values: Mapping[str, int]) -> Metric:
     counter = CounterMetricFamily(name, meaning, labels=[label])
     for key, value in values.items():
         counter.add_metric([key], value)
     return counter
-
-
-def leases_held(count: int) -> Metric:
-    return GaugeMetricFamily("baton_leases_held", "Caches held for a peer to read.", count)

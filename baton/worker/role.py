@@ -1,47 +1,71 @@
 """What a worker's step loop and gRPC service ask of the role that they host."""
 
-import asyncio
-import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import ClassVar
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Protocol
 
 from prometheus_client import Metric
 
+from baton.cache.handoff import Traffic
+from baton.engine.step import Scores
 from baton.sampling import Sample
-from baton.scheduler.plan import Operation
+from baton.scheduler.plan import Publish, Receive
 from baton.settings import RoleName, Settings
 from baton.v1 import worker_pb2 as pb
+from baton.worker.link import Link
 from baton.worker.loop import StepLoop
-from baton.worker.wire import HEARTBEAT_SECONDS
+from baton.worker.messages import logprobs_message
+from baton.worker.peers import PeerClient
 
 
-class Link:
-    """The way back to one router. Whatever is sent in one turn of the loop is one message."""
+class Leases(Protocol):
+    def __len__(self) -> int: ...
 
-    def __init__(self) -> None:
-        self._updates: list[pb.Update] = []
-        self._pending = asyncio.Event()
+    @property
+    def oldest_seconds(self) -> float: ...
 
-    def send(self, update: pb.Update) -> None:
-        self._updates.append(update)
-        self._pending.set()
+    def renew(self, lease_id: str) -> bool: ...
 
-    async def next_message(self) -> pb.Updates:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._pending.wait(), HEARTBEAT_SECONDS)
-        self._pending.clear()
-        updates, self._updates = self._updates, []
-        return pb.Updates(updates=updates)
+    def release(self, lease_id: str) -> bool: ...
+
+
+class Transfers(Protocol):
+    """`kv_transfer`'s endpoint, as this floor sees it."""
+
+    card: bytes
+    traffic: Traffic
+
+    @property
+    def leases(self) -> Leases: ...
+
+    async def close(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Post:
+    """Where a role serves."""
+
+    worker_id: str
+    address: str
+    folder: Path
+    settings: Settings
+    secret: str
+
+    def dial(self, address: str) -> PeerClient:
+        return PeerClient(address, self.secret, self.settings.hang_seconds)
 
 
 class Role(ABC):
     name: ClassVar[RoleName]
+    transfers: Transfers
 
-    def __init__(self, loop: StepLoop, settings: Settings, worker_id: str, address: str) -> None:
+    def __init__(self, loop: StepLoop, post: Post) -> None:
         """Runs off the event loop, and may block."""
-        self.loop = loop
-        self.worker_id, self.address = worker_id, address
+        self.loop, self.post = loop, post
+        self.draining = False
+        self.routers: set[Link] = set()
         self.links: dict[str, Link] = {}
         """For each request that is here, the router that sent it."""
 
@@ -50,26 +74,60 @@ class Role(ABC):
         """Anything but an abort. Raises `Refused`, having changed nothing."""
 
     @abstractmethod
-    def abort(self, request_id: str) -> None:
+    def abort(self, request_id: str, tainted: bool = False) -> None:
         """The request is in `links`."""
 
     @abstractmethod
-    def operate(self, operation: Operation) -> None:
-        """Carry out a plan's cache operation."""
+    def admitted(self, request_id: str) -> None:
+        """It has room. A victim is admitted again."""
 
     @abstractmethod
-    def metrics(self) -> Iterator[Metric]: ...
+    def operate(self, operation: Publish | Receive) -> None:
+        """Carry out a plan's transfer."""
 
-    def deliver(self, request_id: str, sample: Sample) -> None:
+    def deliver(self, request_id: str, samples: Sequence[Sample]) -> None:
         raise AssertionError(f"a {self.name} worker sampled a token")
 
-    def handshake(self) -> bytes | None:
-        """What a peer needs to read this worker's pools, if it offers them."""
-        return None
+    def metrics(self) -> Iterator[Metric]:
+        """Those that only this role has."""
+        yield from ()
 
-    def release(self, lease_id: str) -> bool:
-        """End a lease. Whether it had held until now."""
-        return False
+    def deliver_scores(self, scores: Scores) -> None:
+        request_id = scores.request_id
+        if request_id not in self.links:
+            return
+        if fault := next((sample.fault for sample in scores.samples if sample.fault), None):
+            self.fail(request_id, pb.Failure(message=fault.message), tainted=True)
+            return
+        entries = map(logprobs_message, scores.samples)
+        message = pb.Scores(position=scores.position, logprobs=entries)
+        self.links[request_id].send(pb.Update(request_id=request_id, scores=message))
 
-    async def close(self) -> None:  # noqa: B027 (Only a role with links to peers has work here.)
-        """The step loop has stopped."""
+    def fail(self, request_id: str, failure: pb.Failure, tainted: bool = False) -> None:
+        if request_id in self.links:
+            self.links[request_id].send(pb.Update(request_id=request_id, failure=failure))
+            self.abort(request_id, tainted)
+
+    def announce_cache(self) -> None:
+        changes = self.loop.scheduler.cache_changes()
+        for link in self.routers:
+            link.add_changes(changes)
+
+    def status(self) -> pb.Status:
+        now, tally, sizes = self.loop.scheduler.gauges(), self.loop.tally, self.loop.engine.sizes
+        slots = now.slots_in_use / (sizes.slots - 1) if sizes.slots else 0
+        return pb.Status(
+            draining=self.draining,
+            waiting=now.waiting,
+            running=now.prefilling + now.decoding + now.receiving,
+            cache_usage=max(now.pages_in_use / (sizes.pages - 1), slots),
+            queued_tokens=now.queued_tokens,
+            prompt_tokens=tally.prompt_tokens,
+            generated_tokens=tally.generated_tokens,
+            steps=tally.steps,
+            busy_seconds=tally.busy_seconds,
+            peers=[
+                pb.PeerLink(source_id=key, transport=p.transport, bytes=p.bytes, seconds=p.seconds)
+                for key, p in self.transfers.traffic.peers.items()
+            ],
+        )

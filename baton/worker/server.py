@@ -1,6 +1,7 @@
 """One worker, put together: an engine, a step loop, a role and a gRPC server."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 from pathlib import Path
@@ -9,36 +10,47 @@ import grpc
 
 from baton.engine.engine import Engine
 from baton.settings import Settings
+from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
 from baton.worker.loop import StepLoop
 from baton.worker.preflight import Seat, engine_config
-from baton.worker.role import Role
-from baton.worker.service import WorkerService
+from baton.worker.role import Post, Role
+from baton.worker.service import RequireSecret, WorkerService
+from baton.worker.watchdog import Stuck, watch
+from baton.worker.wire import HEARTBEAT_SECONDS
 
 __all__ = ["Seat", "WorkerServer"]
 
 logger = logging.getLogger(__name__)
-_OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", -1)]
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", -1),
+    # A router whose machine loses power closes no connection, and its requests would run on.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 
 
 class WorkerServer:
     def __init__(self, role: Role, server: grpc.aio.Server) -> None:
-        self.role, self.address = role, role.address
+        self.role, self.address = role, role.post.address
         self._server = server
+        self._fault: str | None = None
         self._stepping = asyncio.create_task(self._step())
 
     @classmethod
     async def start(
         cls, role_class: type[Role], folder: Path, settings: Settings, seat: Seat
     ) -> "WorkerServer":
-        server = grpc.aio.server(options=_OPTIONS)
+        server = grpc.aio.server(options=_OPTIONS, interceptors=[RequireSecret(seat.secret)])
         address = f"{seat.ip}:{server.add_insecure_port(f'{seat.ip}:0')}"
 
         def load() -> Role:
             engine = Engine(folder, engine_config(settings, role_class.name, seat))
             engine.warm_up()
             own_settings = settings.for_role(role_class.name)
-            return role_class(StepLoop(engine), own_settings, seat.worker_id, address)
+            post = Post(seat.worker_id, address, folder, own_settings, seat.secret)
+            return role_class(StepLoop(engine), post)
 
         role = await asyncio.to_thread(load)
         # A full collection would otherwise walk all of torch's objects in the middle of a stream.
@@ -47,21 +59,43 @@ class WorkerServer:
         await server.start()
         return cls(role, server)
 
+    def status(self) -> pb.Status:
+        return self.role.status()
+
     def check_health(self) -> None:
-        if self._stepping.done():
-            raise RuntimeError(f"the step loop of {self.role.worker_id} has stopped")
+        if self._fault or self._stepping.done():
+            cause = self._fault or "it was shut down"
+            raise RuntimeError(f"the step loop of {self.role.post.worker_id} has stopped: {cause}")
+
+    async def drain(self, seconds: float) -> None:
+        """Have the routers take their work elsewhere. Returns when none is left, or time is up."""
+        self.role.draining = True
+        for link in self.role.routers:
+            link.send_status(self.status())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await asyncio.sleep(HEARTBEAT_SECONDS)  # For requests that are on their way.
+                while self.role.links and not self._fault:
+                    await asyncio.sleep(0.05)
 
     async def stop(self) -> None:
         await self._server.stop(grace=None)
         self._stepping.cancel()
         await asyncio.gather(self._stepping, return_exceptions=True)
-        await self.role.close()
-        await asyncio.to_thread(self.role.loop.engine.close)
+        await self.role.transfers.close()
+        if not self._fault:  # A stuck step would never end.
+            await asyncio.to_thread(self.role.loop.engine.close)
 
     async def _step(self) -> None:
+        role = self.role
         try:
-            await self.role.loop.run(self.role.operate, self.role.deliver)
-        except Exception:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(role.loop.run(role))
+                tasks.create_task(watch(role.loop, role.post.settings.hang_seconds))
+        except ExceptionGroup as errors:
+            error = errors.exceptions[0]
+            self._fault = str(error) if isinstance(error, Stuck) else repr(error)
+            trace = None if isinstance(error, Stuck) else error
+            logger.error("%s has failed: %s", role.post.worker_id, self._fault, exc_info=trace)
             # The cache can't be trusted now. Closing the links tells the routers at once.
-            logger.exception("%s failed in a step", self.role.worker_id)
             await self._server.stop(grace=None)

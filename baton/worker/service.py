@@ -1,8 +1,9 @@
-"""A worker's gRPC service, and the part of it that other workers call."""
+"""A worker's gRPC service, which routers and other workers call."""
 
 import asyncio
+import hmac
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeAlias
 
 import grpc
@@ -11,11 +12,31 @@ from prometheus_client import generate_latest
 from baton.scheduler.scheduler import Refused
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
+from baton.worker.link import Link
 from baton.worker.metrics import WorkerMetrics
-from baton.worker.role import Link, Role
+from baton.worker.role import Role
+from baton.worker.wire import HEARTBEAT_SECONDS, SECRET_HEADER
 
 Context: TypeAlias = grpc.aio.ServicerContext
-_PEER_TIMEOUT_SECONDS = 10
+
+
+class RequireSecret(grpc.aio.ServerInterceptor):
+    def __init__(self, secret: str) -> None:
+        if not secret:
+            raise ValueError("a worker needs its cluster's secret")
+        self._secret = secret.encode()
+
+    async def intercept_service(
+        self, proceed: Callable[[Any], Awaitable[Any]], call: grpc.HandlerCallDetails
+    ) -> Any:
+        given = str(dict(call.invocation_metadata).get(SECRET_HEADER, ""))
+        if hmac.compare_digest(given.encode(), self._secret):
+            return await proceed(call)
+
+        async def refuse(_: object, context: Context) -> None:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "this needs the cluster's secret")
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 class WorkerService(worker_pb2_grpc.WorkerServicer):
@@ -25,7 +46,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     async def Describe(self, request: pb.Empty, context: Context) -> pb.Description:
         role, engine = self._role, self._role.loop.engine
         return pb.Description(
-            id=role.worker_id,
+            id=role.post.worker_id,
             role=role.name,
             node=self._node,
             pid=os.getpid(),
@@ -43,27 +64,37 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             while True:
                 await context.write(await link.next_message())
 
-        writer = asyncio.create_task(write())
+        async def beat() -> None:
+            while True:
+                link.send_status(role.status())
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+
+        link.add_changes(role.loop.scheduler.cache_changes(everything=True))
+        role.routers.add(link)
+        tasks = [asyncio.create_task(job()) for job in (write, beat)]
         try:
             async for message in messages:
                 for command in message.commands:
                     self._obey(command, link)
         finally:
-            writer.cancel()
+            role.routers.remove(link)
+            for task in tasks:
+                task.cancel()
             for request_id in [key for key, owner in role.links.items() if owner is link]:
                 role.abort(request_id)
-            await asyncio.gather(writer, return_exceptions=True)
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def Scrape(self, request: pb.Empty, context: Context) -> pb.Metrics:
         return pb.Metrics(text=generate_latest(WorkerMetrics(self._role)).decode())
 
     async def Handshake(self, request: pb.Empty, context: Context) -> pb.Peer:
-        if (card := self._role.handshake()) is None:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this worker offers no cache")
-        return pb.Peer(card=card)
+        return pb.Peer(card=self._role.transfers.card)
+
+    async def Renew(self, request: pb.Lease, context: Context) -> pb.LeaseOutcome:
+        return pb.LeaseOutcome(held=self._role.transfers.leases.renew(request.id))
 
     async def Release(self, request: pb.Lease, context: Context) -> pb.LeaseOutcome:
-        return pb.LeaseOutcome(held=self._role.release(request.id))
+        return pb.LeaseOutcome(held=self._role.transfers.leases.release(request.id))
 
     def _obey(self, command: pb.Command, link: Link) -> None:
         role, request_id = self._role, command.request_id
@@ -75,27 +106,3 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             role.command(command, link)
         except Refused as error:
             link.send(pb.Update(request_id=request_id, failure=pb.Failure(message=str(error))))
-
-
-class PeerClient:
-    """Calls another worker. Raises ConnectionError if it doesn't answer."""
-
-    def __init__(self, address: str) -> None:
-        self._address = address
-        self._channel = grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
-        self._stub = worker_pb2_grpc.WorkerStub(self._channel)
-
-    async def handshake(self) -> bytes:
-        return (await self._call(self._stub.Handshake, pb.Empty())).card
-
-    async def release(self, lease_id: str) -> bool:
-        return (await self._call(self._stub.Release, pb.Lease(id=lease_id))).held
-
-    async def close(self) -> None:
-        await self._channel.close()
-
-    async def _call(self, method: Any, request: object) -> Any:
-        try:
-            return await method(request, timeout=_PEER_TIMEOUT_SECONDS)
-        except grpc.aio.AioRpcError as error:
-            raise ConnectionError(f"{self._address} gave {error.code().name}") from error

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from baton.scheduler import planner
+from baton.scheduler.ledger import Ledger
 from baton.v1 import worker_pb2 as pb
 from tests.support.models import tiny
 from tests.support.oracle import TOLERANCE, assert_exact, random_prompt, reference_logprobs
@@ -50,6 +51,8 @@ async def test_shipping_the_state_after_n_tokens_is_caught(monkeypatch):
         await check(pair, folder, [prompt], 8)
         # The prefill worker now runs the last token too, but publishes the same extent.
         monkeypatch.setattr(planner.Planner, "_prefill_end", lambda _, request: len(request.tokens))
+        settle = Ledger.settle
+        monkeypatch.setattr(Ledger, "settle", lambda *place: settle(*place[:3], min(place[3], 19)))
         monkeypatch.setattr(
             pair.prefill.server.role.loop.engine, "launch", without_sampling(pair.prefill)
         )
@@ -62,10 +65,10 @@ async def test_shipping_the_state_after_n_tokens_is_caught(monkeypatch):
 def without_sampling(line):
     launch = line.server.role.loop.engine.launch
 
-    def launch_without_sampling(rows, settings):
-        for row in rows:
-            row.samples = False
-        return launch(rows, settings)
+    def launch_without_sampling(plan, settings):
+        for row in plan.rows:
+            row.produces = 0
+        return launch(plan, settings)
 
     return launch_without_sampling
 
@@ -117,15 +120,18 @@ async def test_a_small_pool_with_mixed_dtypes_is_reused_many_times(family):
 
 async def test_pages_read_after_the_lease_ended_are_discarded():
     folder, prompt = tiny("nemotron_h"), random_prompt(40)
-    async with worker_pair(folder, lease_seconds=0.05) as pair:
+    async with worker_pair(
+        folder, lease_seconds=0.05, num_blocks=5, enable_prefix_caching=True
+    ) as pair:
         request_id = await pair.reserve(prompt, 5)
         handoff = await pair.compute(request_id, prompt)
         await pair.prefill.until_idle()
         foreign = await pair.compute("other", random_prompt(40, seed=1))
-        assert foreign.pages == handoff.pages
-        assert_exact(folder, prompt, *await pair.resume(request_id, handoff))
+        assert set(foreign.pages) & set(handoff.pages)
+        assert "the lease ended" in await pair.refusal(request_id, handoff)
         assert await pair.decode.metric("kv_transfer_failures_total") == 1
-        assert await pair.decode.metric("prompt_tokens_computed_total") == 40
+        assert await pair.decode.metric("pages_cached") == 0
+        await pair.until_idle()
 
 
 @pytest.mark.parametrize(
@@ -135,25 +141,25 @@ async def test_pages_read_after_the_lease_ended_are_discarded():
         (dict(state_slot=9999), "has no entry 9999"),
     ],
 )
-async def test_a_hand_off_that_is_not_the_expected_one_is_refused(change, reason, caplog):
+async def test_a_hand_off_that_is_not_the_expected_one_is_refused(change, reason):
     folder, prompt = tiny("nemotron_h"), random_prompt(40)
     async with worker_pair(folder) as pair:
         request_id = await pair.reserve(prompt, 5)
         handoff = await pair.compute(request_id, prompt)
         handoff.MergeFrom(pb.Handoff(**change))
-        assert_exact(folder, prompt, *await pair.resume(request_id, handoff))
-        assert reason in caplog.text
+        assert reason in await pair.refusal(request_id, handoff)
         await check(pair, folder, [prompt], 5)
         assert await pair.decode.metric("kv_transfer_failures_total") == 1
 
 
-async def test_a_prefill_worker_lost_before_the_pull_costs_only_time():
+async def test_a_prefill_worker_lost_before_the_pull_is_reported():
     folder, prompt = tiny("deepseek_v3"), random_prompt(40)
     async with worker_pair(folder) as pair:
         request_id = await pair.reserve(prompt, 5)
         handoff = await pair.compute(request_id, prompt)
         await pair.prefill.server.stop()
-        assert_exact(folder, prompt, *await pair.resume(request_id, handoff))
+        assert "UNAVAILABLE" in await pair.refusal(request_id, handoff)
+        await pair.decode.until_idle()
 
 
 @pytest.mark.parametrize("stage", ["reserved", "computing", "held", "pulling", "decoding"])

@@ -23,7 +23,7 @@ _agents = []
 def prefill(family):
     """In the other process, which holds the cache until it ends."""
     with gpu_engine(family, prefill_only=True, **SIZES) as engine:
-        _agents.append(Agent(f"prefill-{family}", engine.pools))
+        _agents.append(Agent(f"prefill-{family}", engine.pools, engine.identity))
         return _agents[-1].card, publish(engine)
 
 
@@ -39,8 +39,7 @@ def publish(engine):
 
     engine.runner.run = late_run
     driver.drain()
-    (published,) = driver.operations
-    return published.extent
+    return driver.operations[-1].extent
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +56,7 @@ def test_split_serving_equals_unsplit(device, prefill_process, family):
         for pool in engine.pools.tensors.values():
             pool.fill_(torch.nan)
         torch.cuda.synchronize()
-        agent, driver = Agent(f"decode-{family}", engine.pools), Driver(engine)
+        agent, driver = Agent(f"decode-{family}", engine.pools, engine.identity), Driver(engine)
         driver.submit("0", random_prompt(PROMPT_TOKENS), OUTPUT_TOKENS, receive=True)
         driver.drain()
         (reserved,) = driver.operations

@@ -23,7 +23,7 @@ def agent_and_pools(pages, slots, kv_dtype=torch.bfloat16):
     pools = Pools(layout, pages, slots, torch.device("cpu"))
     for tensor in pools.tensors.values():
         tensor.normal_()
-    return Agent(os.urandom(8).hex(), pools), pools
+    return Agent(os.urandom(8).hex(), pools, {}), pools
 
 
 @pytest.mark.parametrize("transport", ["all", "tcp"])

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import baton
 from baton.settings import Settings
 from baton.v1 import worker_pb2, worker_pb2_grpc
+from baton.worker.wire import credentials
 from router.server import Router
 from tests.support.workers import SECRET, start_worker
 
@@ -26,7 +27,7 @@ HELD = ("baton_pages_in_use", "baton_state_slots_in_use", "baton_leases_held")
 # Leases outlast the tests' patience, so one that is gone was released.
 SETTINGS = dict(
     model=MODEL, device="cpu", dtype="float32", max_model_len=MAX_MODEL_LEN, num_blocks=1200,
-    max_num_seqs=16, lease_seconds=600,
+    max_num_seqs=16, lease_seconds=600, local_prefill_tokens=0,
 )  # fmt: skip
 
 
@@ -77,7 +78,8 @@ class Worker:
 
     def total(self, *names):
         """Asked directly, since the router may have lost its link."""
-        text = worker_pb2_grpc.WorkerStub(self._channel).Scrape(worker_pb2.Empty()).text
+        stub = worker_pb2_grpc.WorkerStub(self._channel)
+        text = stub.Scrape(worker_pb2.Empty(), metadata=credentials(SECRET)).text
         found = [sample.value for sample in samples(text) if sample.name in names]
         assert found, f"no series named {names}"
         return sum(found)

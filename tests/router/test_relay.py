@@ -2,6 +2,7 @@
 
 import json
 import socket
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -19,7 +20,8 @@ PROMPT = random_prompt(40)
 ENDLESS = dict(max_tokens=4000, ignore_eos=True)
 
 
-def generate_exactly(service, folder, prompt=PROMPT):
+def generate_exactly(service, folder, prompt=None):
+    prompt = prompt or random_prompt(40, seed=uuid.uuid4())  # Which no worker has cached.
     answer = service.client.generate(prompt, max_tokens=4, temperature=0, logprobs=0, timeout=60)
     assert_exact(folder, prompt, answer.token_ids, [entry.logprob for entry in answer.logprobs])
 
@@ -41,9 +43,10 @@ def pool():
     [(0, 1, [0, 1]), (0, 2, [1, 1]), (8, 9, [0, 9]), (8, 10, [9, 1])],
 )
 def test_the_first_request_is_split_if_it_is_long_enough(
-    new_service, prefill, decode, folder, local_tokens, length, expected
+    new_service, new_worker, prefill, folder, local_tokens, length, expected
 ):
-    service = new_service(prefill, decode, local_prefill_tokens=local_tokens)
+    decode = new_worker("decode", local_prefill_tokens=local_tokens)
+    service = new_service(prefill, decode)
     prompt = random_prompt(length)
     computed = computed_during(lambda: generate_exactly(service, folder, prompt), prefill, decode)
     assert computed == expected
@@ -161,11 +164,11 @@ def test_decode_computes_a_prompt_that_prefill_refuses(new_service, new_worker, 
     assert computed_during(lambda: generate_exactly(service, folder), decode) == [40]
 
 
-def test_a_lost_decode_worker_is_a_clear_error(
+def test_with_no_decode_worker_left_clients_get_a_clear_error(
     new_service, new_wire, prefill, decode, folder, pool
 ):
     prefill_wire, decode_wire = new_wire(prefill), new_wire(decode)
-    service = new_service(prefill_wire, decode_wire)
+    service = new_service(prefill_wire, decode_wire, recovery_seconds=0.2)
     endless = dict(model=MODEL, prompt=PROMPT, extra_body=ENDLESS)
     over_grpc = service.client.stream(PROMPT, **ENDLESS)
     over_http = service.openai.completions.create(stream=True, **endless)
@@ -175,10 +178,10 @@ def test_a_lost_decode_worker_is_a_clear_error(
     wait_until(lambda: prefill.total("baton_leases_held") == 1)
     decode_wire.cut()
 
-    with pytest.raises(grpc.RpcError, match="lost decode worker") as caught:
+    with pytest.raises(grpc.RpcError, match="no decode worker") as caught:
         list(over_grpc)
     assert caught.value.code() == grpc.StatusCode.UNAVAILABLE
-    with pytest.raises(openai.APIError, match="lost decode worker"):
+    with pytest.raises(openai.APIError, match="no decode worker"):
         list(over_http)
     assert prefilling.exception().status_code == 503
     with pytest.raises(openai.InternalServerError, match=r"503.*no decode worker"):
@@ -206,15 +209,13 @@ def test_an_unlisted_worker_finishes_its_requests(
     assert [worker["role"] for worker in service.workers()] == ["prefill"]
 
 
-def test_an_unlisted_worker_that_is_silent_is_given_up(
-    new_service, new_wire, prefill, decode, folder, pool, monkeypatch
+def test_a_worker_that_falls_silent_is_given_up(
+    new_service, new_wire, prefill, decode, folder, pool
 ):
-    monkeypatch.setattr("router.fleet.SILENCE_SECONDS", 0)
     wire = new_wire(prefill)
-    service = new_service(wire, decode)
+    service = new_service(wire, decode, hang_seconds=2)
     wire.stall()
     request = pool.submit(generate_exactly, service, folder)
     wait_until(lambda: prefill.total("baton_leases_held") == 1)
-    service.set_workers(decode)
     request.result()
     assert [worker["role"] for worker in service.workers()] == ["decode"]

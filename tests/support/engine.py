@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
 from baton.sampling import Sampling
-from baton.scheduler.events import Finish, StepLanded, TokensProduced
-from baton.scheduler.plan import Plan
+from baton.scheduler.events import Finish, OffloadDone, StepLanded, TokensProduced, TransferDone
+from baton.scheduler.plan import Load, Offload, Plan
 from baton.scheduler.scheduler import Scheduler
 
 GREEDY = Sampling(logprobs=0)
@@ -26,32 +26,49 @@ class Driver:
         self.engine = engine
         self.scheduler = Scheduler(engine.scheduler_config)
         self.samples = defaultdict(list)
-        self.operations = []
+        self.operations, self.cached_tokens, self._copies = [], {}, deque()
         self._settings, self._counts = {}, {}
         self._in_flight: deque[tuple[Plan, Future]] = deque()
 
-    def submit(self, request_id, prompt, count, sampling=GREEDY, receive=False):
+    def submit(self, request_id, prompt, count, sampling=GREEDY, **options):
         self._settings[request_id], self._counts[request_id] = sampling, count
-        self.scheduler.submit(request_id, prompt, len(prompt) + count, receive)
+        self.scheduler.submit(request_id, prompt, len(prompt) + count, **options)
 
     def step(self):
         """Land one step. False if there was nothing to do."""
         while len(self._in_flight) < 2:
             plan = self.scheduler.plan()
-            self.operations += plan.operations
-            if not plan.rows:
+            for operation in plan.operations:
+                self._operate(operation)
+            if not plan.has_step:
                 break
-            self._in_flight.append((plan, self.engine.launch(plan.rows, self._settings)))
+            self._in_flight.append((plan, self.engine.launch(plan, self._settings)))
+        if self._copies and (self._copies[0][1].done() or not self._in_flight):
+            event, future = self._copies.popleft()
+            future.result()
+            self.scheduler.report(event)
+            return True
         if not self._in_flight:
             return False
         plan, future = self._in_flight.popleft()
-        for request_id, sample in future.result().items():
-            self.samples[request_id].append(sample)
-            self.scheduler.report(TokensProduced(request_id, (sample.token,)))
-            if len(self.samples[request_id]) == self._counts[request_id]:
-                self.scheduler.report(Finish(request_id))
+        for request_id, samples in future.result().samples.items():
+            if samples := samples[: self._counts[request_id] - len(self.samples[request_id])]:
+                if not self.samples[request_id]:
+                    self.cached_tokens[request_id] = self.scheduler.cached_tokens(request_id)
+                self.samples[request_id] += samples
+                self.scheduler.report(TokensProduced(request_id, tuple(s.token for s in samples)))
+                if len(self.samples[request_id]) == self._counts[request_id]:
+                    self.scheduler.report(Finish(request_id))
         self.scheduler.report(StepLanded(plan.step))
         return True
+
+    def _operate(self, operation):
+        self.operations.append(operation)
+        if isinstance(operation, Load | Offload):
+            done = TransferDone if isinstance(operation, Load) else OffloadDone
+            self._copies.append(
+                (done(operation.request_id, True), self.engine.copy(operation.copies))
+            )
 
     def drain(self):
         while self.step():

@@ -24,12 +24,16 @@ def _model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32).eval()
 
 
-def reference_logprobs(folder, prompt, output):
-    """[len(output), vocabulary]: the distribution that each output token was drawn from."""
+def reference_logits(folder, prompt, output):
+    """[len(output), vocabulary]: those that each output token was drawn from."""
     with torch.no_grad():
         tokens = torch.tensor([[*prompt, *output[:-1]]])
         logits = _model(folder)(tokens, use_cache=False, logits_to_keep=len(output)).logits
-    return logits[0, -len(output) :].log_softmax(-1)
+    return logits[0, -len(output) :]
+
+
+def reference_logprobs(folder, prompt, output):
+    return reference_logits(folder, prompt, output).log_softmax(-1)
 
 
 def assert_exact(folder, prompt, output, logprobs, greedy=True):

@@ -13,6 +13,7 @@ from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
 from baton.worker.server import Seat, WorkerServer
+from baton.worker.wire import credentials
 from decode_worker.role import DecodeRole
 from prefill_worker.role import PrefillRole
 
@@ -25,6 +26,7 @@ _numbers = itertools.count()
 
 def exact_settings(folder, **changes):
     defaults = dict(dtype="float32", num_blocks=512, max_num_seqs=20, local_prefill_tokens=0)
+    defaults |= dict(enable_prefix_caching=False)
     return Settings(model=str(folder), **defaults | changes)
 
 
@@ -43,7 +45,7 @@ class Line:
         self.server = server
         self._channel = grpc.aio.insecure_channel(server.address)
         self._stub = worker_pb2_grpc.WorkerStub(self._channel)
-        self._call = self._stub.Exchange()
+        self._call = self._stub.Exchange(metadata=credentials(SECRET))
         self._writing = asyncio.Lock()
         self._inboxes = defaultdict(asyncio.Queue)
         self._reader = asyncio.create_task(self._read())
@@ -78,7 +80,8 @@ class Line:
                 return tokens, logprobs
 
     async def metric(self, name, **labels):
-        families = text_string_to_metric_families((await self._stub.Scrape(pb.Empty())).text)
+        page = await self._stub.Scrape(pb.Empty(), metadata=credentials(SECRET))
+        families = text_string_to_metric_families(page.text)
         samples = [sample for family in families for sample in family.samples]
         (value,) = [s.value for s in samples if s.name == f"baton_{name}" and s.labels == labels]
         return value
@@ -109,12 +112,21 @@ class Pair:
         return request_id
 
     async def compute(self, request_id, prompt):
+        """The last hand-off, which names the whole cache."""
         await self.prefill.send(request_id, prefill=pb.Prefill(prompt=prompt))
-        return await self.prefill.expect(request_id, "handoff")
+        while (handoff := await self.prefill.expect(request_id, "handoff")).partial:
+            pass
+        return handoff
 
     async def resume(self, request_id, handoff):
         await self.decode.send(request_id, pull=handoff)
         return await self.decode.outputs(request_id)
+
+    async def refusal(self, request_id, handoff):
+        await self.decode.send(request_id, pull=handoff)
+        failure = await self.decode.expect(request_id, "failure")
+        assert failure.cause == pb.Failure.TRANSFER
+        return failure.message
 
     async def generate(self, prompt, count):
         request_id = await self.reserve(prompt, count)

@@ -1,7 +1,7 @@
-"""Seeded random traffic on tight pools, against a model of the device's memory."""
+"""Seeded random traffic on tight pools, against a model of the device's and the host's memory."""
 
 import random
-from collections import deque
+from collections import Counter, deque
 
 import pytest
 
@@ -10,158 +10,241 @@ from baton.scheduler.events import (
     Abort,
     Finish,
     LeaseEnded,
+    OffloadDone,
     StepLanded,
     TokensProduced,
     TransferDone,
 )
-from baton.scheduler.plan import Publish
-from baton.scheduler.request import Waiting
+from baton.scheduler.plan import Load, Offload, Publish, Receive
 from baton.scheduler.scheduler import Scheduler
 
 
 def next_token(history):
-    return hash(tuple(history)) % 1000
+    return hash(tuple(history)) % 3
 
 
 class World:
-    """Runs each row when its step lands, and reads its context back from the pages it names."""
+    """Runs each row when its step lands, and reads its context back from the pages it names.
+
+    A cell holds the salt and every token up to its own, as real keys and values depend on them.
+    """
 
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
+        prefill_only = rng.random() < 0.2
         self.config = SchedulerConfig(
             page_size=rng.choice([1, 2, 4]),
             pages=rng.randint(6, 24),
             slots=rng.choice([None, 2, 4, 9]),
-            token_budget=rng.choice([1, 3, 8, 64]),
+            host_pages=rng.choice([0, 5, 40]),
+            host_slots=rng.choice([1, 8]),
+            token_budget=rng.choice([3, 3, 8, 64]),
             max_rows=rng.randint(1, 6),
+            width=1 if prefill_only else rng.choice([1, 1, 3]),
             mixing=rng.random() < 0.7,
-            prefill_only=rng.random() < 0.2,
+            prefill_only=prefill_only,
+            prefix_caching=rng.random() < 0.8,
+            local_prefill_tokens=rng.choice([0, 2]),
         )
         self.scheduler = Scheduler(self.config)
-        self.cells, self.states, self.tables, self.last_samples = {}, {}, {}, {}
+        self.memory, self.tables, self.last_samples = {}, {}, {}
         self.in_flight, self.operations = deque(), []
-        self.prompts, self.live, self.done = {}, {}, 0
+        self.texts, self.salts, self.live = {}, {}, {}
+        self.seen = Counter()
 
     def submit(self):
         rng, config = self.rng, self.config
-        longest = rng.randint(3, (config.pages - 1) * config.page_size + 1)
-        prompt = [
-            rng.randrange(1000) for _ in range(rng.randint(1 + config.prefill_only, longest - 1))
-        ]
-        request_id = str(len(self.prompts))
-        self.prompts[request_id] = prompt
-        self.live[request_id] = (list(prompt), longest)
-        if config.prefill_only:
-            self.scheduler.submit(request_id, prompt)
-        else:
-            self.scheduler.submit(request_id, prompt, longest, receive=rng.random() < 0.5)
+        longest = rng.randint(3, (config.pages - 1) * config.page_size + 2 - config.width)
+        earlier = rng.choice([[], *list(self.texts.values())[-4:]])
+        length = rng.randint(1 + config.prefill_only, longest - 1)
+        prompt = earlier[: rng.choice([length, rng.randint(0, length)])]
+        prompt += [rng.randrange(3) for _ in range(length - len(prompt))]
+        salt, leader = rng.choice([b"", b"", b"", b"other"]), None
+        for _ in range(1 if config.prefill_only else rng.choice([1, 1, 1, 3])):
+            request_id = str(len(self.texts))
+            self.texts[request_id], self.salts[request_id] = list(prompt), salt
+            self.live[request_id] = longest
+            options = dict(salt=salt, cold=rng.random() < 0.1)
+            if config.prefill_only:
+                pages = rng.choice([0, rng.randint(0, (length - 1) // config.page_size)])
+                self.scheduler.submit(
+                    request_id, prompt, offered=pages * config.page_size, **options
+                )
+            else:
+                options |= dict(receive=rng.random() < 0.4, fork_of=leader)
+                self.scheduler.submit(request_id, prompt, longest, **options)
+            leader = leader or request_id
 
     def abort(self):
         if self.live:
             request_id = self.rng.choice(list(self.live))
             del self.live[request_id]
-            self.scheduler.report(Abort(request_id))
+            self.scheduler.report(Abort(request_id, tainted=self.rng.random() < 0.2))
 
     def plan(self):
-        if len(self.in_flight) < 3:
-            plan = self.scheduler.plan()
+        # A row with drafts is the last in flight: the next one's offset depends on it.
+        if len(self.in_flight) < 3 and not any(wide for _, wide in self.in_flight):
+            width = self.rng.choice([1, self.config.width])
+            plan = self.scheduler.plan(width)
             assert len({row.seat for row in plan.rows}) == len(plan.rows) <= self.config.max_rows
             assert sum(row.length for row in plan.rows) <= self.config.token_budget
             assert all(row.request_id in self.live for row in plan.rows)
-            self.operations += plan.operations
-            if plan.rows:
-                self.in_flight.append(plan)
+            steps = [earlier.step for earlier, _ in self.in_flight]
+            self.operations += [(operation, steps) for operation in plan.operations]
+            if plan.has_step:
+                self.in_flight.append((plan, width > 1))
+            for operation in plan.operations:
+                self.begin(operation)
 
     def land(self):
         if self.in_flight:
-            plan = self.in_flight.popleft()
+            plan, _ = self.in_flight.popleft()
+            self.copy(plan.before)
             for row in plan.rows:
                 self.run(row)
+            self.copy(plan.after)
+            self.seen.update(restores=len(plan.before), checkpoints=len(plan.after))
             self.scheduler.report(StepLanded(plan.step))
 
     def run(self, row):
+        request_id = row.request_id
         kept = self.tables.get(row.seat, [])[: row.held_pages - len(row.new_pages)]
         pages = self.tables[row.seat] = [*kept, *row.new_pages]
         assert len(pages) >= self.config.pages_for(row.offset + row.length)
-        history = self.read(pages, row.slot, row.offset)
+        history = self.read(request_id, pages, row.slot, row.offset)
         history += row.tokens or [self.last_samples[row.seat]]
-        self.write(pages, row.slot, history)
-        if not row.samples:
-            return
-        token = self.last_samples[row.seat] = next_token(history)
-        if row.request_id in self.live:
-            tokens, longest = self.live[row.request_id]
-            assert history == tokens
-            tokens.append(token)
-            self.scheduler.report(TokensProduced(row.request_id, (token,)))
-            if len(tokens) == longest or self.rng.random() < 0.03:
-                self.scheduler.report(Finish(row.request_id))
-                del self.live[row.request_id]
-                self.done += 1
+        new = []
+        if row.produces:
+            if request_id in self.live:
+                assert history == self.texts[request_id]
+            for _ in range(self.rng.randint(1, row.produces)):
+                new.append(next_token(history + new))
+            self.last_samples[row.seat] = new[-1]
+        history += new[:-1]
+        rejected = [-1] * (row.offset + row.length - len(history))
+        self.write(request_id, pages, None, history + rejected, row.offset)
+        self.write(request_id, pages, row.slot, history, row.offset)
+        if new and request_id in self.live:
+            text = self.texts[request_id]
+            new = new[: self.live[request_id] - len(text)]
+            text += new
+            self.scheduler.report(TokensProduced(request_id, tuple(new)))
+            if len(text) == self.live[request_id] or self.rng.random() < 0.03:
+                self.end(request_id)
+                self.scheduler.report(Finish(request_id))
+
+    def end(self, request_id):
+        if self.live.pop(request_id, None):
+            self.seen.update(done=1, hits=self.scheduler.cached_tokens(request_id) > 0)
+
+    def begin(self, operation):
+        """A transfer isn't ordered with the steps, so its target holds rubbish from the start."""
+        if isinstance(operation, Receive):
+            self.fill(operation, [-1] * operation.extent.tokens)
+        elif isinstance(operation, Load):
+            for copy in operation.copies:
+                self.memory[copy.kind, False, copy.target] = {}
+        elif isinstance(operation, Publish):
+            self.check_extent(operation.request_id, operation.extent)
 
     def transfer(self):
         if not self.operations:
             return
-        operation = self.operations.pop(self.rng.randrange(len(self.operations)))
-        request_id, extent = operation.request_id, operation.extent
-        expected = self.prompts[request_id][:-1]
-        if isinstance(operation, Publish):
-            assert self.read(extent.pages, extent.slot, extent.tokens) == expected
-            self.scheduler.report(LeaseEnded(request_id))
-            self.done += self.live.pop(request_id, None) is not None
-        else:
-            # A transfer isn't ordered with the steps, so none in flight may use its room.
-            rows = [row for plan in self.in_flight for row in plan.rows]
-            assert extent.slot is None or extent.slot not in [row.slot for row in rows]
-            success = self.rng.random() < 0.8
-            self.write(extent.pages, extent.slot, expected if success else [-1] * extent.tokens)
-            self.scheduler.report(TransferDone(request_id, success))
+        operation, steps = entry = self.rng.choice(self.operations)
+        if isinstance(operation, Offload) and self.in_flight and self.in_flight[0][0].step in steps:
+            return
+        self.operations.remove(entry)
+        request_id, success = operation.request_id, self.rng.random() < 0.85
+        self.seen[type(operation).__name__] += 1
+        match operation:
+            case Publish(extent=extent, partial=False):
+                self.check_extent(request_id, extent)
+                self.end(request_id)
+                self.scheduler.report(LeaseEnded(request_id))
+            case Receive(extent=extent, offer=offer):
+                if offer:
+                    self.seen["offers"] += 1
+                    self.check_extent(request_id, offer)
+                if success:
+                    self.fill(operation, self.texts[request_id][: extent.tokens])
+                self.scheduler.report(TransferDone(request_id, success))
+            case Load(copies=copies) | Offload(copies=copies):
+                self.copy(copies if success else [])
+                done = TransferDone if isinstance(operation, Load) else OffloadDone
+                self.scheduler.report(done(request_id, success))
 
-    def places(self, pages, count):
-        size = self.config.page_size
-        return [(pages[position // size], position % size) for position in range(count)]
+    def fill(self, receive, tokens):
+        start = receive.first_page * self.config.page_size
+        self.write(receive.request_id, receive.extent.pages, receive.extent.slot, tokens, start)
 
-    def read(self, pages, slot, count):
-        tokens = [self.cells[place] for place in self.places(pages, count)]
-        assert slot is None or count == 0 or self.states[slot] == tokens
-        return tokens
+    def check_extent(self, request_id, extent):
+        found = self.read(request_id, extent.pages, extent.slot, extent.tokens)
+        assert found == self.texts[request_id][: extent.tokens]
 
-    def write(self, pages, slot, tokens):
-        self.cells.update(zip(self.places(pages, len(tokens)), tokens, strict=True))
-        self.states[slot] = list(tokens)
+    def copy(self, copies):
+        for copy in copies:
+            source = self.memory[copy.kind, copy.from_host, copy.source]
+            self.memory[copy.kind, copy.to_host, copy.target] = dict(source)
+
+    def cell(self, pages, position):
+        page, place = divmod(position, self.config.page_size)
+        return self.memory.setdefault(("kv", False, pages[page]), {}), place
+
+    def read(self, request_id, pages, slot, count):
+        history = (self.salts[request_id],)
+        for position in range(count):
+            page, place = self.cell(pages, position)
+            assert page[place][:-1] == history
+            history = page[place]
+        assert slot is None or count == 0 or self.memory["state", False, slot][0] == history
+        return list(history[1:])
+
+    def write(self, request_id, pages, slot, tokens, start):
+        salt = self.salts[request_id]
+        for position in range(start, len(tokens)):
+            page, place = self.cell(pages, position)
+            page[place] = (salt, *tokens[: position + 1])
+        self.memory["state", False, slot] = {0: (salt, *tokens)}
+
+    def pools(self):
+        cache = self.scheduler._ledger.cache
+        return cache.pages, cache.slots, cache.host_pages, cache.host_slots
 
     def check_conservation(self):
+        for pool in self.pools():
+            assert sorted([*pool.free, *pool.holders, *pool.idle]) == [*range(1, pool.capacity + 1)]
+            assert set(pool.idle) <= set(pool.ids.values()) <= {*pool.idle, *pool.holders}
         ledger = self.scheduler._ledger
-        states = [request.state for request in ledger.requests.values()]
-        rooms = [state.room for state in states if not isinstance(state, Waiting)]
-        pages = [page for room in rooms for page in room.pages] + ledger.pages.free
-        assert sorted(pages) == list(range(1, self.config.pages))
-        slots = [room.slot for room in rooms if room.slot is not None] + ledger.slots.free
-        assert sorted(slots) == list(range(1, self.config.slots or 1))
+        rooms = [r.state.room for r in ledger.requests.values() if hasattr(r.state, "room")]
+        assert Counter(page for room in rooms for page in room.pages) <= Counter(
+            ledger.pages.holders
+        )
+        assert all(ledger.slots.holders[room.slot] == 1 for room in rooms if room.slot)
         assert len(ledger.running) <= self.config.max_rows
 
 
 def simulate(seed):
     world = World(seed)
     work = [world.plan, world.land, world.transfer]
-    for action in world.rng.choices([*work, world.submit, world.abort], [12, 10, 3, 2, 0.4], k=400):
+    for action in world.rng.choices([*work, world.submit, world.abort], [12, 10, 5, 1, 0.3], k=400):
         action()
         world.check_conservation()
     for action in work * 5000:
-        if not (world.live or world.in_flight or world.operations):
+        if not (
+            world.live or world.in_flight or world.operations or world.scheduler._ledger.requests
+        ):
             break
         action()
-        world.check_conservation()
-    world.plan()
-    while world.operations:
-        world.transfer()
     assert not world.live, "some requests are stuck"
     assert not world.scheduler._ledger.requests
-    return world
+    world.check_conservation()
+    assert not any(pool.holders for pool in world.pools())
+    gauges = world.scheduler.gauges()
+    return world.seen + Counter(preemptions=gauges.preemptions, retractions=gauges.retractions)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 400, 100))
+@pytest.mark.parametrize("first_seed", range(0, 400, 200))
 def test_every_request_sees_its_own_tokens_and_ends(first_seed):
-    worlds = [simulate(seed) for seed in range(first_seed, first_seed + 100)]
-    assert sum(world.done for world in worlds) > 1000
-    assert sum(world.scheduler.gauges().preemptions for world in worlds) > 50
+    seen = sum(map(simulate, range(first_seed, first_seed + 200)), Counter())
+    exercised = "done hits restores checkpoints offers preemptions retractions Load Offload Publish"
+    assert {name: seen[name] for name in exercised.split() if seen[name] < 20} == {}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.scheduler.config import SchedulerConfig
+from baton.scheduler.admission import MAX_OVERTAKES
 from baton.scheduler.events import (
     Abort,
     Finish,
@@ -13,38 +13,8 @@ from baton.scheduler.events import (
     TransferDone,
 )
 from baton.scheduler.plan import Extent, Publish, Receive, RowKind, can_replay, row_kind
-from baton.scheduler.planner import MAX_OVERTAKES
-from baton.scheduler.scheduler import InvalidTransition, Refused, Scheduler
-
-
-def make(prompts=None, **changes):
-    config = dict(page_size=16, pages=1000, token_budget=512, max_rows=8) | changes
-    scheduler = Scheduler(SchedulerConfig(**config))
-    for request_id, length in (prompts or {}).items():
-        scheduler.submit(request_id, range(length))
-    return scheduler
-
-
-def lengths(plan):
-    return [(row.request_id, row.length) for row in plan.rows]
-
-
-def gauges(scheduler):
-    now = scheduler.gauges()
-    return now.waiting, now.prefilling, now.decoding
-
-
-def land(scheduler, plan, token=42):
-    for row in plan.rows:
-        if row.samples:
-            scheduler.report(TokensProduced(row.request_id, (token,)))
-    if plan.rows:
-        scheduler.report(StepLanded(plan.step))
-    return plan
-
-
-def step(scheduler):
-    return land(scheduler, scheduler.plan())
+from baton.scheduler.scheduler import InvalidTransition, Refused
+from tests.support.scheduling import gauges, land, lengths, make, step
 
 
 class TestLifeCycle:
@@ -165,7 +135,7 @@ class TestWhoGetsIn:
         scheduler = make({"a": 20}, token_budget=8)
         rows = [scheduler.plan().rows[0] for _ in range(4)]
         assert [(row.offset, row.length) for row in rows] == [(0, 8), (8, 8), (16, 4), (20, 1)]
-        assert [row.samples for row in rows] == [False, False, True, True]
+        assert [row.produces for row in rows] == [0, 0, 1, 1]
 
     def test_a_decode_row_spends_its_width(self):
         scheduler = make({"a": 2, "b": 2, "c": 2}, token_budget=9, width=4)
@@ -299,7 +269,7 @@ class TestMemoryPressure:
         assert (gauges(scheduler), scheduler.gauges().pages_in_use) == ((1, 0, 0), 2)
         land(scheduler, in_flight, token=43)
         (row,) = scheduler.plan().rows
-        assert (row.offset, row.tokens, row.samples) == (0, [10, 11, 42, 43], True)
+        assert (row.offset, row.tokens, row.produces) == (0, [10, 11, 42, 43], 1)
 
     def test_a_victim_can_end_with_its_last_token(self):
         scheduler = make({"a": 2}, page_size=2, pages=3)
@@ -331,10 +301,7 @@ class TestPrefillRole:
     def test_it_stops_one_token_short_and_holds_the_cache(self):
         scheduler = make({"a": 17}, prefill_only=True, token_budget=10, slots=2)
         first, last = scheduler.plan(), scheduler.plan()
-        assert [(row.length, row.samples) for row in first.rows + last.rows] == [
-            (10, False),
-            (6, False),
-        ]
+        assert [(row.length, row.produces) for row in first.rows + last.rows] == [(10, 0), (6, 0)]
         assert last.rows[0].successors[-1] == 16
         land(scheduler, first)
         assert scheduler.plan().operations == []
@@ -372,7 +339,7 @@ class TestDecodeRole:
         scheduler.report(TransferDone("a", True))
         (row,) = scheduler.plan().rows
         assert (row.kind, row.offset, row.tokens) == (RowKind.SHORT_EXTEND, 16, [116])
-        assert (row.new_pages, row.samples, can_replay([row], width=1)) == ([1, 2], True, True)
+        assert (row.new_pages, row.produces, can_replay([row], width=1)) == ([1, 2], 1, True)
         (row,) = scheduler.plan().rows
         assert (row.kind, row.offset, row.tokens) == (RowKind.DECODE, 17, None)
 

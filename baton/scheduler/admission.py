@@ -1,0 +1,189 @@
+"""Which waiting requests start, and what each one starts from."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+
+from baton.scheduler.cache import Hit
+from baton.scheduler.ledger import Ledger
+from baton.scheduler.plan import Copy, Extent, Load, Receive
+from baton.scheduler.pool import Place, release
+from baton.scheduler.request import (
+    Decoding,
+    Prefilled,
+    Prefilling,
+    Receiving,
+    Request,
+    Retracted,
+    Room,
+    Waiting,
+    prefill_end,
+)
+
+MAX_OVERTAKES = 8
+"""How often a waiting request may be passed, and how far past the queue's head a plan looks."""
+
+
+class Admission:
+    """For one plan."""
+
+    def __init__(self, ledger: Ledger, restores: list[Copy]) -> None:
+        """Copies that must come before the step's rows are added to `restores`."""
+        self.has_budget = True
+        self._ledger, self._config, self._restores = ledger, ledger.config, restores
+
+    def admit(self) -> Iterator[Request]:
+        """Yields each request as it starts, for the caller to spend budget on."""
+        ledger = self._ledger
+        passed: list[Waiting | Retracted] = []
+        while len(passed) < min(len(ledger.waiting), MAX_OVERTAKES) and ledger.free_seats.available:
+            request = ledger.waiting[len(passed)]
+            state = request.state
+            assert isinstance(state, Waiting | Retracted)
+            if self._try(request):
+                yield request
+                for earlier in passed:
+                    earlier.overtaken += 1
+            else:
+                passed.append(state)
+            if any(earlier.overtaken >= MAX_OVERTAKES for earlier in passed):
+                return
+
+    @cached_property
+    def _filling(self) -> list[tuple[Request, Room]]:
+        """The running requests whose prompts may not have landed."""
+        size, filling = self._config.page_size, []
+        for request in self._ledger.running:
+            state = request.state
+            if isinstance(state, Prefilling) or (
+                request.chain is not None
+                and isinstance(state, Prefilled | Decoding)
+                and state.room.settled_pages < (request.admitted_length - 1) // size
+            ):
+                filling.append((request, state.room))
+        return filling
+
+    def _try(self, request: Request) -> bool:
+        ledger, end = self._ledger, len(request.tokens) - 1
+        if not (self.has_budget or request.receive):
+            return False
+        hit = ledger.cache.match(request)
+        if request.receive and end - hit.tokens > self._config.local_prefill_tokens:
+            return self._try_receiving(request, end)
+        if request.offered > hit.tokens:
+            return self._try_receiving(request, request.offered)
+        if not self.has_budget or self._is_being_computed(request, len(hit.matched)):
+            return False
+        if not self._fits(request, self._shared(hit), self._copied(hit)):
+            if ledger.pages.holders or ledger.slots.holders or isinstance(request.state, Retracted):
+                return False
+            hit = Hit()  # The pools are too small to hold both a cached entry and its copy.
+        self._start(request, hit)
+        return True
+
+    def _is_being_computed(self, request: Request, page: int) -> bool:
+        """Whether a running request is about to cache the next page that this one needs."""
+        if request.chain is None or request.cold or isinstance(request.state, Retracted):
+            return False
+        wanted = request.chain.keys[page : page + 1]
+        return bool(wanted) and any(
+            other.chain.keys[page : page + 1] == wanted
+            for other, room in self._filling
+            if other.chain is not None and room.settled_pages <= page
+        )
+
+    def _shared(self, hit: Hit) -> list[Place]:
+        """Full pages on the device are used in place."""
+        full = hit.pages[: hit.tokens // self._config.page_size]
+        return [place for place in full if not place[0].host]
+
+    def _copied(self, hit: Hit) -> list[Place]:
+        full = hit.tokens // self._config.page_size
+        pages = [place for at, place in enumerate(hit.pages) if place[0].host or at >= full]
+        return [*pages, *([hit.state] if hit.state else [])]
+
+    def _fits(self, request: Request, shared: list[Place], sources: list[Place]) -> bool:
+        """Whether the whole prompt fits beside what the running requests will need next.
+
+        So half-done prompts never wait for each other's pages, and a victim doesn't come straight
+        back to take the page that it was evicted for.
+        """
+        ledger, config = self._ledger, self._config
+        woken = [pool for pool, entry in (*shared, *sources) if entry in pool.idle]
+        if config.slots is not None and 1 + woken.count(ledger.slots) > ledger.slots.available:
+            return False
+        needed = self._prompt_pages(request) - len(shared) + woken.count(ledger.pages)
+        if not config.prefill_only:
+            needed += len(ledger.running)
+        for other, room in self._filling:
+            if isinstance(other.state, Prefilling):
+                needed += max(0, self._prompt_pages(other) - len(room.pages))
+        return needed <= ledger.pages.available
+
+    def _prompt_pages(self, request: Request) -> int:
+        return self._config.pages_for(prefill_end(len(request.tokens), self._config.prefill_only))
+
+    def _start(self, request: Request, hit: Hit) -> None:
+        ledger, waited = self._ledger, request.state
+        alone, filling = not ledger.running, self._filling
+        shared, sources = set(self._shared(hit)), self._copied(hit)
+        for pool, entry in (*shared, *sources):
+            pool.share([entry])
+        room = self._admit(request, hit.tokens, hit)
+        copies = []
+        for pool, entry in hit.pages:
+            room.pages += [entry] if (pool, entry) in shared else ledger.pages.take(1)
+            if (pool, entry) not in shared:
+                copies.append(Copy("kv", entry, room.pages[-1], from_host=pool.host))
+        if hit.state and room.slot is not None:
+            copies.append(Copy("state", hit.state[1], room.slot, from_host=hit.state[0].host))
+        if isinstance(waited, Retracted):
+            release(waited.copy.held)
+
+        if not alone and any(copy.from_host for copy in copies):  # Others' steps mustn't wait.
+            room.pages += ledger.pages.take(self._prompt_pages(request) - len(room.pages))
+            ledger.operations.append(Load(request.id, copies))
+            request.state = Receiving(room, hit.tokens, sources)
+            return
+        ledger.resume(request, room, hit.tokens)
+        filling.append((request, room))
+        if copies:
+            self._restores += copies
+            room.last_step = ledger.planned_step + 1
+            ledger.on_landing(partial(release, sources))
+            ledger.on_landing(partial(ledger.settle, request, room, hit.tokens))
+        elif hit.tokens:
+            ledger.settle(request, room, hit.tokens)
+
+    def _try_receiving(self, request: Request, tokens: int) -> bool:
+        """Reserve for a transfer of the first `tokens` tokens, less the pages that are here."""
+        ledger, config = self._ledger, self._config
+        hit = ledger.cache.match(request, host=False)
+        shared = hit.matched[: tokens // config.page_size]
+        if not self._fits(request, shared, []):
+            return False
+        sources = [hit.state] if hit.state else []
+        offers = request.receive and hit.tokens > 0 and self._fits(request, shared, sources)
+        sources = sources if offers else []
+        for pool, entry in (*shared, *sources):
+            pool.share([entry])
+        room = self._admit(request, tokens, hit)
+        room.pages = [entry for _, entry in shared]
+        room.pages += ledger.pages.take(self._prompt_pages(request) - len(shared))
+        offer = None
+        if offers:
+            pages = tuple(entry for _, entry in hit.pages)
+            offer = Extent(hit.tokens, pages, hit.state[1] if hit.state else None)
+        ledger.operations.append(
+            Receive(request.id, ledger.extent(room, tokens), len(shared), offer)
+        )
+        request.state = Receiving(room, tokens, sources)
+        return True
+
+    def _admit(self, request: Request, start: int, hit: Hit) -> Room:
+        room, config = self._ledger.admit(request), self._config
+        if config.prefix_caching and config.slots is not None:
+            # Where this prompt left an earlier one, others will too: a system prompt ends there.
+            junction = len(hit.matched) * config.page_size
+            last = (len(request.tokens) - 1) // config.page_size * config.page_size
+            room.stops = sorted(stop for stop in {junction, last} if stop > start)
+        return room

@@ -1,0 +1,37 @@
+"""The calls that one worker makes to another."""
+
+from typing import Any
+
+import grpc
+
+from baton.v1 import worker_pb2 as pb
+from baton.v1.worker_pb2_grpc import WorkerStub
+from baton.worker.wire import credentials, open_channel
+
+
+class PeerClient:
+    """Raises ConnectionError if the peer doesn't answer."""
+
+    def __init__(self, address: str, secret: str, timeout_seconds: float) -> None:
+        self._address = address
+        self._options = dict(timeout=timeout_seconds, metadata=credentials(secret))
+        self._channel = open_channel(address)
+        self._stub = WorkerStub(self._channel)
+
+    async def handshake(self) -> bytes:
+        return (await self._call(self._stub.Handshake, pb.Empty())).card
+
+    async def renew(self, lease_id: str) -> bool:
+        return (await self._call(self._stub.Renew, pb.Lease(id=lease_id))).held
+
+    async def release(self, lease_id: str) -> bool:
+        return (await self._call(self._stub.Release, pb.Lease(id=lease_id))).held
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def _call(self, method: Any, request: object) -> Any:
+        try:
+            return await method(request, **self._options)
+        except grpc.aio.AioRpcError as error:
+            raise ConnectionError(f"{self._address} gave {error.code().name}") from error

@@ -1,0 +1,38 @@
+"""Telling a worker that is stuck from one that is only busy. Routers notice one that is silent."""
+
+import asyncio
+
+import psutil
+
+from baton.worker.loop import StepLoop
+from baton.worker.wire import HEARTBEAT_SECONDS
+
+_LONGEST_STEP = 60
+"""In multiples of the patience. Past this even a step that computes is taken to be looping."""
+
+
+class Stuck(RuntimeError):
+    pass
+
+
+async def watch(loop: StepLoop, patience_seconds: float) -> None:
+    """Raises Stuck. Time is counted in beats, so that a pause of the whole process isn't blamed."""
+    in_step = motionless = barred = 0.0
+    steps, worked = loop.tally.steps, loop.engine.feeder_seconds()
+    while True:
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+        same_step = steps == (steps := loop.tally.steps)
+        in_step = in_step + HEARTBEAT_SECONDS if loop.in_flight and same_step else 0
+        computed = worked != (worked := loop.engine.feeder_seconds())
+        motionless = motionless + HEARTBEAT_SECONDS if in_step and not computed else 0
+        if motionless > patience_seconds and psutil.Process().children():  # It is compiling.
+            motionless = 0
+        if motionless > patience_seconds or in_step > _LONGEST_STEP * patience_seconds:
+            raise Stuck(f"a step has been stuck for {in_step:.0f} s")
+
+        now = loop.scheduler.gauges()
+        idle = same_step and not (now.active or loop.in_flight)
+        barred = barred + HEARTBEAT_SECONDS if idle and now.waiting else 0
+        # Longer, since it may be a hung peer's transfer that holds the room, until that is killed.
+        if barred > 3 * patience_seconds:
+            raise Stuck(f"requests wait, and none has been admitted for {barred:.0f} s")

@@ -1,0 +1,57 @@
+"""Where the time to a request's first token went, and how much of its prompt was cached."""
+
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily
+
+from baton.v1 import worker_pb2 as pb
+from baton.worker.tally import seconds_histogram
+
+logger = logging.getLogger(__name__)
+_STAGES = ("queue", "prefill", "transfer", "first_step")
+
+
+@dataclass(slots=True)
+class Progress:
+    """Times are this worker's. The prefill worker says only how long its own queue took."""
+
+    prompt_tokens: int
+    arrived_at: float = field(default_factory=time.monotonic)
+    admitted_at: float | None = None
+    handoff: pb.Handoff | None = None
+    prefilled_at: float | None = None
+    received_at: float | None = None
+
+
+class Stages:
+    def __init__(self) -> None:
+        meaning = "The parts of the time to a first token."
+        self._seconds = seconds_histogram("first_token_stage", meaning, "stage")
+        self._stages = [self._seconds.labels(stage) for stage in _STAGES]
+        self._queried = self._hit = 0
+
+    def record(self, request_id: str, progress: Progress, cached_tokens: int) -> None:
+        now, admitted = time.monotonic(), progress.admitted_at or progress.arrived_at
+        prefilled, received = progress.prefilled_at or now, progress.received_at or now
+        queued_there = progress.handoff.queue_seconds if progress.handoff else 0
+        queue = admitted - progress.arrived_at + queued_there
+        parts = queue, prefilled - admitted - queued_there, received - prefilled, now - received
+        for stage, seconds in zip(self._stages, parts, strict=True):
+            stage.observe(seconds)
+        self._queried += progress.prompt_tokens
+        self._hit += cached_tokens
+        line = "request %s: queue %.3f s, prefill %.3f s, transfer %.3f s, first step %.3f s"
+        logger.info(line, request_id, *parts)
+
+    def metrics(self) -> Iterator[Metric]:
+        yield from self._seconds.collect()
+        yield CounterMetricFamily(
+            "baton_prefix_cache_queries", "Prompt tokens of started requests.", self._queried
+        )
+        yield CounterMetricFamily(
+            "baton_prefix_cache_hits", "Those that no worker had to compute.", self._hit
+        )

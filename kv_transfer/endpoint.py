@@ -1,0 +1,51 @@
+"""A worker's end of all its transfers: the caches that it lends, and its links to other workers."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+
+from baton.cache.handoff import Handoff, Traffic
+from baton.cache.pools import Pools
+from kv_transfer.agent import Agent
+from kv_transfer.leases import Leases
+from kv_transfer.source import Control, Source
+
+_IDLE_SECONDS = 600
+
+
+class Endpoint:
+    def __init__(
+        self,
+        name: str,
+        pools: Pools,
+        identity: Mapping[str, str],
+        dial: Callable[[str], Control],
+        lease_seconds: float,
+        patience_seconds: float,
+    ) -> None:
+        """Blocks. A read that makes no headway for `patience_seconds` is given up."""
+        self.agent = Agent(name, pools, identity)
+        self.card = self.agent.card.encode()
+        self.leases = Leases(lease_seconds)
+        self.traffic = Traffic()
+        self.patience_seconds = patience_seconds
+        self._dial = dial
+        self._sources: dict[str, Source] = {}
+
+    async def source_of(self, handoff: Handoff) -> Source:
+        if handoff.source_id not in self._sources:
+            # A new peer often replaces a dead one, whose link nothing else would close.
+            await self.close(idle_seconds=_IDLE_SECONDS)
+        if handoff.source_id not in self._sources:
+            source = Source(self.agent, self._dial(handoff.source_address))
+            self._sources[handoff.source_id] = source
+            self.traffic.peers[handoff.source_id] = source.traffic
+        return self._sources[handoff.source_id]
+
+    async def close(self, idle_seconds: float = 0) -> None:
+        """Close the links that have been unused for this long."""
+        horizon = time.monotonic() - idle_seconds
+        idle = [key for key, s in self._sources.items() if not s.pulls and s.last_used <= horizon]
+        for key in idle:
+            del self.traffic.peers[key]
+        await asyncio.gather(*(self._sources.pop(key).close() for key in idle))

@@ -1,0 +1,117 @@
+"""One request's cache arriving: each chunk as it is published, then the lease's confirmation."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from baton.cache.handoff import Handoff
+from baton.cache.layout import Kind
+from baton.scheduler.plan import Extent, Receive
+from kv_transfer.endpoint import Endpoint
+from kv_transfer.handshake import TransferError
+from kv_transfer.source import Source
+
+_SLOWEST_BYTES_PER_SECOND = 10**7
+
+
+class Pull:
+    """`on_failure` hears at once why the cache won't come, unless the pull was cancelled.
+
+    `on_end` is always called, once, with whether the cache is whole: but only when nothing more can
+    be written to the room. A read can't be cancelled, so that may be much later.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        room: Receive,
+        on_failure: Callable[[str], None],
+        on_end: Callable[[bool], None],
+    ) -> None:
+        self._endpoint, self._target = endpoint, room.extent
+        self._on_failure, self._on_end = on_failure, on_end
+        self._pages = room.first_page  # How many are here.
+        self._handoffs = asyncio.Queue[Handoff]()
+        self._reading: Future[tuple[Counter[Kind], float]] | None = None
+        self._source: Source | None = None
+        self._task = asyncio.create_task(self._run())
+        self._task.add_done_callback(self._end)
+
+    def add(self, handoff: Handoff) -> None:
+        if not handoff.partial:
+            rest = Extent(0, self._target.pages[self._pages :], self._target.slot)
+            self._endpoint.traffic.late_bytes += self._endpoint.agent.measure(rest).total()
+        self._handoffs.put_nowait(handoff)
+
+    def cancel(self) -> None:
+        self._task.cancel()
+
+    async def _run(self) -> None:
+        handoff = await self._handoffs.get()
+        self._source = source = await self._endpoint.source_of(handoff)
+        source.pulls += 1
+        async with asyncio.TaskGroup() as tasks:
+            renewing = tasks.create_task(self._renew(source, handoff))
+            await source.shake_hands()
+            await self._read(source, handoff)
+            while handoff.partial:
+                await self._read(source, handoff := await self._handoffs.get())
+            renewing.cancel()
+        # A read knows nothing of who owns the pages. Only a lease that outlasted every read shows
+        # that they were this request's throughout.
+        if not await source.control.release(handoff.lease_id):
+            raise TransferError("the lease ended before the read did")
+
+    async def _renew(self, source: Source, handoff: Handoff) -> None:
+        while handoff.lease_seconds:
+            await asyncio.sleep(handoff.lease_seconds / 4)
+            if not await source.control.renew(handoff.lease_id):
+                raise TransferError("the lease ended before the read did")
+
+    async def _read(self, source: Source, handoff: Handoff) -> None:
+        theirs, ours, count = handoff.extent, self._target, len(handoff.extent.pages)
+        whole = (theirs.tokens, count) == (ours.tokens, len(ours.pages))
+        if count > len(ours.pages) or not (whole or handoff.partial):
+            raise TransferError(
+                f"the hand-off has {theirs.tokens} tokens in {count} pages, "
+                f"not {ours.tokens} in {len(ours.pages)}"
+            )
+        new = slice(self._pages, count)
+        target = Extent(theirs.tokens, ours.pages[new], None if handoff.partial else ours.slot)
+        self._reading = source.read(Extent(theirs.tokens, theirs.pages[new], theirs.slot), target)
+        size = self._endpoint.agent.measure(target).total()
+        patience = self._endpoint.patience_seconds + size / _SLOWEST_BYTES_PER_SECOND
+        reading, headway = asyncio.wrap_future(self._reading), None
+        try:
+            while not reading.done():  # Waiting behind reads that do end is no fault.
+                if headway == (headway := source.traffic.bytes):
+                    raise TransferError(f"a read has been stuck for {patience:.0f} s")
+                await asyncio.wait([reading], timeout=patience)
+        finally:
+            reading.cancel()  # Only one that hasn't begun obeys.
+        moved, seconds = reading.result()
+        self._pages = max(self._pages, count)
+        self._endpoint.traffic.bytes += moved
+        self._endpoint.traffic.seconds += seconds
+
+    def _end(self, task: asyncio.Task[None]) -> None:
+        error = None if task.cancelled() else task.exception()
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        if error is not None:
+            self._endpoint.traffic.failures += 1
+            self._on_failure(str(error) or repr(error))
+
+        def end() -> None:
+            if self._source is not None:
+                self._source.pulls -= 1
+                self._source.last_used = time.monotonic()
+            self._on_end(error is None and not task.cancelled())
+
+        if self._reading is None or self._reading.done():
+            end()
+        else:
+            loop = task.get_loop()
+            self._reading.add_done_callback(lambda _: loop.call_soon_threadsafe(end))

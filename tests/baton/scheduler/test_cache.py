@@ -1,0 +1,163 @@
+"""The rules for the prefix cache, the host tier and retraction."""
+
+import pytest
+
+from baton.scheduler.events import Abort, Finish, OffloadDone, SetReserve, TransferDone
+from baton.scheduler.keys import Chain
+from baton.scheduler.plan import Copy, Extent, Load, Offload, Publish, Receive
+from tests.support.scheduling import land, lengths, make, step
+
+TIERED = dict(page_size=2, host_pages=16, host_slots=4, prefix_caching=True)
+
+
+def serve(scheduler, request_id, prompt, **options):
+    """To its first token. Returns its rows' (offset, length)."""
+    scheduler.submit(request_id, prompt, len(prompt) + 1, **options)
+    rows = []
+    while (plan := step(scheduler)).rows:
+        rows += [(row.offset, row.length) for row in plan.rows]
+    scheduler.report(Finish(request_id))
+    return rows
+
+
+def test_a_key_covers_the_salt_and_every_earlier_token():
+    def keys(tokens, salt=b""):
+        return Chain(salt, 2).extend(tokens, len(tokens))
+
+    assert keys([1, 2, 3, 4, 5])[:1] == keys([1, 2, 9])
+    assert len({*keys([1, 2, 3, 4]), *keys([0, 2, 3, 4]), *keys([1, 2, 3, 4], b"x")}) == 6
+
+
+class TestHits:
+    def test_a_hit_never_covers_the_last_token(self):
+        scheduler = make(prefix_caching=True)
+        assert [serve(scheduler, name, range(32)) for name in "ab"] == [[(0, 32)], [(16, 16)]]
+        assert serve(scheduler, "c", range(33)) == [(32, 1)]
+
+    def test_a_cold_request_takes_no_hit_but_leaves_one(self):
+        scheduler = make(prefix_caching=True)
+        assert [serve(scheduler, name, range(20), cold=True) for name in "ab"] == [[(0, 20)]] * 2
+        assert serve(scheduler, "c", range(20)) == [(16, 4)]
+
+    def test_the_longest_unused_pages_go_first_and_a_prefix_from_its_end(self):
+        scheduler = make(prefix_caching=True, page_size=2, pages=7)
+        old, recent = [1] * 5, [2] * 5
+        for index, prompt in enumerate([recent, old, recent, [3] * 5]):
+            serve(scheduler, str(index), prompt)
+        assert serve(scheduler, "recent", recent) == [(4, 1)]
+        assert serve(scheduler, "old", old) == [(2, 3)]
+
+    def test_chunks_are_cut_for_checkpoints_only_where_they_are_kept(self):
+        assert serve(make(slots=9), "a", range(40)) == [(0, 40)]
+        scheduler = make(slots=9, prefix_caching=True)
+        assert serve(scheduler, "a", range(70)) == [(0, 64), (64, 6)]
+        branch = [*range(35), *range(20)]
+        assert serve(scheduler, "b", branch) == [(0, 32), (32, 16), (48, 7)]
+        assert serve(scheduler, "c", range(40)) == [(32, 8)]
+
+    def test_only_the_latest_checkpoint_of_an_output_is_kept(self):
+        scheduler = make({"a": 1}, page_size=2, slots=9, prefix_caching=True)
+        for _ in range(7):
+            step(scheduler)
+        keys = Chain(b"", 2).extend([0, *[42] * 7], 6)
+        assert list(scheduler.cache_changes(everything=True).checkpoints) == keys[2:]
+
+    def test_a_step_past_the_end_leaves_no_checkpoint(self):
+        scheduler = make({"a": 1}, page_size=2, slots=9, prefix_caching=True)
+        first, overrun = scheduler.plan(), scheduler.plan()
+        assert len(overrun.after) == 1
+        land(scheduler, first)
+        scheduler.report(Finish("a"))
+        land(scheduler, overrun)
+        assert scheduler.cache_changes().checkpoints == {}
+
+    def test_a_tainted_request_leaves_nothing(self):
+        scheduler = make({"a": 40}, prefix_caching=True)
+        step(scheduler)
+        scheduler.report(Abort("a", tainted=True))
+        assert serve(scheduler, "b", range(40)) == [(0, 40)]
+
+    def test_a_fork_shares_full_pages_and_copies_the_rest(self):
+        scheduler = make({"leader": 20}, slots=9)
+        scheduler.submit("fork", range(20), fork_of="leader")
+        assert lengths(step(scheduler)) == [("leader", 19)]
+        assert step(scheduler).before == [Copy("kv", 2, 3), Copy("state", 1, 2)]
+        plan = step(scheduler)
+        assert plan.before == [Copy("kv", 3, 4), Copy("state", 2, 3)]
+        assert [(row.offset, row.new_pages) for row in plan.rows] == [(20, []), (19, [1, 4])]
+
+
+class TestTransfers:
+    def test_each_landed_chunk_is_published(self):
+        scheduler = make({"a": 41}, prefill_only=True, token_budget=20, slots=2)
+        step(scheduler)
+        assert step(scheduler).operations == [Publish("a", Extent(16, (1,), None), partial=True)]
+        assert step(scheduler).operations == [Publish("a", Extent(40, (1, 2, 3), 1))]
+
+    def test_a_receiver_keeps_and_offers_what_it_has_and_caches_the_rest_once_confirmed(self):
+        scheduler = make(slots=9, prefix_caching=True)
+        serve(scheduler, "a", range(20))
+        scheduler.cache_changes()
+        scheduler.submit("b", range(50), receive=True)
+        (receive,) = scheduler.plan().operations
+        assert receive == Receive("b", Extent(49, (1, 2, 3, 4), 1), 1, offer=Extent(16, (1,), 2))
+        assert scheduler.cache_changes().pages == {}
+        scheduler.report(TransferDone("b", True))
+        assert list(scheduler.cache_changes().pages.values()) == [True, True]
+
+
+class TestHostTier:
+    def decoding(self, **changes):
+        scheduler = make(**TIERED | changes)
+        scheduler.submit("a", [10, 11])
+        step(scheduler)
+        return scheduler, scheduler.plan()
+
+    def test_a_finished_requests_full_pages_are_offloaded(self):
+        scheduler, in_flight = self.decoding(pages=16)
+        scheduler.report(Finish("a"))
+        copies = [Copy("kv", 1, 1, to_host=True)]
+        assert scheduler.plan().operations == [Offload("a", copies, retraction=False)]
+        land(scheduler, in_flight)
+        assert (scheduler.length("a"), scheduler.gauges().pages_in_use) == (None, 2)
+        scheduler.report(OffloadDone("a", True))
+        assert (scheduler.gauges().pages_in_use, scheduler.gauges().host_pages) == (0, 1)
+
+    def retracted(self, **changes):
+        scheduler, in_flight = self.decoding(pages=3, slots=2, **changes)
+        scheduler.report(SetReserve("a", 4))
+        operations = scheduler.plan().operations
+        land(scheduler, in_flight, token=43)
+        return scheduler, operations
+
+    def test_a_victim_takes_its_partial_page_and_state_and_resumes_with_its_last_token(self):
+        scheduler, (offload,) = self.retracted()
+        assert offload.retraction
+        assert [(c.kind, c.source) for c in offload.copies] == [("kv", 1), ("kv", 2), ("state", 1)]
+        assert (scheduler.plan().rows, scheduler.gauges().pages_in_use) == ([], 2)
+        scheduler.report(OffloadDone("a", True))
+        plan = scheduler.plan()
+        assert [(row.offset, row.tokens) for row in plan.rows] == [(3, [43])]
+        assert [copy.kind for copy in plan.before if copy.from_host] == ["kv", "state"]
+
+    @pytest.mark.parametrize("host_pages", [1, 16])
+    def test_with_no_room_or_a_failed_offload_it_is_recomputed(self, host_pages):
+        scheduler, operations = self.retracted(host_pages=host_pages)
+        assert len(operations) == (host_pages == 16)
+        scheduler.report(*[OffloadDone("a", False)] * len(operations))
+        rows = [row for _ in range(2) for row in step(scheduler).rows]
+        assert [token for row in rows for token in row.tokens] == [10, 11, 42, 43]
+
+    def test_a_load_runs_beside_the_steps_of_others(self):
+        scheduler = make(pages=5, **TIERED)
+        for name, prompt in [("a", [1, 2, 3]), ("evictor", [4] * 8)]:
+            serve(scheduler, name, prompt)
+            scheduler.plan()
+            scheduler.report(OffloadDone(name, True))
+        scheduler.submit("other", [9])
+        scheduler.submit("b", [1, 2, 3])
+        plan = scheduler.plan()
+        assert (lengths(plan), plan.before) == ([("other", 1)], [])
+        assert [type(operation) for operation in plan.operations] == [Load]
+        scheduler.report(TransferDone("b", True))
+        assert [row.offset for row in scheduler.plan().rows] == [1, 2]

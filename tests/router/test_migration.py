@@ -1,0 +1,210 @@
+"""Streams outlive their workers. These faults are made in one process, without signals."""
+
+import asyncio
+import contextlib
+import threading
+
+import grpc
+import pytest
+
+from baton.v1 import worker_pb2 as pb
+from baton.v1.worker_pb2_grpc import WorkerStub
+from baton.worker.wire import credentials, open_channel
+from router import relay
+from router.errors import RequestError
+from tests.support.fleet import Answer, cluster, job, until
+from tests.support.models import tiny
+from tests.support.oracle import assert_exact, random_prompt
+
+pytestmark = pytest.mark.anyio
+
+BOTH = pytest.mark.parametrize("family", ["deepseek_v3", "nemotron_h"])
+SHAPED = dict(temperature=1, frequency_penalty=0.5, repetition_penalty=1.2, logit_bias={5: 9.0})
+
+
+def busy(service, role):
+    return next(server for server in service.of(role) if server.role.links)
+
+
+@pytest.mark.parametrize("fate", ["killed", "killed and replaced", "drained"])
+@BOTH
+async def test_streams_go_on_as_if_undisturbed(family, fate):
+    jobs = [job(random_prompt(40), 300, seed=seed, **SHAPED) for seed in range(2)]
+    async with cluster(tiny(family), decode=1 if "replaced" in fate else 2) as service:
+        expected, disturbed = await service.run(*jobs), []
+
+        async def disturb(answers):
+            if len(answers[1].tokens) == 5 and not disturbed:
+                disturbed.append(server := busy(service, "decode"))
+                if fate == "drained":
+                    await server.drain(seconds=60)
+                    assert not server.role.links
+                await service.kill(server)
+                if "replaced" in fate:
+                    await service.add("decode")
+
+        answers = await service.run(*jobs, after_output=disturb)
+        assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
+        assert_exact(tiny(family), jobs[0].prompt, answers[0].tokens, answers[0].logprobs, False)
+        assert service.fleet.retries["migration"] == 2
+        await service.until_idle()
+
+
+async def test_the_last_decode_worker_keeps_its_streams_while_it_drains():
+    async with cluster(tiny("llama")) as service:
+        (decode,) = service.of("decode")
+        await decode.drain(seconds=0)
+        await until(lambda: not all(member.in_service for member in service.fleet.members))
+        await service.exact(random_prompt(20), 20)
+
+
+@pytest.mark.parametrize(("prefills", "on_decode"), [(2, 2), (1, 201)])
+async def test_a_lost_prefill_is_redone_on_another_or_else_on_decode(prefills, on_decode):
+    prompt = random_prompt(200)
+    async with cluster(tiny("nemotron_h"), prefills, max_num_batched_tokens=20) as service:
+        first = service.of("prefill")[0]
+        first.role.loop.engine.model.forward = None  # Its first step fails.
+        for answer in await service.run(*[job(prompt, prompt_logprobs=0)] * 2):
+            assert_exact(service.folder, prompt, answer.tokens, answer.logprobs)
+            assert len(answer.outputs[0].prompt_logprobs) == 199
+        assert service.computed("decode") == on_decode
+        await service.kill(first)
+        await service.until_idle()
+
+
+async def test_a_poisonous_request_is_given_up_and_its_neighbour_is_not():
+    def poison(server):
+        model = server.role.loop.engine.model
+
+        def embed(tokens, sound=model._embed):
+            assert 2 not in tokens
+            return sound(tokens)
+
+        model._embed = embed
+
+    async with cluster(tiny("llama"), prefill=0) as service:
+        deaths = []
+
+        async def replace_the_dead():
+            while True:
+                poison(server := service.servers[0])
+                await asyncio.wait([server._stepping])
+                deaths.append(server)
+                await service.kill(server)
+                await service.add("decode")
+
+        replacing = asyncio.create_task(replace_the_dead())
+        innocent = service.run(job([4, 5], 200, logit_bias={2: -100.0}))
+        (answer,), error = await asyncio.gather(
+            innocent, service.run(job([3, 2, 3])), return_exceptions=True
+        )
+        await until(lambda: len(deaths) >= relay.MAX_STRIKES and service.fleet.whole)
+        replacing.cancel()
+        assert len(answer.tokens) == 200
+        assert isinstance(error, RequestError)
+        assert "won't be tried again" in str(error)
+        assert len(deaths) == relay.MAX_STRIKES
+
+
+async def test_a_slow_reader_frees_its_worker_and_loses_nothing(monkeypatch):
+    monkeypatch.setattr(relay, "MAX_UNREAD", 10)
+    prompt, answer = random_prompt(20), Answer()
+    async with cluster(tiny("nemotron_h")) as service:
+        async with contextlib.aclosing(service.relay(job(prompt, 100)).outputs()) as outputs:
+            answer.add((await anext(outputs))[1])
+            await service.until_idle()
+            assert service.of("decode")[0].status().generated_tokens < 100
+            async for _, output in outputs:
+                answer.add(output)
+        assert len(answer.tokens) == 100
+        assert_exact(service.folder, prompt, answer.tokens, answer.logprobs)
+
+
+async def test_a_lease_is_renewed_for_as_long_as_its_reader_waits(monkeypatch):
+    async with cluster(tiny("llama"), lease_seconds=1, max_num_batched_tokens=32) as service:
+        (prefill,), gate = service.of("prefill"), threading.Semaphore(1)
+        runner, leases = prefill.role.loop.engine.runner, prefill.role.transfers.leases
+        run = runner.run
+        monkeypatch.setattr(runner, "run", lambda *batch: gate.acquire() and run(*batch))
+        answer = asyncio.create_task(service.exact(random_prompt(60)))
+        try:
+            await until(lambda: len(leases) == 1)
+            ends = []
+            leases.grant(ends.append)  # A later one that nobody renews isn't held up by it.
+            await until(lambda: ends == [True] and leases.oldest_seconds > 2.5)
+        finally:
+            gate.release()
+        await answer
+        assert service.computed("decode") == 1
+
+
+@pytest.mark.parametrize(
+    ("other", "field"),
+    [
+        (dict(folder=dict(seed=1)), "weights' fingerprint"),
+        (dict(kv_cache_dtype="float16"), "cache's dtype"),
+        (dict(block_size=32), "cache layout"),
+    ],
+)
+async def test_workers_that_disagree_do_not_pair(other, field, caplog):
+    async with cluster(tiny("llama"), prefill=0) as service:
+        if "folder" in other:
+            other = dict(folder=tiny("llama", **other["folder"]))
+        await service.add("prefill", **other)
+        await service.exact(random_prompt(50))
+        assert f"differ in their {field}" in caplog.text
+        assert service.metric("kv_transfer_bytes_total") == 0
+
+
+async def test_a_worker_answers_nobody_without_the_secret():
+    async with cluster(tiny("llama"), prefill=0) as service:
+        async with open_channel(service.servers[0].address) as channel:
+            stub = WorkerStub(channel)
+            for metadata in (None, credentials("another")):
+                for call in (
+                    stub.Handshake(pb.Empty(), metadata=metadata),
+                    stub.Exchange(metadata=metadata).read(),
+                ):
+                    with pytest.raises(grpc.RpcError) as caught:
+                        await call
+                    assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
+        await service.exact([3, 4])
+
+
+@pytest.mark.parametrize("fault", ["stuck in a step", "admits nothing", "a long step"])
+async def test_a_stuck_worker_is_unhealthy_and_a_busy_one_is_not(fault, monkeypatch):
+    async with cluster(tiny("llama"), prefill=0) as service:
+        # Only the worker's own patience is short: its router still hears it.
+        server, over = await service.add("decode", hang_seconds=1), threading.Event()
+        runner = server.role.loop.engine.runner
+        run = runner.run
+
+        def slow(*batch):
+            while not over.wait(0.001 if fault == "a long step" else None):
+                pass
+            return run(*batch)
+
+        if fault == "admits nothing":
+            server.role.loop.scheduler._ledger.free_seats.take(20)
+        else:
+            monkeypatch.setattr(runner, "run", slow)
+        service.servers[0].role.draining = True  # So that it is the last resort.
+        await until(lambda: sum(member.in_service for member in service.fleet.members) == 1)
+        if fault == "a long step":
+            asyncio.get_running_loop().call_later(3, over.set)
+        try:
+            await service.exact(random_prompt(20))
+        finally:
+            over.set()
+        assert service.fleet.retries["migration"] == (fault != "a long step")
+        with contextlib.nullcontext() if fault == "a long step" else pytest.raises(RuntimeError):
+            server.check_health()
+
+
+@pytest.mark.parametrize(("allowed", "named"), [("all", "local"), ("tcp", "tcp")])
+async def test_status_names_a_links_transport(allowed, named, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", allowed)
+    async with cluster(tiny("nemotron_h")) as service:
+        await service.exact(random_prompt(40))
+        (link,) = service.of("decode")[0].status().peers
+        assert (link.transport, link.bytes) == (named, service.metric("kv_transfer_bytes_total"))

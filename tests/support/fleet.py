@@ -1,0 +1,114 @@
+"""The router's fleet and relay over real workers, in the test's own event loop."""
+
+import asyncio
+import contextlib
+import itertools
+from dataclasses import dataclass, field
+
+from baton.v1 import worker_pb2 as pb
+from baton.worker.metrics import WorkerMetrics
+from router.fleet import Fleet
+from router.relay import Relay
+from tests.support.oracle import assert_exact
+from tests.support.workers import SECRET, exact_settings, start_worker
+
+_numbers = itertools.count()
+HELD = ["pages_in_use", "state_slots_in_use", "leases_held", "num_requests_waiting"]
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    outputs: list = field(default_factory=list)
+
+    def add(self, output):
+        self.tokens += output.token_ids
+        self.logprobs += [entry.logprob for entry in output.logprobs]
+        self.outputs.append(output)
+
+    @property
+    def cached_tokens(self):
+        return self.outputs[0].cached_tokens
+
+
+def job(prompt, count=4, **fields):
+    return pb.Generate(prompt=prompt, max_tokens=count, **dict(logprobs=0) | fields)
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+class Cluster:
+    def __init__(self, folder, **changes):
+        self.folder = folder
+        self._changes = dict(enable_prefix_caching=True, lease_seconds=600) | changes
+        self.fleet = Fleet(exact_settings(folder, **self._changes), SECRET)
+        self.servers = []
+
+    async def add(self, role, folder=None, **changes):
+        settings = exact_settings(self.folder, **self._changes | changes)
+        self.servers.append(server := await start_worker(role, folder or self.folder, settings))
+        await self.fleet.set_workers(each.address for each in self.servers)
+        return server
+
+    async def kill(self, server):
+        self.servers.remove(server)
+        await server.stop()
+
+    def of(self, role):
+        return [server for server in self.servers if server.role.name == role]
+
+    def relay(self, *jobs):
+        return Relay(self.fleet, f"request-{next(_numbers)}", jobs)
+
+    async def run(self, *jobs, after_output=None):
+        answers = [Answer() for _ in jobs]
+        async with (
+            asyncio.timeout(120),
+            contextlib.aclosing(self.relay(*jobs).outputs()) as outputs,
+        ):
+            async for index, output in outputs:
+                answers[index].add(output)
+                if after_output:
+                    await after_output(answers)
+        return answers
+
+    async def exact(self, prompt, count=4, **fields):
+        (answer,) = await self.run(job(prompt, count, **fields))
+        assert_exact(self.folder, prompt, answer.tokens, answer.logprobs)
+        return answer
+
+    def metric(self, name, role=None, **labels):
+        """Summed over the workers of a role, or over all."""
+        found = [
+            sample.value
+            for server in (self.of(role) if role else self.servers)
+            for family in WorkerMetrics(server.role).collect()
+            for sample in family.samples
+            if sample.name == f"baton_{name}" and labels.items() <= sample.labels.items()
+        ]
+        assert found, f"no series named {name}"
+        return sum(found)
+
+    def computed(self, role=None):
+        return self.metric("prompt_tokens_computed_total", role)
+
+    async def until_idle(self):
+        await until(lambda: not any(map(self.metric, HELD)))
+
+
+@contextlib.asynccontextmanager
+async def cluster(folder, prefill=1, decode=1, **changes):
+    started = Cluster(folder, prefill=prefill, decode=decode, **changes)
+    try:
+        for role in ["prefill"] * prefill + ["decode"] * decode:
+            await started.add(role)
+        yield started
+    finally:
+        await started.fleet.close()
+        for server in started.servers:
+            await server.stop()
