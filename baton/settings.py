@@ -84,6 +84,7 @@ class Settings(BaseModel):
     lease_seconds: float = Field(
         30.0, gt=0, description="How long a prefill worker keeps a prompt's cache for its reader."
     )
+    checksum_transfers: bool = Field(False, description="Compare every transfer at both ends.")
     hang_seconds: float = Field(
         10.0, ge=1, description="How long a worker may be silent, or stuck, before it is replaced."
     )

@@ -44,14 +44,8 @@ class DecodeRole(Role):
 
     def __init__(self, loop: StepLoop, post: Post) -> None:
         super().__init__(loop, post)
-        self.transfers = self._endpoint = Endpoint(
-            post.worker_id,
-            loop.engine.pools,
-            loop.engine.identity,
-            post.dial,
-            post.settings.lease_seconds,
-            post.settings.hang_seconds,
-        )
+        self._endpoint = Endpoint(post.worker_id, loop.engine, post.dial, post.settings)
+        self.transfers = self._endpoint
         vocab_size = loop.engine.model.vocab_size
         self._grammars = Grammars(post.folder, vocab_size, post.settings.trust_remote_code)
         self._jobs: dict[str, _Job] = {}

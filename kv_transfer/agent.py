@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import time
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -108,6 +109,14 @@ class Agent:
             entries = len(extent.pages) if region.kind == "kv" else extent.slot is not None
             total[region.kind] += entries * region.entry_bytes
         return total
+
+    def checksum(self, extent: Extent) -> int:
+        """Of its bytes, so it means the same in any dtype."""
+        value = 0
+        for field, pool in self._pools.tensors.items():
+            for entry in extent.pages if field.kind == "kv" else filter(None, [extent.slot]):
+                value = zlib.crc32(pool[entry].view(torch.uint8).cpu().numpy(), value)
+        return value
 
     def _complete(self, handle: Any) -> None:
         started = time.monotonic()

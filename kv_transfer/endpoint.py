@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from typing import Protocol
 
 from baton.cache.handoff import Handoff, Traffic
-from baton.cache.pools import Pools
+from baton.engine.engine import Engine
 from kv_transfer.agent import Agent
 from kv_transfer.leases import Leases
 from kv_transfer.source import Control, Source
@@ -13,22 +14,29 @@ from kv_transfer.source import Control, Source
 _IDLE_SECONDS = 600
 
 
+class Terms(Protocol):
+    """The settings that bear on transfers."""
+
+    @property
+    def lease_seconds(self) -> float: ...
+
+    @property
+    def hang_seconds(self) -> float: ...
+
+    @property
+    def checksum_transfers(self) -> bool: ...
+
+
 class Endpoint:
     def __init__(
-        self,
-        name: str,
-        pools: Pools,
-        identity: Mapping[str, str],
-        dial: Callable[[str], Control],
-        lease_seconds: float,
-        patience_seconds: float,
+        self, name: str, engine: Engine, dial: Callable[[str], Control], terms: Terms
     ) -> None:
-        """Blocks. A read that makes no headway for `patience_seconds` is given up."""
-        self.agent = Agent(name, pools, identity)
-        self.card = self.agent.card.encode()
-        self.leases = Leases(lease_seconds)
+        """Blocks."""
+        self.agent = Agent(name, engine.pools, engine.identity)
+        self.card, self.checksum = self.agent.card.encode(), self.agent.checksum
+        self.leases = Leases(terms.lease_seconds)
         self.traffic = Traffic()
-        self.patience_seconds = patience_seconds
+        self.terms = terms
         self._dial = dial
         self._sources: dict[str, Source] = {}
 

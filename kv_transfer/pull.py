@@ -80,9 +80,10 @@ class Pull:
             )
         new = slice(self._pages, count)
         target = Extent(theirs.tokens, ours.pages[new], None if handoff.partial else ours.slot)
-        self._reading = source.read(Extent(theirs.tokens, theirs.pages[new], theirs.slot), target)
+        part = Extent(theirs.tokens, theirs.pages[new], theirs.slot)
+        self._reading = source.read(part, target)
         size = self._endpoint.agent.measure(target).total()
-        patience = self._endpoint.patience_seconds + size / _SLOWEST_BYTES_PER_SECOND
+        patience = self._endpoint.terms.hang_seconds + size / _SLOWEST_BYTES_PER_SECOND
         reading, headway = asyncio.wrap_future(self._reading), None
         try:
             while not reading.done():  # Waiting behind reads that do end is no fault.
@@ -95,6 +96,11 @@ class Pull:
         self._pages = max(self._pages, count)
         self._endpoint.traffic.bytes += moved
         self._endpoint.traffic.seconds += seconds
+        if self._endpoint.terms.checksum_transfers:
+            here = asyncio.to_thread(self._endpoint.checksum, target)
+            if len(set(await asyncio.gather(here, source.control.checksum(part)))) > 1:
+                raise TransferError("the checksums at the two ends differ")
+            self._endpoint.traffic.checked_bytes += size
 
     def _end(self, task: asyncio.Task[None]) -> None:
         error = None if task.cancelled() else task.exception()

@@ -37,14 +37,8 @@ class PrefillRole(Role):
 
     def __init__(self, loop: StepLoop, post: Post) -> None:
         super().__init__(loop, post)
-        self.transfers = self._endpoint = Endpoint(
-            post.worker_id,
-            loop.engine.pools,
-            loop.engine.identity,
-            post.dial,
-            post.settings.lease_seconds,
-            post.settings.hang_seconds,
-        )
+        self._endpoint = Endpoint(post.worker_id, loop.engine, post.dial, post.settings)
+        self.transfers = self._endpoint
         self._jobs: dict[str, _Job] = {}
 
     def command(self, command: pb.Command, link: Link) -> None:

@@ -99,12 +99,12 @@ def pick_prefill(views: Sequence[View], prompt: Prompt, offered: int) -> tuple[V
     allowance = FAIR_SHARE * sum(view.recent_work for view in views) / len(views)
     allowance += prompt.to_cover
 
-    def plan(view: View) -> tuple[tuple[bool, float, float], View, int]:
+    def plan(view: View) -> tuple[tuple[float, float], View, int]:
         kv, usable = view.cached(prompt)
         work = prompt.to_cover - max(usable, offered)
         moving = view.move_cost(max(0, offered - kv)) if offered > usable else 0
-        cost = view.tokens + RECOMPUTE_COST * (work + moving)
-        return (view.recent_work > allowance, cost, view.recent_work), view, work
+        charged = prompt.to_cover if view.recent_work > allowance else work + moving
+        return (view.tokens + RECOMPUTE_COST * charged, view.recent_work), view, work
 
     _, chosen, work = min(map(plan, views), key=lambda option: option[0])
     _charge(views, chosen, work + 1)

@@ -33,6 +33,7 @@ class Traffic:
     bytes: Counter[Kind] = field(default_factory=Counter)
     late_bytes: int = 0
     """Those that were still to come when their source had finished."""
+    checked_bytes: int = 0
     seconds: float = 0.0
     failures: int = 0
     peers: dict[str, PeerTraffic] = field(default_factory=dict)

@@ -54,6 +54,11 @@ class WorkerStub:
                 request_serializer=baton_dot_v1_dot_worker__pb2.Empty.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_worker__pb2.Peer.FromString,
                 _registered_method=True)
+        self.Checksum = channel.unary_unary(
+                '/baton.internal.Worker/Checksum',
+                request_serializer=baton_dot_v1_dot_worker__pb2.Handoff.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_worker__pb2.Sum.FromString,
+                _registered_method=True)
         self.Renew = channel.unary_unary(
                 '/baton.internal.Worker/Renew',
                 request_serializer=baton_dot_v1_dot_worker__pb2.Lease.SerializeToString,
@@ -95,6 +100,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Checksum(self, request, context):
+        """Between workers: of these pages and this slot, to compare with what was read.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Renew(self, request, context):
         """Between workers: keep a lease for another term.
         """
@@ -131,6 +143,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Handshake,
                     request_deserializer=baton_dot_v1_dot_worker__pb2.Empty.FromString,
                     response_serializer=baton_dot_v1_dot_worker__pb2.Peer.SerializeToString,
+            ),
+            'Checksum': grpc.unary_unary_rpc_method_handler(
+                    servicer.Checksum,
+                    request_deserializer=baton_dot_v1_dot_worker__pb2.Handoff.FromString,
+                    response_serializer=baton_dot_v1_dot_worker__pb2.Sum.SerializeToString,
             ),
             'Renew': grpc.unary_unary_rpc_method_handler(
                     servicer.Renew,
@@ -251,6 +268,33 @@ class Worker:
             '/baton.internal.Worker/Handshake',
             baton_dot_v1_dot_worker__pb2.Empty.SerializeToString,
             baton_dot_v1_dot_worker__pb2.Peer.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Checksum(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.internal.Worker/Checksum',
+            baton_dot_v1_dot_worker__pb2.Handoff.SerializeToString,
+            baton_dot_v1_dot_worker__pb2.Sum.FromString,
             options,
             channel_credentials,
             insecure,

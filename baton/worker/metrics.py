@@ -42,6 +42,7 @@ class WorkerMetrics(Collector):
                 "Bytes left to pull when prefill ended.",
                 traffic.late_bytes,
             ),
+            ("kv_transfer_checked_bytes", "Bytes whose checksums agreed.", traffic.checked_bytes),
             ("kv_transfer_seconds", "Time spent reading from other workers.", traffic.seconds),
             ("kv_transfer_failures", "Pulls that had to be discarded.", traffic.failures),
         ]:

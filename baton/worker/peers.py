@@ -4,6 +4,7 @@ from typing import Any
 
 import grpc
 
+from baton.scheduler.plan import Extent
 from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import WorkerStub
 from baton.worker.wire import credentials, open_channel
@@ -26,6 +27,10 @@ class PeerClient:
 
     async def release(self, lease_id: str) -> bool:
         return (await self._call(self._stub.Release, pb.Lease(id=lease_id))).held
+
+    async def checksum(self, extent: Extent) -> int:
+        request = pb.Handoff(pages=extent.pages, state_slot=extent.slot)
+        return (await self._call(self._stub.Checksum, request)).value
 
     async def close(self) -> None:
         await self._channel.close()

@@ -11,7 +11,7 @@ from prometheus_client import Metric
 from baton.cache.handoff import Traffic
 from baton.engine.step import Scores
 from baton.sampling import Sample
-from baton.scheduler.plan import Publish, Receive
+from baton.scheduler.plan import Extent, Publish, Receive
 from baton.settings import RoleName, Settings
 from baton.v1 import worker_pb2 as pb
 from baton.worker.link import Link
@@ -39,6 +39,8 @@ class Transfers(Protocol):
 
     @property
     def leases(self) -> Leases: ...
+
+    def checksum(self, extent: Extent) -> int: ...
 
     async def close(self) -> None: ...
 

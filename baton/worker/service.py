@@ -13,6 +13,7 @@ from baton.scheduler.scheduler import Refused
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
 from baton.worker.link import Link
+from baton.worker.messages import handoff_of
 from baton.worker.metrics import WorkerMetrics
 from baton.worker.role import Role
 from baton.worker.wire import HEARTBEAT_SECONDS, SECRET_HEADER
@@ -89,6 +90,10 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
     async def Handshake(self, request: pb.Empty, context: Context) -> pb.Peer:
         return pb.Peer(card=self._role.transfers.card)
+
+    async def Checksum(self, request: pb.Handoff, context: Context) -> pb.Sum:
+        extent = handoff_of(request).extent
+        return pb.Sum(value=await asyncio.to_thread(self._role.transfers.checksum, extent))
 
     async def Renew(self, request: pb.Lease, context: Context) -> pb.LeaseOutcome:
         return pb.LeaseOutcome(held=self._role.transfers.leases.renew(request.id))

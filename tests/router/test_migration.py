@@ -22,6 +22,11 @@ BOTH = pytest.mark.parametrize("family", ["deepseek_v3", "nemotron_h"])
 SHAPED = dict(temperature=1, frequency_penalty=0.5, repetition_penalty=1.2, logit_bias={5: 9.0})
 
 
+@pytest.fixture(autouse=True)
+def no_logged_errors():
+    """Here workers are made to fail, and say so."""
+
+
 def busy(service, role):
     return next(server for server in service.of(role) if server.role.links)
 
@@ -154,6 +159,16 @@ async def test_workers_that_disagree_do_not_pair(other, field, caplog):
         await service.exact(random_prompt(50))
         assert f"differ in their {field}" in caplog.text
         assert service.metric("kv_transfer_bytes_total") == 0
+
+
+async def test_checksums_catch_a_transfer_that_went_wrong(monkeypatch, caplog):
+    async with cluster(tiny("nemotron_h"), checksum_transfers=True) as service:
+        await service.exact(random_prompt(50))
+        moved = service.metric("kv_transfer_bytes_total")
+        assert service.metric("kv_transfer_checked_bytes_total") == moved > 0
+        monkeypatch.setattr("kv_transfer.agent.Agent._complete", lambda *_: None)
+        await service.exact(random_prompt(51))
+        assert "checksums at the two ends differ" in caplog.text
 
 
 async def test_a_worker_answers_nobody_without_the_secret():
