@@ -1,6 +1,7 @@
 """Which tokens a grammar allows next. Grammars are strings in llguidance's format."""
 
 import copy
+import re
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -113,6 +114,18 @@ class _Program:
         return self._vocabulary.encode(text)
 
 
+def check_grammar(grammar: str) -> None:
+    """Raises GrammarError, with no model at hand, so the grammar may name no token. Blocks."""
+    parser = LLMatcher(LLTokenizer("byte", slices=[]), grammar, log_level=0, limits=_LIMITS)
+    parser.compute_bitmask()
+    _raise_if_failed(parser)
+
+
 def _raise_if_failed(parser: LLMatcher) -> None:
-    if parser.is_error():
-        raise GrammarError(" ".join(parser.get_error().split())[:400])
+    if not parser.is_error():
+        return
+    # Leave out the excerpts of the grammar and the places in it: the client didn't write that.
+    reason = re.sub(r"^at \d+\(\d+\): |^ *(\d+ \||\^).*", "", parser.get_error(), flags=re.M)
+    reason = reason.replace("<non-verbose/>", "")
+    reason = reason.replace("NoExtensionBias", "no output can satisfy it")
+    raise GrammarError(" ".join(reason.split())[:400])

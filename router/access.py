@@ -1,10 +1,22 @@
 """Who may use the front doors, and over what."""
 
+import hmac
 import ssl
 from dataclasses import dataclass
 
 from baton.errors import SetupError
 from baton.settings import Settings
+from router.errors import Unauthenticated
+
+
+def check_key(key: str | None, authorization: bytes) -> None:
+    """Raises Unauthenticated. Both doors take the same header."""
+    scheme, _, given = authorization.partition(b" ")
+    if key and not (
+        scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), key.encode())
+    ):
+        problem = "the API key is wrong" if given else "this service needs an API key"
+        raise Unauthenticated(f"{problem}; send it as 'Authorization: Bearer KEY'")
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,9 +10,10 @@ from router.errors import InvalidRequest
 from router.request import Sampling
 
 logger = logging.getLogger(__name__)
+_APPLIED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _UNAPPLIED = {
-    "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_p": 0, "typical_p": 1, "num_beams": 1,
-    "suppress_tokens": [], "bad_words_ids": [],
+    "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1, "suppress_tokens": [],
+    "bad_words_ids": [],
 }  # fmt: skip
 """Settings that would change the tokens, with the values at which they don't."""
 
@@ -23,15 +24,15 @@ class Defaults:
     temperature: float
     top_p: float
     top_k: int
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
 
 
 def load_defaults(folder: Path, tokenizer_end_token: int | None) -> Defaults:
     generation = Config.optional(folder / "generation_config.json")
     values = generation.values
     try:
-        given = Sampling.parse(
-            {name: values.get(name) for name in ("temperature", "top_p", "top_k")}
-        )
+        given = Sampling.parse({name: values.get(name) for name in _APPLIED})
     except InvalidRequest as error:
         raise SetupError(f"{generation.where}: {error}") from None
     for name, neutral in _UNAPPLIED.items():
@@ -48,6 +49,8 @@ def load_defaults(folder: Path, tokenizer_end_token: int | None) -> Defaults:
         temperature=temperature if generation.flag("do_sample", True) else 0.0,
         top_p=given.top_p or 1.0,
         top_k=given.top_k or 0,
+        min_p=given.min_p or 0.0,
+        repetition_penalty=given.repetition_penalty or 1.0,
     )
 
 

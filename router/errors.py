@@ -1,6 +1,11 @@
 """Why a request wasn't served, in words for the client and in each front door's codes."""
 
+import logging
+import traceback
+
 import grpc
+
+logger = logging.getLogger(__name__)
 
 
 class RequestError(Exception):
@@ -26,6 +31,37 @@ class UnknownModel(InvalidRequest):
     grpc_status = grpc.StatusCode.NOT_FOUND
 
 
+class TooLarge(InvalidRequest):
+    http_status = 413
+
+
+class Unauthenticated(RequestError):
+    http_status = 401
+    grpc_status = grpc.StatusCode.UNAUTHENTICATED
+    openai_type = "authentication_error"
+
+
+class Forbidden(RequestError):
+    http_status = 403
+    grpc_status = grpc.StatusCode.PERMISSION_DENIED
+    openai_type = "permission_error"
+
+
+class Overloaded(RequestError):
+    http_status = 429
+    grpc_status = grpc.StatusCode.RESOURCE_EXHAUSTED
+    openai_type = "rate_limit_error"
+
+
 class Unavailable(RequestError):
     http_status = 503
     grpc_status = grpc.StatusCode.UNAVAILABLE
+
+
+def for_client(error: Exception, request_id: str) -> RequestError:
+    """A bug is logged by type and place alone, since its message could quote a prompt."""
+    if isinstance(error, RequestError):
+        return error
+    place = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("request %s failed with %s:\n%s", request_id, type(error).__name__, place)
+    return RequestError(f"an internal error; the router's log has it under request {request_id}")

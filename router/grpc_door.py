@@ -2,29 +2,25 @@
 
 import asyncio
 import contextlib
+import dataclasses
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
-from google.protobuf.message import Message as Proto
-from google.protobuf.unknown_fields import UnknownFieldSet
+from google.protobuf.message import Message
+from grpc.aio import ServicerContext as Context
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from baton.v1 import inference_pb2 as pb
-from router.errors import InvalidRequest, RequestError
+from router.access import Certificate, check_key
+from router.errors import RequestError, Unauthenticated, for_client
 from router.fleet import Fleet
-from router.pipeline import Pipeline, new_request_id
-from router.request import (
-    MAX_REQUEST_BYTES,
-    CandidateCount,
-    Chat,
-    Delta,
-    Message,
-    Prompt,
-    Request,
-    Sampling,
-    Schema,
-)
+from router.grpc_messages import decode, read_generate, read_tokenize, write_delta
+from router.pipeline import Pipeline, new_request_id, offload
+from router.schema import MAX_REQUEST_BYTES
+
+Method = Callable[[bytes, Context, str], Awaitable[Message | None]]
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _OPTIONS = [
@@ -32,7 +28,6 @@ _OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
 ]
-_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
 class GrpcDoor:
@@ -40,19 +35,28 @@ class GrpcDoor:
         self._pipeline = pipeline
         self._fleet = fleet
         self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(options=_OPTIONS)
-        # Requests arrive as bytes: gRPC would answer a malformed one with a logged traceback.
-        generate = grpc.unary_stream_rpc_method_handler(
-            self._generate, response_serializer=pb.GenerateResponse.SerializeToString
-        )
-        service = grpc.method_handlers_generic_handler(SERVICE, {"Generate": generate})
+        key = fleet.settings.api_key
+        guards = [_Guard(key, self._refuse)] if key else []
+        self._server = grpc.aio.server(options=_OPTIONS, interceptors=guards)
+        streamed, unary = grpc.unary_stream_rpc_method_handler, grpc.unary_unary_rpc_method_handler
+        methods = {
+            "Generate": self._handler(streamed, self._generate),
+            "Tokenize": self._handler(unary, self._tokenize),
+            "Detokenize": self._handler(unary, self._detokenize),
+            "GetModel": self._handler(unary, self._get_model),
+        }
+        service = grpc.method_handlers_generic_handler(SERVICE, methods)
         self._server.add_generic_rpc_handlers([service])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server)
 
-    async def start(self, address: str) -> None:
-        self._server.add_insecure_port(address)
+    async def start(self, address: str, certificate: Certificate | None) -> None:
+        if certificate is None:
+            self._server.add_insecure_port(address)
+        else:
+            pairs = [(certificate.key, certificate.chain)]
+            self._server.add_secure_port(address, grpc.ssl_server_credentials(pairs))
         await self._publish_health()
         await self._server.start()
         self._watcher = asyncio.create_task(self._watch_fleet())
@@ -74,74 +78,68 @@ class GrpcDoor:
                 name, states.SERVING if self._fleet.ready else states.NOT_SERVING
             )
 
-    async def _generate(self, body: bytes, context: grpc.aio.ServicerContext) -> None:
+    def _handler(self, kind: Any, method: Method) -> grpc.RpcMethodHandler:
+        async def handle(body: bytes, context: Context) -> Message | None:
+            request_id = new_request_id()
+            context.set_trailing_metadata([("x-request-id", request_id)])
+            try:
+                return await method(body, context, request_id)
+            except grpc.aio.InternalError:
+                # The client left during a write. gRPC cancels this task next, but would log first.
+                raise asyncio.CancelledError from None
+            except Exception as cause:
+                error = for_client(cause, request_id)
+            await self._refuse(error, context)
+            return None
+
+        # Requests arrive as bytes: gRPC would answer a malformed one with a logged traceback.
+        return kind(handle, response_serializer=lambda message: message.SerializeToString())
+
+    async def _refuse(self, error: RequestError, context: Context) -> None:
+        self._pipeline.metrics.failures[error.http_status] += 1
+        await context.abort(error.grpc_status, str(error))
+
+    async def _generate(self, body: bytes, context: Context, request_id: str) -> None:
+        request = await offload(len(body) // 50, read_generate, body)
+        async with contextlib.aclosing(self._pipeline.generate(request, request_id)) as deltas:
+            async for delta in deltas:
+                if delta.echo:
+                    await context.write(await offload(len(delta.echo.tokens), write_delta, delta))
+                else:
+                    await context.write(write_delta(delta))
+
+    async def _tokenize(self, body: bytes, *_: object) -> pb.TokenizeResponse:
+        prompt, special = await offload(len(body) // 50, read_tokenize, body)
+        return pb.TokenizeResponse(token_ids=await self._pipeline.tokenize(prompt, special))
+
+    async def _detokenize(self, body: bytes, *_: object) -> pb.DetokenizeResponse:
+        tokens = decode(pb.DetokenizeRequest, body).token_ids
+        return pb.DetokenizeResponse(text=await self._pipeline.detokenize(tokens, "token_ids"))
+
+    async def _get_model(self, body: bytes, *_: object) -> pb.Model:
+        decode(pb.GetModelRequest, body)
+        pipeline = self._pipeline
+        limits = dataclasses.asdict(pipeline.limits) if pipeline.limits else {}
+        return pb.Model(name=pipeline.model_name, **limits, **pipeline.tokenizer.describe())
+
+
+class _Guard(grpc.aio.ServerInterceptor):
+    """Asks for the key in every call but a health check, before the request is read."""
+
+    def __init__(
+        self, key: str, refuse: Callable[[RequestError, Context], Awaitable[None]]
+    ) -> None:
+        self._key, self._refuse = key, refuse
+
+    async def intercept_service(self, proceed: Any, call: grpc.HandlerCallDetails) -> Any:
         try:
-            deltas = self._pipeline.generate(_parse(body), new_request_id())
-            async with contextlib.aclosing(deltas):
-                async for delta in deltas:
-                    await context.write(_response(delta))
-        except RequestError as error:
-            await context.abort(error.grpc_status, str(error))
-        except grpc.aio.InternalError:
-            # The client left during a write. gRPC cancels this task next, but would log first.
-            raise asyncio.CancelledError from None
+            if not call.method.startswith(f"/{health.SERVICE_NAME}/"):
+                given = dict(call.invocation_metadata).get("authorization", "")
+                check_key(self._key, given.encode())
+        except Unauthenticated as error:
 
+            async def refuse(_: object, context: Context, error: RequestError = error) -> None:
+                await self._refuse(error, context)
 
-class _Sampling(Sampling):
-    logprobs: CandidateCount | None = None
-
-
-class _Fields(Schema):
-    """The parts of a request that protobuf's types don't check."""
-
-    sampling: _Sampling
-    messages: list[Message]
-
-
-def _parse(body: bytes) -> Request:
-    try:
-        message = pb.GenerateRequest.FromString(body)
-    except DecodeError:
-        raise InvalidRequest("request", "isn't a valid GenerateRequest") from None
-    given = _known_fields(message, "request")
-    fields = _Fields.parse(
-        {
-            "sampling": _known_fields(message.sampling, "sampling")
-            | {"stop": list(message.sampling.stop)},
-            "messages": [
-                {"content": ""} | _known_fields(turn, "messages") for turn in message.messages
-            ],
-        }
-    )
-    prompts: dict[str, Prompt] = {
-        "prompt": message.prompt,
-        "token_ids": message.token_ids,
-        "messages": Chat(fields.messages),
-    }
-    names = prompts.keys() & given
-    if len(names) != 1:
-        raise InvalidRequest("prompt", "give exactly one of prompt, token_ids and messages")
-    (name,) = names
-    sampling = fields.sampling
-    return Request(
-        message.model, prompts[name], name, sampling, sampling.logprobs, "sampling.max_tokens"
-    )
-
-
-def _known_fields(message: Proto, name: str) -> dict[str, object]:
-    if unknown := UnknownFieldSet(message):
-        raise InvalidRequest(name, f"field number {unknown[0].field_number} isn't supported")
-    return {field.name: value for field, value in message.ListFields()}
-
-
-def _response(delta: Delta) -> pb.GenerateResponse:
-    response = pb.GenerateResponse(text=delta.text, token_ids=delta.token_ids)
-    for entry in delta.logprobs:
-        top = response.logprobs.add(logprob=entry.logprob).top
-        for token, logprob in zip(entry.top_token_ids, entry.top_logprobs, strict=True):
-            top.add(token_id=token, logprob=logprob)
-    if delta.finish_reason:
-        response.finish_reason = _REASONS[delta.finish_reason]
-        response.usage.prompt_tokens = delta.prompt_tokens
-        response.usage.completion_tokens = delta.completion_tokens
-    return response
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await proceed(call)

@@ -1,83 +1,160 @@
 """The router's own series, and one page that merges them with the workers'."""
 
 import asyncio
+import bisect
+import itertools
+import json
+import re
 import time
 import uuid
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
-from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
 
+from baton.settings import Settings
 from router.fleet import Fleet
 from router.request import Delta
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7)]
+_BOUNDS = [*map(floatToGoString, _SECONDS), "+Inf"]
+_AFTER_NAME = re.compile("[{ ]")
+
+
+class _Histogram:
+    """prometheus_client's takes locks and walks its buckets, which is too much for every token."""
+
+    def __init__(self, name: str, meaning: str) -> None:
+        self._name, self._meaning = f"baton_{name}_seconds", meaning
+        self._counts, self._sum = [0] * len(_BOUNDS), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect.bisect_left(_SECONDS, seconds)] += 1
+        self._sum += seconds
+
+    def family(self) -> Metric:
+        buckets = list(zip(_BOUNDS, itertools.accumulate(self._counts), strict=True))
+        return HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
 
 
 class Metrics:
-    def __init__(self, model_name: str) -> None:
+    """For use on the event loop only."""
+
+    def __init__(self, model_name: str, settings: Settings) -> None:
         self._model_name = model_name
         self._id = f"router-{uuid.uuid4().hex[:8]}"
-        self._registry = registry = CollectorRegistry()
+        self.first_token = _Histogram("time_to_first_token", "From arrival to the first token.")
+        self.gap = _Histogram("inter_token_latency", "Between one choice's outputs.")
+        self.latency = _Histogram("e2e_request_latency", "From arrival to the last token.")
+        self.prompt_tokens = self.generated = 0
+        self.finished = Counter(stop=0, length=0, tool_calls=0)
+        # A series that starts at its first event would have no rate for that event.
+        self.failures = Counter(dict.fromkeys((400, 401, 404, 413, 429, 500, 503), 0))
+        self.slo_seconds = {"ttft": settings.ttft_slo_ms / 1000, "itl": settings.itl_slo_ms / 1000}
+        self._slo = Counter({(slo, met): 0 for slo in self.slo_seconds for met in (True, False)})
 
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"baton_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"baton_{name}", meaning, labels, registry=registry)
-
-        self._first_token = histogram("time_to_first_token", "From arrival to the first token.")
-        self._gap = histogram("inter_token_latency", "Between one request's outputs.")
-        self._latency = histogram("e2e_request_latency", "From arrival to the last token.")
-        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of answered requests.")
-        self._generated = counter("generation_tokens", "Tokens generated for clients.")
-        self._success = counter("request_success", "Requests that finished.", "finished_reason")
-        for reason in ("stop", "length"):
-            self._success.labels(reason)
-
-    def record(self, delta: Delta, arrived_at: float, previous_at: float | None) -> float:
-        """Count a delta. Returns the time, which is the next delta's `previous_at`."""
-        now = time.monotonic()
-        if previous_at is None:
-            self._first_token.observe(now - arrived_at)
-            self._prompt_tokens.inc(delta.prompt_tokens)
-        else:
-            self._gap.observe(now - previous_at)
-        self._generated.inc(len(delta.token_ids))
-        if delta.finish_reason:
-            self._latency.observe(now - arrived_at)
-            self._success.labels(delta.finish_reason).inc()
-        return now
+    def judge(self, slo: str, seconds: float) -> None:
+        self._slo[slo, seconds <= self.slo_seconds[slo]] += 1
 
     async def page(self, fleet: Fleet) -> bytes:
         """Prometheus' text format. A worker that doesn't answer is left out."""
         links = [member.link for member in fleet.members]
         texts = await asyncio.gather(*(link.scrape() for link in links))
         page = _Page(self._model_name)
-        page.add([*self._registry.collect(), *fleet.metrics()], "router", self._id)
+        own = generate_latest(_Families([*self._families(), *fleet.metrics()]))
+        page.add(own.decode(), "router", self._id)
         for link, text in zip(links, texts, strict=True):
-            page.add(text_string_to_metric_families(text), link.worker.role, link.worker.id)
-        return generate_latest(page)
+            page.add(text, link.worker.role, link.worker.id)
+        return page.text().encode()
+
+    def _families(self) -> Iterator[Metric]:
+        yield from (each.family() for each in (self.first_token, self.gap, self.latency))
+        yield CounterMetricFamily(
+            "baton_prompt_tokens", "Prompt tokens of answered requests.", self.prompt_tokens
+        )
+        yield CounterMetricFamily(
+            "baton_generation_tokens", "Tokens generated for clients.", self.generated
+        )
+        finished = {(reason,): count for reason, count in self.finished.items()}
+        yield _counters("request_success", "Choices that finished.", ["finished_reason"], finished)
+        failures = {(str(code),): count for code, count in self.failures.items()}
+        yield _counters("request_failures", "Errors sent, by HTTP status.", ["code"], failures)
+        judged = {(slo, str(met).lower()): count for (slo, met), count in self._slo.items()}
+        yield _counters("slo_requests", "Requests, by target met.", ["slo", "met"], judged)
+
+
+class Stopwatch:
+    """Counts one request's deltas."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._arrived_at = time.monotonic()
+        self._previous_at: dict[int, float] = {}
+        self._later_tokens, self._later_seconds = 0, 0.0
+
+    def record(self, delta: Delta) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        if (previous_at := self._previous_at.get(delta.index)) is not None:
+            metrics.gap.observe(now - previous_at)
+            self._later_tokens += len(delta.token_ids)
+            self._later_seconds += now - previous_at
+        elif not self._previous_at:
+            metrics.first_token.observe(now - self._arrived_at)
+            metrics.judge("ttft", now - self._arrived_at)
+            metrics.prompt_tokens += delta.usage.prompt_tokens
+        self._previous_at[delta.index] = now
+        metrics.generated += len(delta.token_ids)
+        if delta.finish_reason:
+            metrics.finished[delta.finish_reason] += 1
+        if delta.last:
+            metrics.latency.observe(now - self._arrived_at)
+
+    def close(self) -> None:
+        """A client that gave up counts too, or an overload would look like success."""
+        metrics, waited = self._metrics, time.monotonic() - self._arrived_at
+        if self._later_tokens:
+            metrics.judge("itl", self._later_seconds / self._later_tokens)
+        elif not self._previous_at and waited > metrics.slo_seconds["ttft"]:
+            metrics.judge("ttft", waited)
+
+
+def _counters(name: str, meaning: str, labels: list[str], counts: dict) -> Metric:
+    family = CounterMetricFamily(f"baton_{name}", meaning, labels=labels)
+    for values, count in counts.items():
+        family.add_metric(values, count)
+    return family
+
+
+class _Families(list[Metric]):
+    def collect(self) -> list[Metric]:
+        return self
 
 
 class _Page:
-    """The format wants all the samples of one name together, whichever process they are from."""
+    """The format wants all the samples of one name together, whichever process they are from.
+
+    The texts are our own, so they are spliced line by line: parsing them would stall the streams.
+    """
 
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name
-        self._families: dict[str, Metric] = {}
+        self._families: dict[str, list[str]] = {}
 
-    def add(self, families: Iterable[Metric], role: str, worker: str) -> None:
-        origin = {"model_name": self._model_name, "role": role, "worker": worker}
-        for family in families:
-            for sample in family.samples:
-                if sample.name.endswith("_created"):
-                    continue
-                if family.name not in self._families:
-                    merged = Metric(family.name, family.documentation, family.type)
-                    self._families[family.name] = merged
-                labels = sample.labels | origin
-                self._families[family.name].add_sample(sample.name, labels, sample.value)
+    def add(self, text: str, role: str, worker: str) -> None:
+        values = {"model_name": self._model_name, "role": role, "worker": worker}
+        origin = ",".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in values.items())
+        for block in f"\n{text}".split("\n# HELP ")[1:]:
+            help_line, type_line, *samples = block.rstrip("\n").split("\n")
+            name = help_line.partition(" ")[0]
+            if name.endswith("_created"):
+                continue
+            lines = self._families.setdefault(name, [f"# HELP {help_line}", type_line])
+            for sample in samples:
+                series, rest = _AFTER_NAME.split(sample, maxsplit=1)
+                joint = "," if sample[len(series)] == "{" else "} "
+                lines.append(f"{series}{{{origin}{joint}{rest}")
 
-    def collect(self) -> Iterable[Metric]:
-        return self._families.values()
+    def text(self) -> str:
+        return "".join(f"{line}\n" for lines in self._families.values() for line in lines)

@@ -2,114 +2,207 @@
 
 import asyncio
 import contextlib
-import functools
-import secrets
-import time
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
-from router.defaults import Defaults
-from router.errors import InvalidRequest, UnknownModel
+from router.constraints import build_grammar
+from router.conversation import Chat
+from router.defaults import Defaults, load_defaults
+from router.errors import InvalidRequest, Overloaded, UnknownModel
 from router.fleet import Fleet
-from router.metrics import Metrics
+from router.jobs import Limits, build_jobs, check_token_ids
+from router.metrics import Metrics, Stopwatch
 from router.relay import Relay
-from router.request import Chat, Delta, Request
-from router.tokenizer import Tokenizer
+from router.request import MAX_CHOICES, Delta, Echo, Prompt, Request, Usage
+from router.splitter import Layout, Splitter
+from router.template import Template
+from router.tokenizer import Tokenizer, load_tokenizer
 from router.transcript import Transcript
 
-INLINE_CHARS = 1000
-"""Shorter prompts are tokenized on the event loop, in about the time a thread takes to wake."""
-NEGLIGIBLE = 1e-6
-"""Workers hold temperature and top-p in fp32, where smaller values overflow or round to zero."""
+T = TypeVar("T")
+
+INLINE_SIZE = 1000
+"""So many characters or tokens take the event loop about as long as waking a thread would."""
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """The parts of it that the router reads."""
+
+    tokenizer: Tokenizer
+    template: Template
+    defaults: Defaults
+
+    @classmethod
+    def load(cls, folder: Path, settings: Settings) -> Self:
+        """Blocks. Raises SetupError."""
+        tokenizer = load_tokenizer(folder, settings.chat_template, settings.trust_remote_code)
+        template = Template(tokenizer, settings.tool_call_parser, settings.reasoning_parser)
+        return cls(tokenizer, template, load_defaults(folder, tokenizer.end_token))
 
 
 class Pipeline:
-    def __init__(
-        self, settings: Settings, tokenizer: Tokenizer, defaults: Defaults, fleet: Fleet
-    ) -> None:
+    """Its methods raise RequestError."""
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, fleet: Fleet) -> None:
         self.model_name = settings.served_model_name or settings.model
-        self.tokenizer = tokenizer
-        self.metrics = Metrics(self.model_name)
-        self._defaults = defaults
+        self.tokenizer = checkpoint.tokenizer
+        self.metrics = Metrics(self.model_name, settings)
+        self._template, self._defaults = checkpoint.template, checkpoint.defaults
         self._fleet = fleet
+        self._max_waiting = settings.max_num_queued_reqs
+        self._waiting = 0
+        """Prompts that have no token yet."""
+
+    @property
+    def limits(self) -> Limits | None:
+        """None while no decode worker is in service."""
+        return Limits(*self._fleet.limits()) if self._fleet.has("decode") else None
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.model_name:
+            problem = f"the model served here is {self.model_name!r}, not {name!r}"
+            raise UnknownModel("model", problem)
 
     async def generate(self, request: Request, request_id: str) -> AsyncGenerator[Delta]:
-        """Raises RequestError. Close the generator to abort the request."""
-        arrived_at, previous_at = time.monotonic(), None
-        if request.model and request.model != self.model_name:
-            problem = f"the model served here is {self.model_name!r}, not {request.model!r}"
-            raise UnknownModel("model", problem)
-        prompt = await self._tokenize(request)
-        relay = Relay(self._fleet, request_id, [self._job(request, prompt)])
-        transcript = Transcript(self.tokenizer, request.sampling.stop, len(prompt))
-        async with contextlib.aclosing(relay.outputs()) as outputs:
-            async for _, output in outputs:
-                delta = transcript.extend(output)
-                previous_at = self.metrics.record(delta, arrived_at, previous_at)
-                if delta.finish_reason:
-                    break
-                yield delta
-        # Outside the block, so that after a stop string no worker waits for a slow reader.
-        yield delta
-
-    async def _tokenize(self, request: Request) -> Sequence[int]:
-        match request.prompt:
-            case Chat(messages):
-                chars = sum(len(message.role) + len(message.content) for message in messages)
-                encode = functools.partial(self.tokenizer.encode_chat, messages)
-            case str(text) if text:
-                chars = len(text)
-                encode = functools.partial(self.tokenizer.encode_prompt, text)
-            case str():
-                return []
-            case tokens:
-                return tokens
-        max_model_len, _ = self._fleet.limits()
-        if chars > max_model_len * self.tokenizer.max_token_chars:
-            problem = f"{chars} characters can't fit the context of {max_model_len} tokens"
+        """Close the generator to abort the request."""
+        self.check_model(request.model)
+        if self._waiting >= self._max_waiting:
+            raise Overloaded(f"{self._waiting} prompts are already waiting; try again shortly")
+        n, count = request.sampling.n, len(request.prompts)
+        if count * n > MAX_CHOICES:
+            problem = f"{count} prompts with n = {n} make more than {MAX_CHOICES} choices"
             raise InvalidRequest(request.prompt_field, problem)
-        return encode() if chars <= INLINE_CHARS else await asyncio.to_thread(encode)
+        stopwatch, waiting = Stopwatch(self.metrics), set(range(count))
+        self._waiting += count
+        try:
+            size = sum(map(_size, request.prompts)) * n + bool(request.constraint) * INLINE_SIZE
+            jobs, layout = await offload(size, self._plan, request, Limits(*self._fleet.limits()))
+            answer = _Answer(request, request_id, jobs, layout, self.tokenizer)
+            relay = Relay(self._fleet, request_id, jobs)
+            async with contextlib.aclosing(relay.outputs()) as outputs:
+                async for index, output in outputs:
+                    if waiting and index // n in waiting:
+                        waiting.remove(index // n)
+                        self._waiting -= 1
+                    delta = answer.extend(index, output)
+                    stopwatch.record(delta)
+                    if delta.finish_reason and not output.finish_reason:
+                        relay.stop(index)
+                    yield delta
+        finally:
+            self._waiting -= len(waiting)
+            stopwatch.close()
 
-    def _job(self, request: Request, prompt: Sequence[int]) -> pb.Generate:
-        """Everything that a worker is told has been checked and filled in here."""
-        max_model_len, vocab_size = self._fleet.limits()
-        max_tokens = _max_tokens(request, len(prompt), max_model_len)
-        if min(prompt) < 0 or max(prompt) >= vocab_size:
-            problem = f"token ids must be from 0 to {vocab_size - 1}"
-            raise InvalidRequest(request.prompt_field, problem)
-        asked, defaults = request.sampling, self._defaults
-        temperature = defaults.temperature if asked.temperature is None else asked.temperature
-        top_k = defaults.top_k if asked.top_k is None else asked.top_k
-        return pb.Generate(
-            prompt=prompt,
-            max_tokens=max_tokens,
-            stop_token_ids=() if asked.ignore_eos else defaults.end_tokens,
-            temperature=temperature if temperature >= NEGLIGIBLE else 0.0,
-            top_k=top_k if 0 < top_k < vocab_size else None,
-            top_p=max(asked.top_p or defaults.top_p, NEGLIGIBLE),
-            seed=secrets.randbits(64) if asked.seed is None else asked.seed % 2**64,
-            logprobs=None if request.logprobs is None else min(request.logprobs, vocab_size),
-        )
+    async def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
+        """As `generate` would, but at any length."""
+
+        def encode() -> list[int]:
+            if isinstance(prompt, Chat):
+                return self.tokenizer.encode(self._template.render(prompt))
+            if add_special_tokens:
+                return self.tokenizer.encode_prompt(prompt)
+            return self.tokenizer.encode(prompt)
+
+        return await offload(_size(prompt), encode)
+
+    async def detokenize(self, tokens: Sequence[int], field: str) -> str:
+        size = max(self.tokenizer.size, self.limits.vocab_size if self.limits else 0)
+
+        def decode() -> str:
+            check_token_ids(tokens, size, field)
+            return self.tokenizer.decode(tokens)
+
+        return await offload(len(tokens), decode)
+
+    def _plan(self, request: Request, limits: Limits) -> tuple[list[pb.Generate], Layout | None]:
+        def fitting(text: str) -> str:
+            if len(text) > limits.max_model_len * self.tokenizer.max_token_chars:
+                problem = f"can't fit the context of {limits.max_model_len} tokens"
+                raise InvalidRequest(request.prompt_field, f"{len(text)} characters {problem}")
+            return text
+
+        prompts: list[Sequence[int]] = []
+        layout, required = None, []
+        for prompt in request.prompts:
+            if isinstance(prompt, Chat):
+                text = fitting(self._template.render(prompt))
+                layout = self._template.layout(prompt, text, request.constraint is not None)
+                required = [tool.function for tool in prompt.required]
+                # The template writes whatever special tokens the model expects.
+                prompts.append(self.tokenizer.encode(text))
+            elif isinstance(prompt, str):
+                prompts.append(self.tokenizer.encode_prompt(fitting(prompt)) if prompt else [])
+            else:
+                prompts.append(prompt)
+        grammar = build_grammar(request.constraint, layout, required, self.tokenizer.added)
+        return build_jobs(request, prompts, grammar, self._defaults, limits), layout
+
+
+class _Answer:
+    """The workers' outputs for one request, turned into deltas."""
+
+    def __init__(
+        self,
+        request: Request,
+        request_id: str,
+        jobs: Sequence[pb.Generate],
+        layout: Layout | None,
+        tokenizer: Tokenizer,
+    ) -> None:
+        self._request, self._jobs, self._unfinished = request, jobs, len(jobs)
+        sampling = request.sampling
+        self._usage = Usage(sum(len(job.prompt) for job in jobs[:: sampling.n]))
+        self._transcripts = [
+            Transcript(
+                tokenizer,
+                sampling.stop,
+                sampling.min_tokens,
+                Splitter(layout, f"{request_id[:16]}_{index}") if layout else None,
+            )
+            for index in range(len(jobs))
+        ]
+
+    def extend(self, index: int, output: pb.Output) -> Delta:
+        request, transcript, usage = self._request, self._transcripts[index], self._usage
+        first = transcript.length == 0
+        if request.sampling.max_tokens == 0:
+            delta = Delta("", [], [], "length")
+        else:
+            delta = transcript.extend(output)
+        if first and index % request.sampling.n == 0:
+            usage.cached_tokens += output.cached_tokens
+        if first and request.echo:
+            delta.echo = Echo(self._jobs[index].prompt, output.prompt_logprobs)
+        usage.completion_tokens += len(delta.token_ids)
+        self._unfinished -= delta.finish_reason is not None
+        delta.index, delta.usage, delta.last = index, usage, self._unfinished == 0
+        return delta
 
 
 def new_request_id() -> str:
     return uuid.uuid4().hex
 
 
-def _max_tokens(request: Request, prompt_tokens: int, max_model_len: int) -> int:
-    if prompt_tokens == 0:
-        raise InvalidRequest(request.prompt_field, "must not be empty")
-    room = max_model_len - prompt_tokens
-    context = f"the maximum context length is {max_model_len} tokens"
-    if room < 1:
-        problem = f"{prompt_tokens} tokens leave no room for output: {context}"
-        raise InvalidRequest(request.prompt_field, problem)
-    asked = request.sampling.max_tokens
-    if asked is None:
-        return min(request.default_max_tokens or room, room)
-    if asked > room:
-        problem = f"{asked} is too many after a prompt of {prompt_tokens} tokens: {context}"
-        raise InvalidRequest(request.max_tokens_field, problem)
-    return asked
+async def offload(size: int, function: Callable[..., T], *arguments: Any) -> T:
+    """Call it, in a thread if its input is large enough to stall other streams."""
+    if size < INLINE_SIZE:
+        return function(*arguments)
+    return await asyncio.to_thread(function, *arguments)
+
+
+def _size(prompt: Prompt) -> int:
+    if not isinstance(prompt, Chat):
+        return len(prompt) + 10
+    if prompt.tools or prompt.variables:
+        return INLINE_SIZE
+    return sum(
+        len(turn.content or "") + len(turn.reasoning or turn.reasoning_content or "") + 20
+        + len(turn.tool_calls) * INLINE_SIZE
+        for turn in prompt.messages
+    )  # fmt: skip

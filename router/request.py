@@ -1,115 +1,129 @@
 """What a front door asks of the pipeline, and what it gets back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field
 
 from baton.v1.worker_pb2 import Logprobs
-from router.errors import InvalidRequest
+from router.conversation import Chat
+from router.schema import Schema, Text
 
-MAX_REQUEST_BYTES = 32 * 2**20
-
-
-def _encodable(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ValueError("holds a lone surrogate, which isn't a character") from None
-    return text
+MAX_CHOICES = 1024
+"""Prompts times `n`."""
 
 
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-Text = Annotated[str, AfterValidator(_encodable)]
-TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
+def _number(key: object) -> object:
+    """JSON's keys are strings."""
+    return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+
+
+TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
+TokenId = Annotated[int, Field(ge=0)]
 CandidateCount = Annotated[int, Field(ge=0, le=20)]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
-FinishReason = Literal["stop", "length"]
-
-
-class Schema(BaseModel):
-    """Input from a client. Nothing is coerced or passed over, and null means absent."""
-
-    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, fields: object) -> object:
-        if isinstance(fields, dict):
-            return {name: value for name, value in fields.items() if value is not None}
-        return fields
-
-    @classmethod
-    def parse(cls, fields: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            first = error.errors(include_url=False, include_input=False)[0]
-        field = ".".join(map(str, first["loc"])) or "body"
-        if first["type"] == "extra_forbidden":
-            raise InvalidRequest(field, "this field isn't supported")
-        raise InvalidRequest(field, first["msg"].removeprefix("Value error, "))
+Bias = dict[Annotated[TokenId, BeforeValidator(_number)], Annotated[float, Field(ge=-100, le=100)]]
+Salt = Annotated[Text, Field(max_length=1024)]
+Regex = Annotated[str, Field(min_length=1)]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Sampling(Schema):
     """None stands for the model's default."""
 
+    n: int = Field(1, ge=1, le=128)
     max_tokens: TokenCount | None = None
+    min_tokens: TokenCount = 0
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    logit_bias: Bias = Field({}, max_length=4096)
     stop: Annotated[list[StopString], BeforeValidator(_listed)] = Field([], max_length=256)
+    stop_token_ids: list[TokenId] = Field([], max_length=1024)
     ignore_eos: bool = False
 
 
-class Message(Schema):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Text
-    name: Text | None = None
-
-
 @dataclass(frozen=True, slots=True)
-class Chat:
-    messages: Sequence[Message]
+class Constraint:
+    """The form that the output must have."""
+
+    field: str
+    kind: Literal["json", "regex", "choice"]
+    value: Any
+    """A JSON schema, a pattern or a list of strings."""
 
 
 Prompt = str | Sequence[int] | Chat
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     model: str | None
-    prompt: Prompt
-    prompt_field: str
-    """What the client called the prompt, for error messages."""
+    prompts: Sequence[Prompt]
     sampling: Sampling
-    logprobs: int | None
+    logprobs: int | None = None
     """How many candidates to report beside each token's own log-probability."""
-    max_tokens_field: str = "max_tokens"
+    prompt_logprobs: int | None = None
+    echo: bool = False
+    """The client wants the prompt back, so it may ask for no output."""
+    constraint: Constraint | None = None
+    cache_salt: str = ""
     default_max_tokens: int | None = None
     """For when `sampling` sets no limit. With None, as many as fit."""
+    # What the client calls things, for error messages.
+    prompt_field: str = "prompt"
+    sampling_prefix: str = ""
+    max_tokens_field: str = "max_tokens"
+
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+
+@dataclass(slots=True)
+class CallDelta:
+    """A piece of a tool call. Only its first has the id and the name."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
 
 
 @dataclass(frozen=True, slots=True)
+class Echo:
+    tokens: Sequence[int]
+    logprobs: Sequence[Logprobs]
+    """If they were asked for, one for each token after the first."""
+
+
+@dataclass(slots=True)
 class Delta:
-    """What one step added to a request's output, with the usage so far."""
+    """What one step added to one choice. Choices are numbered prompt by prompt."""
 
     text: str
     token_ids: Sequence[int]
     logprobs: Sequence[Logprobs]
     finish_reason: FinishReason | None
-    prompt_tokens: int
-    completion_tokens: int
+    index: int = 0
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
+    echo: Echo | None = None
+    """In a choice's first delta, if the request asked."""
+    usage: Usage = field(default_factory=lambda: Usage(0))
+    """The whole request's. Later deltas update it."""
+    last: bool = False
+    """Every choice has ended."""

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import ipaddress
+import logging
 import os
 import socket
 from collections.abc import Iterable
@@ -11,13 +13,17 @@ from baton.errors import SetupError
 from baton.settings import Settings
 from router.access import load_certificate
 from router.admin import worker_routes
-from router.defaults import load_defaults
 from router.fleet import Fleet
 from router.grpc_door import GrpcDoor
 from router.http_door import HttpDoor
-from router.pipeline import Pipeline
-from router.tokenizer import load_tokenizer
+from router.pipeline import Checkpoint, Pipeline
 
+logger = logging.getLogger(__name__)
+
+_EXPOSED = (
+    "Anyone who can reach %s can use this service, and /admin stays closed. "
+    "Set --api-key or BATON_API_KEY."
+)
 GRACE_SECONDS = 2
 """At a stop, how long clients have to take their last message."""
 
@@ -25,8 +31,7 @@ GRACE_SECONDS = 2
 def check(folder: Path, settings: Settings) -> None:
     """Raise the SetupError that a router would, without a port or a worker. Blocks."""
     load_certificate(settings)
-    tokenizer = load_tokenizer(folder, settings.chat_template, settings.trust_remote_code)
-    load_defaults(folder, tokenizer.end_token)
+    Checkpoint.load(folder, settings)
 
 
 class Router:
@@ -49,21 +54,23 @@ class Router:
     async def start(self) -> None:
         """Open both front doors. Raises SetupError, and then holds no port."""
         settings = self._settings
-        tokenizer = await asyncio.to_thread(
-            load_tokenizer, self._folder, settings.chat_template, settings.trust_remote_code
-        )
-        defaults = load_defaults(self._folder, tokenizer.end_token)
-        pipeline = Pipeline(settings, tokenizer, defaults, self.fleet)
+        certificate = load_certificate(settings)
+        checkpoint = await asyncio.to_thread(Checkpoint.load, self._folder, settings)
+        pipeline = Pipeline(settings, checkpoint, self.fleet)
         async with contextlib.AsyncExitStack() as stack:
             listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
             # gRPC can't say why it fails to bind, so try its port with a plain socket first.
             with _listen(settings.host, settings.grpc_port, "--grpc-port") as probe:
                 ip = probe.getsockname()[0]
+            exposed = not (settings.api_key or ipaddress.ip_address(ip).is_loopback)
+            if exposed:
+                logger.warning(_EXPOSED, settings.host)
             grpc_door = GrpcDoor(pipeline, self.fleet)
-            await grpc_door.start(f"{f'[{ip}]' if ':' in ip else ip}:{settings.grpc_port}")
+            address = f"{f'[{ip}]' if ':' in ip else ip}:{settings.grpc_port}"
+            await grpc_door.start(address, certificate)
             stack.push_async_callback(grpc_door.stop, GRACE_SECONDS)
-            http_door = HttpDoor(pipeline, self.fleet, self.admin_routes)
-            http_door.start(listener)
+            http_door = HttpDoor(pipeline, self.fleet, None if exposed else self.admin_routes)
+            http_door.start(listener, certificate)
             stack.push_async_callback(http_door.stop, GRACE_SECONDS)
             self._running = stack.pop_all()
 

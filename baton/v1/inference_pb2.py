@@ -24,29 +24,49 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x62\x61ton/v1/inference.proto\x12\x08\x62\x61ton.v1\"\x92\x01\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\'\n\x08messages\x18\x03 \x03(\x0b\x32\x15.baton.v1.ChatMessage\x12$\n\x08sampling\x18\x04 \x01(\x0b\x32\x12.baton.v1.Sampling\x12\r\n\x05model\x18\x05 \x01(\t\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xfa\x01\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x15\n\x08logprobs\x18\x08 \x01(\x05H\x05\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x0b\n\t_logprobs\"\xad\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12)\n\x08logprobs\x18\x03 \x03(\x0b\x32\x17.baton.v1.TokenLogprobs\x12-\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x16.baton.v1.FinishReason\x12\x1e\n\x05usage\x18\x05 \x01(\x0b\x32\x0f.baton.v1.Usage\"B\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12 \n\x03top\x18\x02 \x03(\x0b\x32\x13.baton.v1.Candidate\".\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32P\n\tInference\x12\x43\n\x08Generate\x12\x19.baton.v1.GenerateRequest\x1a\x1a.baton.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x62\x61ton/v1/inference.proto\x12\x08\x62\x61ton.v1\"\x8b\x03\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\'\n\x08messages\x18\x03 \x03(\x0b\x32\x15.baton.v1.ChatMessage\x12$\n\x08sampling\x18\x04 \x01(\x0b\x32\x12.baton.v1.Sampling\x12\r\n\x05model\x18\x05 \x01(\t\x12\x1d\n\x05tools\x18\x06 \x03(\x0b\x32\x0e.baton.v1.Tool\x12\x13\n\x0btool_choice\x18\x07 \x01(\t\x12\x1c\n\x14\x63hat_template_kwargs\x18\x08 \x01(\t\x12 \n\x13parallel_tool_calls\x18\t \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x0bjson_schema\x18\n \x01(\tH\x01\x88\x01\x01\x12\x12\n\x05regex\x18\x0b \x01(\tH\x02\x88\x01\x01\x12\x0f\n\x07\x63hoices\x18\x0c \x03(\t\x12\x12\n\ncache_salt\x18\r \x01(\tB\x16\n\x14_parallel_tool_callsB\x0e\n\x0c_json_schemaB\x08\n\x06_regex\"\x8b\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12&\n\ntool_calls\x18\x04 \x03(\x0b\x32\x12.baton.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\xe2\x04\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x15\n\x08logprobs\x18\x08 \x01(\x05H\x05\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\t \x01(\x05H\x06\x88\x01\x01\x12\x0e\n\x01n\x18\n \x01(\x05H\x07\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x0b \x01(\x05\x12\x12\n\x05min_p\x18\x0c \x01(\x01H\x08\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\r \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0e \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x0f \x01(\x01H\t\x88\x01\x01\x12\x35\n\nlogit_bias\x18\x10 \x03(\x0b\x32!.baton.v1.Sampling.LogitBiasEntry\x12\x16\n\x0estop_token_ids\x18\x11 \x03(\r\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x04\n\x02_nB\x08\n\x06_min_pB\x15\n\x13_repetition_penalty\"\xa9\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12)\n\x08logprobs\x18\x03 \x03(\x0b\x32\x17.baton.v1.TokenLogprobs\x12-\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x16.baton.v1.FinishReason\x12\x1e\n\x05usage\x18\x05 \x01(\x0b\x32\x0f.baton.v1.Usage\x12\r\n\x05index\x18\x06 \x01(\r\x12\x11\n\treasoning\x18\x07 \x01(\t\x12&\n\ntool_calls\x18\x08 \x03(\x0b\x32\x12.baton.v1.ToolCall\x12\x30\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x17.baton.v1.TokenLogprobs\"B\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12 \n\x03top\x18\x02 \x03(\x0b\x32\x13.baton.v1.Candidate\".\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xcf\x01\n\x0fTokenizeRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.baton.v1.ChatMessage\x12\x1d\n\x05tools\x18\x03 \x03(\x0b\x32\x0e.baton.v1.Tool\x12\x1c\n\x14\x63hat_template_kwargs\x18\x04 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x05 \x01(\x08H\x01\x88\x01\x01\x42\t\n\x07_promptB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x11\n\x0fGetModelRequest\"\xbb\x01\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1a\n\rmax_model_len\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nvocab_size\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x11\n\tbos_token\x18\x04 \x01(\t\x12\x11\n\teos_token\x18\x05 \x01(\t\x12\x11\n\tpad_token\x18\x06 \x01(\t\x12\x15\n\rchat_template\x18\x07 \x01(\tB\x10\n\x0e_max_model_lenB\r\n\x0b_vocab_size*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\x94\x02\n\tInference\x12\x43\n\x08Generate\x12\x19.baton.v1.GenerateRequest\x1a\x1a.baton.v1.GenerateResponse0\x01\x12\x41\n\x08Tokenize\x12\x19.baton.v1.TokenizeRequest\x1a\x1a.baton.v1.TokenizeResponse\x12G\n\nDetokenize\x12\x1b.baton.v1.DetokenizeRequest\x1a\x1c.baton.v1.DetokenizeResponse\x12\x36\n\x08GetModel\x12\x19.baton.v1.GetModelRequest\x1a\x0f.baton.v1.Modelb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=837
-  _globals['_FINISHREASON']._serialized_end=932
+  _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_FINISHREASON']._serialized_start=2374
+  _globals['_FINISHREASON']._serialized_end=2499
   _globals['_GENERATEREQUEST']._serialized_start=39
-  _globals['_GENERATEREQUEST']._serialized_end=185
-  _globals['_CHATMESSAGE']._serialized_start=187
-  _globals['_CHATMESSAGE']._serialized_end=231
-  _globals['_SAMPLING']._serialized_start=234
-  _globals['_SAMPLING']._serialized_end=484
-  _globals['_GENERATERESPONSE']._serialized_start=487
-  _globals['_GENERATERESPONSE']._serialized_end=660
-  _globals['_TOKENLOGPROBS']._serialized_start=662
-  _globals['_TOKENLOGPROBS']._serialized_end=728
-  _globals['_CANDIDATE']._serialized_start=730
-  _globals['_CANDIDATE']._serialized_end=776
-  _globals['_USAGE']._serialized_start=778
-  _globals['_USAGE']._serialized_end=835
-  _globals['_INFERENCE']._serialized_start=934
-  _globals['_INFERENCE']._serialized_end=1014
+  _globals['_GENERATEREQUEST']._serialized_end=434
+  _globals['_CHATMESSAGE']._serialized_start=437
+  _globals['_CHATMESSAGE']._serialized_end=576
+  _globals['_TOOL']._serialized_start=578
+  _globals['_TOOL']._serialized_end=655
+  _globals['_TOOLCALL']._serialized_start=657
+  _globals['_TOOLCALL']._serialized_end=727
+  _globals['_SAMPLING']._serialized_start=730
+  _globals['_SAMPLING']._serialized_end=1340
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1160
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1208
+  _globals['_GENERATERESPONSE']._serialized_start=1343
+  _globals['_GENERATERESPONSE']._serialized_end=1640
+  _globals['_TOKENLOGPROBS']._serialized_start=1642
+  _globals['_TOKENLOGPROBS']._serialized_end=1708
+  _globals['_CANDIDATE']._serialized_start=1710
+  _globals['_CANDIDATE']._serialized_end=1756
+  _globals['_USAGE']._serialized_start=1758
+  _globals['_USAGE']._serialized_end=1838
+  _globals['_TOKENIZEREQUEST']._serialized_start=1841
+  _globals['_TOKENIZEREQUEST']._serialized_end=2048
+  _globals['_TOKENIZERESPONSE']._serialized_start=2050
+  _globals['_TOKENIZERESPONSE']._serialized_end=2087
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2089
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2127
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2129
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2163
+  _globals['_GETMODELREQUEST']._serialized_start=2165
+  _globals['_GETMODELREQUEST']._serialized_end=2182
+  _globals['_MODEL']._serialized_start=2185
+  _globals['_MODEL']._serialized_end=2372
+  _globals['_INFERENCE']._serialized_start=2502
+  _globals['_INFERENCE']._serialized_end=2778
 # @@protoc_insertion_point(module_scope)

@@ -26,7 +26,15 @@ if _version_not_supported:
 
 
 class InferenceStub:
-    """Missing associated documentation comment in .proto file."""
+    """Where the service has an API key, a call needs the metadata "authorization: Bearer KEY".
+
+    INVALID_ARGUMENT    The message starts with the field at fault.
+    NOT_FOUND           `model` isn't the model served.
+    UNAUTHENTICATED     The API key is missing or wrong.
+    RESOURCE_EXHAUSTED  Too many requests are waiting. Nothing was generated.
+    UNAVAILABLE         No worker could serve or finish the request. It is safe to send again.
+    INTERNAL            A worker failed the request.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -39,19 +47,56 @@ class InferenceStub:
                 request_serializer=baton_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/baton.v1.Inference/Tokenize',
+                request_serializer=baton_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/baton.v1.Inference/Detokenize',
+                request_serializer=baton_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
+        self.GetModel = channel.unary_unary(
+                '/baton.v1.Inference/GetModel',
+                request_serializer=baton_dot_v1_dot_inference__pb2.GetModelRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_inference__pb2.Model.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
-    """Missing associated documentation comment in .proto file."""
+    """Where the service has an API key, a call needs the metadata "authorization: Bearer KEY".
+
+    INVALID_ARGUMENT    The message starts with the field at fault.
+    NOT_FOUND           `model` isn't the model served.
+    UNAUTHENTICATED     The API key is missing or wrong.
+    RESOURCE_EXHAUSTED  Too many requests are waiting. Nothing was generated.
+    UNAVAILABLE         No worker could serve or finish the request. It is safe to send again.
+    INTERNAL            A worker failed the request.
+    """
 
     def Generate(self, request, context):
-        """Streams the continuation of one prompt. Cancelling the call stops the work.
-
-        INVALID_ARGUMENT  The message starts with the field at fault. Nothing was generated.
-        NOT_FOUND         `model` isn't the model served.
-        UNAVAILABLE       No worker could serve or finish the request. It is safe to send again.
-        INTERNAL          A worker failed the request.
+        """Streams the continuations of one prompt. Cancelling the call stops the work.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """The tokens that Generate would make of a prompt or a conversation.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetModel(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -64,6 +109,21 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=baton_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=baton_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=baton_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=baton_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'GetModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModel,
+                    request_deserializer=baton_dot_v1_dot_inference__pb2.GetModelRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_inference__pb2.Model.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'baton.v1.Inference', rpc_method_handlers)
@@ -73,7 +133,15 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """Missing associated documentation comment in .proto file."""
+    """Where the service has an API key, a call needs the metadata "authorization: Bearer KEY".
+
+    INVALID_ARGUMENT    The message starts with the field at fault.
+    NOT_FOUND           `model` isn't the model served.
+    UNAUTHENTICATED     The API key is missing or wrong.
+    RESOURCE_EXHAUSTED  Too many requests are waiting. Nothing was generated.
+    UNAVAILABLE         No worker could serve or finish the request. It is safe to send again.
+    INTERNAL            A worker failed the request.
+    """
 
     @staticmethod
     def Generate(request,
@@ -92,6 +160,87 @@ class Inference:
             '/baton.v1.Inference/Generate',
             baton_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             baton_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/Tokenize',
+            baton_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            baton_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/Detokenize',
+            baton_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            baton_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Inference/GetModel',
+            baton_dot_v1_dot_inference__pb2.GetModelRequest.SerializeToString,
+            baton_dot_v1_dot_inference__pb2.Model.FromString,
             options,
             channel_credentials,
             insecure,

@@ -57,6 +57,8 @@ def test_both_doors_give_the_same_answer(service):
 def test_the_async_client_agrees_with_the_blocking_one(service):
     async def generate_all():
         async with baton.AsyncClient(service.address) as client:
+            assert await client.detokenize(await client.tokenize("Hi there")) == "Hi there"
+            assert (await client.get_model()).name == MODEL
             calls = [client.generate("Hello", max_tokens=6, seed=seed) for seed in range(3)]
             return await asyncio.gather(*calls)
 
@@ -83,6 +85,14 @@ def test_by_default_the_output_fills_the_context(service):
         ("sampling.top_p", {"prompt": "a", "sampling": {"top_p": 0}}),
         ("sampling.logprobs", {"prompt": "a", "sampling": {"logprobs": 21}}),
         ("sampling.stop.1", {"prompt": "a", "sampling": {"stop": ["a", ""]}}),
+        ("sampling.n", {"prompt": "a", "sampling": {"n": 0}}),
+        ("sampling.logit_bias", {"prompt": "a", "sampling": {"logit_bias": {49_280: 1}}}),
+        ("sampling.min_tokens", {"prompt": "a", "sampling": {"min_tokens": 3, "max_tokens": 2}}),
+        ("json_schema", {"prompt": "a", "json_schema": '{"type": "colour"}'}),
+        ("json_schema", {"prompt": "a", "json_schema": "[" * 10**5}),
+        ("choices", {"prompt": "a", "regex": "a", "choices": ["a"]}),
+        ("tools", {"prompt": "a", "tools": [{"name": "f"}]}),
+        ("tool_choice", {"messages": MESSAGES, "tools": [{"name": "f"}], "tool_choice": "g"}),
     ],
 )
 def test_a_bad_field_is_named(service, field, fields):
@@ -96,7 +106,7 @@ def test_a_bad_field_is_named(service, field, fields):
     ("body", "problem"),
     [
         (b"\x0a\x01\xff", "isn't a valid GenerateRequest"),  # A prompt that isn't UTF-8.
-        (b"\x0a\x01a\x22\x02\x78\x03", "sampling: field number 15"),
+        (b"\x0a\x01a\x22\x03\xf8\x07\x03", "sampling: field number 127"),
     ],
 )
 def test_a_request_that_the_server_cant_read_is_refused(service, body, problem):

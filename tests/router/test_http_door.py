@@ -1,11 +1,15 @@
+import contextlib
+import http.client
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 from transformers import AutoTokenizer
 
-from tests.router.cluster import MAX_MODEL_LEN, MODEL, samples, wait_until
+from router.tokenizer import Tokenizer
+from tests.router.cluster import MAX_MODEL_LEN, MODEL, PATIENCE_SECONDS, samples, wait_until
 from tests.support.oracle import TOLERANCE, assert_exact, random_prompt, reference_logprobs
 
 # The openai package marks its method for /v1/completions as deprecated.
@@ -87,18 +91,29 @@ def test_ignore_eos_gives_exactly_max_tokens(
     assert answer.choices[0].finish_reason == "length"
 
 
-def test_a_stream_has_one_finish_reason_then_usage_then_done(service):
-    body = {"messages": MESSAGES, "max_tokens": 5, "seed": 1, "ignore_eos": True}
+def test_a_stream_has_one_finish_reason_per_choice_then_usage_then_done(service):
+    body = {"messages": MESSAGES, "max_tokens": 5, "seed": 1, "ignore_eos": True, "n": 3}
+    service.http(CHAT, body)  # So that both of the next two find it cached.
     whole = json.loads(service.http(CHAT, body)[1])
     _, text = service.http(CHAT, body | {"stream": True, "stream_options": {"include_usage": True}})
     *events, done = [event.removeprefix("data: ") for event in text.strip().split("\n\n")]
     *chunks, usage = map(json.loads, events)
-    choices = [chunk["choices"][0] for chunk in chunks]
-    assert [choice["finish_reason"] for choice in choices] == [None] * 4 + ["length"]
-    assert [choice["delta"].get("role") for choice in choices] == ["assistant"] + [None] * 4
-    content = "".join(choice["delta"]["content"] for choice in choices)
-    assert content == whole["choices"][0]["message"]["content"]
+    assert [choice["index"] for choice in whole["choices"]] == [0, 1, 2]
+    for expected in whole["choices"]:
+        pieces = [
+            c for chunk in chunks for c in chunk["choices"] if c["index"] == expected["index"]
+        ]
+        assert [piece["finish_reason"] for piece in pieces] == [None] * 4 + ["length"]
+        assert [piece["delta"].get("role") for piece in pieces] == ["assistant"] + [None] * 4
+        content = "".join(piece["delta"]["content"] for piece in pieces)
+        assert content == expected["message"]["content"]
     assert (usage["choices"], usage["usage"], done) == ([], whole["usage"], "[DONE]")
+
+
+def test_continuous_usage_counts_up(service):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = complete(service, max_tokens=3, n=2, stream=True, stream_options=options)
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [1, 2, 3, 4, 5, 6, 6]
 
 
 def test_a_stop_string_across_tokens_ends_the_request(service, prefill, decode):
@@ -159,8 +174,8 @@ def test_unusual_requests_are_served(service, fields):
 
 BAD_COMPLETION_FIELDS = {
     "prompt": [
-        None, "", [], [[]], 5, ["a", "b"], [-1], [49_280], [10**30], [1.5], [True], [1, "a"],
-        "\ud800", "word " * 5000, "a" * 10**6,
+        None, "", [], [[]], 5, ["a", ""], ["a", [1]], ["a"] * 1025, [-1], [49_280],
+        [10**30], [1.5], [True], [1, "a"], "\ud800", "word " * 5000, "a" * 10**6,
     ],
     "max_tokens": [0, -1, 10**30, 1.5, "3"],
     "temperature": [-1, float("nan"), float("inf"), 1e300, 10**400, "hot"],
@@ -170,10 +185,33 @@ BAD_COMPLETION_FIELDS = {
     "stop": ["", [5], "\ud800", "a" * 2000, ["a"] * 300],
     "logprobs": [-1, 21],
     "stream": ["yes"],
-    "n": [2, 0],
-    "echo": [True],
-    "frequency_penalty": [0.5],
-    "logit_bias": [{"5": 1}],
+    "n": [0, 129],
+    "best_of": [2],
+    "min_tokens": [-1, 17],
+    "min_p": [-0.1, 1.1],
+    "presence_penalty": [2.5, 1e300],
+    "frequency_penalty": [-2.5],
+    "repetition_penalty": [0, 1e-300, 1e300],
+    "logit_bias": [
+        {"49280": 1}, {"-1": 1}, {"a": 1}, {"9" * 5000: 1}, {"5": 101}, [5],
+        dict.fromkeys(range(4097), 1),
+    ],
+    "stop_token_ids": [[49_280], [-1], [10**30], 5, [5] * 1025],
+    "cache_salt": [5, "\ud800", "a" * 1025],
+    "tools": [[{"function": {"name": "f"}}]],
+    "structured_outputs": [
+        {"regex": "("}, {"regex": ""}, {"regex": "a\\"}, {"regex": "\ud800"}, {"regex": "(?=a)"},
+        {"choice": []}, {"choice": ["a" * 2**18]}, {"choice": ["a"], "regex": "a"},
+        {"json": "{"}, {"grammar": "start: /a/"},
+    ],
+    "response_format": [
+        "json", {"type": "xml"}, {"type": "json_schema"},
+        *({"type": "json_schema", "json_schema": {"schema": schema}} for schema in [
+            [], {"type": "integer", "minimum": 3, "maximum": 1}, {"$ref": "#"},
+            {"$ref": "other.json"}, {"const": float("nan")}, {"const": "\ud800"},
+            json.loads('{"items":' * 65 + "{}" + "}" * 65),
+        ]),
+    ],
     "typical_p": [0.5],
 }  # fmt: skip
 BAD_CHAT_FIELDS = {
@@ -182,11 +220,18 @@ BAD_CHAT_FIELDS = {
         [{"role": "user", "content": "\udfff"}],
         [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
         [{"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}],
+        [{"role": "user", "content": "", "tool_calls": [{"function": {"name": "f"}}]}],
     ],
     "max_completion_tokens": [0, MAX_MODEL_LEN],
     "top_logprobs": [2],
-    "tools": [[{"type": "function", "function": {"name": "f"}}]],
-    "response_format": [{"type": "json_object"}],
+    "echo": [True],
+    "tools": [
+        [{"type": "web_search"}], [{"function": {"name": "a b"}}],
+        [{"function": {"name": "f"}}] * 2,
+        [{"function": {"name": "f", "strict": True, "parameters": {"properties": 5}}}],
+    ],
+    "tool_choice": ["required", "any", {"type": "function", "function": {"name": "f"}}],
+    "chat_template_kwargs": [[], {"chat_template": "a"}, {"tokenize": True}, {"messages": []}],
 }  # fmt: skip
 
 
@@ -211,7 +256,13 @@ def test_a_bad_body_is_refused(service):
     for body in [b"", b"{", b"[]", b"\xff", b"[" * 10**5, b'{"seed":' + b"9" * 5000 + b"}"]:
         status, text = service.http(COMPLETIONS, body)
         assert (status, json.loads(text)["error"]["param"]) == (400, "body")
-    assert service.http(COMPLETIONS, b" " * (32 * 2**20 + 1))[0] == 413
+    connection = http.client.HTTPConnection("127.0.0.1", service.settings.port)
+    with contextlib.closing(connection):
+        connection.request("POST", COMPLETIONS, iter([b" " * 2**20] * 33))
+        assert connection.getresponse().status == 413
+    with contextlib.closing(connection):  # Refused before any of it is sent.
+        connection.request("POST", COMPLETIONS, headers={"content-length": 32 * 2**20 + 1})
+        assert connection.getresponse().status == 413
 
 
 def test_unknown_models_and_routes_are_not_found(service):
@@ -225,6 +276,7 @@ def test_unknown_models_and_routes_are_not_found(service):
 def test_the_model_and_workers_are_listed(service):
     (model,) = service.openai.models.list()
     assert (model.id, model.max_model_len) == (MODEL, MAX_MODEL_LEN)
+    assert service.openai.models.retrieve(MODEL) == model
     workers = service.workers()
     assert [(w["role"], w["state"]) for w in workers] == [("prefill", "ready"), ("decode", "ready")]
     assert all(worker.keys() == {"id", "role", "state", "node", "pid"} for worker in workers)
@@ -240,9 +292,13 @@ def test_metrics_cover_the_router_and_both_workers(service):
         ("baton_inter_token_latency_seconds_count", {}, 4),
         ("baton_e2e_request_latency_seconds_count", {}, 1),
         ("baton_request_success_total", {"finished_reason": "length"}, 1),
+        ("baton_slo_requests_total", {"slo": "ttft"}, 1),
+        ("baton_slo_requests_total", {"slo": "itl"}, 1),
+        ("baton_request_failures_total", {"code": "400"}, 1),
     ]
     before = [service.total(name, **labels) for name, labels, _ in expected]
-    complete(service, random_prompt(40), max_tokens=5)
+    complete(service, random_prompt(40), {"cache_salt": "metrics"}, max_tokens=5)
+    service.http(COMPLETIONS, {})
     for (name, labels, growth), start in zip(expected, before, strict=True):
         assert service.total(name, **labels) - start == growth, name
 
@@ -251,3 +307,48 @@ def test_metrics_cover_the_router_and_both_workers(service):
     assert len({sample.labels["worker"] for sample in samples(page)}) == 3
     headings = [line for line in page.splitlines() if line.startswith("# TYPE")]
     assert len(headings) == len(set(headings))
+
+
+def test_the_tokenizer_has_routes_on_both_doors(service, tokenizer):
+    text = "<|im_start|>Crabs 🦀 " * 100
+    tokens = tokenizer.encode(text)
+    answer = json.loads(service.http("/tokenize", {"prompt": text, "model": MODEL})[1])
+    assert answer == {"tokens": tokens, "count": len(tokens), "max_model_len": MAX_MODEL_LEN}
+    assert json.loads(service.http("/detokenize", {"tokens": tokens})[1]) == {"prompt": text}
+    assert (service.client.tokenize(text), service.client.detokenize(tokens)) == (tokens, text)
+
+    chat = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    assert json.loads(service.http("/tokenize", {"messages": MESSAGES})[1])["tokens"] == chat
+    assert service.client.tokenize(MESSAGES) == chat
+
+    info, model = json.loads(service.http("/tokenizer_info")[1]), service.client.get_model()
+    assert info == {name: getattr(tokenizer, name) for name in info}
+    assert info == {name: getattr(model, name) for name in info}
+    assert (model.name, model.max_model_len, model.vocab_size) == (MODEL, MAX_MODEL_LEN, 49_280)
+
+    assert service.http("/tokenize", {})[0] == 400
+    for bad in (-1, 49_280, 10**30, "a"):
+        assert service.http("/detokenize", {"tokens": [bad]})[0] == 400
+
+
+def test_tokenizing_a_long_prompt_stalls_no_other_request(service, monkeypatch):
+    entered, released = threading.Event(), threading.Event()
+    encode = Tokenizer.encode_prompt
+
+    def held_up(self, text):
+        if len(text) > 10_000:
+            entered.set()
+            assert released.wait(PATIENCE_SECONDS)
+        return encode(self, text)
+
+    monkeypatch.setattr(Tokenizer, "encode_prompt", held_up)
+    for path in ("/tokenize", COMPLETIONS):
+        with ThreadPoolExecutor(1) as pool:
+            long = pool.submit(service.http, path, {"prompt": " something" * 1001})
+            assert entered.wait(PATIENCE_SECONDS)
+            assert len(tokens_of(service, max_tokens=2)) == 2
+            assert not long.done()
+            released.set()
+            assert long.result()[0] == 200
+        entered.clear()
+        released.clear()

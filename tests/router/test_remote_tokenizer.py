@@ -9,9 +9,9 @@ from transformers import AutoTokenizer, dynamic_module_utils
 
 from baton.errors import SetupError
 from baton.grammar import Grammars
-from router.request import Message
 from router.tokenizer import load_tokenizer
 from tests.baton.test_grammar import allowed
+from tests.router.test_tokenizer import encode_chat
 from tests.support.models import smollm
 
 PROGRAM = """
@@ -76,7 +76,7 @@ def test_its_code_runs_only_when_trusted(folder):
 
     tokenizer = load_tokenizer(folder, trust_remote_code=True)
     assert (folder / "ran").exists()
-    tokens = tokenizer.encode_chat([Message(role="user", content="hi é")])
+    tokens = encode_chat(tokenizer, [{"role": "user", "content": "hi é"}])
     assert tokens == [256, 0x20, 0xC3, 0xA9, 257]
     assert tokenizer.end_token == 257
     assert b"".join(map(tokenizer.text_bytes, tokens)).decode() == "hi é"

@@ -5,13 +5,19 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from baton.errors import SetupError
+from router.conversation import ChatFields
 from router.errors import InvalidRequest
-from router.request import Message
+from router.template import Template
 from router.tokenizer import load_tokenizer
 from tests.support.models import smollm
 
 START = 0
-HELLO = [Message(role="user", content="hi")]
+HELLO = [{"role": "user", "content": "hi"}]
+
+
+def encode_chat(tokenizer, messages):
+    chat = ChatFields.parse({"messages": messages}).to_chat()
+    return tokenizer.encode(Template(tokenizer, "auto", "auto").render(chat))
 
 
 @pytest.fixture
@@ -44,9 +50,9 @@ def test_chat_is_encoded_as_transformers_does():
     reference = AutoTokenizer.from_pretrained(smollm())
     expected = reference.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
     tokenizer = load_tokenizer(smollm())
-    assert tokenizer.encode_chat([Message(**turn) for turn in turns]) == expected
+    assert encode_chat(tokenizer, turns) == expected
     turns[0]["role"] = "developer"
-    assert tokenizer.encode_chat([Message(**turn) for turn in turns]) == expected
+    assert encode_chat(tokenizer, turns) == expected
 
 
 def test_a_prompt_has_one_start_token(sentencepiece):
@@ -54,7 +60,7 @@ def test_a_prompt_has_one_start_token(sentencepiece):
     tokens = tokenizer.encode_prompt("hi")
     assert (tokens[0], tokens.count(START)) == (START, 1)
     assert tokenizer.encode_prompt("<s>hi") == tokens
-    assert tokenizer.encode_chat(HELLO) == tokens
+    assert encode_chat(tokenizer, HELLO) == tokens
 
 
 def test_sentencepiece_keeps_its_spaces_and_bytes(sentencepiece):
@@ -65,13 +71,13 @@ def test_sentencepiece_keeps_its_spaces_and_bytes(sentencepiece):
 
 def test_chat_without_a_template_names_the_flag(sentencepiece):
     with pytest.raises(InvalidRequest, match=r"messages: .*--chat-template"):
-        load_tokenizer(sentencepiece).encode_chat(HELLO)
+        encode_chat(load_tokenizer(sentencepiece), HELLO)
 
 
 def test_a_template_may_refuse_a_conversation(sentencepiece):
     source = "{% if messages[1] %}{{ raise_exception('one turn only') }}{% endif %}hi"
     with pytest.raises(InvalidRequest, match=r"messages: .*one turn only"):
-        with_template(sentencepiece, source).encode_chat(HELLO * 2)
+        encode_chat(with_template(sentencepiece, source), HELLO * 2)
 
 
 @pytest.mark.parametrize("source", ["{% if %}", "{{ missing.field }}", ""])

@@ -14,8 +14,8 @@ def tokenizer():
     return load_tokenizer(smollm())
 
 
-def transcribe(tokenizer, tokens, stops=(), group=1, reason=pb.LENGTH):
-    transcript, deltas = Transcript(tokenizer, stops, prompt_tokens=1), []
+def transcribe(tokenizer, tokens, stops=(), group=1, reason=pb.LENGTH, **options):
+    transcript, deltas = Transcript(tokenizer, stops, **options), []
     for start in range(0, len(tokens), group):
         last = start + group >= len(tokens)
         output = pb.Output(
@@ -64,7 +64,6 @@ def test_text_ends_before_any_stop_string(tokenizer, group):
             assert text_of(deltas) == text[: text.index(stop)]
             assert deltas[-1].finish_reason == "stop"
             kept = [token for delta in deltas for token in delta.token_ids]
-            assert deltas[-1].completion_tokens == len(kept)
             assert stop in text_of(transcribe(tokenizer, kept))
             assert stop not in text_of(transcribe(tokenizer, kept[:-1]))
 
@@ -74,6 +73,18 @@ def test_only_what_could_become_a_stop_string_is_held_back(tokenizer):
     deltas = transcribe(tokenizer, tokens, ["two four"])
     assert [delta.text for delta in deltas] == ["one", " ", "two three", " two"]
     assert deltas[-1].finish_reason == "length"
+
+
+@pytest.mark.parametrize("group", [1, 2, 7])
+def test_a_stop_string_within_min_tokens_is_passed_over(tokenizer, group):
+    tokens = tokenizer.encode_prompt("one two three two three two")
+    for min_tokens, text in [
+        (2, "one "),
+        (3, "one two three "),
+        (5, "one two three two three two"),
+    ]:
+        deltas = transcribe(tokenizer, tokens, ["two t"], group, min_tokens=min_tokens)
+        assert text_of(deltas) == text
 
 
 def test_the_end_token_is_counted_but_not_spoken(tokenizer):

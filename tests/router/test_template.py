@@ -1,0 +1,106 @@
+import copy
+import json
+
+import pytest
+
+from baton.errors import SetupError
+from baton.settings import Settings
+from router.conversation import ChatFields
+from router.errors import InvalidRequest
+from router.formats import TOOL_FORMATS
+from router.server import check
+from router.template import Template
+from router.tokenizer import load_tokenizer
+from tests.router.test_splitter import WRITTEN
+from tests.support.models import smollm
+
+HELLO = [{"role": "user", "content": "Hello"}]
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds."}}]
+CALL = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+HISTORY = [
+    *HELLO,
+    {"role": "assistant", "content": None, "tool_calls": [CALL], "refusal": None},
+    {"role": "tool", "tool_call_id": "c1", "content": [{"type": "text", "text": "Two"}]},
+]
+NATIVE = (
+    "{{ tools | tojson }}{% for m in messages %}|{{ m.role }}:{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function.name }}ARGUMENTS{% endfor %}{% endfor %}"
+)
+
+
+@pytest.fixture(scope="module")
+def template_of():
+    tokenizer = load_tokenizer(smollm())
+
+    def make(source=tokenizer.loaded.chat_template, tools="auto", reasoning="auto"):
+        changed = copy.copy(tokenizer)
+        changed.loaded = copy.copy(tokenizer.loaded)
+        changed.loaded.chat_template = source
+        return Template(changed, tools, reasoning)
+
+    return make
+
+
+def chat(messages=HELLO, **fields):
+    return ChatFields.parse({"messages": messages, **fields}).to_chat()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "{{ call.function.arguments | tojson }}",
+        "{{ '' + call.function.arguments }}",
+        "{{ call.function.arguments }}",
+    ],
+)
+def test_earlier_calls_reach_a_template_in_the_form_that_it_takes(template_of, arguments):
+    text = template_of(NATIVE.replace("ARGUMENTS", arguments)).render(chat(HISTORY, tools=TOOLS))
+    assert text == json.dumps(TOOLS) + '|user:Hello|assistant:add{"a": 1}|tool:Two'
+
+
+def test_a_template_that_knows_no_tools_still_shows_them_to_the_model(template_of):
+    text = template_of().render(chat(HISTORY, tools=TOOLS))
+    system, _, call, result, _ = text.split("<|im_end|>")
+    assert json.dumps(TOOLS[0]["function"]) in system
+    assert call.endswith('<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>')
+    assert result.endswith("user\n<tool_response>\nTwo\n</tool_response>")
+    assert "Adds." not in template_of().render(chat(tools=TOOLS, tool_choice="none"))
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_the_format_is_picked_from_the_template_or_by_name(template_of, name):
+    example = "<|start_header_id|>" if name == "llama3_json" else WRITTEN[name]
+    for template in (template_of(f"{{% raw %}}{example}{{% endraw %}}"), template_of(tools=name)):
+        assert template.layout(chat(tools=TOOLS), "", False).format is TOOL_FORMATS[name]
+
+
+def test_the_prompts_end_says_whether_reasoning_has_begun(template_of):
+    source = "{% if mode == 1 %}<think>\n\n{% elif mode == 2 %}<think></think>\n\n{% endif %}"
+
+    def reasoning(template, mode):
+        conversation = chat(chat_template_kwargs={"mode": mode})
+        layout = template.layout(conversation, template.render(conversation), False)
+        return layout and layout.reasoning
+
+    assert [reasoning(template_of(source), mode) for mode in range(3)] == ["maybe", "begun", None]
+    assert reasoning(template_of(source, reasoning="none"), 1) is None
+    assert reasoning(template_of(), 0) is None
+    assert reasoning(template_of(reasoning="qwen3"), 0) == "maybe"
+
+
+def test_a_template_runs_in_a_sandbox(template_of, tmp_path):
+    made = tmp_path / "made"
+    for source in [
+        f"{{{{ cycler.__init__.__globals__.os.mkdir('{made}') }}}}",
+        "{{ messages.__class__.__mro__[-1].__subclasses__() }}",
+        "{{ messages.clear() }}",
+    ]:
+        with pytest.raises(InvalidRequest, match="unsafe"):
+            template_of(source).render(chat())
+    assert not made.exists()
+
+
+@pytest.mark.parametrize("setting", ["tool_call_parser", "reasoning_parser"])
+def test_an_unknown_parser_is_refused_with_the_known_ones(setting):
+    with pytest.raises(SetupError, match=f"^--{setting.replace('_', '-')} other .* kimi_k2"):
+        check(smollm(), Settings(model="any", **{setting: "other"}))
