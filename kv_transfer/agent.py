@@ -115,7 +115,7 @@ class Agent:
         value = 0
         for field, pool in self._pools.tensors.items():
             for entry in extent.pages if field.kind == "kv" else filter(None, [extent.slot]):
-                value = zlib.crc32(pool[entry].view(torch.uint8).cpu().numpy(), value)
+                value = zlib.crc32(pool[entry].view(torch.uint8).cpu().numpy().data, value)
         return value
 
     def _complete(self, handle: Any) -> None:

@@ -21,6 +21,7 @@ from baton.scheduler.request import (
 
 MAX_OVERTAKES = 8
 """How often a waiting request may be passed, and how far past the queue's head a plan looks."""
+_COMPUTING = (Decoding, Prefilled)
 
 
 class Admission:
@@ -51,16 +52,16 @@ class Admission:
     @cached_property
     def _filling(self) -> list[tuple[Request, Room]]:
         """The running requests whose prompts may not have landed."""
-        size, filling = self._config.page_size, []
-        for request in self._ledger.running:
-            state = request.state
-            if isinstance(state, Prefilling) or (
-                request.chain is not None
-                and isinstance(state, Prefilled | Decoding)
-                and state.room.settled_pages < (request.admitted_length - 1) // size
-            ):
-                filling.append((request, state.room))
-        return filling
+        size = self._config.page_size
+        return [
+            (request, state.room)
+            for request in self._ledger.running
+            if (
+                isinstance(state := request.state, _COMPUTING)
+                and (state.room.settled_pages + 1) * size < request.admitted_length
+            )
+            or isinstance(state, Prefilling)
+        ]
 
     def _try(self, request: Request) -> bool:
         ledger, end = self._ledger, len(request.tokens) - 1

@@ -6,9 +6,12 @@ from operator import attrgetter
 
 from baton.scheduler.admission import Admission
 from baton.scheduler.ledger import Ledger
-from baton.scheduler.plan import Copy, Plan, Row, row_kind
+from baton.scheduler.plan import Copy, Plan, Row, RowKind, row_kind
 from baton.scheduler.request import Decoding, Prefilled, Prefilling, Request, Room, prefill_end
 from baton.scheduler.snapshots import Snapshots
+
+_DECODABLE = (Decoding, Prefilled)
+_DECODE = RowKind.DECODE
 
 
 class Planner:
@@ -27,14 +30,12 @@ class Planner:
     def plan(self) -> Plan:
         ledger, mixing = self._ledger, self._config.mixing
         if mixing:
-            for request in list(ledger.running):
-                self._decode(request)
-        for request in list(ledger.running):
+            self._decode(list(ledger.running))
+        for request in [r for r in ledger.running if type(r.state) is Prefilling]:
             self._prefill(request)
         admitted = self._admit() if ledger.waiting else []
         if not mixing and not self._rows:
-            for request in list(ledger.running):
-                self._decode(request)
+            self._decode(list(ledger.running))
         after = self._snapshots.take_checkpoints()
         rows = sorted(self._rows, key=attrgetter("kind"))
         operations, ledger.operations = ledger.operations, []
@@ -49,33 +50,57 @@ class Planner:
         for request in admission.admit():
             admitted.append(request.id)
             if self._config.mixing:
-                self._decode(request)
+                self._decode([request])
             self._prefill(request)
             admission.has_budget = self._budget > 0
         return admitted
 
-    def _decode(self, request: Request) -> None:
-        state, config, width = request.state, self._config, self._width
-        if config.prefill_only or self._budget < width:
-            return
-        if not isinstance(state, Prefilled | Decoding) or not request.wants_more:
-            return
-        room, offset = state.room, request.next_offset
-        reserve = state.reserve if isinstance(state, Decoding) else 0
-        if not self._claim(request, room, offset + max(reserve, width)):
-            return
-        if request.followers and not request.unreported:
-            self._before += self._snapshots.fork(request, room)
-        produces, boundary = width, offset + config.page_size - offset % config.page_size
-        if boundary <= offset + width and request.chain is not None:
-            self._ledger.on_landing(partial(self._settle_decoded, request, room, offset + width))
-            if config.prefix_caching and room.slot is not None:
-                produces = boundary - offset  # A state that has gone past it can't be kept.
-                self._snapshots.want_checkpoint(request, room, boundary)
+    def _decode(self, requests: list[Request]) -> None:
+        """This runs for every token of every request, so the usual row makes few calls."""
+        width, size, seats = self._width, self._config.page_size, self._ledger.seats
+        for request in () if self._config.prefill_only else requests:
+            state = request.state
+            if self._budget < width:
+                return
+            if not isinstance(state, _DECODABLE) or not request.wants_more:
+                continue
+            room, offset = state.room, request.next_offset
+            reserve = state.reserve if isinstance(state, Decoding) else None
+            claimed = offset + (max(reserve, width) if reserve else width)
+            if claimed > len(room.pages) * size and not self._claim(request, room, claimed):
+                continue
+            if reserve != 0:
+                request.state = Decoding(room)
+            produces = width if offset % size + width < size else self._cross(request, room, offset)
+            if offset < request.admitted_length or room.named_pages < len(room.pages):
+                self._add_decode_row(request, room, offset, produces)
+                continue
+            place = seats[request], room.slot, (), room.named_pages
+            self._rows.append(
+                Row(request.id, _DECODE, offset, width, 1, None, (), produces, *place)
+            )
+            self._budget -= width
+            room.last_step = self._step
+            request.unreported.append(produces)
+
+    def _add_decode_row(self, request: Request, room: Room, offset: int, produces: int) -> None:
+        """One that resumes its request, or that has new pages."""
         tokens = request.tokens[-1:] if offset < request.admitted_length else None
-        self._add_row(request, room, offset, width, tokens, (), produces)
-        if reserve or not isinstance(state, Decoding):
-            request.state = Decoding(room)
+        if request.followers and tokens:
+            self._before += self._snapshots.fork(request, room)
+        self._add_row(request, room, offset, self._width, tokens, (), produces)
+
+    def _cross(self, request: Request, room: Room, offset: int) -> int:
+        """For a row that may fill a page. Returns the most tokens that it may produce."""
+        config, width = self._config, self._width
+        if request.chain is None:
+            return width
+        self._ledger.on_landing(partial(self._settle_decoded, request, room, offset + width))
+        if not config.prefix_caching or room.slot is None:
+            return width
+        rest = config.page_size - offset % config.page_size
+        self._snapshots.want_checkpoint(request, room, offset + rest)
+        return rest  # A state that has gone past the page's end can't be kept.
 
     def _settle_decoded(self, request: Request, room: Room, most: int) -> None:
         """Drafts may have been rejected, and a step may have run past the request's end."""

@@ -1,0 +1,79 @@
+"""The time to plan a step with 256 running requests, as the queue and the cache grow.
+
+python -m benchmarks.planning
+"""
+
+import itertools
+import statistics
+import time
+
+from baton.scheduler.config import SchedulerConfig
+from baton.scheduler.events import Finish, StepLanded, TokensProduced
+from baton.scheduler.scheduler import Scheduler
+
+RUNNING, PAGE, STEPS = 256, 16, 400
+CASES = [(0, 0), (10_000, 0), (0, 200_000), (10_000, 200_000)]
+
+
+class Worker:
+    """Requests end and start all the time, and each new page evicts a cached one."""
+
+    def __init__(self, waiting: int, cached_pages: int, recurrent: bool) -> None:
+        config = SchedulerConfig(
+            page_size=PAGE,
+            pages=RUNNING * 48 + cached_pages,
+            slots=4 * RUNNING if recurrent else None,
+            token_budget=8192,
+            max_rows=RUNNING,
+            prefix_caching=True,
+        )
+        self._scheduler, self._numbers = Scheduler(config), itertools.count()
+        self._left: dict[str, int] = {}
+        for _ in range(config.pages // 500):
+            self._submit(500 * PAGE, 1)
+        while self._left:
+            self.step(replace=False)
+        for index in range(RUNNING + waiting):
+            self._submit(256 + index % PAGE, 20 + index % RUNNING)
+        for _ in range(20):
+            self.step()
+
+    def step(self, replace: bool = True) -> float:
+        scheduler, started = self._scheduler, time.thread_time()
+        plan = scheduler.plan()
+        seconds = time.thread_time() - started
+        for row in plan.rows:
+            if row.produces:
+                scheduler.report(TokensProduced(row.request_id, (7,)))
+                self._left[row.request_id] -= 1
+                if not self._left[row.request_id]:
+                    scheduler.report(Finish(row.request_id))
+                    del self._left[row.request_id]
+                    if replace:
+                        self._submit(256, RUNNING)
+        scheduler.report(StepLanded(plan.step))
+        scheduler.cache_changes()
+        return seconds
+
+    def _submit(self, length: int, output: int) -> None:
+        number = next(self._numbers)
+        self._scheduler.submit(str(number), [number] * length, length + output)
+        self._left[str(number)] = output
+
+
+def main() -> None:
+    print(f"{RUNNING} running; CPU time of a plan in ms, over {STEPS} steps taken in turns")
+    print("model       waiting  more cached pages  median    p90  against the first")
+    for recurrent in (False, True):
+        workers = [Worker(*case, recurrent) for case in CASES]
+        times = list(zip(*([w.step() for w in workers] for _ in range(STEPS)), strict=True))
+        for (waiting, cached), seconds in zip(CASES, times, strict=True):
+            median, p90 = statistics.median(seconds), statistics.quantiles(seconds, n=10)[-1]
+            print(
+                f"{'recurrent' if recurrent else 'attention':<10}{waiting:9}{cached:19}"
+                f"{1000 * median:8.2f}{1000 * p90:7.2f}{median / statistics.median(times[0]):19.2f}"
+            )
+
+
+if __name__ == "__main__":
+    main()
