@@ -39,7 +39,11 @@ def compare_choices(runs):
 def compare_texts(runs):
     same = sum(a["resps"] == b["resps"] for a, b in zip(*runs, strict=True))
     first, second = scores(runs, "exact_match")
-    print(f"gsm8k_local: accuracy {first} and {second}; {same} of {len(runs[0])} texts are equal")
+    length = sum(len(sample["resps"][0][0]) for sample in runs[0]) / len(runs[0])
+    print(
+        f"gsm8k_local: accuracy {first} and {second}; {same} of {len(runs[0])} texts are equal, "
+        f"with {length:.0f} characters on average"
+    )
     return same >= LEAST_SAME_TEXTS * len(runs[0])
 
 

@@ -9,8 +9,7 @@ from datasets import Dataset
 
 def gsm8k(gsm8k, **_):
     lines = Path(gsm8k).read_text(encoding="utf-8").splitlines()
-    *rows, last = (json.loads(line) for line in lines if line.strip())
-    return {"test": Dataset.from_list(rows), "example": Dataset.from_list([last])}
+    return {"test": Dataset.from_list([json.loads(line) for line in lines if line.strip()])}
 
 
 def products(**_):

@@ -1,12 +1,10 @@
-# GSM8K with the file's last problem as the one example; with none, SmolLM2 often answers nothing.
-# Give the test split as --metadata '{"gsm8k": "FILE"}'.
+# GSM8K with no examples. Give the test split as --metadata '{"gsm8k": "FILE"}'.
 task: gsm8k_local
 custom_dataset: !function data.gsm8k
 test_split: test
-fewshot_split: example
-num_fewshot: 1
 output_type: generate_until
-doc_to_text: "Question: {{question}}\nAnswer:"
+# The answer is begun, because after a bare "Answer:" SmolLM2 mostly ends at once.
+doc_to_text: "Question: {{question}}\nAnswer: Let's think step by step. First,"
 doc_to_target: "{{answer}}"
 generation_kwargs:
   until: ["Question:"]
