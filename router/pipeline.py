@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -58,6 +59,8 @@ class Pipeline:
         self._max_waiting = settings.max_num_queued_reqs
         self._waiting = 0
         """Prompts that have no token yet."""
+        self._unbounded = ThreadPoolExecutor(1)
+        """For text that no context length limits, so that it can't take every thread."""
 
     @property
     def limits(self) -> Limits | None:
@@ -109,7 +112,7 @@ class Pipeline:
                 return self.tokenizer.encode_prompt(prompt)
             return self.tokenizer.encode(prompt)
 
-        return await offload(_size(prompt), encode)
+        return await offload(_size(prompt), encode, pool=self._unbounded)
 
     async def detokenize(self, tokens: Sequence[int], field: str) -> str:
         size = max(self.tokenizer.size, self.limits.vocab_size if self.limits else 0)
@@ -118,7 +121,7 @@ class Pipeline:
             check_token_ids(tokens, size, field)
             return self.tokenizer.decode(tokens)
 
-        return await offload(len(tokens), decode)
+        return await offload(len(tokens), decode, pool=self._unbounded)
 
     def _plan(self, request: Request, limits: Limits) -> tuple[list[pb.Generate], Layout | None]:
         def fitting(text: str) -> str:
@@ -189,11 +192,13 @@ def new_request_id() -> str:
     return uuid.uuid4().hex
 
 
-async def offload(size: int, function: Callable[..., T], *arguments: Any) -> T:
+async def offload(
+    size: int, function: Callable[..., T], *arguments: Any, pool: Executor | None = None
+) -> T:
     """Call it, in a thread if its input is large enough to stall other streams."""
     if size < INLINE_SIZE:
         return function(*arguments)
-    return await asyncio.to_thread(function, *arguments)
+    return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
 
 
 def _size(prompt: Prompt) -> int:

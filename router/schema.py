@@ -18,9 +18,9 @@ class Schema(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, fields: object) -> object:
+    def _normalize(cls, fields: object) -> object:
         if isinstance(fields, dict):
-            return {name: value for name, value in fields.items() if value is not None}
+            return {name: _whole(value) for name, value in fields.items() if value is not None}
         return fields
 
     @classmethod
@@ -35,6 +35,13 @@ class Schema(BaseModel):
         if first["type"] == "model_type":  # pydantic's own message would name our class.
             raise InvalidRequest(field, "must be an object")
         raise InvalidRequest(field, first["msg"].removeprefix("Value error, "))
+
+
+def _whole(value: object) -> object:
+    """JSON has one kind of number, and some clients write every one with a point."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value
 
 
 def _encodable(text: str) -> str:

@@ -155,6 +155,7 @@ def test_the_context_length_is_a_hard_limit(service):
     [
         {"n": 1, "echo": False, "presence_penalty": 0.0, "logit_bias": {}, "user": "someone"},
         dict.fromkeys(["model", "n", "stop", "seed", "logprobs", "stream", "stream_options"]),
+        {"max_tokens": 2.0, "seed": 7.0, "n": 1.0},
         {"prompt": ["one prompt"]},
         {"prompt": [[5, 6]]},
         {"prompt": [49_279]},
