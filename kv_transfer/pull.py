@@ -39,6 +39,11 @@ class Pull:
         self._task = asyncio.create_task(self._run())
         self._task.add_done_callback(self._end)
 
+    @property
+    def writing(self) -> bool:
+        """Whether bytes may still land in the room."""
+        return self._reading is not None and not self._reading.done()
+
     def add(self, handoff: Handoff) -> None:
         if not handoff.partial:
             rest = Extent(0, self._target.pages[self._pages :], self._target.slot)
@@ -116,7 +121,7 @@ class Pull:
                 self._source.last_used = time.monotonic()
             self._on_end(error is None and not task.cancelled())
 
-        if self._reading is None or self._reading.done():
+        if self._reading is None or not self.writing:
             end()
         else:
             loop = task.get_loop()

@@ -81,7 +81,7 @@ class PrefillRole(Role):
             job.pull = Pull(
                 self._endpoint,
                 operation,
-                partial(logger.warning, "request %s: the way back failed: %s", request_id),
+                partial(self._way_back_failed, request_id, job),
                 lambda success: self.loop.report(TransferDone(request_id, success)),
             )
             job.pull.add(job.offer)
@@ -89,6 +89,11 @@ class PrefillRole(Role):
             self._publish(operation, job)
         elif not operation.partial:  # It was aborted just as it became whole.
             self.loop.report(LeaseEnded(request_id))
+
+    def _way_back_failed(self, request_id: str, job: _Job, reason: str) -> None:
+        logger.warning("request %s: the way back failed: %s", request_id, reason)
+        if job.pull and job.pull.writing:  # It can't be computed here until that read ends.
+            self.fail(request_id, pb.Failure(message=reason, cause="TRANSFER"))
 
     def _publish(self, operation: Publish, job: _Job) -> None:
         request_id, post, leases = operation.request_id, self.post, self._endpoint.leases

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from baton.settings import RoleName, Settings
+from baton.worker.wire import HEARTBEAT_SECONDS
 from router import placement
 from router.errors import Unavailable
 from router.link import Link, Loss
@@ -43,6 +45,7 @@ class Fleet:
         self._members: dict[str, Member] = {}
         self._updating = asyncio.Lock()
         self._next_change = asyncio.Event()
+        self._lost_at = time.monotonic()
 
     @property
     def ready(self) -> bool:
@@ -66,19 +69,30 @@ class Fleet:
         return min(w.max_model_len for w in workers), min(w.vocab_size for w in workers)
 
     def pick_decode(self, prompt: placement.Prompt) -> Link:
-        links = {link.view: link for link in self._decoders()}
+        links = {link.view: link for link in _liveliest(self._decoders())}
         prefills = [link.view for link in self._candidates("prefill")]
         return links[placement.pick_decode(list(links), prefills, prompt)]
 
     def prefills(self, avoid: Collection[str]) -> list[Link]:
-        return [link for link in self._candidates("prefill") if link.worker.id not in avoid]
+        links = self._candidates("prefill")
+        return _liveliest([link for link in links if link.worker.id not in avoid])
 
     async def until(self, condition: Callable[[], bool]) -> None:
-        """Returns when it holds, when the time for a recovery is up, or when the router stops."""
+        """Returns when it holds, when the time for a recovery is up, or when the router stops.
+
+        That time runs from the latest loss, so that callers who queue don't each wait it out.
+        """
+        left = self._lost_at + self.settings.recovery_seconds - time.monotonic()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self.settings.recovery_seconds):
+            async with asyncio.timeout(left):
                 while not (self.closed or condition()):
                     await self._next_change.wait()
+
+    async def roll_call(self) -> None:
+        """Returns when each worker has either spoken again or been given up."""
+        now = time.monotonic()
+        while any(member.link.heard_at < now for member in self._members.values()):
+            await asyncio.sleep(HEARTBEAT_SECONDS / 5)
 
     async def set_workers(self, addresses: Iterable[str]) -> None:
         """Link the new workers. An unlisted one takes no more requests, and loses its streams."""
@@ -130,11 +144,13 @@ class Fleet:
         def leave() -> None:
             if self._members.pop(address).in_service and not task.cancelling():
                 logger.warning("Lost the link to %s worker %s", link.worker.role, link.worker.id)
+            self._lost_at = time.monotonic()
             self._announce()
 
         task = asyncio.create_task(link.run(self.settings.hang_seconds, self._evacuate, leave))
         self._members[address] = Member(link, task)
         await asyncio.sleep(0)  # A task that is cancelled before it starts would never leave.
+        self._announce()  # Now, since a hung worker may hold up the others' joining.
 
     def _announce(self) -> None:
         self.changed.set()
@@ -161,3 +177,8 @@ class Fleet:
         if links := self._candidates("decode"):
             return links
         raise Unavailable("no decode worker is in service")
+
+
+def _liveliest(links: list[Link]) -> list[Link]:
+    """A machine that fails silences all of its workers, and none is a refuge from another."""
+    return [link for link in links if not link.quiet] or links

@@ -2,6 +2,7 @@
 
 import asyncio
 import enum
+import time
 from collections.abc import Callable
 from typing import Self
 
@@ -13,6 +14,7 @@ from baton.worker.wire import HEARTBEAT_SECONDS, credentials, open_channel
 from router.placement import View
 
 CALL_TIMEOUT_SECONDS = 2.0
+QUIET_BEATS = 3
 
 
 class Loss(enum.Enum):
@@ -31,6 +33,7 @@ class Link:
         self.view = View(worker)
         self.status = pb.Status()
         """The latest that the worker sent."""
+        self.heard_at = time.monotonic()
         self._channel, self._metadata = channel, credentials(secret)
         self._stub = WorkerStub(channel)
         self._listeners: dict[str, Listener] = {}
@@ -57,6 +60,11 @@ class Link:
     @property
     def requests(self) -> int:
         return len(self._listeners)
+
+    @property
+    def quiet(self) -> bool:
+        """It may have hung, though it is too early to give it up."""
+        return self._missed_beats >= QUIET_BEATS
 
     def open(self, command: pb.Command, listener: Listener, tokens: int) -> None:
         """Send a new request, count it as load, and tell `listener` what becomes of it."""
@@ -119,7 +127,7 @@ class Link:
 
     async def _read(self, call: grpc.aio.StreamStreamCall, on_drain: Callable[[], None]) -> None:
         async for message in call:
-            self._missed_beats = 0
+            self._missed_beats, self.heard_at = 0, time.monotonic()
             self.view.hear(message)
             for update in message.updates:
                 if listener := self._listeners.get(update.request_id):

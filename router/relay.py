@@ -74,7 +74,8 @@ class Choice:
     @property
     def family(self) -> list["Choice"]:
         """Those that start together: until a leader has a token, its forks wait for its cache."""
-        return [self] if self.tokens else [self, *(f for f in self.forks if not f.done)]
+        forks = [] if self.tokens else self.forks
+        return [self, *(fork for fork in forks if not (fork.done or fork.tokens))]
 
 
 class Relay:
@@ -148,6 +149,8 @@ class Relay:
             return
         if cause.stage == "handoff":
             choice.failed_prefills.append(cause.worker_id)
+        if cause.died and choice.strikes == MAX_STRIKES - 1:
+            choice.failed_prefills = []  # The last try is for a prefill worker.
         self._fleet.retries[cause.stage] += 1
         self._resume(choice)
 
@@ -165,18 +168,17 @@ class Relay:
                 return
             # One suspect at a time, so that the innocent aren't with the guilty one again. And on
             # a prefill worker if there should be one, where a death interrupts no stream.
-            await fleet.until(lambda: fleet.whole)
+            await fleet.roll_call()  # Workers that die together are found one by one.
             async with fleet.probation:
                 await fleet.until(lambda: fleet.whole)
                 self._start(choice)
-                if not choice.done:
-                    await choice.moved_on.wait()
+                await choice.moved_on.wait()
         except Unavailable as error:
             self._give_up(error)
 
     def _start(self, choice: Choice) -> None:
         """Raises Unavailable."""
-        if choice.done:
+        if choice.done or choice.attempt is not None:  # Its leader may have restarted it.
             return
         fleet, job = self._fleet, choice.job
         if fleet.closed:
@@ -185,9 +187,8 @@ class Relay:
         tokens = [*job.prompt, *choice.tokens]
         prompt = placement.Prompt(tokens, job.cache_salt, fleet.settings.block_size, not scoring)
         decode, avoid = fleet.pick_decode(prompt), choice.failed_prefills
-        if choice.strikes == MAX_STRIKES - 1:
-            avoid = []
         for member in choice.family:
+            member.close_attempt()  # With two, it would get each token twice.
             sent = pb.Generate(output=member.tokens)
             sent.MergeFrom(member.job)
             sent.receive = len(avoid) < MAX_HANDOFFS and bool(fleet.prefills(avoid))

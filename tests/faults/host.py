@@ -1,0 +1,110 @@
+"""What runs in a worker's process. A test can call these functions there, to set a trap."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import threading
+from collections import Counter
+
+import psutil
+
+from baton.worker.link import Link
+from baton.worker.server import Seat, WorkerServer
+from tests.support.workers import ROLES, SECRET
+
+_gate = threading.Event()
+
+
+def main(pipe, role, name, folder, settings, transports):
+    """Serve, and run the functions that come down the pipe, until it closes."""
+    os.environ["UCX_TLS"] = transports
+
+    async def serve():
+        seat = Seat(name, "127.0.0.1", threads=1, sharers=2, gpu=None, secret=SECRET)
+        server = await WorkerServer.start(ROLES[role], folder, settings, seat)
+        pipe.send(server.address)
+        while True:
+            function, arguments = await asyncio.to_thread(pipe.recv)
+            pipe.send(function(server, *arguments))
+
+    with contextlib.suppress(EOFError):
+        asyncio.run(serve())
+    os._exit(0)
+
+
+def requests(server):
+    return len(server.role.links)
+
+
+def fault(server):
+    try:
+        server.check_health()
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+def set_lease_seconds(server, seconds):
+    server.role.transfers.leases.seconds = seconds
+
+
+def _before_next_read(server, action):
+    agent = server.role.transfers.agent
+
+    def read(*arguments):
+        del agent.read
+        action()
+        return agent.read(*arguments)
+
+    agent.read = read
+
+
+def signal_at_next_read(server, pid, number):
+    """The signal has taken effect when the read begins."""
+
+    def send():
+        os.kill(pid, number)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while pid != os.getpid() and psutil.Process(pid).status() in ("running", "sleeping"):
+                pass
+
+    _before_next_read(server, send)
+
+
+def hold_next_read(server):
+    """As a slow network would: the worker itself goes on."""
+    _gate.clear()
+    _before_next_read(server, _gate.wait)
+
+
+def let_read_go(_):
+    _gate.set()
+
+
+def lose_output_after(_, tokens):
+    """Each request's later tokens never leave, so a kill finds its client at exactly that one."""
+    sent, send = Counter(), Link.send
+
+    def lossy(link, update):
+        if sent[update.request_id] < tokens:
+            sent[update.request_id] += len(update.output.token_ids)
+            send(link, update)
+
+    Link.send = lossy
+
+
+def cut_connections(_):
+    """Break every TCP connection of this process: gRPC's, and NIXL's too."""
+    for each in psutil.Process().net_connections("tcp"):
+        if each.status == psutil.CONN_ESTABLISHED:
+            with (
+                contextlib.suppress(OSError),
+                socket.fromfd(each.fd, each.family, each.type) as connection,
+            ):
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+def admit_nothing(server):
+    seats = server.role.loop.scheduler._ledger.free_seats
+    seats.take(seats.available)
