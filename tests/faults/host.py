@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import threading
 from collections import Counter
@@ -92,6 +93,20 @@ def lose_output_after(_, tokens):
             send(link, update)
 
     Link.send = lossy
+
+
+def pause_after(_, tokens):
+    """Once, in the middle of a stream."""
+    send = Link.send
+
+    def counting(link, update):
+        nonlocal tokens
+        send(link, update)
+        if (tokens := tokens - len(update.output.token_ids)) <= 0:
+            Link.send = send
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    Link.send = counting
 
 
 def cut_connections(_):

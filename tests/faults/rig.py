@@ -86,7 +86,7 @@ class Rig(Service):
     def __init__(self, loop, folder, transports):
         super().__init__(loop, folder, **SETTINGS)
         self.folder, self.transports = folder, transports
-        self._started, self._listed = [], []
+        self._started = []
 
     def staff(self, *roles):
         """Put just these workers in service, and return them."""
@@ -106,17 +106,25 @@ class Rig(Service):
     def add(self, role, **changes):
         worker = self._start(role, **changes)
         worker.connect()
-        self.list(*self._listed, worker)
+        self.link(worker)
         return worker
+
+    def link(self, worker):
+        """Beside those that are linked now."""
+        linked = {row["pid"] for row in self.workers()}
+        self.set_workers(worker, *(each for each in self._started if each.pid in linked))
+
+    def unlink(self):
+        self.list()
+        wait_until(lambda: not self.workers())
 
     def list(self, *workers):
         """As the router's host does, again and again: this also mends a link that broke."""
-        self._listed = [worker for worker in workers if worker.alive]
 
         def linked():
-            self.set_workers(*self._listed)
+            self.set_workers(*workers)
             ready = {row["pid"] for row in self.workers() if row["state"] == "ready"}
-            return ready == {worker.pid for worker in self._listed}
+            return ready == {worker.pid for worker in workers}
 
         wait_until(linked)
 
@@ -148,8 +156,7 @@ class Rig(Service):
             if worker.changed or not (keep and worker.alive):
                 self._started.remove(worker)
                 worker.stop()
-        self.list()
-        wait_until(lambda: not self.workers())
+        self.unlink()
         self.tune_router()
         self.router.fleet.retries.clear()
 

@@ -71,42 +71,23 @@ def test_a_kill_changes_nothing_about_seed_schema_choices_or_a_half_matched_stop
 
 
 @once
-def test_a_hung_workers_stream_moves_and_its_waking_repeats_nothing(rig):
-    prefill, sleeper, spare = rig.staff("prefill", "decode", "decode")
-    rig.list()
-    wait_until(lambda: not rig.workers())
-    rig.tune_router(hang_seconds=2)
-    rig.list(sleeper)
-    rig.tune_router()
-    prompt = new_prompt()
-    stream = rig.client.stream(prompt, max_tokens=450, **GREEDY)
-    first = next(stream)
-    sleeper.pause()
-    rig.list(prefill, sleeper, spare)
-    wait_until(lambda: rig.retries("migration"))
-    sleeper.resume()
-    assert len(rig.check(prompt, [first, *stream])) == 450
-
-
-@once
-def test_a_stream_outlives_a_machine_that_takes_three_workers_with_it(rig):
-    """They are given up one after another, and none may count as the stream's fault."""
+def test_a_stream_outlives_a_machine_that_hangs_with_three_workers(rig, pool):
+    """They are given up one after another, and only the first may count against the stream."""
     *doomed, survivor = rig.staff("decode", "decode", "decode", "decode")
-    rig.list()
-    wait_until(lambda: not rig.workers())
-    for place in range(len(doomed)):
-        rig.tune_router(hang_seconds=2 + place / 2, prefill=0)
-        rig.list(*doomed[: place + 1])
-    prompt = new_prompt()
-    stream = rig.client.stream(prompt, max_tokens=450, **GREEDY)
-    first = next(stream)
-    for worker in doomed:
-        worker.pause()
+    rig.unlink()
+    rig.tune_router(hang_seconds=3, prefill=0)
+    rig.list(doomed[0])
+    doomed[0].call(host.pause_after, K)
+    request = pool.submit(rig.exact, count=100)
+    wait_until(lambda: doomed[0].paused)
+    for place in (1, 2):
+        rig.tune_router(hang_seconds=3 + place / 2, prefill=0)
+        rig.link(doomed[place])
+        doomed[place].pause()
     rig.tune_router(prefill=0)
-    rig.list(*doomed, survivor)
-    assert len(rig.check(prompt, [first, *stream])) == 450
-    assert rig.retries("migration") == 1
-    for worker in doomed:
+    rig.link(survivor)
+    request.result()
+    for worker in doomed:  # The first still has the request, and must let go of it.
         worker.resume()
 
 

@@ -11,6 +11,7 @@ from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import WorkerStub
 from baton.worker.wire import credentials, open_channel
 from router import relay
+from router.attempt import Setback
 from router.errors import RequestError
 from tests.support.fleet import Answer, cluster, job, until
 from tests.support.models import tiny
@@ -109,6 +110,45 @@ async def test_a_poisonous_request_is_given_up_and_its_neighbour_is_not():
         assert isinstance(error, RequestError)
         assert "won't be tried again" in str(error)
         assert len(deaths) == relay.MAX_STRIKES
+
+
+async def test_the_last_try_gives_up_on_a_hand_off_that_keeps_failing():
+    async with cluster(tiny("llama"), prefill=2) as service:
+        for server in service.of("prefill"):
+            server.role.loop.engine.model.forward = None
+        async with service.fleet.probation:
+            answer = asyncio.create_task(service.exact(random_prompt(50)))
+            await until(lambda: service.fleet.retries["handoff"] == 2)
+            await service.add("prefill", max_model_len=32)
+        await answer
+        assert service.fleet.retries["handoff"] == 3
+
+
+async def test_a_fork_that_is_restarted_with_its_leader_is_not_also_restarted_alone():
+    prompt = random_prompt(20)
+    async with cluster(tiny("llama"), prefill=0) as service:
+        both = service.relay(job(prompt, 20), job(prompt, 20))
+
+        def lose_the_fork_first():
+            for choice in reversed(both._choices):
+                choice.fail(Setback("migration", "a worker", "was lost", died=True))
+
+        asyncio.get_running_loop().call_soon(lose_the_fork_first)
+        answers = Answer(), Answer()
+        async for index, output in both.outputs():
+            answers[index].add(output)
+        for answer in answers:
+            assert_exact(service.folder, prompt, answer.tokens, answer.logprobs)
+        await service.until_idle()
+
+
+async def test_suspects_do_not_each_wait_out_a_role_that_is_gone():
+    async with cluster(tiny("llama"), recovery_seconds=1) as service:
+        await service.kill(*service.of("prefill"))
+        await until(lambda: not service.fleet.whole)
+        async with asyncio.timeout(30):
+            for _ in range(100):
+                await service.fleet.until(lambda: service.fleet.whole)
 
 
 async def test_a_slow_reader_frees_its_worker_and_loses_nothing(monkeypatch):

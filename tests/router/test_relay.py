@@ -74,7 +74,8 @@ def test_requests_go_where_the_load_is_least(
 
     wire.resume()
     stuck.result()
-    assert computed_during(four_requests, *workers) == [2 * 39, 2 * 39, 2, 2]
+    # Among idle workers, those that have done less catch up.
+    assert computed_during(four_requests, *workers) == [4 * 39, 0, 4, 0]
 
 
 def start_over_http(service, stream):
