@@ -10,10 +10,12 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
 PROTO_OUT ?= .
 
-.PHONY: serve test test-cluster test-gpu lint proto
+.PHONY: install serve test test-cluster test-gpu lint proto
 
-serve: $(VENV)/.base $(if $(GPU),$(VENV)/.cuda)
+serve: install
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
+
+install: $(VENV)/.base $(if $(GPU),$(VENV)/.cuda)
 
 test: $(VENV)/.dev $(VENV)/.cuda-checks
 	$(BIN)/python -m pytest --ignore tests/gpu --ignore tests/cluster $(ARGS)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -29,22 +29,50 @@ LOOKUP_SECONDS_IF_CACHED = 3
 
 def fetch_model(settings: Settings) -> Path:
     """The model's folder, downloaded if need be. Without the hub, a cached copy will do."""
-    return _fetch(settings, whole=True)
+    return _fetch(settings, _small_files(settings), whole=True)
+
+
+def fetch_tokenizer(settings: Settings) -> Path:
+    """Likewise, but the folder may lack the weights."""
+    return _fetch(settings, _small_files(settings), whole=False)
 
 
 def fetch_config(settings: Settings) -> Path:
     """Likewise, but the folder may hold no more than the config."""
-    return _fetch(settings, whole=False)
+    return _fetch(settings, CONFIG_FILES.__contains__, whole=False)
 
 
-def _fetch(settings: Settings, whole: bool) -> Path:
+def pin_revision(settings: Settings) -> Settings:
+    """Settings that give every node the same files, however the hub's branch moves later."""
+    changes = {"served_model_name": settings.served_model_name or settings.model}
+    if _is_folder(settings.model):  # Only the nodes that load it need to have it.
+        changes["model"] = os.path.abspath(os.path.expanduser(settings.model))
+    else:
+        changes["revision"] = fetch_config(settings).name
+    return settings.model_copy(update=changes)
+
+
+def _is_folder(model: str) -> bool:
+    return model.startswith((".", "/", "~")) or os.path.isdir(model)
+
+
+def _small_files(settings: Settings) -> Callable[[str], bool]:
+    def is_wanted(file: str) -> bool:
+        if any(fnmatch(file, pattern) for pattern in CODE_FILES):
+            return settings.trust_remote_code
+        return any(fnmatch(file, pattern) for pattern in SMALL_FILES)
+
+    return is_wanted
+
+
+def _fetch(settings: Settings, is_wanted: Callable[[str], bool], whole: bool) -> Path:
     model, revision, download_dir = settings.model, settings.revision, settings.download_dir
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
     if path.exists():
         raise SetupError(f"{model} is a file: give the folder that holds {CONFIG} and the weights.")
-    if model.startswith((".", "/", "~")):
+    if _is_folder(model):
         raise SetupError(f"There is no folder {model}.")
 
     # The library reads the variable on import, and its native downloader when it starts.
@@ -54,7 +82,7 @@ def _fetch(settings: Settings, whole: bool) -> Path:
     cached = None
     try:
         cached = _cached(model, revision, cache, whole)
-        return _download(settings, cache, cached, whole)
+        return _download(settings, cache, cached, is_wanted, whole)
     except (OSError, httpx2.HTTPError, errors.HFValidationError) as error:
         if cached:
             return cached
@@ -75,7 +103,13 @@ def _cached(name: str, revision: str | None, cache: Path | None, whole: bool) ->
     return folder if weights and all((folder / file).exists() for file in weights) else None
 
 
-def _download(settings: Settings, cache: Path | None, cached: Path | None, whole: bool) -> Path:
+def _download(
+    settings: Settings,
+    cache: Path | None,
+    cached: Path | None,
+    is_wanted: Callable[[str], bool],
+    whole: bool,
+) -> Path:
     name, revision = settings.model, settings.revision
     timeout = LOOKUP_SECONDS_IF_CACHED if cached else LOOKUP_SECONDS
     info = HfApi().model_info(name, revision=revision, timeout=timeout)
@@ -91,7 +125,7 @@ def _download(settings: Settings, cache: Path | None, cached: Path | None, whole
     with disable_progress_bars():
         folder = download(CONFIG).parent
         for file in files:
-            if _is_wanted(file, settings.trust_remote_code) if whole else file in CONFIG_FILES:
+            if is_wanted(file):
                 download(file)
     if not whole:
         return folder
@@ -106,12 +140,6 @@ def _download(settings: Settings, cache: Path | None, cached: Path | None, whole
         # that an older, complete snapshot stays in use until this one is whole.
         download(CONFIG, revision)
     return folder
-
-
-def _is_wanted(file: str, trusted: bool) -> bool:
-    if any(fnmatch(file, pattern) for pattern in CODE_FILES):
-        return trusted
-    return any(fnmatch(file, pattern) for pattern in SMALL_FILES)
 
 
 def _weights(folder: Path, files: Collection[str]) -> list[str]:

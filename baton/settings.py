@@ -48,6 +48,15 @@ class Settings(BaseModel):
     ssl_certfile: Path | None = Field(None, description="A PEM certificate chain, to turn on TLS.")
     ssl_keyfile: Path | None = Field(None, description="The certificate's private key.")
 
+    address: str | None = Field(
+        None, min_length=1, description="A running Ray cluster to join: auto, or its HOST:PORT."
+    )
+    name: str = Field(
+        "baton", pattern=r"^\w[\w.-]{0,62}$", description="The service's name on that cluster."
+    )
+    detach: bool = Field(False, description="Return once it serves, and leave it on that cluster.")
+    routers: int = Field(1, ge=1, description="Routers. One is on the head; more take a node each.")
+
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto is cuda if present.")
     gpus_per_worker: float | None = Field(
         None, gt=0, le=1, description="A worker's share of a GPU. By default, as much as there is."
@@ -91,7 +100,14 @@ class Settings(BaseModel):
     recovery_seconds: float = Field(
         300.0, ge=0, description="How long a stream waits for a decode worker when none is left."
     )
+    drain_seconds: float = Field(
+        60.0, ge=0, description="How long a stopping worker or router may take to finish requests."
+    )
 
+    min_prefill: int | None = Field(None, ge=1, description="The fewest prefill workers.")
+    max_prefill: int | None = Field(None, ge=1, description="The most prefill workers.")
+    min_decode: int | None = Field(None, ge=1, description="The fewest decode workers.")
+    max_decode: int | None = Field(None, ge=1, description="The most decode workers.")
     ttft_slo_ms: float = Field(2000.0, gt=0, description="The target time to a first token.")
     itl_slo_ms: float = Field(100.0, gt=0, description="The target time between tokens.")
 
@@ -123,10 +139,44 @@ class Settings(BaseModel):
             raise ValueError("--ssl-keyfile needs --ssl-certfile")
         return self
 
+    @model_validator(mode="after")
+    def _check_cluster(self) -> Self:
+        if not self.address and self.detach:
+            raise ValueError("--detach needs --address, a Ray cluster to leave the service on")
+        if self.address == "local" or "://" in (self.address or ""):
+            raise ValueError("--address must be auto, or the HOST:PORT of a Ray cluster's head")
+        return self
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if not self.prefill and (self.min_prefill or self.max_prefill):
+            raise ValueError("--min-prefill and --max-prefill can't be combined with --prefill 0")
+        for role in self.worker_counts():
+            for name in (role, f"min_{role}"):
+                count, most = getattr(self, name), getattr(self, f"max_{role}")
+                if count and most and count > most:
+                    flag = name.replace("_", "-")
+                    raise ValueError(f"--{flag} is {count}, but --max-{role} is {most}")
+        return self
+
     def worker_counts(self) -> dict[RoleName, int]:
-        """The roles that have workers."""
-        counts: dict[RoleName, int] = {"prefill": self.prefill, "decode": self.decode}
+        """The roles that have workers, and how many each starts with."""
+        counts: dict[RoleName, int] = {
+            "prefill": max(self.prefill, self.min_prefill or 0),
+            "decode": max(self.decode, self.min_decode or 0),
+        }
         return {role: count for role, count in counts.items() if count}
+
+    def worker_bounds(self, role: RoleName) -> tuple[int, int]:
+        """The autoscaler's range. An end that isn't given is the starting count."""
+        count = self.worker_counts()[role]
+        return getattr(self, f"min_{role}") or count, getattr(self, f"max_{role}") or count
+
+    def most_workers(self, role: RoleName | None = None) -> int:
+        """Of one role, or of all."""
+        return sum(
+            self.worker_bounds(each)[1] for each in ([role] if role else self.worker_counts())
+        )
 
     def for_role(self, role: RoleName) -> "Settings":
         """These settings with one role's overrides applied."""

@@ -1,59 +1,88 @@
-"""The Ray Serve application: a router, and a deployment for each role of worker.
+"""The Ray Serve application: the routers, and a deployment for each role of worker.
 
 Serve starts, places and restarts the replicas. Requests don't pass through it, so run this with the
-proxy disabled and no route prefix.
+proxy disabled and no route prefix, and with the external scaler enabled.
 """
 
 import secrets
+from typing import Any
 
 import ray
 from ray import serve
 
-from baton.settings import Settings
+from baton.hub import pin_revision
+from baton.settings import RoleName, Settings
+from deploy.config import settings_from_arguments
 from deploy.replicas import RouterReplica, WorkerReplica
-from deploy.seats import divide
+from deploy.seats import ROLE_LABEL, Share, divide_cluster
 
-THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
+ENVIRONMENT = {
+    # Serve runs a grpc.aio server on each replica's main loop, and grpc.aio doesn't work from two
+    # loops in one process. So our servers run on that loop too.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # With the other GPUs hidden, UCX can't copy from them directly.
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+}
+ON_THE_HEAD = {"resources": {"node:__internal_head__": 0.001}}
+STOP_SECONDS = 10  # What a replica may take beyond its drain.
 
 
-def build(settings: Settings) -> serve.Application:
-    # Ray may put all the workers on one host, so they divide the smallest host's cores.
-    cores = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
-    gpus = ray.cluster_resources().get("GPU", 0)
-    share = divide(settings, int(min(filter(None, cores), default=1)), int(gpus))
-    secret = secrets.token_hex(32)
+def build(arguments: dict[str, Any]) -> serve.Application:
+    """For a Serve config, whose `args` are the settings as a --config file spells them."""
+    settings = pin_revision(settings_from_arguments(arguments))
+    return assemble(settings, cluster_share(settings), new_generation())
+
+
+def new_generation() -> str:
+    return secrets.token_hex(8)
+
+
+def cluster_share(settings: Settings) -> Share:
+    return divide_cluster(settings, int(ray.cluster_resources().get("GPU", 0)))
+
+
+def assemble(settings: Settings, share: Share, generation: str) -> serve.Application:
+    keyless = settings.model_copy(update={"api_key": None})
     workers = [
-        _deployment(WorkerReplica, role, count, share.threads, share.gpus).bind(
-            role, settings, share, secret
-        )
+        _workers(role, count, settings, share).bind(role, keyless, share)
         for role, count in settings.worker_counts().items()
     ]
-    return _deployment(RouterReplica, "router", 1, threads=1, gpus=0).bind(
-        settings, secret, *workers
-    )
+    return _routers(settings).bind(settings, generation, *workers)
+
+
+def _workers(role: RoleName, count: int, settings: Settings, share: Share) -> serve.Deployment:
+    actor = {"num_gpus": share.gpus} | _placed(role, {ROLE_LABEL: "!in(prefill,decode,router)"})
+    return _deployment(WorkerReplica, role, count, settings, actor)
+
+
+def _routers(settings: Settings) -> serve.Deployment:
+    actor = ON_THE_HEAD if settings.routers == 1 else _placed("router", {})
+    # One to a node also makes a new router wait until the old one has given up the ports.
+    routers = _deployment(RouterReplica, "router", settings.routers, settings, actor)
+    return routers.options(max_replicas_per_node=1)
+
+
+def _placed(label: str, otherwise: dict[str, str]) -> dict[str, Any]:
+    """On nodes with this label. `otherwise` holds only while the cluster has none."""
+    return {
+        "label_selector": {ROLE_LABEL: label},
+        "fallback_strategy": [{"label_selector": otherwise}],
+    }
 
 
 def _deployment(
-    replica: type, name: str, count: int, threads: int, gpus: float
+    replica: type, name: str, count: int, settings: Settings, actor: dict[str, Any]
 ) -> serve.Deployment:
-    environment = dict.fromkeys(THREAD_POOLS, str(threads)) | {
-        # Serve runs a grpc.aio server on each replica's main loop, and grpc.aio doesn't work from
-        # two loops in one process. So our servers run on that loop too.
-        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-        # With the other GPUs hidden, UCX can't copy from them directly.
-        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-    }
     return serve.deployment(
         replica,
         name=name,
         num_replicas=count,
         # Thread counts divide the cores. Reserving them too would strand workers on a small host.
-        ray_actor_options={
-            "num_cpus": 0,
-            "num_gpus": gpus,
-            "runtime_env": {"env_vars": environment},
-        },
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": ENVIRONMENT}} | actor,
+        # This is how Serve learns of a death. A hung replica is ended by its own watchdog.
         health_check_period_s=1,
+        health_check_timeout_s=max(30, settings.hang_seconds),
         graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=settings.drain_seconds + STOP_SECONDS,
     )

@@ -11,7 +11,9 @@ from pydantic.fields import FieldInfo
 
 from baton.errors import SetupError
 from baton.settings import Settings
+from deploy import manage
 from deploy.config import OVERRIDES, flag, load_settings
+from deploy.remote import Remote
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 Url = Annotated[str, typer.Option(envvar="BATON_URL", help="The service's HTTP address.")]
@@ -47,7 +49,7 @@ def serve(
     ] = False,
     **flags: str | bool | None,
 ) -> None:
-    """Serve a model on this machine until Ctrl-C."""
+    """Serve a model on this machine, or on a Ray cluster."""
     given = {name: value for name, value in flags.items() if value is not None}
     settings = load_settings(given, config)
     if dry_run:
@@ -100,6 +102,46 @@ def chat(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
     import deploy.chat
 
     deploy.chat.chat(url, api_key)
+
+
+@app.command()
+def status(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
+    """Show a service's workers, their load and the links between them."""
+    manage.status(Remote(url, api_key))
+
+
+@app.command()
+def scale(
+    prefill: Annotated[int | None, typer.Option(metavar="N", help="Prefill workers.")] = None,
+    decode: Annotated[int | None, typer.Option(metavar="N", help="Decode workers.")] = None,
+    auto: Annotated[bool, typer.Option("--auto", help="Release the counts not given.")] = False,
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+) -> None:
+    """Pin a running service's worker counts, or hand them back to the autoscaler."""
+    manage.scale(Remote(url, api_key), prefill, decode, auto)
+
+
+@app.command()
+def drain(
+    worker: Annotated[str, typer.Argument(metavar="WORKER", help="An id from `baton status`.")],
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+) -> None:
+    """Move a worker's streams away, and replace it."""
+    manage.drain(Remote(url, api_key), worker)
+
+
+@app.command()
+def restart(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
+    """Replace every worker in turn, without dropping a stream."""
+    manage.restart(Remote(url, api_key))
+
+
+@app.command()
+def stop(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
+    """Let a service finish its requests, and remove it."""
+    manage.stop(Remote(url, api_key))
 
 
 def main() -> None:

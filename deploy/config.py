@@ -30,6 +30,20 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
     values |= flags
     if "model" not in values:
         raise SetupError("Name a model: `baton serve MODEL`, or `model:` in the --config file.")
+    return _validated(values, flags, str(config))
+
+
+def settings_from_arguments(arguments: Mapping[str, Any]) -> Settings:
+    """From the `args` of a Serve config."""
+    values = _with_blocks(dict(arguments), "args")
+    for name in values.keys() & {"address", "detach", "name"}:
+        raise SetupError(f"args: {name} is for `baton serve`, not for a Serve config.")
+    if "model" not in values:
+        raise SetupError("args: name a model, with `model:`.")
+    return _validated(values, (), "args")
+
+
+def _validated(values: dict[str, Any], flags: Collection[str], file: str) -> Settings:
     try:
         return Settings(**values)
     except ValidationError as error:
@@ -38,7 +52,7 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
         if not problem["loc"]:
             raise SetupError(f"{message}.") from None
         name = str(problem["loc"][0])
-        source = flag(name) if name in flags else f"{config}: {name}"
+        source = flag(name) if name in flags else f"{file}: {name}"
         unsaid = name == "api_key" or isinstance(problem["input"], dict)
         given = "" if unsaid else f", not {problem['input']!r}"
         raise SetupError(f"{source}: {message}{given}.") from None
@@ -56,10 +70,14 @@ def _read(path: Path) -> dict[str, Any]:
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
             reason = f"line {error.problem_mark.line + 1}: {error.problem}"
         raise SetupError(f"{path} isn't valid YAML: {reason}.") from None
-    values = _by_field_name(document or {}, str(path), Settings.model_fields)
+    return _with_blocks(document or {}, str(path))
+
+
+def _with_blocks(document: object, source: str) -> dict[str, Any]:
+    values = _by_field_name(document, source, Settings.model_fields)
     for block in OVERRIDES:
         if block in values:
-            values[block] = _by_field_name(values[block], f"{path}: {block}", PER_ROLE)
+            values[block] = _by_field_name(values[block], f"{source}: {block}", PER_ROLE)
     return values
 
 
@@ -75,4 +93,4 @@ def _by_field_name(block: object, source: str, expected: Collection[str]) -> dic
         if name in values:
             raise SetupError(f"{source}: {name} is given twice.")
         values[name] = value
-    return {name: value for name, value in values.items() if value not in ("", "~", "null")}
+    return {name: value for name, value in values.items() if value not in ("", "~", "null", None)}

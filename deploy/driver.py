@@ -1,54 +1,58 @@
-"""The Ray driver of a local service. It runs under the keeper, in the keeper's folder.
+"""The Ray driver of `baton serve`. It runs under the keeper, in the keeper's folder.
 
-It reads the settings from the first line of stdin, and stops when stdin closes.
+It reads the settings from the first line of stdin, and stops the service when stdin closes.
 """
 
+import asyncio
 import importlib
 import logging
 import multiprocessing
 import os
 import shlex
 import shutil
+import socket
 import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from baton.errors import SetupError
 from baton.settings import Settings
 from deploy import private_ray
 from deploy.check import check
-from deploy.failures import describe, explain_status
-from deploy.remote import Remote
+from deploy.failures import describe
+from deploy.remote import WILDCARDS, endpoint, reason
 from deploy.seats import Share, usable_cores
 
-APP = "default"
-# For Serve's own logs. Its reports of failed replicas are tracebacks; we print one line for those.
-QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
+if TYPE_CHECKING:
+    from deploy.service import Service
+
+
+class Interrupt(threading.Event):
+    """Set when stdin closes. Until there is something to stop in good order, that ends us."""
+
+    orderly = False
+
+    def watch(self) -> None:
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        os.read(sys.stdin.fileno(), 1)
+        if not self.orderly:
+            _exit()
+        self.set()
 
 
 def main() -> NoReturn:
     line = sys.stdin.readline()
     if not line:
         _exit()
-    serving, stopping = threading.Event(), threading.Event()
+    interrupt = Interrupt()
     try:
         settings = Settings.model_validate_json(line)
-        private_ray.prepare_environment()
-        print(f"Checking {settings.served_model_name} ...", flush=True)
-        # In a process that ends, so that torch and its CUDA context don't stay in this one.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            checking = pool.submit(check, settings)
-            threading.Thread(target=_watch_stdin, args=(serving, stopping), daemon=True).start()
-            importlib.import_module("deploy.app")  # Slow, so do it while waiting.
-            gpus, share = checking.result()
-        print(f"Starting {_workers(settings, share)} ...", flush=True)
-        _deploy(settings, gpus)
-        _await_health(settings, stopping)
-        serving.set()
-        print(_welcome(settings), flush=True)
-        _serve_until(stopping)
+        share = (_join_ray if settings.address else _start_ray)(settings, interrupt)
+        asyncio.run(_serve(settings, share, interrupt))
     except SetupError as error:
         _exit(str(error))
     except Exception as error:
@@ -63,80 +67,90 @@ def _exit(error: str | None = None) -> NoReturn:
     os._exit(1 if error else 0)
 
 
-def _watch_stdin(serving: threading.Event, stopping: threading.Event) -> None:
-    os.read(sys.stdin.fileno(), 1)
-    if not serving.is_set():
-        _exit()
-    stopping.set()
-
-
-def _deploy(settings: Settings, gpus: int) -> None:
-    from ray import serve
-
-    from deploy.app import build
-
-    private_ray.start(Path.cwd(), usable_cores(), gpus)
-    logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
-    serve.start(proxy_location="Disabled", logging_config=QUIET)
-    target = serve.RunTarget(build(settings), APP, route_prefix=None, logging_config=QUIET)
-    serve.run_many(
-        [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
-    )
-
-
-def _failure() -> str | None:
-    """What is wrong with a replica, if anything."""
-    from ray import serve
-
-    app = serve.status().applications[APP]
-    for name, deployment in app.deployments.items():
-        if failure := explain_status(name, deployment.message):
-            return failure
-    return " ".join(app.message.split()) if app.status == "DEPLOY_FAILED" else None
-
-
-def _await_health(settings: Settings, stopping: threading.Event) -> None:
-    service = Remote.of(settings)
-    while not service.healthy():
-        if failure := _failure():
-            raise SetupError(failure)
-        stopping.wait(0.5)
-
-
-def _serve_until(stopping: threading.Event) -> None:
-    from ray import serve
-
-    reported = None
-    while not stopping.wait(2):
-        failure = _failure()
-        if failure and failure != reported:
-            print(f"warning: {failure} Starting another.", file=sys.stderr, flush=True)
-        reported = failure
-    serve.shutdown()  # The router first, then the workers that it calls.
-
-
-def _workers(settings: Settings, share: Share) -> str:
-    counts = " and ".join(f"{count} {role}" for role, count in settings.worker_counts().items())
-    plural = "s" * (settings.decode > 1)
+def _start_ray(settings: Settings, interrupt: Interrupt) -> Share:
+    private_ray.prepare_environment()
+    print(f"Checking {settings.served_model_name} ...", flush=True)
+    # In a process that ends, so that torch and its CUDA context don't stay in this one.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        checking = pool.submit(check, settings)
+        interrupt.watch()
+        importlib.import_module("deploy.service")  # Slow, so do it while waiting.
+        gpus, share = checking.result()
     threads = f"{share.threads} CPU thread{'s' * (share.threads > 1)}"
     gpu = "a GPU" if share.sharers == 1 else f"1/{share.sharers} of a GPU"
-    return f"{counts} worker{plural}, with {gpu if share.gpus else threads} each"
+    each = gpu if share.gpus else threads
+    print(f"Starting {_workers(settings)}, with {each} each ...", flush=True)
+    private_ray.start(Path.cwd(), usable_cores(), gpus)
+    return share
 
 
-def _welcome(settings: Settings) -> str:
-    url = Remote.of(settings).url
-    host = url.partition("://")[2].rpartition(":")[0]
+def _join_ray(settings: Settings, interrupt: Interrupt) -> Share:
+    assert settings.address
+    interrupt.watch()
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    import ray
+    from ray._private.services import canonicalize_bootstrap_address_or_die
+
+    from deploy.app import cluster_share
+
+    print(f"Joining the Ray cluster at {settings.address} ...", flush=True)
+    try:
+        address = canonicalize_bootstrap_address_or_die(settings.address)
+        host, _, port = address.rpartition(":")
+        socket.create_connection(
+            (host.strip("[]"), int(port)), 10
+        ).close()  # Ray tries for minutes.
+        # Ray would send us the output of every service on the cluster, or of none.
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise SetupError(f"can't join Ray at {settings.address}: {reason(error)}") from None
+    share = cluster_share(settings)
+    print(f"Starting {_workers(settings)}, on {'GPUs' if share.gpus else 'CPUs'} ...", flush=True)
+    return share
+
+
+async def _serve(settings: Settings, share: Share, interrupt: Interrupt) -> None:
+    from deploy.service import Service
+
+    service = Service(settings)
+    await service.claim_name()
+    interrupt.orderly = bool(settings.address)  # A private Ray simply goes with us.
+    try:
+        service.deploy(share)
+        if await service.await_ready(interrupt):
+            interrupt.orderly = True
+            print(await _welcome(settings, service), flush=True)
+            if settings.detach:
+                _exit()
+            await service.watch(interrupt)
+    finally:
+        if interrupt.orderly:
+            await service.remove()
+
+
+def _workers(settings: Settings) -> str:
+    counts = settings.worker_counts()
+    listed = " and ".join(f"{count} {role}" for role, count in counts.items())
+    return f"{listed} worker{'s' * (counts['decode'] > 1)}"
+
+
+async def _welcome(settings: Settings, service: "Service") -> str:
+    host = WILDCARDS.get(settings.host, settings.host)
+    if settings.address and settings.host in WILDCARDS:
+        host = await service.router_node()
+    url = f"{'https' if settings.ssl_certfile else 'http'}://{endpoint(host, settings.port)}"
     beside_python = Path(sys.executable).with_name("baton")
     on_path = shutil.which("baton") == str(beside_python) or not beside_python.exists()
     command = "baton" if on_path else shlex.quote(str(beside_python))
     option = "" if url == "http://127.0.0.1:8000" else f" --url {shlex.quote(url)}"
+    stop = f"`{command} stop{option}`" if settings.detach else "Ctrl-C"
     return (
-        f"\nBaton is serving {settings.served_model_name}. Ctrl-C stops it.\n"
+        f"\nBaton is serving {settings.served_model_name}. {stop} stops it.\n"
         f"  OpenAI API  {url}/v1\n"
-        f"  gRPC        {host}:{settings.grpc_port}\n"
+        f"  gRPC        {endpoint(host, settings.grpc_port)}\n"
         f"  Metrics     {url}/metrics\n"
-        f"  Logs        {Path.cwd()}/session_latest/logs/baton\n"
-        f"\nTry it from another terminal:\n  {command} chat{option}"
+        f"  Logs        {service.logs}\n"
+        f"\nTry it{'' if settings.detach else ' from another terminal'}:\n  {command} chat{option}"
     )
 
 

@@ -12,11 +12,9 @@ def describe(error: BaseException) -> str:
 
 
 def explain_status(deployment: str, message: str) -> str | None:
-    """The cause, if Serve's message about a deployment reports a failure."""
+    """The cause, if Serve's message about a deployment reports a failure to start."""
     if lines := re.findall(r"^baton\.errors\.SetupError: (.*)", message, re.MULTILINE):
         return lines[-1]
-    if "health check failed" in message:
-        return f"A {deployment} process died or stopped answering."
     if "failed to start" not in message:
         return None
     if "ActorDiedError" in message:

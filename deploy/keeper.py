@@ -16,13 +16,12 @@ import time
 
 import psutil
 
-GRACE_SECONDS = 10
 PR_SET_CHILD_SUBREAPER = 36
 # A Unix socket's path has at most 107 bytes, and Ray adds up to 68 to the folder's.
 LONGEST_TEMP_ROOT = 24
 
 
-def keep(command: list[str]) -> int:
+def keep(grace_seconds: float, command: list[str]) -> int:
     terminated: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: terminated.append(number))
     # Orphans become our children, not init's, so none can slip away.
@@ -36,7 +35,7 @@ def keep(command: list[str]) -> int:
             child = subprocess.Popen(command, cwd=folder, env=os.environ | {"TMPDIR": folder})
             while child.poll() is None and not terminated and not hang_up.poll(200):
                 pass
-            deadline = time.monotonic() + GRACE_SECONDS
+            deadline = time.monotonic() + grace_seconds
             while child.poll() is None and not terminated and time.monotonic() < deadline:
                 time.sleep(0.05)
             status = child.returncode or 0
@@ -59,4 +58,4 @@ def _kill_descendants() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(sys.argv[1:]))
+    sys.exit(keep(float(sys.argv[1]), sys.argv[2:]))

@@ -1,4 +1,4 @@
-"""`baton serve` on this machine.
+"""`baton serve`.
 
     launcher (this process) -> keeper -> driver -> Ray -> the router and the workers
 
@@ -7,23 +7,30 @@ and SIGKILL all stop it the same way.
 """
 
 import errno
+import os
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 
 from baton.errors import SetupError
 from baton.settings import Settings
 from deploy.config import flag
+
+GRACE_SECONDS = 15  # What a stop may take beyond the drain.
 
 
 def launch(settings: Settings) -> int:
     """Serve until told to stop, and return the exit status."""
     _on_stop(signal.default_int_handler)
     try:
-        _check_port(settings.host, settings.port, "--port")
-        _check_port(settings.host, settings.grpc_port, "--grpc-port")
-        return _run(_with_local_paths(settings))
+        if not settings.address:
+            if settings.routers > 1:
+                raise SetupError("--routers needs --address, since each router takes a node.")
+            _check_port(settings.host, settings.port, "--port")
+            _check_port(settings.host, settings.grpc_port, "--grpc-port")
+        return _run(_with_fixed_paths(settings))
     except KeyboardInterrupt:
         return 0
 
@@ -32,8 +39,15 @@ def _run(settings: Settings) -> int:
     # -P keeps the working directory, where a user may have a router.py, off the import path. In a
     # session of its own, nothing below the keeper gets the terminal's Ctrl-C.
     python = [sys.executable, "-P", "-m"]
-    command = [*python, "deploy.keeper", *python, "deploy.driver"]
-    keeper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+    grace = str(settings.drain_seconds + GRACE_SECONDS)
+    keeper = subprocess.Popen(
+        [*python, "deploy.keeper", grace, *python, "deploy.driver"],
+        # The keeper moves TMPDIR, where `--address auto` would look for a cluster.
+        env={"RAY_TMPDIR": tempfile.gettempdir(), **os.environ},
+        stdin=subprocess.PIPE,
+        bufsize=0,
+        start_new_session=True,
+    )
     assert keeper.stdin is not None
     try:
         keeper.stdin.write(settings.model_dump_json().encode() + b"\n")
@@ -62,16 +76,19 @@ def _check_port(host: str, port: int, option: str) -> None:
         raise SetupError(reasons.get(getattr(error, "errno", 0), otherwise)) from None
 
 
-def _with_local_paths(settings: Settings) -> Settings:
-    """Download once, here, and give the service paths that hold in any working directory."""
-    from baton.hub import fetch_model
+def _with_fixed_paths(settings: Settings) -> Settings:
+    """Paths that hold in any working directory. On a cluster, each node reads its own files."""
+    from baton.hub import fetch_model, pin_revision
 
     paths = {}
-    for name in ("chat_template", "ssl_certfile", "ssl_keyfile"):
+    for name in ("chat_template", "ssl_certfile", "ssl_keyfile", "download_dir"):
         if given := getattr(settings, name):
             paths[name] = given.expanduser().absolute()
-            if not paths[name].is_file():
+            if not (settings.address or name == "download_dir" or paths[name].is_file()):
                 raise SetupError(f"{flag(name)}: there is no file {given}.")
+    settings = settings.model_copy(update=paths)
+    if settings.address:
+        return pin_revision(settings)
     name = settings.served_model_name or settings.model
     model = {"model": str(fetch_model(settings)), "served_model_name": name}
-    return settings.model_copy(update=paths | model)
+    return settings.model_copy(update=model)

@@ -5,10 +5,9 @@ import json
 import ssl
 import urllib.error
 import urllib.request
-from typing import Any, Self
+from typing import Any
 
 from baton.errors import SetupError
-from baton.settings import Settings
 
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 NETWORK_ERRORS = (OSError, ValueError, http.client.HTTPException)
@@ -19,7 +18,7 @@ class Refused(SetupError):
 
 
 class Remote:
-    def __init__(self, url: str, api_key: str | None = None, verify: bool = True) -> None:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
         """Certificates are checked against the system's, or those in SSL_CERT_FILE."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._headers = {"Content-Type": "application/json"}
@@ -27,21 +26,10 @@ class Remote:
             if not (api_key.isascii() and api_key.isprintable()):
                 raise SetupError("The API key must be printable ASCII.")
             self._headers["Authorization"] = f"Bearer {api_key}"
-        context = ssl.create_default_context()
-        if not verify:
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         # The service is near, and a proxy from the environment wouldn't reach it.
-        self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
-        )
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    @classmethod
-    def of(cls, settings: Settings) -> Self:
-        """A service that we started on this machine. Its certificate names its public address."""
-        host = WILDCARDS.get(settings.host, settings.host)
-        return cls(url_of(settings, host), settings.api_key, verify=False)
-
-    def open(self, path: str, body: Any = None, timeout: float | None = 10) -> Any:
+    def open(self, path: str, body: Any = None, timeout: float | None = 30) -> Any:
         """A GET, or with `body` a POST. Raises Refused, or one of NETWORK_ERRORS."""
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data)
@@ -58,20 +46,13 @@ class Remote:
                 message = f"{self.url}{path} answered {error.code} {error.reason}"
             raise Refused(message) from None
 
-    def call(self, path: str, body: Any = None, timeout: float | None = 10) -> Any:
+    def call(self, path: str, body: Any = None) -> Any:
         """The JSON answer. Raises SetupError."""
         try:
-            with self.open(path, body, timeout) as response:
+            with self.open(path, body) as response:
                 return json.load(response)
         except NETWORK_ERRORS as error:
             raise self.absent(error) from None
-
-    def healthy(self) -> bool:
-        try:
-            self.open("/health", timeout=2).close()
-        except (Refused, *NETWORK_ERRORS):
-            return False
-        return True
 
     def absent(self, error: Exception) -> SetupError:
         untrusted = isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError)
@@ -79,9 +60,8 @@ class Remote:
         return SetupError(f"no Baton service answers at {self.url} ({reason(error)}); {advice}")
 
 
-def url_of(settings: Settings, host: str) -> str:
-    scheme = "https" if settings.ssl_certfile else "http"
-    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{settings.port}"
+def endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def reason(error: Exception) -> str:

@@ -1,112 +1,137 @@
-"""What runs in each replica's process: a worker's server or the router, and how they meet."""
+"""What runs in each replica's process: a worker's server, or a router and its manager."""
 
 import asyncio
 import contextlib
+import logging
 import os
 import pkgutil
-import secrets
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import ray
+from ray import serve
 from ray.serve._private import replica as serve_replica
-from ray.serve.exceptions import DeploymentUnavailableError
-from ray.serve.handle import DeploymentHandle
 
 from baton.errors import SetupError
-from baton.hub import fetch_model
+from baton.hub import fetch_model, fetch_tokenizer
 from baton.settings import RoleName, Settings
-from deploy import logs
+from deploy import logs, watchdog
+from deploy.control.controller import replica_name
+from deploy.control.fleet import ManagedFleet
+from deploy.control.manager import Manager, listing
+from deploy.control.routes import control_routes
+from deploy.control.store import Store
 from deploy.failures import describe
-from deploy.seats import Share, gpu_ordinal
+from deploy.seats import ROLE_LABEL, Share, gpu_ordinal, on_node
+
+logger = logging.getLogger(__name__)
 
 ROLES = {"prefill": "prefill_worker.role:PrefillRole", "decode": "decode_worker.role:DecodeRole"}
-DISCOVERY_SECONDS = 1.0
-DISCOVERY_SECONDS_UNTIL_READY = 0.2
+THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
+ROUTER_HANG_SECONDS = 30
 
 
 class WorkerReplica:
-    async def __init__(self, role: RoleName, settings: Settings, share: Share, secret: str) -> None:  # type: ignore[misc]
-        worker_id = f"{role}-{secrets.token_hex(3)}"
-        with _starting(worker_id):
+    async def __init__(self, role: RoleName, settings: Settings, share: Share) -> None:  # type: ignore[misc]
+        self._settings = settings
+        with _starting() as (service, self._id):
+            share = _on_this_node(share, role, settings)
+            os.environ.update(dict.fromkeys(THREAD_POOLS, str(share.threads)))
             # Imported here, so that the driver, the controller and the router load no model code.
             from baton.worker.server import Seat, WorkerServer
 
+            self._store = Store(service)
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = gpu_ordinal(ray.get_gpu_ids()[0], visible) if share.gpus else None
-            ip = ray.util.get_node_ip_address()
-            seat = Seat(worker_id, ip, share.threads, share.sharers, gpu, secret)
-            folder = fetch_model(settings)
-            self._server = await WorkerServer.start(
+            ip, secret = ray.util.get_node_ip_address(), await self._store.secret()
+            seat = Seat(self._id, ip, share.threads, share.sharers, gpu, secret)
+            folder = await asyncio.to_thread(fetch_model, settings)
+            server = await WorkerServer.start(
                 pkgutil.resolve_name(ROLES[role]), folder, settings, seat
             )
-
-    async def address(self) -> str:
-        return self._server.address
+            await self._store.put(f"worker/{self._id}", listing(settings, server.address))
+        logger.info("Serving at %s, with %d CPU threads", server.address, share.threads)
+        self._server = server
+        self._watchdog = asyncio.create_task(
+            watchdog.watch(settings.hang_seconds, server.check_health)
+        )
+        self._retirement = asyncio.create_task(self._retire_when_told())
 
     async def check_health(self) -> None:
-        self._server.check_health()
+        if self._watchdog.done():
+            self._watchdog.result()  # Raises what ended it.
 
     async def __del__(self) -> None:
-        if hasattr(self, "_server"):
+        if hasattr(self, "_retirement"):
+            self._retirement.cancel()
+            await self._server.drain(self._settings.drain_seconds)
+            self._watchdog.cancel()
             await self._server.stop()
+
+    async def _retire_when_told(self) -> None:
+        order = None
+        while order != "now":
+            await asyncio.sleep(1)
+            with contextlib.suppress(ray.exceptions.RayError):
+                order = await self._store.get(f"replace/{self._id}")
+        await self._server.drain(self._settings.drain_seconds)
+        os._exit(0)  # Serve can't be asked to remove one replica, but it replaces one that ends.
 
 
 class RouterReplica:
-    async def __init__(self, settings: Settings, secret: str, *roles: DeploymentHandle) -> None:  # type: ignore[misc]
-        with _starting("router"):
+    async def __init__(self, settings: Settings, generation: str, *_roles: object) -> None:  # type: ignore[misc]
+        """The roles are arguments only because Serve deploys what its entry point depends on."""
+        with _starting() as (service, router_id):
+            from router.admin import worker_routes
             from router.server import Router
 
-            folder = fetch_model(settings)
-            self._router = Router(folder, settings, secret)
-            await self._router.start()
-        self._discovery = asyncio.create_task(self._discover(roles))
-
-    async def _discover(self, roles: tuple[DeploymentHandle, ...]) -> None:
-        known: list[set[str]] = [set() for _ in roles]
-        while True:
-            known = await asyncio.gather(*map(find_workers, roles, known))
-            await self._router.set_workers(sorted(set().union(*known)))
-            ready = self._router.ready
-            await asyncio.sleep(DISCOVERY_SECONDS if ready else DISCOVERY_SECONDS_UNTIL_READY)
-
-    async def check_health(self) -> None:
-        if self._discovery.done():
-            self._discovery.result()  # Raises what ended it.
+            # Serve logs an application's arguments, so a Serve config leaves the key to the node.
+            key = settings.api_key or os.environ.get("BATON_API_KEY") or None
+            settings = settings.model_copy(update={"api_key": key})
+            secret = await Store(service).secret()
+            router = Router(await asyncio.to_thread(fetch_tokenizer, settings), settings, secret)
+            router.fleet = self._fleet = ManagedFleet(settings, secret)
+            manager = Manager(service, generation, router_id, self._fleet)
+            router.admin_routes = [*worker_routes(self._fleet), *control_routes(manager)]
+            await router.start()
+        self._router = router
+        self._watchdog = asyncio.create_task(watchdog.watch(ROUTER_HANG_SECONDS, lambda: None))
+        self._managing = asyncio.create_task(manager.run())
 
     async def __del__(self) -> None:
-        if hasattr(self, "_discovery"):
-            self._discovery.cancel()
+        if hasattr(self, "_managing"):
+            self._managing.cancel()
+            await self._fleet.finish(self._fleet.settings.drain_seconds)
             await self._router.stop()
 
 
-async def find_workers(role: DeploymentHandle, known: set[str]) -> set[str]:
-    """The addresses of a role's replicas."""
-    try:
-        answers = await role.broadcast("address").results_async(
-            timeout_s=DISCOVERY_SECONDS, return_exceptions=True
-        )
-    except DeploymentUnavailableError:
-        return set()
-    except TimeoutError:
-        return known
-    found = {answer for answer in answers if isinstance(answer, str)}
-    # A replica that didn't answer may only be busy. Serve stops listing one that is dead.
-    return found if len(found) == len(answers) else found | known
+def _on_this_node(share: Share, role: RoleName, settings: Settings) -> Share:
+    nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+    here = nodes[ray.get_runtime_context().get_node_id()]
+    label = here["Labels"].get(ROLE_LABEL)
+    alike = sum(node["Labels"].get(ROLE_LABEL) == label for node in nodes.values())
+    cores = int(here["Resources"].get("CPU", 1))
+    return on_node(share, settings.most_workers(role if label == role else None), alike, cores)
 
 
 @contextlib.contextmanager
-def _starting(name: str) -> Iterator[None]:
-    """Prepare this process, and turn any failure to start into one line for the driver to find."""
-    logs.configure(name, Path(ray._private.worker.global_worker.node.get_logs_dir_path(), "baton"))
+def _starting() -> Iterator[tuple[str, str]]:
+    """Prepare this process, and give its service's name and its own.
+
+    Any failure to start becomes one line for the driver to find.
+    """
+    context = serve.get_replica_context()
+    name = replica_name(context.deployment, context.replica_tag)
+    logs.configure(name)
     _confine_serve_port()
+    node = ray.util.get_node_ip_address()
+    where = "" if node == "127.0.0.1" else f"On {node}, {name} can't start: "
     try:
-        yield
-    except SetupError:
-        raise
+        yield context.app_name, name
+    except SetupError as error:
+        raise SetupError(f"{where}{error}") from error
     except Exception as error:
-        raise SetupError(f"{name} failed to start: {describe(error)}") from error
+        raise SetupError(f"{where or f'{name} failed to start: '}{describe(error)}") from error
 
 
 def _confine_serve_port() -> None:

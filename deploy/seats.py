@@ -2,12 +2,13 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from baton.errors import SetupError
 from baton.settings import Settings
 
+ROLE_LABEL = "baton-role"
 RAY_RESOURCE_UNITS = 10_000  # Ray counts resources in ten-thousandths.
 
 
@@ -22,7 +23,7 @@ class Share:
 
 def divide(settings: Settings, cores: int, gpus: int) -> Share:
     """Raises SetupError where Ray would wait for ever for a GPU."""
-    workers = settings.prefill + settings.decode
+    workers = settings.most_workers()
     threads = max(1, cores // workers)
     wanted = settings.gpus_per_worker
     if settings.device == "cpu" and wanted:
@@ -42,6 +43,21 @@ def divide(settings: Settings, cores: int, gpus: int) -> Share:
         )
     # Rounded down, so that the shares of one GPU never add up to more than 1.
     return Share(threads, max(1, RAY_RESOURCE_UNITS // sharers) / RAY_RESOURCE_UNITS, sharers)
+
+
+def divide_cluster(settings: Settings, gpus: int) -> Share:
+    """For a cluster that has `gpus` so far. More may join, so a shortage isn't an error."""
+    starting = {"max_prefill": None, "max_decode": None}  # Growth is for new GPUs to take.
+    if settings.gpus_per_worker or (settings.device == "cuda" and not gpus):
+        gpus = settings.most_workers()
+    return divide(settings.model_copy(update=starting), 1, gpus)
+
+
+def on_node(share: Share, workers: int, nodes: int, cores: int) -> Share:
+    """A share of one of `nodes` nodes, over which Ray spreads up to `workers`."""
+    neighbours = max(1, math.ceil(workers / nodes))
+    sharers = share.sharers if share.gpus else neighbours
+    return replace(share, threads=max(1, cores // neighbours), sharers=sharers)
 
 
 def gpu_ordinal(assigned: int | str, visible: str | None) -> int:

@@ -43,11 +43,12 @@ class Hub(BaseHTTPRequestHandler):
                 self.reply(404, error="EntryNotFound")
             case [_, name, "resolve", revision, file]:
                 self.reply(200, REPOSITORIES[name][file], COMMITS.get(revision, revision))
-            case [_, _, "revision", revision] if revision not in COMMITS:
+            case [_, _, "revision", revision] if revision not in COMMITS and len(revision) != 40:
                 self.reply(404, error="RevisionNotFound")
             case [_, name, *revision]:
                 files = [{"rfilename": file} for file in REPOSITORIES[name]]
-                commit = COMMITS[revision[-1] if revision else "main"]
+                wanted = revision[-1] if revision else "main"
+                commit = COMMITS.get(wanted, wanted)
                 self.reply(200, json.dumps({"id": name, "sha": commit, "siblings": files}))
 
     do_HEAD = do_GET
@@ -112,6 +113,15 @@ def test_a_config_comes_alone_and_is_not_taken_for_the_model(tmp_path, server, m
     assert [path.name for path in hub.fetch_config(settings).iterdir()] == ["config.json"]
     go_down(server)
     assert hub.fetch_model(settings) == hub.fetch_config(settings) == whole
+
+
+def test_a_pinned_revision_holds_when_the_branch_moves(tmp_path, monkeypatch):
+    pinned = hub.pin_revision(Settings(model="org/model", download_dir=tmp_path))
+    monkeypatch.setitem(COMMITS, "main", "c" * 40)
+    folder = hub.fetch_tokenizer(pinned)
+    assert {path.name for path in folder.iterdir()} == NEEDED.keys() - SHARDS
+    assert hub.fetch_model(pinned) == folder
+    assert folder.name == "a" * 40
 
 
 def test_cached_revisions_work_without_the_hub(tmp_path, server):

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from baton.settings import Settings
+from deploy import private_ray
 from deploy.config import OVERRIDES, flag
 from tests.support.models import tiny
-from tests.support.service import BATON, Service
+from tests.support.service import BATON, Service, free_ports
 
 FLAGS = {flag(name) for name in Settings.model_fields if name not in ("model", *OVERRIDES)}
 
@@ -21,11 +22,11 @@ def baton(*arguments):
     return subprocess.run([BATON, *arguments], capture_output=True, text=True, timeout=60)
 
 
-def refusal(model, *flags):
+def refusal(model, *flags, env=None):
     """The error of a `baton serve` that must fail before Ray starts."""
-    with Service(model, *flags) as service:
+    with Service(model, *flags, env=env) as service:
         assert service.process.wait(120) == 1
-        (line,) = (line for line in service.output.splitlines() if not line.startswith("Checking"))
+        (line,) = (line for line in service.output.splitlines() if not line.endswith(" ..."))
     assert line.startswith("error: ")
     return line
 
@@ -61,6 +62,8 @@ def test_imports_stay_light(module, heavy):
         (["--decode", "0"], "--decode: Input should be greater than or equal to 1"),
         (["--dtype", "int3"], "--dtype: Input should be 'auto', "),
         (["--port", "7", "--grpc-port", "7"], "must differ"),
+        (["--detach"], "--detach needs --address"),
+        (["--routers", "2"], "--routers needs --address"),
         (["--config", "absent.yaml"], "absent.yaml can't be read"),
         (["--chat-template", "absent.jinja"], "no file absent.jinja"),
         (["--ssl-certfile", "absent.pem"], "--ssl-certfile: there is no file absent.pem"),
@@ -77,6 +80,12 @@ def test_a_busy_port_gets_one_line(option):
         port = taken.getsockname()[1]
         line = refusal("./absent", option, port)
     assert line == f"error: Port {port} is in use: choose another with {option}."
+
+
+def test_an_absent_cluster_gets_one_line():
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    line = refusal("./absent", "--address", address, env=private_ray.ENVIRONMENT)
+    assert line == f"error: can't join Ray at {address}: Connection refused"
 
 
 def test_an_unknown_architecture_gets_one_line(tmp_path):

@@ -16,10 +16,6 @@ from tests.support.exactness import EXACT, Exactness, assert_exact_and_split, co
 from tests.support.models import SMOLLM, smollm, smollm_mla, tiny
 from tests.support.service import BATON, Service, wait_until
 
-# Each family, and whether it hands over recurrent state. tests/cluster has all of them.
-FAMILIES = {"deepseek_v3": False, "kimi_linear": True}
-FLAGS = {"deepseek_v3": ["--prefill", 2]}  # More workers than a small machine has cores.
-
 
 def find(service, name):
     """The service's process with this name, once there is one."""
@@ -42,22 +38,24 @@ def assert_stops_cleanly(service, number):
     assert "Traceback" not in service.output
 
 
-@pytest.mark.parametrize("family", FAMILIES, scope="class")
-class TestFamily(Exactness):
+class TestKimiLinear(Exactness):
+    """It hands over latents and recurrent state at once. tests/cluster has the other families."""
+
     @pytest.fixture(scope="class")
     @classmethod
-    def folder(cls, family):
-        return tiny(family, text=True)
+    def folder(cls):
+        return tiny("kimi_linear", text=True)
 
     @pytest.fixture
-    def recurrent(self, family):
-        return FAMILIES[family]
+    def recurrent(self):
+        return True
 
     @pytest.fixture(scope="class")
     @classmethod
-    def service(cls, family, folder):
-        # By a relative path, which replicas must find from another working directory.
-        with Service(folder.name, *EXACT, *FLAGS.get(family, []), cwd=folder.parent) as service:
+    def service(cls, folder):
+        # By a relative path, which replicas must find from another working directory, and with
+        # more workers than a small machine has cores.
+        with Service(folder.name, *EXACT, "--prefill", 2, cwd=folder.parent) as service:
             yield service.wait_ready()
 
     def test_sigterm_leaves_nothing(self, service):
@@ -149,8 +147,10 @@ class TestSmolLM(Exactness):
     def test_workers_keep_the_users_home_and_divide_the_cores(self, service, home):
         environments = [psutil.Process(worker["pid"]).environ() for worker in service.workers()]
         assert [environment["HOME"] for environment in environments] == [str(home)] * 2
-        threads = sum(int(environment["OMP_NUM_THREADS"]) for environment in environments)
-        assert threads <= max(2, len(os.sched_getaffinity(0)))
+        logs = Path(re.search(r"Logs +(.*)", service.output)[1])
+        texts = [(logs / f"{worker['id']}.log").read_text() for worker in service.workers()]
+        threads = sum(int(re.search(r"(\d+) CPU threads", text)[1]) for text in texts)
+        assert 2 <= threads <= max(2, len(os.sched_getaffinity(0)))
 
     def test_killed_workers_are_replaced(self, service, folder):
         killed = service.workers()
@@ -163,7 +163,7 @@ class TestSmolLM(Exactness):
 
         wait_until(replaced, 120)
         assert sorted(worker["role"] for worker in service.workers()) == ["decode", "prefill"]
-        assert "warning: A " in service.output
+        assert all(f"worker {worker['id']}" in service.output for worker in killed)
         assert_exact_and_split(service, folder, recurrent=False, seed=2)
 
     def test_ctrl_c_leaves_nothing(self, service):

@@ -2,7 +2,7 @@ import pytest
 
 from baton.errors import SetupError
 from baton.settings import Settings
-from deploy.config import load_settings
+from deploy.config import load_settings, settings_from_arguments
 
 
 @pytest.fixture
@@ -68,6 +68,11 @@ def test_overrides_reach_one_role(load):
         ("max_num_seqs: 1\nmax-num-seqs: 2", "max_num_seqs is given twice"),
         ("port: eighty", "baton.yaml: port: Input should be a valid integer"),
         ("lease_seconds: inf", "lease_seconds: Input should be a finite number"),
+        ("decode: 3\nmax-decode: 2", "--decode is 3, but --max-decode is 2"),
+        ("min-prefill: 3\nmax-prefill: 2", "--min-prefill is 3, but --max-prefill is 2"),
+        ("prefill: 0\nmax-prefill: 2", "can't be combined with --prefill 0"),
+        ("address: local", "--address must be auto"),
+        ("name: a/b", "name: String should match"),
         ("- port", "must hold `name: value` lines"),
         ("port: 1\n\thost: x", "isn't valid YAML: line 2"),
         ("port: \0", "isn't valid YAML"),
@@ -78,6 +83,23 @@ def test_a_mistake_gets_one_line(load, text, message):
         load(text, model="m")
     assert message in str(caught.value)
     assert "\n" not in str(caught.value)
+
+
+def test_bounds_default_to_the_starting_count(load):
+    settings = load("prefill: 2\nmin-prefill: 1\nmin-decode: 3\nmax-decode: 5", model="m")
+    assert settings.worker_counts() == {"prefill": 2, "decode": 3}
+    assert [settings.worker_bounds(role) for role in ("prefill", "decode")] == [(1, 2), (3, 5)]
+    assert settings.most_workers() == 7
+
+
+def test_serve_arguments_are_spelled_like_a_file():
+    arguments = {"model": "m", "max-model-len": 64, "decode-overrides": {"num-blocks": 5}}
+    settings = settings_from_arguments(arguments).for_role("decode")
+    assert (settings.max_model_len, settings.num_blocks) == (64, 5)
+    with pytest.raises(SetupError, match=r"args: unknown key 'decoders'. Did you mean 'decode'"):
+        settings_from_arguments({"model": "m", "decoders": 2})
+    with pytest.raises(SetupError, match="name is for `baton serve`"):
+        settings_from_arguments({"model": "m", "name": "x"})
 
 
 def test_a_model_is_needed(load):

@@ -4,7 +4,7 @@ import pytest
 
 from baton.errors import SetupError
 from baton.settings import Settings
-from deploy.seats import Share, divide, gpu_ordinal, usable_cores
+from deploy.seats import Share, divide, divide_cluster, gpu_ordinal, on_node, usable_cores
 
 
 @pytest.mark.parametrize(
@@ -14,6 +14,7 @@ from deploy.seats import Share, divide, gpu_ordinal, usable_cores
         ({"prefill": 0}, 2, 0, Share(2, 0, 1)),
         ({"prefill": 3, "decode": 4}, 2, 0, Share(1, 0, 7)),
         ({"decode": 2}, 16, 0, Share(5, 0, 3)),
+        ({"max_decode": 3}, 8, 2, Share(2, 0.5, 2)),
         ({"device": "cpu"}, 8, 4, Share(4, 0, 2)),
         ({}, 8, 1, Share(4, 0.5, 2)),
         ({"prefill": 0}, 8, 1, Share(8, 1, 1)),
@@ -26,6 +27,25 @@ from deploy.seats import Share, divide, gpu_ordinal, usable_cores
 )
 def test_shares(options, cores, gpus, share):
     assert divide(Settings(model="m", **options), cores, gpus) == share
+
+
+@pytest.mark.parametrize(
+    ("options", "gpus", "each"),
+    [
+        ({}, 0, 0),
+        ({}, 1, 0.5),
+        ({"max_decode": 8}, 2, 1),
+        ({"device": "cuda"}, 0, 1),
+        ({"gpus_per_worker": 1, "decode": 4}, 1, 1),
+    ],
+)
+def test_a_cluster_may_get_its_gpus_later(options, gpus, each):
+    assert divide_cluster(Settings(model="m", **options), gpus).gpus == each
+
+
+def test_a_node_is_divided_among_the_workers_that_may_land_on_it():
+    assert on_node(Share(1, 0, 9), workers=5, nodes=2, cores=16) == Share(5, 0, 3)
+    assert on_node(Share(1, 1, 1), workers=4, nodes=1, cores=16) == Share(4, 1, 1)
 
 
 @pytest.mark.parametrize(

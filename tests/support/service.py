@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -20,7 +21,6 @@ BATON = str(Path(sys.executable).with_name("baton"))
 START_SECONDS = 300  # The first start compiles the CPU kernels.
 PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
-_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_ports(count):
@@ -42,10 +42,16 @@ def wait_until(condition, seconds):
 class Service:
     """Starts at once; call `wait_ready` before using it. Leaving its `with` block stops it."""
 
-    def __init__(self, model, *flags, cwd=None, env=None):
+    def __init__(self, model, *flags, cwd=None, env=None, api_key=None, issuer=None):
+        """With `issuer`, a certificate to trust, it is reached over TLS."""
         self.model = str(model)
         self.port, self.grpc_port = free_ports(2)
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{'https' if issuer else 'http'}://127.0.0.1:{self.port}"
+        tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=issuer))
+        self._open = urllib.request.build_opener(urllib.request.ProxyHandler({}), tls).open
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._env = os.environ | (env or {}) | {"BATON_API_KEY": api_key or ""}
+        self._env |= {"SSL_CERT_FILE": str(issuer)} if issuer else {}
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         # Every descendant inherits this, so even an orphan can be found.
         self._mark = os.urandom(8).hex()
@@ -53,7 +59,7 @@ class Service:
         self.process = subprocess.Popen(
             [BATON, "serve", *map(str, [model, *ports, *flags])],
             cwd=cwd,
-            env=os.environ | (env or {}) | {"BATON_TEST_SERVICE": self._mark, "SPT_NOENV": "1"},
+            env=self._env | {"BATON_TEST_SERVICE": self._mark, "SPT_NOENV": "1"},
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -96,16 +102,36 @@ class Service:
             if (process.info["environ"] or {}).get("BATON_TEST_SERVICE") == self._mark
         ]
 
+    def command(self, *arguments):
+        """Run another `baton` command against this service."""
+        return subprocess.run(
+            [BATON, *map(str, arguments), "--url", self.url],
+            env=self._env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=START_SECONDS,
+        )
+
+    def join_flags(self):
+        """The flags and environment with which another service joins this one's private Ray."""
+        (raylet,) = (process for process in self.processes() if process.name() == "raylet")
+        options = dict(part.split("=", 1) for part in raylet.cmdline() if "=" in part)
+        own = {name: value for name, value in raylet.environ().items() if name.startswith("RAY_")}
+        return ["--address", options["--gcs-address"]], own
+
     def get(self, path):
-        with _direct.open(self.url + path, timeout=30) as response:
+        with self._open(
+            urllib.request.Request(self.url + path, None, self._headers), timeout=30
+        ) as response:
             return response.read().decode()
 
     def post(self, path, **body):
         data = json.dumps({"model": self.model} | body).encode()
         request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
+            self.url + path, data, {"Content-Type": "application/json"} | self._headers
         )
-        with _direct.open(request, timeout=120) as response:
+        with self._open(request, timeout=120) as response:
             return json.load(response)
 
     def workers(self):

@@ -1,0 +1,100 @@
+"""One service as Serve's controller has it.
+
+Serve's public routes for this go through the dashboard, which a local start leaves out.
+"""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.serve._private.common import DeploymentID
+from ray.serve.context import _get_global_client
+
+from deploy.failures import explain_status
+from deploy.seats import ROLE_LABEL
+
+TIMEOUT_SECONDS = 10
+
+State = Literal["pending", "starting", "running", "stopping"]
+
+
+@dataclass(frozen=True, slots=True)
+class Replica:
+    id: str
+    state: State
+    """A pending one has no node yet."""
+    node: str | None = None
+    pid: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Deployment:
+    target: int
+    replicas: list[Replica]
+    gpus: float
+    """For each replica."""
+    failure: str | None
+    """Why a replica couldn't start."""
+
+    def ids(self, *states: State) -> list[str]:
+        return sorted(replica.id for replica in self.replicas if replica.state in states)
+
+
+def replica_name(deployment: str, tag: str) -> str:
+    """One name for Serve's replica and for the worker or router in it."""
+    return f"{deployment}-{tag}"
+
+
+class Controller:
+    def __init__(self, service: str) -> None:
+        self._service = service
+        self._actor: Any = _get_global_client()._controller  # type: ignore[union-attr]
+
+    async def deployment(self, name: str) -> Deployment:
+        details = await self._call("get_deployment_details", self._service, name)
+        replicas = [
+            Replica(replica_name(name, each.replica_id), _state(each), each.node_ip, each.pid)
+            for each in details.replicas
+        ]
+        gpus = details.required_resources.get("GPU", 0)
+        failure = explain_status(name, details.message)
+        return Deployment(details.target_num_replicas, replicas, gpus, failure)
+
+    async def can_scale(self) -> bool:
+        return await self._call("get_external_scaler_enabled", self._service)
+
+    async def scale(self, name: str, count: int) -> None:
+        await self._call("update_deployment_replicas", DeploymentID(name, self._service), count)
+
+    async def delete(self) -> None:
+        """Returns at once. The replicas then drain."""
+        await self._call("delete_apps", [self._service])
+
+    async def _call(self, method: str, *arguments: object) -> Any:
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            return await getattr(self._actor, method).remote(*arguments)
+
+
+def has_room(role: str, gpus: float) -> bool:
+    """Whether Ray could place one more worker now. Blocks."""
+    if not gpus:
+        return True
+    labels = {
+        node["NodeID"]: node["Labels"].get(ROLE_LABEL) for node in ray.nodes() if node["Alive"]
+    }
+    label = role if role in labels.values() else None
+    return any(
+        labels.get(node, "gone") == label and free.get("GPU", 0) >= gpus
+        for node, free in available_resources_per_node().items()
+    )
+
+
+def _state(details: Any) -> State:
+    match details.state:
+        case "STARTING" | "RECOVERING":
+            return "starting" if details.node_ip else "pending"
+        case "STOPPING":
+            return "stopping"
+    return "running"

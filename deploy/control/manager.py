@@ -1,0 +1,160 @@
+"""The loops that each router runs. One router, the leader, also acts on the service."""
+
+import asyncio
+import json
+import logging
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from baton.settings import RoleName, Settings
+from deploy.control import autoscale, rollout
+from deploy.control.controller import Controller, Deployment, has_room
+from deploy.control.fleet import ManagedFleet
+from deploy.control.meter import Meter, load_of
+from deploy.control.store import Store
+
+logger = logging.getLogger(__name__)
+DISCOVERY_SECONDS = 0.25
+TICK_SECONDS = 1.0
+
+
+def listing(settings: Settings, address: str) -> str:
+    """A worker's entry in the store."""
+    return json.dumps({"address": address, "model": _model(settings)})
+
+
+def _model(settings: Settings) -> str:
+    return f"{settings.model}@{settings.revision}"
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    routers: Deployment
+    roles: dict[RoleName, Deployment]
+    wanted: dict[RoleName, int]
+    pinned: set[RoleName]
+    replace: dict[str, str]
+
+    @property
+    def leader(self) -> str | None:
+        return min(self.routers.ids("running"), default=None)
+
+
+class Manager:
+    def __init__(self, service: str, generation: str, router_id: str, fleet: ManagedFleet) -> None:
+        self.service, self.fleet, self.settings = service, fleet, fleet.settings
+        self.store, self.controller = Store(service), Controller(service)
+        self.meters: dict[str, Meter] = {}
+        self._generation, self._id = generation, router_id
+        self._histories: dict[RoleName, tuple[tuple[int, int], deque[autoscale.Load]]] = {}
+
+    async def run(self) -> None:
+        await asyncio.gather(
+            _repeat(self._discover, DISCOVERY_SECONDS), _repeat(self._tick, TICK_SECONDS)
+        )
+
+    async def look(self) -> Snapshot:
+        # The store first: a worker that it names and Serve then doesn't is gone, not new.
+        replace, state = await asyncio.gather(*map(self.store.under, ["replace", self._generation]))
+        counts = self.settings.worker_counts()
+        routers, *roles = await asyncio.gather(
+            *map(self.controller.deployment, ["router", *counts])
+        )
+        wanted = {
+            role: int(state.get(f"pinned/{role}", state.get(f"auto/{role}", count)))
+            for role, count in counts.items()
+        }
+        pinned = {role for role in counts if f"pinned/{role}" in state}
+        return Snapshot(routers, dict(zip(counts, roles, strict=True)), wanted, pinned, replace)
+
+    async def pin(self, role: RoleName, count: int) -> None:
+        await self.store.put(f"{self._generation}/pinned/{role}", count)
+
+    async def release(self, role: RoleName, count: int) -> None:
+        """Hand a role that has `count` workers back to the autoscaler."""
+        allowed = autoscale.decide(role, count, [], self.settings)
+        await self.store.put(f"{self._generation}/auto/{role}", allowed)
+        await self.store.delete(f"{self._generation}/pinned/{role}")
+
+    async def _discover(self) -> None:
+        fleet = self.fleet
+        entries = map(json.loads, (await self.store.under("worker")).values())
+        # While an update changes the model, a router keeps to the workers that match its tokenizer.
+        found = {entry["address"] for entry in entries if entry["model"] == _model(self.settings)}
+        # No worker is ever unlisted: it says when it drains, and its link closes when it ends.
+        await fleet.set_workers(found | fleet.addresses)
+        if not fleet.was_up:
+            whole = all(len(fleet.serving(role)) >= count for role, count in fleet.counts.items())
+            if whole or await self.store.get(f"{self._generation}/up"):
+                fleet.mark_up()
+                await self.store.put(f"{self._generation}/up", True)
+
+    async def _tick(self) -> None:
+        links = {member.link.worker.id: member.link for member in self.fleet.members}
+        self.meters = {worker: self.meters.get(worker) or Meter() for worker in links}
+        for worker, link in links.items():
+            self.meters[worker].read(time.monotonic(), link.status)
+
+        listed = await self.store.under("worker")
+        now = await self.look()
+        self.fleet.counts = now.wanted
+        if now.leader != self._id:
+            self._histories.clear()
+            return
+        alive = {replica.id for role in now.roles.values() for replica in role.replicas}
+        for folder, entries in (("worker", listed), ("replace", now.replace)):
+            for worker in entries.keys() - alive:
+                await self.store.delete(f"{folder}/{worker}")
+        for role in now.roles:
+            await self._reconcile(role, now)
+            await self._autoscale(role, now)
+
+    async def _reconcile(self, role: RoleName, now: Snapshot) -> None:
+        deployment, wanted = now.roles[role], now.wanted[role]
+        running = set(deployment.ids("running"))
+        # Only the last decode worker has nobody to stand in for it.
+        spare = role == "decode" and wanted == 1 and bool(running & now.replace.keys())
+        if spare and deployment.target <= wanted:
+            spare = await asyncio.to_thread(has_room, role, deployment.gpus)
+        count, old = rollout.next_step(
+            wanted, running, self.fleet.serving(role), now.replace, spare
+        )
+        if count != deployment.target:
+            await self.controller.scale(role, count)
+        if old:
+            logger.info("Replacing %s", old)
+            await self.store.put(f"replace/{old}", "now")
+
+    async def _autoscale(self, role: RoleName, now: Snapshot) -> None:
+        count, load = now.wanted[role], self._load(role)
+        since, history = self._histories.get(role, (None, deque()))
+        if since != (count, load.workers):
+            history = deque(maxlen=autoscale.SHRINK_AFTER)
+            self._histories[role] = (count, load.workers), history
+        history.append(load)
+        if role in now.pinned or now.replace:
+            return
+        if (decided := autoscale.decide(role, count, list(history), self.settings)) != count:
+            logger.info("Scaling %s from %d to %d", role, count, decided)
+            await self.store.put(f"{self._generation}/auto/{role}", decided)
+
+    def _load(self, role: RoleName) -> autoscale.Load:
+        meters = [self.meters[worker] for worker in self.fleet.serving(role) & self.meters.keys()]
+        prefill = self._load("prefill") if role == "decode" else None
+        return load_of(meters, starved=bool(prefill and prefill.requests > prefill.workers))
+
+
+async def _repeat(job: Callable[[], Awaitable[None]], seconds: float) -> None:
+    """Requests don't depend on Ray's head, so a fault there only delays the job."""
+    failures = 0
+    while True:
+        try:
+            await job()
+            failures = 0
+        except Exception as error:
+            if (failures := failures + 1) == 2:  # One can be a race with the service's removal.
+                reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
+                logger.warning("Can't manage the workers for now: %s", reason)
+        await asyncio.sleep(seconds)

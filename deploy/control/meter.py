@@ -1,0 +1,53 @@
+"""Rates, from the totals that workers send."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from baton.v1 import worker_pb2 as pb
+from deploy.control.autoscale import Load
+
+WINDOW = 6  # Readings, a second apart.
+
+
+class Meter:
+    """One worker's."""
+
+    def __init__(self) -> None:
+        self._readings: deque[tuple[float, pb.Status]] = deque(maxlen=WINDOW)
+        self._token_seconds = 0.0
+
+    def read(self, now: float, status: pb.Status) -> None:
+        self._readings.append((now, status))
+        if tokens := self.rate(
+            "prompt_tokens"
+        ):  # Kept while the worker is idle, or in a long step.
+            self._token_seconds = self.rate("busy_seconds") / tokens
+
+    @property
+    def status(self) -> pb.Status:
+        return self._readings[-1][1]
+
+    @property
+    def step_seconds(self) -> float:
+        return self.rate("busy_seconds") / steps if (steps := self.rate("steps")) else 0
+
+    @property
+    def queued_seconds(self) -> float:
+        return self.status.queued_tokens * self._token_seconds
+
+    def rate(self, total: str) -> float:
+        (start, first), (end, last) = self._readings[0], self._readings[-1]
+        return (getattr(last, total) - getattr(first, total)) / (end - start) if end > start else 0
+
+
+def load_of(meters: Iterable[Meter], starved: bool) -> Load:
+    meters = list(meters)
+    return Load(
+        workers=len(meters),
+        requests=sum(meter.status.waiting + meter.status.running for meter in meters),
+        busy=sum(meter.rate("busy_seconds") for meter in meters),
+        queued_seconds=sum(meter.queued_seconds for meter in meters),
+        cache_usage=sum(meter.status.cache_usage for meter in meters),
+        step_seconds=sum(meter.step_seconds for meter in meters) / max(1, len(meters)),
+        starved=starved,
+    )

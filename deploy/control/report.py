@@ -1,0 +1,88 @@
+"""The service as JSON, for `baton status` and for Prometheus."""
+
+from typing import Any
+
+from deploy.control.controller import Replica
+from deploy.control.manager import Manager, Snapshot
+from deploy.control.meter import Meter
+from deploy.remote import WILDCARDS, endpoint
+
+
+def status(manager: Manager, now: Snapshot) -> dict[str, Any]:
+    settings = manager.settings
+    roles, workers = {}, []
+    for role, deployment in now.roles.items():
+        least, most = settings.worker_bounds(role)
+        pinned = role in now.pinned
+        roles[role] = {"wanted": now.wanted[role], "pinned": pinned, "min": least, "max": most}
+        serving = manager.fleet.serving(role)
+        for replica in sorted(deployment.replicas, key=lambda replica: replica.id):
+            meter = manager.meters.get(replica.id)
+            row = {
+                "id": replica.id,
+                "role": role,
+                "state": _state(replica, replica.id in serving, now.replace.get(replica.id)),
+                "node": replica.node,
+                "pid": replica.pid,
+                "load": meter and _load(meter),
+                "links": _links(meter) if meter else [],
+            }
+            workers.append(row)
+    return {
+        "name": manager.service,
+        "model": settings.served_model_name or settings.model,
+        "roles": roles,
+        "routers": list(_routers(manager, now).values()),
+        "workers": workers,
+        "failures": [each.failure for each in (now.routers, *now.roles.values()) if each.failure],
+    }
+
+
+def targets(manager: Manager, now: Snapshot) -> list[dict[str, Any]]:
+    """Prometheus' HTTP service discovery. Every router reports the workers: keep the leader's."""
+    scheme = "https" if manager.settings.ssl_certfile else "http"
+    labels = {"__scheme__": scheme, "service": manager.service}
+    return [
+        {"targets": [address], "labels": labels | {"leader": str(router == now.leader).lower()}}
+        for router, address in _routers(manager, now).items()
+    ]
+
+
+def _routers(manager: Manager, now: Snapshot) -> dict[str, str]:
+    host, port = manager.settings.host, manager.settings.port
+    return {
+        router.id: endpoint(router.node if host in WILDCARDS else host, port)
+        for router in sorted(now.routers.replicas, key=lambda router: router.id)
+        if router.state == "running" and router.node
+    }
+
+
+def _state(replica: Replica, serving: bool, replace: str | None) -> str:
+    if replica.state == "stopping" or replace == "now":
+        return "draining"
+    if replica.state == "running":
+        return "ready" if serving else "unreachable"
+    return replica.state
+
+
+def _load(meter: Meter) -> dict[str, float]:
+    return {
+        "waiting": meter.status.waiting,
+        "running": meter.status.running,
+        "cache_usage": meter.status.cache_usage,
+        "prompt_tokens_per_second": meter.rate("prompt_tokens"),
+        "generated_tokens_per_second": meter.rate("generated_tokens"),
+        "step_seconds": meter.step_seconds,
+    }
+
+
+def _links(meter: Meter) -> list[dict[str, Any]]:
+    return [
+        {
+            "source": peer.source_id,
+            "transport": peer.transport or None,
+            "bytes": peer.bytes,
+            "bytes_per_second": peer.bytes / peer.seconds if peer.seconds else 0,
+        }
+        for peer in meter.status.peers
+    ]

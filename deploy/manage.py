@@ -1,0 +1,122 @@
+"""`baton status`, `scale`, `drain`, `restart` and `stop`, over a service's /admin routes."""
+
+import sys
+import time
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from baton.errors import SetupError
+from deploy.remote import NETWORK_ERRORS, Refused, Remote
+
+POLL_SECONDS = 0.5
+PLACEMENT_SECONDS = 60
+WORKER_COLUMNS = ("WORKER", "ROLE", "STATE", "NODE", "PID")
+LOAD_COLUMNS = ("QUEUE", "BATCH", "CACHE", "PROMPT/S", "OUTPUT/S", "STEP")
+
+Status = dict[str, Any]
+
+
+def status(service: Remote) -> None:
+    print(render(service.call("/admin/status")))
+
+
+def scale(service: Remote, prefill: int | None, decode: int | None, auto: bool) -> None:
+    if prefill is None and decode is None and not auto:
+        raise SetupError("Give --prefill N, --decode N or --auto.")
+    service.call("/admin/scale", {"prefill": prefill, "decode": decode, "auto": auto})
+    _settle(service)
+
+
+def drain(service: Remote, worker: str) -> None:
+    _settle(service, service.call("/admin/drain", {"worker": worker})["workers"])
+
+
+def restart(service: Remote) -> None:
+    _settle(service, service.call("/admin/restart", {})["workers"])
+
+
+def stop(service: Remote) -> None:
+    service.call("/admin/stop", {})
+    while True:
+        try:
+            service.open("/health").close()
+        except Refused:  # It is finishing its requests.
+            pass
+        except NETWORK_ERRORS:
+            print("Stopped.")
+            return
+        time.sleep(POLL_SECONDS)
+
+
+def _settle(service: Remote, leaving: Collection[str] = ()) -> None:
+    """Follow the change until the service has just the workers that it should."""
+    seen, changed_at = None, time.monotonic()
+    while True:
+        now = service.call("/admin/status")
+        states = {worker["id"]: worker["state"] for worker in now["workers"]}
+        if seen is not None and states != seen:
+            changed_at = time.monotonic()
+            for worker in sorted(seen.keys() | states.keys()):
+                if (state := states.get(worker, "gone")) != seen.get(worker):
+                    print(f"{worker}: {state}", file=sys.stderr)
+        seen = states
+        if _is_settled(now) and not states.keys() & set(leaving):
+            print(render(now))
+            return
+        if now["failures"]:
+            raise SetupError(now["failures"][0])
+        stuck = set(states.values()) - {"ready"}
+        overdue = time.monotonic() - changed_at > PLACEMENT_SECONDS
+        if overdue and stuck and stuck <= {"pending", "unreachable"}:
+            cause = "has no node with room" if "pending" in stuck else "can't be reached"
+            raise SetupError(f"A worker {cause}. The change goes on once that is put right.")
+        time.sleep(POLL_SECONDS)
+
+
+def _is_settled(now: Status) -> bool:
+    return all(
+        [worker["state"] for worker in now["workers"] if worker["role"] == role]
+        == ["ready"] * plan["wanted"]
+        for role, plan in now["roles"].items()
+    )
+
+
+def render(now: Status) -> str:
+    counts = ", ".join(_count(role, plan) for role, plan in now["roles"].items())
+    head = f"{now['name']} serves {now['model']} at {', '.join(now['routers'])} with {counts}."
+    parts = [head, _table([(*WORKER_COLUMNS, *LOAD_COLUMNS), *map(_row, now["workers"])])]
+    alive = {worker["id"] for worker in now["workers"]}
+    links = [
+        (
+            *(link["source"], worker["id"], link["transport"] or "unknown"),
+            *(f"{link['bytes'] / 1e6:,.1f} MB", f"{link['bytes_per_second'] / 1e6:,.0f} MB/s"),
+        )
+        for worker in now["workers"]
+        for link in worker["links"]
+        if link["source"] in alive
+    ]
+    if links:
+        parts.append(_table([("FROM", "TO", "TRANSPORT", "MOVED", "RATE"), *links]))
+    return "\n\n".join([*parts, *(f"warning: {failure}" for failure in now["failures"])])
+
+
+def _count(role: str, plan: dict[str, Any]) -> str:
+    bounds = f" (auto, {plan['min']} to {plan['max']})" if plan["min"] < plan["max"] else ""
+    return f"{plan['wanted']} {role}{' (pinned)' if plan['pinned'] else bounds}"
+
+
+def _row(worker: dict[str, Any]) -> list[str]:
+    cells = [str(worker[key] or "-") for key in ("id", "role", "state", "node", "pid")]
+    if not (load := worker["load"]):
+        return cells + ["-"] * len(LOAD_COLUMNS)
+    return [
+        *(*cells, str(load["waiting"]), str(load["running"]), f"{load['cache_usage']:.0%}"),
+        f"{load['prompt_tokens_per_second']:,.0f}",
+        f"{load['generated_tokens_per_second']:,.0f}",
+        f"{1000 * load['step_seconds']:.1f} ms" if load["step_seconds"] else "-",
+    ]
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,59 @@
+"""The files under deploy/cluster, against Ray's own schemas and our settings."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import (
+    _derive_autoscaling_config_from_ray_cr,
+)
+from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.serve.schema import ServeDeploySchema
+from typer.main import get_command
+
+from deploy.cli import app
+from deploy.config import load_settings, settings_from_arguments
+from deploy.seats import ROLE_LABEL
+
+FOLDER = Path(__file__).parents[2] / "deploy/cluster"
+
+
+def read(name):
+    return next(yaml.safe_load_all((FOLDER / name).read_text()))
+
+
+def labels(config):
+    types = config["available_node_types"].values()
+    return [node_type["labels"][ROLE_LABEL] for node_type in types]
+
+
+@pytest.mark.parametrize("name", ["local.yaml", "aws.yaml"])
+def test_a_ray_up_file_is_valid_and_ends_by_serving(name):
+    validate_config(prepare_config(read(name)))
+    baton, serve, *arguments = shlex.split(read(name)["head_start_ray_commands"][-1])
+    assert (baton, serve) == ("baton", "serve")
+    parsed = get_command(app).commands["serve"].make_context("serve", arguments).params
+    settings = load_settings({key: value for key, value in parsed.items() if value})
+    assert settings.detach
+
+
+def test_aws_has_a_node_type_for_each_role():
+    assert labels(read("aws.yaml")) == ["router", "prefill", "decode"]
+
+
+def test_the_kuberay_cluster_is_valid_and_has_a_group_for_each_role():
+    spec = read("kuberay.yaml")["spec"]["rayClusterConfig"]
+    resource = {"metadata": {"name": "baton", "namespace": "default"}, "spec": spec}
+    config = _derive_autoscaling_config_from_ray_cr(resource)  # This validates it.
+    assert labels(config) == ["router", "prefill", "decode"]
+
+
+@pytest.mark.parametrize(
+    "config", [read("serve.yaml"), yaml.safe_load(read("kuberay.yaml")["spec"]["serveConfigV2"])]
+)
+def test_a_serve_config_is_valid(config):
+    (application,) = ServeDeploySchema.model_validate(config).applications
+    assert application.external_scaler_enabled
+    assert application.route_prefix is None
+    assert settings_from_arguments(application.args).worker_bounds("decode")[1] > 1

@@ -1,0 +1,184 @@
+"""Scaling, draining and stopping, in order, on one service and then a second beside it."""
+
+import json
+import re
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from baton.errors import SetupError
+from deploy.remote import Refused, Remote
+from tests.support.exactness import EXACT, assert_exact_and_split, complete
+from tests.support.models import tiny
+from tests.support.oracle import assert_exact, random_prompt
+from tests.support.service import Service, wait_until
+from tests.support.traffic import Traffic
+
+KEY = "open-sesame"
+# Any queue at all misses this first target, and no step misses the second.
+SCALING = ["--max-prefill", 2, "--max-decode", 2, "--ttft-slo-ms", 1, "--itl-slo-ms", 60_000]
+SELF_SIGN = (
+    "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test "
+    "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
+)
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return tiny("nemotron_h", text=True)
+
+
+@pytest.fixture(scope="module")
+def service(folder):
+    with Service(folder, *EXACT, *SCALING, "--hang-seconds", 6, api_key=KEY) as service:
+        yield service.wait_ready()
+
+
+def status(service):
+    return json.loads(service.get("/admin/status"))
+
+
+def ids(service, role):
+    return {worker["id"] for worker in service.workers() if worker["role"] == role}
+
+
+def healthy(service):
+    try:
+        service.get("/health")
+    except OSError:
+        return False
+    return True
+
+
+def run(service, *arguments):
+    result = service.command(*arguments)
+    assert result.returncode == 0, result.stderr + service.output
+    return result.stdout
+
+
+def long_request(service, pool, max_tokens):
+    """Returns once it is being decoded."""
+    before = service.metric("baton_generation_tokens_total")
+    options = dict(prompt="Hello", max_tokens=max_tokens, ignore_eos=True)
+    answer = pool.submit(service.post, "/v1/completions", **options)
+    wait_until(lambda: service.metric("baton_generation_tokens_total") > before, 60)
+    return answer
+
+
+def test_status_shows_the_workers_and_their_link(service, folder):
+    assert_exact_and_split(service, folder, recurrent=True)
+    (prefill,), (decode,) = ids(service, "prefill"), ids(service, "decode")
+    table = run(service, "status")
+    assert "1 prefill (auto, 1 to 2)" in table
+    assert re.search(rf"^{decode} +decode +ready +127.0.0.1 +\d+ +0 +0 +0% ", table, re.M)
+    assert re.search(rf"^{prefill} +{decode} +\w+ +[\d.]+ MB +[\d,]+ MB/s$", table, re.M)
+    assert KEY not in service.output + service.get("/admin/status")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["scale"], "Give --prefill N"),
+        (["scale", "--decode", 0], "decode: Input should be greater than or equal to 1"),
+        (["drain", "decode-absent"], "no worker 'decode-absent' is running"),
+        (["stop", "--api-key", "wrong"], "needs its key"),
+    ],
+)
+def test_a_bad_command_gets_one_line(service, arguments, message):
+    result = service.command(*arguments)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert message in line
+
+
+def test_a_prompt_heavy_load_adds_a_prefill_worker_and_no_decode_worker(service):
+    with Traffic(service, clients=8, prompt_tokens=1500, max_tokens=1):
+        wait_until(lambda: status(service)["roles"]["prefill"]["wanted"] == 2, 120)
+    wait_until(lambda: len(ids(service, "prefill")) == 2, 120)
+    assert [worker["role"] for worker in status(service)["workers"]].count("decode") == 1
+
+
+def test_scaling_down_under_load_loses_no_stream(service, folder):
+    assert "2 decode (pinned)" in run(service, "scale", "--decode", 2)
+    with Traffic(service, clients=4) as traffic:
+        run(service, "scale", "--prefill", 1, "--decode", 1)
+    traffic.assert_exact(folder)
+    assert [worker["role"] for worker in service.workers()] == ["prefill", "decode"]
+
+
+def test_draining_the_only_decode_worker_moves_its_streams(service):
+    (old,), prefills = ids(service, "decode"), ids(service, "prefill")
+    moved = service.metric("baton_migrations_total")
+    with Traffic(service, max_tokens=500):
+        run(service, "drain", old)
+    assert service.metric("baton_migrations_total") > moved
+    assert len(ids(service, "decode") - {old}) == len(ids(service, "decode")) == 1
+    assert ids(service, "prefill") == prefills
+
+
+def test_a_restart_under_load_replaces_every_worker_and_loses_no_stream(service, folder):
+    old = service.workers()
+    with Traffic(service, clients=1) as traffic:
+        run(service, "restart")
+    traffic.assert_exact(folder)
+    assert len({worker["pid"] for worker in [*old, *service.workers()]}) == 4
+    assert "Lost" not in service.output
+
+
+def test_a_hung_worker_and_a_killed_router_come_back(service, folder):
+    prefill, decode = service.workers()
+    hung = psutil.Process(decode["pid"])
+    (router,) = (each for each in service.processes() if ":router" in " ".join(each.cmdline()))
+    hung.suspend()
+    router.kill()
+    wait_until(lambda: not hung.is_running(), 60)
+    service.wait_for_output("A router died")
+    wait_until(lambda: healthy(service), 120)
+    assert ids(service, "prefill") == {prefill["id"]}
+    assert_exact_and_split(service, folder, recurrent=True, seed=1)
+    assert "1 decode (pinned)" in run(service, "status")
+    assert "pinned" not in run(service, "scale", "--auto")
+
+
+def test_a_second_service_runs_beside_it_until_it_is_stopped(service, folder, tmp_path):
+    flags, env = service.join_flags()
+    other_folder, prompt = tiny("llama", text=True), random_prompt(30)
+    flags += [*EXACT, "--prefill", 0, "--max-decode", 2, "--detach"]
+    with Service(other_folder, *flags, env=env) as namesake:
+        assert namesake.process.wait(120) == 1
+        assert "already runs 'baton'" in namesake.output
+    subprocess.run(SELF_SIGN.split(), cwd=tmp_path, check=True, capture_output=True)
+    flags += ["--name", "other", "--ssl-certfile", "cert.pem", "--ssl-keyfile", "key.pem"]
+    options = dict(cwd=tmp_path, env=env, api_key="another", issuer=tmp_path / "cert.pem")
+    with Service(other_folder, *flags, **options) as other:
+        assert other.process.wait(300) == 0, other.output
+        assert f"{other.url}/v1" in other.output
+        run(other, "chat")
+        with pytest.raises(SetupError, match="SSL_CERT_FILE"):
+            Remote(other.url, "another").call("/admin/status")
+        assert_exact(other_folder, prompt, *complete(other, prompt))
+        (worker,) = other.workers()
+        assert len(service.workers()) == 2
+        with ThreadPoolExecutor() as pool:
+            answer = long_request(other, pool, 600)
+            assert run(other, "stop") == "Stopped.\n"
+        assert answer.result()["usage"]["completion_tokens"] == 600
+        wait_until(lambda: not psutil.pid_exists(worker["pid"]), 60)
+    assert_exact_and_split(service, folder, recurrent=True, seed=2)
+
+
+def test_sigterm_finishes_the_streams_and_refuses_new_requests(service):
+    remote = Remote(service.url, KEY)
+    with ThreadPoolExecutor() as pool:
+        answer = long_request(service, pool, 1500)
+        service.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: not healthy(service), 60)
+        with pytest.raises(Refused, match="the service is stopping"):
+            remote.call("/v1/completions", {"prompt": "Hello"})
+    assert answer.result()["usage"]["completion_tokens"] == 1500
+    assert service.process.wait(120) == 0
+    assert not service.processes()
+    assert "Traceback" not in service.output
