@@ -38,6 +38,16 @@ class Cluster:
     def ray(self, command):
         return self.operator.run(f"cd {ROOT}; ray {command} -y {self.file}", 600)
 
+    def serve_deploy(self, **changes):
+        config = yaml.safe_load((ROOT / "deploy/cluster/serve.yaml").read_text())
+        # Only the head has the key in its environment.
+        ours = {"model": str(self.model), "dtype": "float32", "api-key": self.key}
+        ours["drain-seconds"] = 240  # Enough for a loaded machine.
+        config["applications"][0]["args"] |= ours | changes
+        (self.folder / "serve.yaml").write_text(yaml.safe_dump(config))
+        self.head.run(f"serve deploy {self.folder}/serve.yaml")
+        wait_until(lambda: "status: RUNNING" in self.head.run("sleep 3; serve status"), 300)
+
     @property
     def key(self):
         return (self.head.home / "baton-key").read_text()
@@ -133,14 +143,8 @@ def test_a_node_that_cannot_read_the_model_says_so(cluster):
 
 def test_serve_deploy_with_a_router_on_each_host(cluster):
     cluster.head.run("baton stop")
-    config = yaml.safe_load((ROOT / "deploy/cluster/serve.yaml").read_text())
-    arguments = config["applications"][0]["args"]
-    arguments |= {"model": str(cluster.model), "dtype": "float32", "routers": 2}
-    arguments["api-key"] = cluster.key  # Only the head has it in its environment.
-    (cluster.folder / "serve.yaml").write_text(yaml.safe_dump(config))
     wait_until(lambda: "applications: {}" in cluster.head.run("serve status"), 60)
-    cluster.head.run(f"serve deploy {cluster.folder}/serve.yaml")
-    wait_until(lambda: "status: RUNNING" in cluster.head.run("sleep 3; serve status"), 300)
+    cluster.serve_deploy(routers=2)
 
     doors = ["10.0.0.1:8000", "10.0.0.2:8000"]
     wait_until(lambda: all(len(cluster.workers(door)) == 2 for door in doors), 30)
@@ -151,6 +155,17 @@ def test_serve_deploy_with_a_router_on_each_host(cluster):
     targets = json.loads(cluster.get("/admin/targets"))
     assert sorted(door for target in targets for door in target["targets"]) == doors
     assert sorted(target["labels"]["leader"] for target in targets) == ["false", "true"]
+
+
+def test_a_changed_serve_config_finishes_the_streams_and_replaces_the_workers(cluster):
+    old, prompts = cluster.workers(), [random_prompt(30, seed=5)]
+    client = cluster.send(prompts, 1000)
+    assert client.stdout.readline() == "streaming\n"
+    cluster.serve_deploy(routers=2, max_model_len=2000)
+    cluster.assert_exact(client, prompts, 1000)
+    assert json.loads(cluster.get("/v1/models"))["data"][0]["max_model_len"] == 2000
+    assert len({worker["id"] for worker in [*old, *cluster.workers()]}) == 4
+    cluster.assert_exact_and_split(seed=6)
 
 
 def test_ray_down_after_baton_stop_leaves_no_replica(cluster):

@@ -20,6 +20,7 @@ from tests.support.traffic import Traffic
 KEY = "open-sesame"
 # Any queue at all misses this first target, and no step misses the second.
 SCALING = ["--max-prefill", 2, "--max-decode", 2, "--ttft-slo-ms", 1, "--itl-slo-ms", 60_000]
+PATIENT = ["--drain-seconds", 240]  # Enough for a loaded machine.
 SELF_SIGN = (
     "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test "
     "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
@@ -33,7 +34,7 @@ def folder():
 
 @pytest.fixture(scope="module")
 def service(folder):
-    with Service(folder, *EXACT, *SCALING, "--hang-seconds", 6, api_key=KEY) as service:
+    with Service(folder, *EXACT, *SCALING, *PATIENT, api_key=KEY) as service:
         yield service.wait_ready()
 
 
@@ -146,7 +147,7 @@ def test_a_hung_worker_and_a_killed_router_come_back(service, folder):
 def test_a_second_service_runs_beside_it_until_it_is_stopped(service, folder, tmp_path):
     flags, env = service.join_flags()
     other_folder, prompt = tiny("llama", text=True), random_prompt(30)
-    flags += [*EXACT, "--prefill", 0, "--max-decode", 2, "--detach"]
+    flags += [*EXACT, *PATIENT, "--prefill", 0, "--max-decode", 2, "--detach"]
     with Service(other_folder, *flags, env=env) as namesake:
         assert namesake.process.wait(120) == 1
         assert "already runs 'baton'" in namesake.output
