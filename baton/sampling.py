@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from baton.drafts import Drafts
 from baton.shaping import Shaper
 
 
@@ -19,7 +20,8 @@ class Sampling:
     """Likewise, for each of the first `prompt_length` tokens that follows another."""
     prompt_length: int = 0
     shaper: Shaper | None = None
-    """The engine keeps it up with the tokens that it samples."""
+    drafts: Drafts | None = None
+    """The engine keeps these two up with the tokens that it samples."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -72,6 +72,16 @@ class Settings(BaseModel):
     )
     enforce_eager: bool = Field(False, description="Decode without padding or CUDA graphs.")
 
+    speculative: Literal["ngram", "mtp"] | None = Field(
+        None, description="Draft from a request's own tokens, or with the model's MTP layer."
+    )
+    num_speculative_tokens: int | None = Field(
+        None, ge=1, le=15, description="Drafts in a step. By default 5 for ngram and 3 for mtp."
+    )
+    tensor_parallel_size: int = Field(1, ge=1, description="Devices that divide a worker's model.")
+    prefill_tp: int | None = Field(None, ge=1, description="The same, for prefill workers alone.")
+    decode_tp: int | None = Field(None, ge=1, description="The same, for decode workers alone.")
+
     max_model_len: int | None = Field(
         None, ge=2, description="The most tokens in a request. By default, as many as fit."
     )
@@ -158,6 +168,17 @@ class Settings(BaseModel):
                     flag = name.replace("_", "-")
                     raise ValueError(f"--{flag} is {count}, but --max-{role} is {most}")
         return self
+
+    @model_validator(mode="after")
+    def _check_speculation(self) -> Self:
+        if self.num_speculative_tokens and not self.speculative:
+            raise ValueError("--num-speculative-tokens needs --speculative")
+        return self
+
+    def ranks(self, role: RoleName) -> int:
+        """How many processes a worker has."""
+        own = self.prefill_tp if role == "prefill" else self.decode_tp
+        return own or self.tensor_parallel_size
 
     def worker_counts(self) -> dict[RoleName, int]:
         """The roles that have workers, and how many each starts with."""

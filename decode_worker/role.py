@@ -8,6 +8,7 @@ from functools import partial
 from typing import get_args
 
 from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily
 
 from baton.cache.handoff import Handoff
 from baton.engine.engine import Mode
@@ -118,6 +119,10 @@ class DecodeRole(Role):
             "mode",
             {mode: self.loop.engine.decode_steps[mode] for mode in get_args(Mode)},
         )
+        yield CounterMetricFamily("baton_draft_tokens", "Drafts verified.", self.loop.drafted)
+        yield CounterMetricFamily(
+            "baton_accepted_draft_tokens", "Drafts that were right.", self.loop.accepted
+        )
         yield from self._stages.metrics()
 
     def _accept(self, request_id: str, request: pb.Generate, link: Link) -> None:
@@ -161,11 +166,11 @@ class DecodeRole(Role):
 
     def _submit(self, request_id: str, sampling: Sampling) -> None:
         job = self._jobs[request_id]
-        request = job.request
+        request, tokens = job.request, [*job.request.prompt, *job.request.output]
         try:
             self.loop.submit(
                 request_id,
-                [*request.prompt, *request.output],
+                tokens,
                 job.stream.remaining,
                 receive=request.receive,
                 salt=request.cache_salt,
@@ -175,7 +180,7 @@ class DecodeRole(Role):
         except Refused as error:
             self.fail(request_id, pb.Failure(message=str(error)))
         else:
-            self.loop.sampling[request_id] = sampling
+            self.loop.sampling[request_id] = self.loop.engine.with_drafts(sampling, tokens)
 
     def _received(self, request_id: str, job: _Job, success: bool) -> None:
         self._endpoint.leases.release(job.lease_id)

@@ -1,22 +1,23 @@
-"""A worker's NIXL agent: it exposes the worker's pools, and reads from its peers' into them."""
+"""A rank's NIXL agent: it exposes the rank's pools, and reads from other workers' into them."""
 
+import base64
 import contextlib
 import os
 import socket
 import time
 import zlib
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from baton.cache.layout import Kind
 from baton.cache.pools import Pools
 from baton.scheduler.plan import Extent
-from kv_transfer.handshake import Card, Region, TransferError, entry_indices, regions_of
+from kv_transfer.handshake import RankCard, Region, TransferError, regions_of
+from kv_transfer.plan import Move, Route
 
 os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")  # It is read on import.
 import nixl
@@ -46,77 +47,108 @@ def _as_transfer_error() -> Iterator[None]:
 
 
 @dataclass(frozen=True, slots=True)
-class Remote:
-    name: str
-    regions: list[Region]
-    descriptors: Any
+class _List:
+    """A descriptor for each of some pieces in each entry of its pool."""
+
+    handle: Any
+    firsts: dict[tuple[int, int], int]
+    """For a piece and its offset, the index of its descriptor in entry 0."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Remote:
+    route: Route
+    ours: _List
+    theirs: dict[int, tuple[str, _List]]
+    """For each of its ranks that has anything for this one."""
 
 
 class Agent:
-    """Its methods block, and may be called from any thread."""
+    """Its methods block, and may be called from any thread, but for one peer only from one."""
 
-    def __init__(self, name: str, pools: Pools, identity: Mapping[str, str]) -> None:
+    def __init__(self, name: str, pools: Pools, rank: int = 0) -> None:
         """`name` must be new at each start, since peers remember what it stood for."""
-        self._pools = pools  # Registered memory must outlive the agent.
-        self._regions = regions_of(pools)
+        self._pools = list(pools.tensors.values())  # Registered memory must outlive the agent.
+        self._rank, self._regions = rank, regions_of(pools)
+        self._remotes: dict[str, _Remote] = {}
         self._select_gpu()
-        self._nixl = _quiet_agent(name)
-        self._nixl.register_memory(list(pools.tensors.values()))
-        self._descriptors = self._describe("", self._regions)
-        self.card = Card(
-            self._nixl.get_agent_metadata(), self._regions, identity, socket.gethostname()
-        )
+        self._nixl = _quiet_agent(f"{name}/{rank}")
+        self._nixl.register_memory(self._pools)
+        metadata = base64.b64encode(self._nixl.get_agent_metadata()).decode()
+        self.card = RankCard(metadata, socket.gethostname(), self._regions)
 
-    def connect(self, card: Card) -> Remote:
-        card.check_pairs_with(self.card)
+    def connect(self, peer: str, ranks: Sequence[RankCard]) -> None:
+        route = Route(self._rank, self._regions, [rank.regions for rank in ranks])
         self._select_gpu()
         with _as_transfer_error():
-            name = self._nixl.add_remote_agent(card.agent_metadata)
-            name = name.decode() if isinstance(name, bytes) else name
-            return Remote(name, card.regions, self._describe(name, card.regions))
+            ours = self._describe(
+                "", self._regions, route, enumerate(p.offset for p in route.pieces)
+            )
+            self._remotes[peer] = remote = _Remote(route, ours, {})
+            for rank, card in enumerate(ranks):
+                held = [
+                    (n, at) for n, p in enumerate(route.pieces) for r, at in p.sources if r == rank
+                ]
+                if held:
+                    name = self._nixl.add_remote_agent(base64.b64decode(card.agent_metadata))
+                    name = name.decode() if isinstance(name, bytes) else name
+                    remote.theirs[rank] = name, self._describe(name, card.regions, route, held)
 
-    def disconnect(self, remote: Remote) -> None:
-        with contextlib.suppress(TransferError), _as_transfer_error():  # It may be gone already.
-            remote.descriptors.release()
-            self._nixl.remove_remote_agent(remote.name)
+    def disconnect(self, peer: str) -> None:
+        if remote := self._remotes.pop(peer, None):
+            remote.ours.handle.release()
+            for name, descriptors in remote.theirs.values():
+                with contextlib.suppress(TransferError), _as_transfer_error():  # It may be gone.
+                    descriptors.handle.release()
+                    self._nixl.remove_remote_agent(name)
 
-    def read(self, remote: Remote, source: Extent, target: Extent) -> Counter[Kind]:
+    def read(self, peer: str, source: Extent, target: Extent) -> int:
         """Copy pool to pool, and return the bytes moved. State moves if the target has a slot.
 
         A transfer can't be cancelled, so there is no timeout: until this returns or raises, bytes
         may still land in the target.
         """
-        with_state = target.slot is not None
-        ours = entry_indices(self._regions, target, with_state)
-        theirs = entry_indices(remote.regions, source, with_state)
-        if not len(ours):  # NIXL refuses an empty read.
-            return Counter()
+        remote, lists = self._remotes[peer], defaultdict[int, list[tuple[int, int]]](list)
+        moved = 0
+        for move in remote.route.moves(source, target):
+            piece = remote.route.pieces[move.piece]
+            here, moved = remote.ours.firsts[move.piece, piece.offset], moved + piece.length
+            there = remote.theirs[move.source_rank][1].firsts[move.piece, move.source_offset]
+            lists[move.source_rank].append((here + move.target_entry, there + move.source_entry))
         self._select_gpu()
-        with _as_transfer_error():
-            handle = self._nixl.make_prepped_xfer(
-                "READ", self._descriptors, ours, remote.descriptors, theirs
-            )
-            try:
-                self._complete(handle)
-            finally:
-                handle.release()
-        return self.measure(target)
+        for rank, pairs in lists.items():  # In turn, so that after a failure none is under way.
+            ours, theirs = np.array(pairs, np.int32).T.copy()
+            with _as_transfer_error():
+                handle = self._nixl.make_prepped_xfer(
+                    "READ", remote.ours.handle, ours, remote.theirs[rank][1].handle, theirs
+                )
+                try:
+                    self._complete(handle)
+                finally:
+                    handle.release()
+        return moved
 
-    def measure(self, extent: Extent) -> Counter[Kind]:
-        """Its bytes."""
-        total = Counter[Kind]()
-        for region in self._regions:
-            entries = len(extent.pages) if region.kind == "kv" else extent.slot is not None
-            total[region.kind] += entries * region.entry_bytes
-        return total
+    def checksum_read(self, peer: str, source: Extent, target: Extent) -> int:
+        """Of the bytes that `read` has put here. It means the same in any dtype."""
+        route = self._remotes[peer].route
+        moves = route.moves(source, target)
+        return sum(self._crc(route, m, m.target_entry, route.pieces[m.piece].offset) for m in moves)
 
-    def checksum(self, extent: Extent) -> int:
-        """Of its bytes, so it means the same in any dtype."""
-        value = 0
-        for field, pool in self._pools.tensors.items():
-            for entry in extent.pages if field.kind == "kv" else filter(None, [extent.slot]):
-                value = zlib.crc32(pool[entry].view(torch.uint8).cpu().numpy().data, value)
-        return value
+    def checksum_lent(self, routes: Sequence[Route], source: Extent) -> int:
+        """Of the bytes that readers on these routes took from here."""
+        return sum(
+            self._crc(route, move, move.source_entry, move.source_offset)
+            for route in routes
+            for move in route.moves(source, source)
+            if move.source_rank == self._rank
+        )
+
+    def _crc(self, route: Route, move: Move, entry: int, offset: int) -> int:
+        piece = route.pieces[move.piece]
+        data = self._pools[piece.region][entry].view(-1).view(torch.uint8)[offset:][: piece.length]
+        return zlib.crc32(
+            data.cpu().numpy().data, hash((route.rank, move.piece, move.ordinal)) % 2**32
+        )
 
     def _complete(self, handle: Any) -> None:
         started = time.monotonic()
@@ -127,11 +159,19 @@ class Agent:
         if state != "DONE":
             raise TransferError("NIXL reported a failed read")
 
-    def _describe(self, agent_name: str, regions: list[Region]) -> Any:
-        """One descriptor for each entry of each region."""
-        runs = [(r.address, r.entry_bytes, r.gpu or 0, r.entry_bytes, r.entries) for r in regions]
+    def _describe(
+        self, name: str, regions: list[Region], route: Route, places: Iterable[tuple[int, int]]
+    ) -> _List:
+        runs, firsts, count = [], {}, 0
+        for number, offset in places:
+            piece = route.pieces[number]
+            pool = regions[piece.region]
+            runs.append(
+                (pool.address + offset, piece.length, pool.gpu or 0, pool.entry_bytes, pool.entries)
+            )
+            firsts[number, offset], count = count, count + pool.entries
         memory = "DRAM" if regions[0].gpu is None else "VRAM"
-        return self._nixl.prep_xfer_dlist(agent_name, np.array(runs, np.uint64), memory)
+        return _List(self._nixl.prep_xfer_dlist(name, np.array(runs, np.uint64), memory), firsts)
 
     def _select_gpu(self) -> None:
         if (gpu := self._regions[0].gpu) is not None:

@@ -7,7 +7,9 @@ from typing import Protocol
 
 from baton.cache.handoff import Handoff, Traffic
 from baton.engine.engine import Engine
-from kv_transfer.agent import Agent
+from baton.scheduler.plan import Extent
+from kv_transfer.agents import Agents
+from kv_transfer.handshake import Card
 from kv_transfer.leases import Leases
 from kv_transfer.source import Control, Source
 
@@ -32,20 +34,24 @@ class Endpoint:
         self, name: str, engine: Engine, dial: Callable[[str], Control], terms: Terms
     ) -> None:
         """Blocks."""
-        self.agent = Agent(name, engine.pools, engine.identity)
-        self.card, self.checksum = self.agent.card.encode(), self.agent.checksum
+        self.agents = Agents(name, engine)
+        self.card = self.agents.card.encode()
         self.leases = Leases(terms.lease_seconds)
         self.traffic = Traffic()
         self.terms = terms
         self._dial = dial
         self._sources: dict[str, Source] = {}
 
+    def checksum(self, card: bytes, extent: Extent) -> int:
+        """Of what the worker with this card reads of the extent. Blocks."""
+        return self.agents.checksum_lent(Card.decode(card), extent)
+
     async def source_of(self, handoff: Handoff) -> Source:
         if handoff.source_id not in self._sources:
             # A new peer often replaces a dead one, whose link nothing else would close.
             await self.close(idle_seconds=_IDLE_SECONDS)
         if handoff.source_id not in self._sources:
-            source = Source(self.agent, self._dial(handoff.source_address))
+            source = Source(handoff.source_id, self.agents, self._dial(handoff.source_address))
             self._sources[handoff.source_id] = source
             self.traffic.peers[handoff.source_id] = source.traffic
         return self._sources[handoff.source_id]

@@ -1,16 +1,11 @@
 """What one worker tells another about its pools, and whether the two can pair."""
 
-import base64
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 from baton.cache.layout import Kind
 from baton.cache.pools import Pools
-from baton.scheduler.plan import Extent
 
 PROTOCOL_VERSION = 1
 
@@ -21,11 +16,14 @@ class TransferError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Region:
-    """One pool, as a run of equal entries."""
+    """One rank's pool for one field, as a run of equal entries."""
 
     kind: Kind
     layout: str
+    """Of an entry that no ranks divide."""
     dtype: str
+    runs: list[tuple[int, int]]
+    """The start and stop of each run of that whole entry's bytes that an entry here consists of."""
     address: int
     entry_bytes: int
     entries: int
@@ -36,8 +34,9 @@ def regions_of(pools: Pools) -> list[Region]:
     return [
         Region(
             kind=field.kind,
-            layout=f"{field.name} {list(tensor.shape[1:])}",
+            layout=f"{field.name} {list(pools.layout.whole_shape(field))}",
             dtype=str(tensor.dtype),
+            runs=[(run.start, run.stop) for run in pools.layout.entry_runs(field)],
             address=tensor.data_ptr(),
             entry_bytes=tensor[0].nbytes,
             entries=len(tensor),
@@ -47,41 +46,35 @@ def regions_of(pools: Pools) -> list[Region]:
     ]
 
 
-def entry_indices(regions: list[Region], extent: Extent, with_state: bool) -> NDArray[np.int32]:
-    """An extent's entries, numbered through all the regions in turn."""
-    indices, first = [], 0
-    for region in regions:
-        for entry in extent.pages if region.kind == "kv" else [extent.slot] * with_state:
-            if entry is None or not 0 < entry < region.entries:
-                raise TransferError(f"{region.layout} has no entry {entry}")
-            indices.append(first + entry)
-        first += region.entries
-    return np.array(indices, np.int32)
+@dataclass(frozen=True, slots=True)
+class RankCard:
+    agent_metadata: str
+    """NIXL's, in base64."""
+    host: str
+    regions: list[Region]
 
 
 @dataclass(frozen=True, slots=True)
 class Card:
-    agent_metadata: bytes
-    regions: list[Region]
+    ranks: list[RankCard]
     identity: Mapping[str, str]
-    host: str
     version: int = PROTOCOL_VERSION
 
     def encode(self) -> bytes:
-        metadata = base64.b64encode(self.agent_metadata).decode()
-        return json.dumps(asdict(self) | {"agent_metadata": metadata}).encode()
+        return json.dumps(asdict(self)).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "Card":
         card = json.loads(data)
         _agree("protocol version", card.get("version"), PROTOCOL_VERSION)
-        regions = [Region(**region) for region in card["regions"]]
-        return cls(
-            base64.b64decode(card["agent_metadata"]), regions, card["identity"], card["host"]
-        )
+        ranks = [
+            RankCard(**rank | {"regions": [Region(**region) for region in rank["regions"]]})
+            for rank in card["ranks"]
+        ]
+        return cls(ranks, card["identity"])
 
     def check_pairs_with(self, ours: "Card") -> None:
-        sides = self.regions, ours.regions
+        sides = self.ranks[0].regions, ours.ranks[0].regions
         _agree("cache layout", *([region.layout for region in side] for side in sides))
         _agree("cache's dtype", *([region.dtype for region in side] for side in sides))
         for name, value in ours.identity.items():

@@ -47,7 +47,7 @@ class Pull:
     def add(self, handoff: Handoff) -> None:
         if not handoff.partial:
             rest = Extent(0, self._target.pages[self._pages :], self._target.slot)
-            self._endpoint.traffic.late_bytes += self._endpoint.agent.measure(rest).total()
+            self._endpoint.traffic.late_bytes += self._endpoint.agents.measure(rest).total()
         self._handoffs.put_nowait(handoff)
 
     def cancel(self) -> None:
@@ -87,7 +87,7 @@ class Pull:
         target = Extent(theirs.tokens, ours.pages[new], None if handoff.partial else ours.slot)
         part = Extent(theirs.tokens, theirs.pages[new], theirs.slot)
         self._reading = source.read(part, target)
-        size = self._endpoint.agent.measure(target).total()
+        size = self._endpoint.agents.measure(target).total()
         patience = self._endpoint.terms.hang_seconds + size / _SLOWEST_BYTES_PER_SECOND
         reading, headway = asyncio.wrap_future(self._reading), None
         try:
@@ -102,9 +102,7 @@ class Pull:
         self._endpoint.traffic.bytes += moved
         self._endpoint.traffic.seconds += seconds
         if self._endpoint.terms.checksum_transfers:
-            here = asyncio.to_thread(self._endpoint.checksum, target)
-            if len(set(await asyncio.gather(here, source.control.checksum(part)))) > 1:
-                raise TransferError("the checksums at the two ends differ")
+            await source.check(part, target)
             self._endpoint.traffic.checked_bytes += size
 
     def _end(self, task: asyncio.Task[None]) -> None:

@@ -1,5 +1,6 @@
 """The link to one peer that this worker reads from."""
 
+import asyncio
 import time
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,9 +9,9 @@ from typing import Protocol
 from baton.cache.handoff import PeerTraffic
 from baton.cache.layout import Kind
 from baton.scheduler.plan import Extent
-from kv_transfer import transport
-from kv_transfer.agent import Agent, Remote
+from kv_transfer.agents import Agents
 from kv_transfer.handshake import Card, TransferError
+from kv_transfer.transport import LEAST_BYTES
 
 
 class Control(Protocol):
@@ -18,7 +19,7 @@ class Control(Protocol):
 
     async def handshake(self) -> bytes: ...
 
-    async def checksum(self, extent: Extent) -> int: ...
+    async def checksum(self, card: bytes, extent: Extent) -> int: ...
 
     async def renew(self, lease_id: str) -> bool: ...
 
@@ -30,25 +31,32 @@ class Control(Protocol):
 class Source:
     """It has its own thread, so that a stuck peer holds up no other."""
 
-    def __init__(self, agent: Agent, control: Control) -> None:
+    def __init__(self, name: str, agents: Agents, control: Control) -> None:
         self.control = control
         self.traffic = PeerTraffic()
         self.pulls = 0
         self.last_used = time.monotonic()
-        self._agent = agent
+        self._name, self._agents = name, agents
         self._thread = ThreadPoolExecutor(1, "baton-pull")
         self._card: Card | None = None
-        self._remote: Remote | None = None
+        self._connected = False
 
     async def shake_hands(self) -> None:
         if self._card is None:
             card = Card.decode(await self.control.handshake())
-            card.check_pairs_with(self._agent.card)
+            card.check_pairs_with(self._agents.card)
             self._card = card
 
     def read(self, source: Extent, target: Extent) -> Future[tuple[Counter[Kind], float]]:
         """The bytes and seconds. Until the future is done or cancelled, the target is in use."""
         return self._thread.submit(self._read, source, target)
+
+    async def check(self, source: Extent, target: Extent) -> None:
+        """That what was read is what is there."""
+        here = self._thread.submit(self._agents.checksum_read, self._name, source, target)
+        there = self.control.checksum(self._agents.card.encode(), source)
+        if len(set(await asyncio.gather(asyncio.wrap_future(here), there))) > 1:
+            raise TransferError("the checksums at the two ends differ")
 
     async def close(self) -> None:
         self._thread.submit(self._disconnect)
@@ -57,25 +65,27 @@ class Source:
 
     def _read(self, source: Extent, target: Extent) -> tuple[Counter[Kind], float]:
         assert self._card is not None
-        size, traffic = self._agent.measure(target).total(), self.traffic
-        self._remote = self._remote or self._agent.connect(self._card)
-        probing = not traffic.transport and size >= transport.LEAST_BYTES
-        tcp_bytes = transport.tcp_bytes_received() if probing else 0
-        started = time.monotonic()
+        moved, traffic = self._agents.measure(target), self.traffic
+        probing = not traffic.transport and moved.total() >= LEAST_BYTES * len(
+            self._agents.card.ranks
+        )
+        hosts = [rank.host for rank in self._card.ranks if probing]
         try:
-            moved = self._agent.read(self._remote, source, target)
+            if not self._connected:
+                self._connected = True
+                self._agents.connect(self._name, self._card)
+            started = time.monotonic()
+            found = self._agents.read(self._name, source, target, hosts)
         except TransferError:
             self._disconnect()  # The next read starts afresh.
             raise
         seconds = time.monotonic() - started
-        traffic.bytes += size
+        traffic.transport = traffic.transport or found
+        traffic.bytes += moved.total()
         traffic.seconds += seconds
-        if probing:
-            same_host = self._card.host == self._agent.card.host
-            traffic.transport = transport.name_transport(tcp_bytes, size, same_host)
         return moved, seconds
 
     def _disconnect(self) -> None:
-        remote, self._remote = self._remote, None
-        if remote is not None:
-            self._agent.disconnect(remote)
+        if self._connected:
+            self._connected = False
+            self._agents.disconnect(self._name)

@@ -7,19 +7,23 @@ from typing import Literal
 
 import torch
 
+from baton.parallel import Part, Size, held, whole
+
 Kind = Literal["kv", "state"]
 """Pages hold `kv`, which grows with the tokens. Slots hold `state`, one for each request."""
 
 
 @dataclass(frozen=True, slots=True)
 class Field:
-    """One layer's part of one page or slot: `heads` blocks of `shape`."""
+    """One layer's part of one page or slot: `heads` blocks of `shape`.
+
+    Ranks may divide the heads, or the last axis of a field that has one head.
+    """
 
     name: str
     kind: Kind
-    heads: int
-    """The axis that could be split between devices."""
-    shape: tuple[int, ...]
+    heads: Size
+    shape: tuple[Size, ...]
     dtype: torch.dtype
 
 
@@ -40,7 +44,19 @@ class Layout:
     @property
     def entry_shapes(self) -> dict[Field, tuple[int, ...]]:
         layers = Counter(self.declared)
-        return {field: (field.heads, count, *field.shape) for field, count in layers.items()}
+        return {f: tuple(map(held, (f.heads, count, *f.shape))) for f, count in layers.items()}
+
+    def whole_shape(self, field: Field) -> tuple[int, ...]:
+        """An entry's, if one rank held all of it."""
+        return tuple(map(whole, (field.heads, self.declared.count(field), *field.shape)))
+
+    def entry_runs(self, field: Field) -> tuple[range, ...]:
+        """The bytes of that whole entry that this rank's entry consists of, in order."""
+        *outer, _ = self.whole_shape(field)
+        line = Part.of(field.shape[-1]) * field.dtype.itemsize
+        if line.size == line.total:
+            return (Part.of(field.heads) * (math.prod(outer[1:]) * line.total)).ranges
+        return sum([line] * (math.prod(outer) - 1), start=line).ranges
 
     def entry_bytes(self, kind: Kind) -> int:
         """The size of one page or one slot, over all pools."""

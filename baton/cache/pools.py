@@ -15,6 +15,7 @@ class Pools:
     ) -> None:
         # Host memory that is never written costs nothing. A GPU kernel may read past a row's end.
         allocate = torch.empty if device.type == "cpu" else torch.zeros
+        self.layout = layout
         entries = {"kv": pages, "state": slots}
         self.tensors = {
             field: allocate(

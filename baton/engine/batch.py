@@ -25,6 +25,11 @@ PADDING = Row(
 )
 
 
+def is_decode(row: Row) -> bool:
+    """To the kernels, so is a prompt's chunk of one token, unless it is the first."""
+    return row.offset > 0 and row.known == 1
+
+
 @dataclass(frozen=True, slots=True)
 class HostBatch:
     per_token: NDArray[np.int64]
@@ -32,29 +37,36 @@ class HostBatch:
     rows: RowTable
     decodes: int
     static: bool
+    width: int
 
 
 class Batcher:
     """Keeps each seat's page table, so that a row costs the same however long its request is."""
 
-    def __init__(self, seats: int, page_size: int, max_model_len: int) -> None:
+    def __init__(self, seats: int, page_size: int, most_tokens: int) -> None:
         self._page_size = page_size
-        self._tables = np.zeros((1 + seats, 1 + max_model_len // page_size), np.int32)
+        self._tables = np.zeros((1 + seats, 1 + most_tokens // page_size), np.int32)
 
-    def batch(self, rows: Sequence[Row], bucket: int | None) -> HostBatch:
-        """With a bucket, the rows are padded to it, for the static path."""
+    def batch(self, rows: Sequence[Row], bucket: int | None, width: int = 1) -> HostBatch:
+        """With a bucket, the rows are padded to it, for the static path.
+
+        Above width 1, each row has that many tokens. Otherwise a row has only its known ones.
+        """
         if bucket is not None:
             rows = [*rows, *[PADDING] * (bucket - len(rows))]
         tokens: list[int] = []
         for row in rows:
             tokens += row.tokens or (0,)
+            if width > 1:
+                tokens += [0] * (width - 1)
             if row.new_pages:
                 first = row.held_pages - len(row.new_pages)
                 self._tables[row.seat, first : row.held_pages] = row.new_pages
         offsets, widths, seats, slots, sampled = np.array(
-            [(r.offset, r.length, r.seat, r.slot or 0, r.tokens is None) for r in rows], np.int32
+            [(r.offset, r.known, r.seat, r.slot or 0, r.tokens is None) for r in rows], np.int32
         ).T.copy()
 
+        widths += width - 1
         starts = np.zeros(len(rows) + 1, np.int32)
         np.cumsum(widths, out=starts[1:])
         lengths = offsets + widths
@@ -69,6 +81,7 @@ class Batcher:
         return HostBatch(
             np.array(columns, np.int64),
             RowTable(starts, lengths, tables, slots),
-            decodes=sum(row.kind <= RowKind.SHORT_EXTEND for row in rows),
+            decodes=len(rows) if bucket else sum(map(is_decode, rows)),
             static=bucket is not None,
+            width=width,
         )

@@ -15,6 +15,8 @@ class EngineConfig:
     """How many workers, this one included, divide the device's memory."""
     kernels: Literal["tuned", "reference"] = "tuned"
     prefill_only: bool = False
+    ranks: int = 1
+    """How many processes, each with a device, divide the model."""
 
     # These are `baton serve`'s settings of the same names.
     dtype: DtypeName = "auto"
@@ -30,6 +32,22 @@ class EngineConfig:
     host_blocks: int = 0
     enable_prefix_caching: bool = False
     local_prefill_tokens: int = 0
+    speculative: Literal["ngram", "mtp"] | None = None
+    num_speculative_tokens: int | None = None
+
+    @property
+    def width(self) -> int:
+        """Tokens in a decode row that has drafts."""
+        if self.speculative is None or self.prefill_only:
+            return 1
+        drafts = self.num_speculative_tokens or (3 if self.speculative == "mtp" else 5)
+        return min(1 + drafts, self.token_budget)
+
+    @property
+    def drafting_rows(self) -> int:
+        """In a larger batch no drafts are tried, since they would take other rows' arithmetic."""
+        most = min(8 if self.gpu is None else 32, self.max_rows, self.token_budget // self.width)
+        return most if self.width > 1 else 0
 
     @property
     def max_rows(self) -> int:

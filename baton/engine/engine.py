@@ -1,50 +1,54 @@
 """A loaded model with its pools, which runs steps in order, in the background."""
 
-import threading
-import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from baton.cache.pools import Pools
-from baton.engine import device, sizing
+from baton.drafts import Drafts
+from baton.engine import sizing
 from baton.engine.batch import PADDING, Batcher
 from baton.engine.config import EngineConfig
-from baton.engine.recipe import Recipe
-from baton.engine.runner import Runner, bucket_sizes
+from baton.engine.crew import Crew, Muster, results
+from baton.engine.rank import Rank
+from baton.engine.runner import Runner
 from baton.engine.step import Results, Step
 from baton.errors import SetupError
 from baton.sampling import Sampling
 from baton.scheduler.config import SchedulerConfig
-from baton.scheduler.plan import Copy, Plan, RowKind
+from baton.scheduler.plan import Copy, Plan, Row, RowKind
 
 Mode = Literal["graph", "static", "eager"]
 
+_DEPTH = 2  # One step runs while the next is prepared and queued behind it.
 _REHEARSED = Sampling(temperature=1.0, top_k=50, top_p=0.9, logprobs=1)
 
 
 class Engine:
-    def __init__(self, folder: Path, config: EngineConfig) -> None:
+    def __init__(self, folder: Path, config: EngineConfig, muster: Muster | None = None) -> None:
+        """With several ranks, this process is the first, and waits at `muster` for the others."""
         self.config = config
         self.decode_steps = Counter[Mode]()
-        # One thread feeds the device and another waits for it, so that the caller does neither.
-        self._feeder, self._lander, self._copier = (
-            ThreadPoolExecutor(1, name, initializer=device.enter, initargs=(config,))
-            for name in ("baton-feeder", "baton-lander", "baton-copier")
-        )
-        self._latest: Future[Results] = self._lander.submit(Results)
+        self._rank = Rank(folder, config, ip=muster.ip if muster else "")
+        self.crew = Crew(self._rank, muster)
+        self._latest: Future[Results] = self._rank.lanes["lander"].submit(Results)
+        self._latest_is_wide = False
         try:
-            self._feeder.submit(self._load, folder).result()
+            self._load(muster)
         except torch.OutOfMemoryError:
             raise SetupError(
                 "the GPU ran out of memory while loading: free it of other programs, lower "
                 "--max-num-batched-tokens, or use --prefill 0 so that the weights load once"
             ) from None
+
+    @property
+    def runner(self) -> Runner:
+        return self._rank.runner
 
     @property
     def pools(self) -> Pools:
@@ -62,94 +66,107 @@ class Engine:
             local_prefill_tokens=self.config.local_prefill_tokens,
             token_budget=self.config.token_budget,
             max_rows=self.config.max_rows,
+            width=self.config.width,
             prefill_only=self.config.prefill_only,
         )
 
+    def with_drafts(self, settings: Sampling, tokens: Sequence[int]) -> Sampling:
+        """A request's settings as `launch` needs them."""
+        return replace(settings, drafts=Drafts(tokens)) if self.config.width > 1 else settings
+
+    def next_width(self, running: int, in_flight: int) -> int | None:
+        """The width to plan the next step with, or None if it is too soon.
+
+        Drafts follow from the last token, and the next offsets from how many were accepted. So a
+        step that may have drafts is alone in flight.
+        """
+        width = self.config.width if running <= self.config.drafting_rows else 1
+        return width if in_flight < (1 if width > 1 or self._latest_is_wide else _DEPTH) else None
+
     def launch(self, plan: Plan, settings: Mapping[str, Sampling]) -> Future[Results]:
         """Queue a step. The future is done when its samples and its cache writes have landed."""
-        step = Step(self.runner, self._batcher, plan, settings)
-        if step.host and step.host.decodes and not self.config.prefill_only:
+        step = self._prepare(plan, settings)
+        if self.config.width > 1:
+            self._latest_is_wide = any(row.length > row.known for row in plan.rows)
+        if (batch := step.work.batch) and batch.decodes and not self.config.prefill_only:
             static: Mode = "static" if self.runner.graphs is None else "graph"
-            self.decode_steps[static if step.host.static else "eager"] += 1
-        fed = self._feeder.submit(step.feed, self._latest.result)
-        self._latest = self._lander.submit(lambda: fed.result() or step.land())
-        return self._latest
+            self.decode_steps[static if batch.static else "eager"] += 1
+        return self._launch(step)
 
-    def copy(self, copies: Sequence[Copy]) -> Future[None]:
+    def copy(self, copies: Sequence[Copy]) -> Future[Any]:
         """Copy between the tiers, after the steps launched so far, and beside later ones."""
         earlier = self._latest
 
         def run() -> None:
             earlier.result()
-            with device.beside_the_steps(self.model.kernels.device):
-                self.runner.copy(copies)
+            others = self.crew.tell_others("copier", Rank.copy, copies)
+            self._rank.copy(copies)
+            results(others)
 
-        return self._copier.submit(run)
+        return self._rank.lanes["copier"].submit(run)
 
     def feeder_seconds(self) -> float:
-        """The CPU time of the thread that runs the steps."""
-        return time.clock_gettime(self._feeder_clock)
+        return self._rank.feeder_seconds()
 
     def warm_up(self) -> None:
         """Compile every kernel and capture the graphs, on scratch, before any request."""
-        self._feeder.submit(self._warm_up).result()
+        self._rehearse(
+            decodes=0, length=min(self.config.token_budget, self.sizes.max_model_len, 80)
+        )
+        self._rehearse(decodes=1, length=0)
+        shapes = self.runner.buckets.shapes
+        if self.config.gpu is not None and shapes and self.model.kernels.capturable:
+            padding = [self._batcher.batch([], *shape) for shape in shapes]
+            self.crew.everywhere("feeder", Rank.capture, padding)
 
     def close(self) -> None:
-        for thread in (self._feeder, self._lander, self._copier):
-            thread.shutdown()
+        self._rank.close()
+        self.crew.close()
 
-    def _load(self, folder: Path) -> None:
-        self._feeder_clock = time.pthread_getcpuclockid(threading.get_ident())
-        config = self.config
-        recipe = Recipe.read(folder, config)
-        spare = sizing.spare_memory(config, recipe.weight_bytes)
-        kernels = device.make_kernels(config, recipe.activation_dtype)
-        self.model, self.identity = recipe.load(kernels), recipe.identity()
-        context = recipe.blueprint.max_model_len
-        self._batcher = Batcher(config.max_rows, config.block_size, context)
-        if config.gpu is not None:
-            spare = self._measure_spare_memory(context)
-        self.sizes = sizing.size_pools(config, self.model.layout, context, spare)
-        self._allocate(self.sizes)
+    def _prepare(self, plan: Plan, settings: Mapping[str, Sampling]) -> Step:
+        return Step(self.config, self.runner, self._batcher, plan, settings, self._latest.result)
 
-    def _allocate(self, sizes: sizing.PoolSizes) -> None:
-        config, where = self.config, self.model.kernels.device
-        eager = config.enforce_eager or config.prefill_only
-        buckets = [] if eager else bucket_sizes(config.max_rows, where)
-        layout, pinned = self.model.layout, where.type == "cuda" and sizes.host_pages > 0
-        pools = Pools(layout, sizes.pages, sizes.slots or 0, where)
-        host = Pools(
-            layout, 1 + sizes.host_pages, 1 + sizes.host_slots, torch.device("cpu"), pinned
-        )
-        self.runner = Runner(self.model, pools, host, config.max_rows, buckets)
+    def _launch(self, step: Step) -> Future[Results]:
+        def feed() -> tuple[Callable[[], None], list[Future[None]]]:
+            others = self.crew.tell_others("feeder", Rank.feed_and_land, step.work)
+            return self._rank.feed(step.work, step), others
 
-    def _measure_spare_memory(self, context: int) -> int:
-        """Run the largest step on scratch alone, and see what is left of the GPU."""
-        config = self.config
-        self._allocate(sizing.PoolSizes(pages=1, slots=1, max_model_len=context))
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        decodes = config.max_rows - 1
-        self._rehearse(decodes, min(config.token_budget - decodes, context), fill=True)
-        peak = torch.cuda.max_memory_reserved()
-        free, _ = torch.cuda.mem_get_info()
-        return max(0, min(sizing.memory_share(config) - peak, free - sizing.GPU_OVERHEAD))
+        def land() -> Results:
+            await_device, others = fed.result()
+            await_device()
+            for other in others:
+                other.result()
+            return step.land()
 
-    def _warm_up(self) -> None:
-        length = min(self.config.token_budget, self.sizes.max_model_len, 80)
-        self._rehearse(decodes=0, length=length)
-        self._rehearse(decodes=1, length=0)
-        if self.config.gpu is not None and self.runner.buckets and self.model.kernels.capturable:
-            self.runner.capture([self._batcher.batch([], size) for size in self.runner.buckets])
+        fed = self._rank.lanes["feeder"].submit(feed)
+        self._latest = self._rank.lanes["lander"].submit(land)
+        return self._latest
+
+    def _load(self, muster: Muster | None) -> None:
+        config, crew = self.config, self.crew
+        if muster:
+            crew.everywhere("feeder", Rank.join, muster.store_address)
+        identities, spares = zip(*crew.everywhere("feeder", Rank.load), strict=True)
+        self.model, self.identity = self._rank.model, identities[0]
+        for name, value in self.identity.items():
+            if any(other[name] != value for other in identities):
+                raise SetupError(f"the ranks of one worker differ in their {name}")
+        context = self._rank.recipe.blueprint.max_model_len
+        self._batcher = Batcher(config.max_rows, config.block_size, context + config.width)
+        if config.gpu is not None:  # Run the largest step on scratch alone, and see what is left.
+            crew.everywhere("feeder", Rank.allocate, sizing.PoolSizes(1, 1, context))
+            decodes = config.max_rows - 1
+            self._rehearse(decodes, min(config.token_budget - decodes, context), fill=True)
+            spares = tuple(crew.everywhere("feeder", Rank.spare_gpu_memory))
+        self.sizes = sizing.size_pools(config, self.model.layout, context, min(spares))
+        crew.everywhere("feeder", Rank.allocate, self.sizes)
 
     def _rehearse(self, decodes: int, length: int, fill: bool = False) -> None:
         """Run decode rows and a prompt on scratch. With `fill`, prompts up to the token budget."""
         produces = int(not self.config.prefill_only)
-        rows = [replace(PADDING, offset=1, produces=produces)] * decodes
+        rows: list[Row] = [replace(PADDING, offset=1, produces=produces)] * decodes
         if length:
             prompt = replace(PADDING, kind=RowKind.PREFILL, produces=produces)
             count = (self.config.token_budget - decodes) // length if fill else 1
             rows += [replace(prompt, length=length, known=length, tokens=[0] * length)] * count
-        step = Step(self.runner, self._batcher, Plan(0, rows), {PADDING.request_id: _REHEARSED})
-        step.feed(lambda: None)
-        step.land()
+        self._launch(self._prepare(Plan(0, rows), {PADDING.request_id: _REHEARSED})).result()

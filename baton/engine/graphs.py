@@ -1,19 +1,19 @@
-"""CUDA graphs of the static decode step, one for each batch size."""
+"""CUDA graphs of the static decode step, one for each of its parts and each batch shape."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 
 
 class Graphs:
     def __init__(self) -> None:
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         # Graphs never run at the same time, so they share memory. Capture the largest first.
         self._pool = torch.cuda.graph_pool_handle()
 
-    def capture(self, size: int, step: Callable[[], None]) -> None:
-        """`step` has run before at this size, so that nothing is compiled under capture."""
+    def capture(self, key: Hashable, step: Callable[[], None]) -> None:
+        """`step` has run before in this shape, so that nothing is compiled under capture."""
         graph = torch.cuda.CUDAGraph()
         # A finalizer that calls CUDA, as a graph's and a FlashInfer wrapper's do, ends a capture.
         collecting = gc.isenabled()
@@ -25,7 +25,7 @@ class Graphs:
         finally:
             if collecting:
                 gc.enable()
-        self._graphs[size] = graph
+        self._graphs[key] = graph
 
-    def replay(self, size: int) -> None:
-        self._graphs[size].replay()
+    def replay(self, key: Hashable) -> None:
+        self._graphs[key].replay()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from baton.engine.device import to_device
@@ -26,7 +26,7 @@ def _scramble(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return words ^ words >> np.uint64(31)
 
 
-def make_draws(settings: Sequence[Sampling], positions: Sequence[int], vocab_size: int) -> Draws:
+def make_draws(settings: Sequence[Sampling], positions: ArrayLike, vocab_size: int) -> Draws:
     seeds = np.array([one.seed for one in settings], np.uint64)
     keys = _scramble(_scramble(seeds) ^ np.array(positions, np.uint64))
     temperature = np.array([one.temperature for one in settings], np.float32)

@@ -64,7 +64,7 @@ def size_pools(config: EngineConfig, layout: Layout, context: int, spare_bytes: 
     """Fill the spare memory, but with no more than the most requests at full length could use."""
     page_bytes, slot_bytes = layout.entry_bytes("kv"), layout.entry_bytes("state")
     host_pages, host_slots, host_bytes = _size_host_tier(config, page_bytes, slot_bytes)
-    request_pages = 1 + -(-context // config.block_size)
+    request_pages = 1 + -(-(context + config.width - 1) // config.block_size)
     budget = spare_bytes
     if config.gpu is None:
         spare_bytes = max(0, spare_bytes - host_bytes)
@@ -87,7 +87,7 @@ def size_pools(config: EngineConfig, layout: Layout, context: int, spare_bytes: 
             "--num-state-slots, --host-blocks on a CPU, or use --prefill 0"
         )
 
-    capacity = (pages - 1) * config.block_size + 1  # A request's last token is never cached.
+    capacity = (pages - 1) * config.block_size + 2 - config.width  # The last token is never cached.
     if config.max_model_len and capacity < context:
         raise SetupError(
             f"--max-model-len is {context}, but {pages} pages hold a request of at most {capacity} "

@@ -1,15 +1,18 @@
-"""One step's way through the engine: prepared by the caller, fed to the device, then read."""
+"""One step on rank 0: prepared by the caller, read as the runner goes, and landed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+from torch import Tensor
 
-from baton.engine import device, sampler
-from baton.engine.batch import Batcher
+from baton.engine import device, drafting, sampler
+from baton.engine.batch import Batcher, HostBatch, is_decode
+from baton.engine.config import EngineConfig
 from baton.engine.runner import Runner
+from baton.engine.work import Work
 from baton.sampling import Sample, Sampling
-from baton.scheduler.plan import Plan, Row, can_replay
+from baton.scheduler.plan import Plan, Row
 
 _SCORED_AT_ONCE = 256  # Logits for a whole chunk can take gigabytes.
 
@@ -27,69 +30,141 @@ class Scores:
 class Results:
     samples: dict[str, Sequence[Sample]] = field(default_factory=dict)
     scores: list[Scores] = field(default_factory=list)
+    drafted: int = 0
+    accepted: int = 0
+
+
+@dataclass(slots=True)
+class _Span:
+    """Prompt tokens to score."""
+
+    request_id: str
+    position: int
+    tokens: Sequence[int]
+    alternatives: int | None
+    report: sampler.Sampled | None = None
 
 
 class Step:
     def __init__(
-        self, runner: Runner, batcher: Batcher, plan: Plan, settings: Mapping[str, Sampling]
+        self,
+        config: EngineConfig,
+        runner: Runner,
+        batcher: Batcher,
+        plan: Plan,
+        settings: Mapping[str, Sampling],
+        await_earlier_steps: Callable[[], object],
     ) -> None:
         """`settings` has an entry for each request that samples or is scored."""
-        self._runner, self._plan, rows = runner, plan, plan.rows
-        self._sampling = [index for index, row in enumerate(rows) if row.produces]
-        self._settings = [settings[rows[index].request_id] for index in self._sampling]
-        self._scored = {
-            index: one
-            for index, row in enumerate(rows)
-            if row.successors and _is_scored(row, one := settings.get(row.request_id, Sampling()))
-        }
-        static = runner.buckets and not self._scored and can_replay(rows, width=1)
-        bucket = runner.bucket(len(rows)) if static else None
-        self.host = batcher.batch(rows, bucket) if rows else None
-        positions = [rows[index].offset + rows[index].known for index in self._sampling]
-        self._draws = sampler.make_draws(self._settings, positions, runner.model.vocab_size)
+        self._kernels, self._await_earlier_steps = runner.model.kernels, await_earlier_steps
+        rows = plan.rows if config.width == 1 else sorted(plan.rows, key=is_decode, reverse=True)
+        self._sampling = [(row, settings[row.request_id]) for row in rows if row.produces]
+        self._proposal = (
+            drafting.propose(config, rows, self._sampling) if config.width > 1 else None
+        )
+        self._width = width = self._proposal.width if self._proposal else 1
+        self._spans: list[_Span] = []
         self._sampled: sampler.Sampled | None = None
-        self._reports: list[tuple[str, int, sampler.Sampled]] = []
+        self._guesses: Tensor | None = None
+        self.work = work = Work(plan.before, plan.after)
+        if not rows:
+            return
 
-    def feed(self, await_earlier_steps: Callable[[], object]) -> None:
-        """Queue the step on the device."""
-        runner, rows = self._runner, self._plan.rows
-        runner.copy(self._plan.before)
-        logits = runner.run(self.host, self._sampling) if self.host else None
-        if logits is not None:
-            if any(one.shaper for one in self._settings):
-                await_earlier_steps()  # Their tokens shape these logits. The device has work.
-            tokens, self._sampled = sampler.sample(
-                runner.model.kernels, logits, self._settings, self._draws
+        scored = {i: one for i, row in enumerate(rows) if (one := _scoring(row, settings))}
+        bucket = runner.buckets.fit(len(rows)) if all(map(is_decode, rows)) and not scored else None
+        work.batch = batch = batcher.batch(rows, bucket, width)
+        work.scored = [
+            span for i, one in scored.items() for span in self._cut(batch, i, rows[i], one)
+        ]
+        ends = batch.rows.starts[1:][[i for i, row in enumerate(rows) if row.produces]]
+        work.sampled = (ends[:, None] + np.arange(-width, 0)).ravel()
+        work.seats = np.array([row.seat for row, _ in self._sampling], np.int64)
+        each = [one for _, one in self._sampling for _ in range(width)]
+        positions = batch.per_token[1, work.sampled] + 1
+        self._draws = sampler.make_draws(each, positions, runner.model.vocab_size)
+        if self._proposal and width > 1:
+            _add_drafts(work, batch, self._proposal)
+        if runner.model.predictor:
+            work.successors = np.zeros_like(batch.per_token[0])
+            for row, start in zip(rows, batch.rows.starts, strict=False):
+                work.successors[start : start + len(row.successors)] = row.successors
+            later = (
+                [replace(row, offset=row.offset + n) for row in rows] for n in range(width - 2)
             )
-            runner.remember([rows[index].seat for index in self._sampling], tokens)
-        for index, settings in self._scored.items():
-            self._score(index, settings)
-        runner.copy(self._plan.after)
-        self._wait = device.fence(runner.model.kernels.device)
+            work.draft_batches = [batcher.batch(each, bucket) for each in later]
+
+    def choose(self, logits: Tensor, guesses: Tensor | None) -> Tensor:
+        settings = [one for _, one in self._sampling]
+        if guesses is not None:
+            self._guesses = guesses.to("cpu", non_blocking=True)
+        if any(one.shaper for one in settings):
+            self._await_earlier_steps()  # Their tokens shape these logits. The device has work.
+            if guesses is not None and self._width > 1:
+                device.fence(logits.device)()
+        if self._width > 1:
+            drafts = self._drafts() if any(one.shaper for one in settings) else [[]] * len(settings)
+            pairs = zip(settings, drafts, strict=True)
+            settings = [one for pair in pairs for one in drafting.at_each_draft(*pair, self._width)]
+        tokens, self._sampled = sampler.sample(self._kernels, logits, settings, self._draws)
+        return tokens
+
+    def score(self, span: int, logits: Tensor) -> None:
+        wanted = self._spans[span]
+        tokens = device.to_device(np.array(wanted.tokens), logits.device)
+        wanted.report = sampler.report(logits, tokens, [wanted.alternatives] * len(tokens), {})
 
     def land(self) -> Results:
-        self._wait()
-        results = Results()
+        """Call once the device has finished the step."""
+        results, width, drafts = Results(), self._width, self._drafts()
         samples = self._sampled.read() if self._sampled else []
-        for index, settings, sample in zip(self._sampling, self._settings, samples, strict=True):
-            results.samples[self._plan.rows[index].request_id] = (sample,)
+        for index, (row, settings) in enumerate(self._sampling):
+            accepted = 0
+            if self._proposal and width > 1:  # As the runner has decided, from the same numbers.
+                tried, own = self._proposal.counts[index], samples[index * width :]
+                while accepted < tried and own[accepted].token == drafts[index][accepted]:
+                    accepted += 1
+                results.drafted += tried
+                results.accepted += accepted
+            results.samples[row.request_id] = new = samples[
+                index * width : index * width + accepted + 1
+            ]
             if settings.shaper:
-                settings.shaper.push(sample.token)
-        for request_id, position, report in self._reports:
-            results.scores.append(Scores(request_id, position, report.read()))
+                for sample in new:
+                    settings.shaper.push(sample.token)
+            if settings.drafts:
+                guessed = self._guesses is None or row.tokens is None
+                settings.drafts.learn(drafts[index] if guessed else (), [s.token for s in new])
+        for span in self._spans:
+            assert span.report is not None
+            results.scores.append(Scores(span.request_id, span.position, span.report.read()))
         return results
 
-    def _score(self, index: int, settings: Sampling) -> None:
-        assert self.host is not None
-        row, start = self._plan.rows[index], int(self.host.rows.starts[index])
+    def _drafts(self) -> list[list[int]]:
+        if self._guesses is not None:
+            return self._guesses.tolist()
+        return self._proposal.guesses if self._proposal else []
+
+    def _cut(
+        self, batch: HostBatch, index: int, row: Row, settings: Sampling
+    ) -> list[tuple[int, int]]:
+        start, spans = int(batch.rows.starts[index]), []
         successors = row.successors[: settings.prompt_length - 1 - row.offset]
         for done in range(0, len(successors), _SCORED_AT_ONCE):
-            part = successors[done : done + _SCORED_AT_ONCE]
-            logits = self._runner.logits_of(start + done, start + done + len(part))
-            tokens = device.to_device(np.array(part), logits.device)
-            report = sampler.report(logits, tokens, [settings.prompt_logprobs] * len(part), {})
-            self._reports.append((row.request_id, row.offset + done + 1, report))
+            part, position = successors[done : done + _SCORED_AT_ONCE], row.offset + done + 1
+            self._spans.append(_Span(row.request_id, position, part, settings.prompt_logprobs))
+            spans.append((start + done, start + done + len(part)))
+        return spans
 
 
-def _is_scored(row: Row, settings: Sampling) -> bool:
-    return settings.prompt_logprobs is not None and row.offset < settings.prompt_length - 1
+def _add_drafts(work: Work, batch: HostBatch, proposal: drafting.Proposal) -> None:
+    work.limits = 1 + np.array(proposal.counts)
+    tokens, _, _, _, seats = batch.per_token.reshape(5, -1, batch.width)
+    seats[:, 1:] = 0  # Only a row's first token is the last sample.
+    for drafts, guesses in zip(tokens[:, 1:], proposal.guesses, strict=False):
+        drafts[: len(guesses)] = guesses
+
+
+def _scoring(row: Row, settings: Mapping[str, Sampling]) -> Sampling | None:
+    one = settings.get(row.request_id) if row.successors else None
+    wanted = one and one.prompt_logprobs is not None and row.offset < one.prompt_length - 1
+    return one if wanted else None

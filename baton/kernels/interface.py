@@ -23,6 +23,25 @@ class Matrix:
     data: Tensor
     outputs: int
     inputs: int
+    scales: Tensor | None = None
+    """For 8-bit data, as in `Quantized`."""
+    block: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Quantized:
+    """An [outputs, inputs] FP8 (e4m3) weight, with a scale for each `block` inputs of each row."""
+
+    data: Tensor
+    scales: Tensor
+    block: int
+
+    def widen(self) -> Tensor:
+        """To fp32, with no second tensor of that size."""
+        wide = self.data.float()
+        for band, factors in zip(wide.split(self.block, -1), self.scales.split(1, -1), strict=True):
+            band *= factors
+        return wide
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +62,7 @@ class RowTable:
 class Batch:
     """One step's input. The tensors are int64, on the device.
 
-    A padding row is a decode row with token 0, position 0, page 0, slot 0 and length 1.
+    A padding row is a decode row with token 0, page 0 and slot 0, from position 0.
     """
 
     tokens: Tensor  # [tokens]
@@ -53,7 +72,7 @@ class Batch:
     slots: Tensor  # [rows]
     rows: RowTable
     decodes: int
-    """The leading rows that have one token each, and a history.
+    """The leading rows that have `width` tokens each, and a history.
 
     The others have any length. One that starts at position 0 must not read its slot, which holds
     the last owner's state.
@@ -63,6 +82,13 @@ class Batch:
 
     Such a step may be captured and replayed, so outside `prepare` a back end that is `capturable`
     must not read `rows` or wait for the device.
+    """
+    width: int = 1
+    """Above 1, every row is a decode: a known token, then drafts."""
+    kept: Tensor | None = None
+    """[rows], for a batch with drafts: how many of a row's tokens a recurrent kernel takes in.
+
+    With 0 it leaves the state as it is, and gives results. With more, its results mean nothing.
     """
 
 
@@ -149,8 +175,8 @@ class Kernels(Protocol):
     def capturable(self) -> bool:
         """Whether a static step, with the attention shapes asked for so far, can be a graph."""
 
-    def pack(self, weight: Tensor) -> Matrix:
-        """Copy an [outputs, inputs] host tensor of bf16, fp16 or fp32 to the device."""
+    def pack(self, weight: Tensor | Quantized) -> Matrix:
+        """Copy an [outputs, inputs] host tensor to the device. Only CUDA keeps FP8 as it is."""
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
         """The matrix's rows for `tokens`: [tokens] -> [tokens, inputs]."""
@@ -176,6 +202,7 @@ class Kernels(Protocol):
         """The weighted sum of each token's experts, whose matrices `up` and `down` stack.
 
         chosen (int64), weights (fp32): [tokens, experts per token]
+        A choice one past the stack's end is another rank's expert. Its weight is 0.
         """
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

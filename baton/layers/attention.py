@@ -22,7 +22,8 @@ class Attention:
     ) -> None:
         """With `norm_eps`, each head's query and key are normed before they are rotated."""
         self.head_dim = head_dim
-        query, key = heads * head_dim, kv_heads * head_dim
+        own, own_kv = build.heads(heads), build.heads(kv_heads, shared=True)
+        query, key, heads, kv_heads = own * head_dim, own_kv * head_dim, own.size, own_kv.size
         self.qkv = Linear(build, {"q_proj": query, "k_proj": key, "v_proj": key}, hidden, bias)
         self.out = Linear(build, {"o_proj": hidden}, query, bias)
         self.norms = []
@@ -36,7 +37,7 @@ class Attention:
             AttentionShape(heads, kv_heads, head_dim, scale, build.page_size, build.kv_dtype)
         )
         self.cache = build.layout.declare(
-            Field("keys_values", "kv", kv_heads, (2, build.page_size, head_dim), build.kv_dtype)
+            Field("keys_values", "kv", own_kv, (2, build.page_size, head_dim), build.kv_dtype)
         )
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:

@@ -1,7 +1,8 @@
 """Linear layers, norms and MLPs, and the step that every layer is passed."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from baton.kernels.interface import Activation, Batch
 from baton.layers.builder import Builder
+from baton.parallel import Part, Size
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,23 +20,34 @@ class Step:
     """A view for each field that a layer has declared."""
     rotation: Tensor | None
     """RoPE's cosines and sines for the batch's positions, if the model has RoPE."""
+    recurrences: list[Callable[[], object]] = field(default_factory=list)
+    """For a batch with drafts: call these again, once it is known how many were accepted."""
+
+    def recur(self, kernel: Callable[..., Tensor], *arguments: Tensor | None) -> Tensor:
+        """Run a kernel that has a state. Its arguments mustn't be overwritten afterwards."""
+        if self.batch.kept is not None:
+            self.recurrences.append(partial(kernel, *arguments, self.batch))
+        return kernel(*arguments, self.batch)
 
 
 class Mixer(Protocol):
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        """[tokens, hidden] -> [tokens, hidden]."""
+        """[tokens, hidden] -> [tokens, hidden]. The ranks' results add up to the layer's."""
 
 
 class Linear:
-    """One or more of the checkpoint's linear layers on the same input, outputs side by side."""
+    """One or more of the checkpoint's linear layers on the same input, outputs side by side.
+
+    If the inputs are a `Part`, the ranks' results are to be added up.
+    """
 
     def __init__(
-        self, build: Builder, outputs: Mapping[str, int], inputs: int, bias: bool = False
+        self, build: Builder, outputs: Mapping[str, Size], inputs: Size, bias: bool = False
     ) -> None:
         self.kernels = build.kernels
         self.matrix = build.kernels.pack(build.fused(outputs, inputs))
         self.bias = None
-        if bias:
+        if bias and (build.group.rank == 0 or not isinstance(inputs, Part)):
             self.bias = torch.cat([build.fp32(f"{name}.bias", n) for name, n in outputs.items()])
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -64,9 +77,9 @@ class Form:
     """SwiGLU's gate and up, or the one matrix that holds both."""
     down: str
 
-    def up_outputs(self, width: int) -> dict[str, int]:
-        total = 2 * width if self.activation == "swiglu" else width
-        return dict.fromkeys(self.up, total // len(self.up))
+    def up_outputs(self, width: Part) -> dict[str, Size]:
+        both = self.activation == "swiglu" and len(self.up) == 1
+        return dict.fromkeys(self.up, width + width if both else width)
 
 
 SWIGLU = Form("swiglu", ("gate_proj", "up_proj"), "down_proj")
@@ -79,8 +92,9 @@ class MLP:
     ) -> None:
         self.kernels = build.kernels
         self.activation = form.activation
-        self.up = Linear(build, form.up_outputs(width), hidden, bias)
-        self.down = Linear(build, {form.down: hidden}, width, bias)
+        part = build.spread(width)
+        self.up = Linear(build, form.up_outputs(part), hidden, bias)
+        self.down = Linear(build, {form.down: hidden}, part, bias)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         return self.down(self.kernels.activate(self.up(x), self.activation))

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import chain
 from typing import Literal
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from baton.cache.layout import Layout
+from baton.errors import SetupError
 from baton.kernels.interface import (
     Attention,
     AttentionShape,
@@ -17,11 +19,18 @@ from baton.kernels.interface import (
     LatentAttention,
     LatentShape,
     Matrix,
+    Quantized,
 )
+from baton.parallel import Group, Part, Size, held
 
-Use = Literal["matrix", "fp32"]
-Source = Callable[[str, tuple[int, ...], Use], Tensor]
-"""Returns the checkpoint's tensor of that name and shape, on the host, in the dtype for its use."""
+Use = Literal["linear", "matrix", "fp32"]
+"""A `linear` weight goes to `Kernels.pack` as it is, so it may stay in FP8."""
+Source = Callable[[str, tuple[Size, ...], Use], Tensor | Quantized]
+"""Returns this rank's part of the checkpoint's tensor, on the host, in the dtype for its use."""
+Rule = Callable[[int], bool]
+"""Whether a number of ranks will do."""
+
+_ALIGNMENT = 128  # Ranks divide a width at FP8's blocks, if they can.
 
 
 class Builder:
@@ -32,14 +41,23 @@ class Builder:
     """
 
     def __init__(
-        self, source: Source, kernels: Kernels, page_size: int, kv_dtype: torch.dtype
+        self,
+        source: Source,
+        kernels: Kernels,
+        page_size: int,
+        kv_dtype: torch.dtype,
+        group: Group,
+        with_predictor: bool,
     ) -> None:
-        self.kernels = kernels
+        self.kernels, self.group = kernels, group
         self.page_size = page_size
         self.kv_dtype = kv_dtype
+        self.with_predictor = with_predictor
+        """Whether to load the multi-token prediction layer, if the family has one."""
         self.layout = Layout()
         self.planned: list[Attention | LatentAttention] = []
         """The kernels that have host work to do before each step."""
+        self.rules: list[Rule] = []
         self.attention = functools.cache(self._attention)
         self.latent_attention = functools.cache(self._latent_attention)
         self._source = source
@@ -50,35 +68,62 @@ class Builder:
         child._prefix = f"{self._prefix}{name}."
         return child
 
-    def fp32(self, name: str, *shape: int) -> Tensor:
+    def heads(self, count: int, shared: bool = False) -> Part:
+        """This rank's equal part. If heads can be `shared`, several ranks may hold the same one."""
+        self.rules.append(lambda ranks: count % ranks == 0 or (shared and ranks % count == 0))
+        first = self.group.rank * count // self.group.size
+        return Part(count, (range(first, first + max(1, count // self.group.size)),))
+
+    def spread(self, count: int) -> Part:
+        """This rank's part of an axis that needn't divide evenly."""
+        self.rules.append(lambda ranks: ranks <= count)
+        rank, ranks = self.group.rank, self.group.size
+        unit = _ALIGNMENT if count % _ALIGNMENT == 0 and count >= _ALIGNMENT * ranks else 1
+        units = count // unit
+        return Part(units, (range(rank * units // ranks, (rank + 1) * units // ranks),)) * unit
+
+    def fp32(self, name: str, *shape: Size) -> Tensor:
         """A small tensor that keeps full precision: a norm's weight, a bias, a router."""
-        return self._source(self._prefix + name, shape, "fp32").to(self.kernels.device)
+        return self._tensor(name, shape, "fp32").to(self.kernels.device)
 
-    def weight(self, name: str, *shape: int) -> Tensor:
-        """Weights on the host, to be cut up for `stack`."""
-        return self._source(self._prefix + name, shape, "matrix")
+    def weight(self, name: str, *shape: Size) -> Tensor:
+        """Weights on the host, to be cut up or padded."""
+        return self._tensor(name, shape, "matrix")
 
-    def fused(self, outputs: Mapping[str, int], inputs: int) -> Tensor:
+    def fused(self, outputs: Mapping[str, Size], inputs: Size) -> Tensor | Quantized:
         """The weights of several linear layers that share their input, as one."""
-        parts = (self.weight(f"{name}.weight", size, inputs) for name, size in outputs.items())
-        first = next(parts)
-        if len(outputs) == 1:
-            return first
-        whole = first.new_empty(sum(outputs.values()), inputs)
-        for place, part in zip(
-            whole.split([*outputs.values()]), chain([first], parts), strict=True
-        ):
-            place.copy_(part)
+        parts = [
+            self._source(f"{self._prefix}{name}.weight", (size, inputs), "linear")
+            for name, size in outputs.items()
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        if len(fp8 := [part for part in parts if isinstance(part, Quantized)]) == len(parts):
+            data, scales = torch.cat([p.data for p in fp8]), torch.cat([p.scales for p in fp8])
+            return Quantized(data, scales, fp8[0].block)
+        wide = [part.widen() if isinstance(part, Quantized) else part for part in parts]
+        whole = wide[0].new_empty(sum(map(len, wide)), held(inputs))
+        for place in whole.split([len(part) for part in wide]):
+            place.copy_(wide.pop(0))
         return whole
 
-    def stack(self, count: int, weight_of: Callable[[int], Tensor]) -> Matrix:
+    def stack(self, numbers: range, weight_of: Callable[[int], Tensor | Quantized]) -> Matrix:
         """Equal matrices as one. They are read in turn, so that no second copy builds up."""
-        first = self.kernels.pack(weight_of(0))
-        data = first.data.new_empty((count, *first.data.shape))
-        data[0] = first.data
-        for index in range(1, count):
-            data[index] = self.kernels.pack(weight_of(index)).data
-        return Matrix(data, first.outputs, first.inputs)
+        matrices = (self.kernels.pack(weight_of(number)) for number in numbers)
+        first = next(matrices)
+        data = first.data.new_empty((len(numbers), *first.data.shape))
+        scales = []
+        for place, matrix in zip(data, chain([first], matrices), strict=True):
+            if (matrix.scales is None) != (first.scales is None):
+                raise SetupError(f"only some of {self._prefix}* are FP8, and they must all agree")
+            place.copy_(matrix.data)
+            scales += [] if matrix.scales is None else [matrix.scales]
+        return replace(first, data=data, scales=torch.stack(scales) if scales else None)
+
+    def _tensor(self, name: str, shape: tuple[Size, ...], use: Use) -> Tensor:
+        tensor = self._source(self._prefix + name, shape, use)
+        assert isinstance(tensor, Tensor)
+        return tensor
 
     def _attention(self, shape: AttentionShape) -> Attention:
         self.planned.append(kernel := self.kernels.attention(shape))

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.interface import Batch
-from baton.layers.basic import Mixer, RMSNorm, Step
+from baton.kernels.interface import Batch, Matrix
+from baton.layers.basic import Linear, Mixer, RMSNorm, Step
 from baton.layers.builder import Builder
+from baton.parallel import Part
 
 Block = tuple[RMSNorm, Mixer]
 """Adds mixer(norm(stream)) to the stream. A transformer layer is two blocks."""
@@ -31,18 +33,61 @@ class Vocabulary:
     def __init__(
         self, build: Builder, name: str, size: int, hidden: int, tied: bool, scale: float = 1.0
     ) -> None:
-        self.kernels, self.size, self._scale = build.kernels, size, scale
-        self._embedding = self.kernels.pack(build.fused({name: size}, hidden))
-        self._head = self._embedding
-        if not tied:
-            self._head = self.kernels.pack(build.fused({"lm_head": size}, hidden))
+        self.kernels, self.size, self._scale, self._group = build.kernels, size, scale, build.group
+        self.hidden = hidden
+        rows = -(-size // build.group.size)  # Ranks' logits are gathered, so the last is padded.
+        self._own = own = range(size)[build.group.rank * rows :][:rows]
+        build.rules.append(lambda ranks: -(-size // ranks) * (ranks - 1) < size)
+
+        def read(name: str) -> Matrix:
+            weight = build.weight(f"{name}.weight", Part(size, (own,)), hidden)
+            missing = rows - len(own)
+            return self.kernels.pack(F.pad(weight, (0, 0, 0, missing)) if missing else weight)
+
+        self._embedding = read(name)
+        self._head = self._embedding if tied else read("lm_head")
 
     def embed(self, tokens: Tensor) -> Tensor:
-        vectors = self.kernels.embed(tokens, self._embedding)
+        if self._group.size == 1:
+            vectors = self.kernels.embed(tokens, self._embedding)
+        else:
+            nearest = tokens.clamp(self._own.start, self._own.stop - 1)
+            vectors = self.kernels.embed(nearest - self._own.start, self._embedding)
+            vectors = self._group.sum(vectors.masked_fill_((nearest != tokens)[:, None], 0))
         return vectors if self._scale == 1 else vectors.mul_(self._scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.linear(hidden, self._head)
+        logits = self._group.gather(self.kernels.linear(hidden, self._head))
+        return logits if logits.shape[1] == self.size else logits[:, : self.size].contiguous()
+
+
+class Stack:
+    """Blocks on a residual stream, and a last norm."""
+
+    def __init__(self, build: Builder, blocks: Sequence[Block], norm: RMSNorm) -> None:
+        self._sum = build.group.sum
+        # Each mixer is paired with the norm after it, which also adds its result to the stream.
+        self._first_norm, *later_norms = [*(norm for norm, _ in blocks), norm]
+        self._stages = list(zip((mixer for _, mixer in blocks), later_norms, strict=True))
+
+    def __call__(self, stream: Tensor, step: Step) -> Tensor:
+        x = self._first_norm(stream)
+        for mixer, norm in self._stages:
+            x = norm.of_sum(stream, self._sum(mixer(x, step)))
+        return x
+
+
+class Predictor:
+    """Multi-token prediction (MTP): from a position's result and the next token, the one after."""
+
+    def __init__(self, build: Builder, hidden: int, eps: float, stack: Stack) -> None:
+        self._token_norm = RMSNorm(build / "enorm", hidden, eps)
+        self._hidden_norm = RMSNorm(build / "hnorm", hidden, eps)
+        self._join, self._stack = Linear(build, {"eh_proj": hidden}, 2 * hidden), stack
+
+    def __call__(self, embedded: Tensor, hidden: Tensor, step: Step) -> Tensor:
+        both = torch.cat([self._token_norm(embedded), self._hidden_norm(hidden)], dim=-1)
+        return self._stack(self._join(both), step)
 
 
 class Decoder:
@@ -50,31 +95,30 @@ class Decoder:
         self,
         build: Builder,
         vocabulary: Vocabulary,
-        blocks: Sequence[Block],
-        norm: RMSNorm,
+        stack: Stack,
         rope: Rope | None,
+        predictor: Predictor | None = None,
     ) -> None:
-        self.kernels, self.layout, self._planned = build.kernels, build.layout, build.planned
-        self.vocab_size, self._embed, self.logits = (
-            vocabulary.size,
-            vocabulary.embed,
-            vocabulary.logits,
-        )
+        self.kernels, self.layout, self.group = build.kernels, build.layout, build.group
+        self.rules, self._planned = build.rules, build.planned
+        self.vocab_size, self.hidden_size = vocabulary.size, vocabulary.hidden
+        self._embed, self.logits = vocabulary.embed, vocabulary.logits
+        self._stack, self.predictor = stack, predictor
         self._rope = rope and Rope(rope.frequencies.to(self.kernels.device), rope.amplitude)
-        # Each mixer is paired with the norm after it, which also adds its result to the stream.
-        self._first_norm, *later_norms = [*(norm for norm, _ in blocks), norm]
-        self._stages = list(zip((mixer for _, mixer in blocks), later_norms, strict=True))
 
     def prepare(self, batch: Batch) -> None:
         """Host work, before `forward` and outside any graph."""
         for kernel in self._planned:
             kernel.prepare(batch)
 
-    def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
+    def step(self, batch: Batch, cache: Sequence[Tensor]) -> Step:
+        return Step(batch, cache, self._rope(batch.positions) if self._rope else None)
+
+    def forward(self, step: Step) -> Tensor:
         """[tokens, hidden], ready for `logits`."""
-        step = Step(batch, cache, self._rope(batch.positions) if self._rope else None)
-        stream = self._embed(batch.tokens)
-        x = self._first_norm(stream)
-        for mixer, norm in self._stages:
-            x = norm.of_sum(stream, mixer(x, step))
-        return x
+        return self._stack(self._embed(step.batch.tokens), step)
+
+    def predict(self, hidden: Tensor, step: Step) -> Tensor:
+        """Likewise, one token further. Here the batch has the token after each position's own."""
+        assert self.predictor is not None
+        return self.predictor(self._embed(step.batch.tokens), hidden, step)

@@ -8,38 +8,37 @@ from baton.cache.layout import Field
 from baton.layers.basic import Linear, RMSNorm, Step
 from baton.layers.builder import Builder
 from baton.layers.mamba import CausalConv
+from baton.parallel import Size
 
 
 class DeltaAttention:
     def __init__(
         self, build: Builder, hidden: int, heads: int, dim: int, taps: int, eps: float
     ) -> None:
-        self.kernels, self.shape = build.kernels, (heads, dim)
-        width = heads * dim
-        outputs = dict.fromkeys(["q_proj", "k_proj", "v_proj"], width)
-        self.project = Linear(
-            build, outputs | dict(f_a_proj=dim, g_a_proj=dim, b_proj=heads), hidden
-        )
-        self.sizes = (3 * width, dim, dim, heads)
+        own = build.heads(heads)
+        self.kernels, self.shape, width = build.kernels, (own.size, dim), own * dim
+        outputs: dict[str, Size] = dict.fromkeys(["q_proj", "k_proj", "v_proj"], width)
+        self.project = Linear(build, outputs | dict(f_a_proj=dim, g_a_proj=dim, b_proj=own), hidden)
+        self.sizes = (3 * width.size, dim, dim, own.size)
         filters = [build.fp32(f"{name}_conv1d.weight", width, 1, taps) for name in "qkv"]
-        self.conv = CausalConv(build, torch.cat(filters))
+        self.conv = CausalConv(build, width + width + width, torch.cat(filters))
         self.forget = Linear(build, {"f_b_proj": width}, dim)
         self.dt_bias = build.fp32("dt_bias", width)
-        self.a = -build.fp32("A_log", 1, 1, heads, 1)[0].exp()
+        self.a = -build.fp32("A_log", 1, 1, own, 1)[0].exp()
         self.gate = Linear(build, {"g_b_proj": width}, dim)
         self.norm = RMSNorm(build / "o_norm", dim, eps)
         self.out = Linear(build, {"o_proj": hidden}, width)
-        self.state = build.layout.declare(Field("kda", "state", heads, (dim, dim), torch.float32))
+        self.state = build.layout.declare(Field("kda", "state", own, (dim, dim), torch.float32))
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         tokens = x.shape[0]
         qkv, forget, gate, beta = self.project(x).split_with_sizes(self.sizes, -1)
         dt = F.softplus(self.forget(forget) + self.dt_bias)
-        y = self.kernels.delta_scan(
+        y = step.recur(
+            self.kernels.delta_scan,
             self.conv(qkv, step).view(tokens, 3, *self.shape),
             self.a * dt.view(tokens, *self.shape),
             beta.float().sigmoid(),
             step.cache[self.state],
-            step.batch,
         )
         return self.out(self.norm(y).reshape(tokens, -1) * self.gate(gate).sigmoid())

@@ -33,7 +33,8 @@ class LatentAttention:
         bias: bool = False,
     ) -> None:
         self.kernels, self.sizes = build.kernels, sizes
-        hidden, heads, rank, nope = sizes.hidden, sizes.heads, sizes.rank, sizes.nope_dim
+        heads = build.heads(sizes.heads)  # Every rank computes and caches the whole latent.
+        hidden, rank, nope, self.heads = sizes.hidden, sizes.rank, sizes.nope_dim, heads.size
         key_dim, entry = nope + sizes.rope_dim, rank + sizes.rope_dim
 
         self.query: list[Linear | RMSNorm]
@@ -50,15 +51,15 @@ class LatentAttention:
 
         # kv_b_proj would expand the latent to each head's key and value. Its key half is applied
         # to the query instead, and its value half to the attention's result.
-        expand = build.fused({"kv_b_proj": heads * (nope + sizes.value_dim)}, rank)
-        expand = expand.view(heads, -1, rank)
-        self.absorb = build.stack(heads, lambda head: expand[head, :nope].T.contiguous())
-        self.values = build.stack(heads, lambda head: expand[head, nope:])
+        expand = build.weight("kv_b_proj.weight", heads * (nope + sizes.value_dim), rank)
+        expand, numbers = expand.view(self.heads, -1, rank), range(self.heads)
+        self.absorb = build.stack(numbers, lambda head: expand[head, :nope].T.contiguous())
+        self.values = build.stack(numbers, lambda head: expand[head, nope:])
         self.out = Linear(build, {"o_proj": hidden}, heads * sizes.value_dim, bias)
 
         page_size, dtype, scale = build.page_size, build.kv_dtype, scale_factor * key_dim**-0.5
         self.kernel = build.latent_attention(
-            LatentShape(heads, rank, sizes.rope_dim, interleaved, scale, page_size, dtype)
+            LatentShape(self.heads, rank, sizes.rope_dim, interleaved, scale, page_size, dtype)
         )
         self.cache = build.layout.declare(Field("latent", "kv", 1, (page_size, entry), dtype))
 
@@ -66,7 +67,7 @@ class LatentAttention:
         sizes, tokens, query = self.sizes, x.shape[0], x
         for layer in self.query:
             query = layer(query)
-        query = query.view(tokens, sizes.heads, -1)
+        query = query.view(tokens, self.heads, -1)
         query, query_rope = query.split_with_sizes((sizes.nope_dim, sizes.rope_dim), -1)
         latent, key_rope = self.compress(x).split_with_sizes((sizes.rank, sizes.rope_dim), -1)
         mixed = self.kernel.attend(  # [tokens, heads, rank]

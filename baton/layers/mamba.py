@@ -9,11 +9,14 @@ from torch import Tensor
 from baton.cache.layout import Field
 from baton.layers.basic import Linear, Step
 from baton.layers.builder import Builder
+from baton.parallel import Part
 
 
 class CausalConv:
-    def __init__(self, build: Builder, weight: Tensor, bias: Tensor | None = None) -> None:
-        channels, _, taps = weight.shape
+    def __init__(
+        self, build: Builder, channels: Part, weight: Tensor, bias: Tensor | None = None
+    ) -> None:
+        taps = weight.shape[-1]
         self.kernels = build.kernels
         self.weight, self.bias = weight[:, 0].T.contiguous(), bias
         self.window = build.layout.declare(
@@ -22,7 +25,7 @@ class CausalConv:
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         window = step.cache[self.window]
-        return self.kernels.causal_conv(x, self.weight, self.bias, window, step.batch)
+        return step.recur(self.kernels.causal_conv, x, self.weight, self.bias, window)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,15 +44,19 @@ class MambaConfig:
 
 class Mamba2:
     def __init__(self, build: Builder, config: MambaConfig) -> None:
-        self.kernels, self.config = build.kernels, config
-        heads, width = config.heads, config.heads * config.head_dim
-        self.conv_sizes = (width, *2 * [config.groups * config.state_dim])  # x, B, C
-        channels = sum(self.conv_sizes)
-        self.sizes = (width, channels, heads)  # gate, what is convolved, dt
+        self.kernels, self.group, self.config = build.kernels, build.group, config
+        heads, self.groups = build.heads(config.heads), build.heads(config.groups, shared=True)
+        width, shared = heads * config.head_dim, self.groups * config.state_dim
+        channels, self.heads = width + shared + shared, heads.size
+        self.conv_sizes = (width.size, shared.size, shared.size)  # x, B, C
+        self.sizes = (width.size, channels.size, heads.size)  # gate, what is convolved, dt
 
-        self.project = Linear(build, {"in_proj": sum(self.sizes)}, config.hidden, config.bias)
+        self.project = Linear(
+            build, {"in_proj": width + channels + heads}, config.hidden, config.bias
+        )
         self.conv = CausalConv(
             build,
+            channels,
             build.fp32("conv1d.weight", channels, 1, config.taps),
             build.fp32("conv1d.bias", channels) if config.conv_bias else None,
         )
@@ -65,17 +72,28 @@ class Mamba2:
         )
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        config, tokens = self.config, x.shape[0]
+        tokens = x.shape[0]
         gate, x, dt = self.project(x).split_with_sizes(self.sizes, -1)
         x, b, c = self.conv(x, step).split_with_sizes(self.conv_sizes, -1)
-        y = self.kernels.mamba_scan(
-            x.view(tokens, config.heads, -1),
+        y = step.recur(
+            self.kernels.mamba_scan,
+            x.view(tokens, self.heads, -1),
             F.softplus(dt + self.dt_bias).clamp_(*self.dt_limits),
             self.a,
-            b.view(tokens, config.groups, -1),
-            c.view(tokens, config.groups, -1),
+            b.view(tokens, self.groups.size, -1),
+            c.view(tokens, self.groups.size, -1),
             self.d,
             step.cache[self.state],
-            step.batch,
-        ).reshape(tokens, -1)
-        return self.out(self.kernels.gated_rms_norm(y, gate, self.norm, config.groups, config.eps))
+        )
+        return self.out(self._gated_norm(y.reshape(tokens, -1), gate))
+
+    def _gated_norm(self, y: Tensor, gate: Tensor) -> Tensor:
+        groups, eps, ranks = self.groups, self.config.eps, self.group.size
+        if groups.total >= ranks:
+            return self.kernels.gated_rms_norm(y, gate, self.norm, groups.size, eps)
+        # A group's channels are on several ranks.
+        gated = y.float() * F.silu(gate.float())
+        squares = gated.new_zeros(len(y), groups.total)
+        squares[:, groups.start] = gated.square().mean(-1) * groups.total / ranks
+        mean = self.group.sum(squares)[:, groups.start, None]
+        return (gated * (mean + eps).rsqrt() * self.norm).to(y.dtype)

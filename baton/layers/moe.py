@@ -10,6 +10,7 @@ from torch import Tensor
 from baton.kernels.interface import Activation, Matrix
 from baton.layers.basic import SWIGLU, Form, Linear, Mixer, Step
 from baton.layers.builder import Builder
+from baton.parallel import Part, Size
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,8 +57,12 @@ class Router:
 
 
 class Experts:
-    def __init__(self, build: Builder, up: Matrix, down: Matrix, activation: Activation) -> None:
-        self.kernels = build.kernels
+    """A rank holds some of them whole, and passes over the tokens that chose others."""
+
+    def __init__(
+        self, build: Builder, own: Part, up: Matrix, down: Matrix, activation: Activation
+    ) -> None:
+        self.kernels, self.own = build.kernels, own
         self.up, self.down, self.activation = up, down, activation
 
     @classmethod
@@ -65,24 +70,32 @@ class Experts:
         cls, build: Builder, count: int, hidden: int, width: int, form: Form = SWIGLU
     ) -> "Experts":
         """From a checkpoint that has a tensor for each matrix of each expert."""
-        up = build.stack(count, lambda i: (build / i).fused(form.up_outputs(width), hidden))
-        down = build.stack(count, lambda i: (build / i).fused({form.down: hidden}, width))
-        return cls(build, up, down, form.activation)
+        own, ups = build.spread(count), form.up_outputs(Part.of(width))
+        up = build.stack(own.ranges[0], lambda i: (build / i).fused(ups, hidden))
+        down = build.stack(own.ranges[0], lambda i: (build / i).fused({form.down: hidden}, width))
+        return cls(build, own, up, down, form.activation)
 
     @classmethod
     def stacked(cls, build: Builder, count: int, hidden: int, width: int, form: Form) -> "Experts":
         """From a checkpoint that has one tensor for all the experts' ups, and one for downs."""
+        own = build.spread(count)
 
-        def stack(name: str, outputs: int, inputs: int) -> Matrix:
-            weights = build.weight(f"{name}.weight", count, outputs, inputs)
-            return build.stack(count, weights.__getitem__)
+        def stack(name: str, outputs: Size, inputs: int) -> Matrix:
+            weights = build.weight(f"{name}.weight", own, outputs, inputs)
+            return build.stack(range(own.size), weights.__getitem__)
 
-        ((up, outputs),) = form.up_outputs(width).items()
-        return cls(
-            build, stack(up, outputs, hidden), stack(form.down, hidden, width), form.activation
-        )
+        ((name, outputs),) = form.up_outputs(Part.of(width)).items()
+        up, down = stack(name, outputs, hidden), stack(form.down, hidden, width)
+        return cls(build, own, up, down, form.activation)
 
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        if (count := self.own.size) < self.own.total:
+            chosen = chosen - self.own.start
+            elsewhere = (chosen < 0) | (chosen >= count)
+            chosen, weights = (
+                chosen.masked_fill(elsewhere, count),
+                weights.masked_fill(elsewhere, 0),
+            )
         return self.kernels.experts(x, self.up, self.down, self.activation, chosen, weights)
 
 

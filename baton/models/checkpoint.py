@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from baton.errors import SetupError
+from baton.kernels.interface import Quantized
 from baton.model_config import Config
-from baton.models.quantization import SCALE_SUFFIX, BlockSize, scale_shape, widen
+from baton.models.quantization import SCALE_SUFFIX, BlockSize, scale_shape, with_scales
+from baton.parallel import Part, Size, held, whole
 
 _INDEX = "model.safetensors.index.json"
 _HEAD = "lm_head.weight"
@@ -35,6 +38,8 @@ class _Entry:
     key: str
     shape: tuple[int, ...]
     dtype: str
+    span: range
+    """Its bytes in the file."""
 
 
 def _files(folder: Path) -> list[Path]:
@@ -61,6 +66,24 @@ def _open(file: Path) -> Any:
         raise SetupError(f"{file} is truncated or damaged ({error})") from None
 
 
+def _read_part(entry: _Entry, axis: int, part: Part) -> Tensor:
+    """safetensors would read the whole tensor, and then cut it."""
+    dtype = _DTYPES.get(entry.dtype, torch.float8_e4m3fn)
+    line = part * (math.prod(entry.shape[axis + 1 :]) * dtype.itemsize)
+    tensor = torch.empty(*entry.shape[:axis], part.size, *entry.shape[axis + 1 :], dtype=dtype)
+    rest = tensor.view(-1).view(torch.uint8).numpy().data
+    with entry.file.open("rb", buffering=0) as file:
+        for start in entry.span[:: line.total]:
+            for run in line.ranges:
+                while run:  # One read gives at most 2 GiB.
+                    if not (
+                        count := os.preadv(file.fileno(), [rest[: len(run)]], start + run.start)
+                    ):
+                        raise SetupError(f"{entry.file} was truncated while it was being read")
+                    rest, run = rest[count:], run[count:]
+    return tensor
+
+
 def _some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
@@ -71,13 +94,17 @@ class Checkpoint:
         self._entries: dict[str, _Entry] = {}
         self._open: tuple[Path, Any] | None = None
         for file in _files(folder):
-            shard = _open(file)
-            for key in shard.keys():  # noqa: SIM118 (It isn't a dict.)
-                name, header = _DENSE_AS_SPARSE.sub("mlp", key), shard.get_slice(key)
-                if name in self._entries:
+            _open(file)  # This checks the header, which is read here for where the tensors are.
+            with file.open("rb") as stream:
+                header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+                start = stream.tell()
+            header.pop("__metadata__", None)
+            for key, tensor in header.items():
+                if (name := _DENSE_AS_SPARSE.sub("mlp", key)) in self._entries:
                     raise SetupError(f"{name} is in both {self._entries[name].file} and {file}")
+                span = range(*(start + offset for offset in tensor["data_offsets"]))
                 self._entries[name] = _Entry(
-                    file, key, tuple(header.get_shape()), header.get_dtype()
+                    file, key, tuple(tensor["shape"]), tensor["dtype"], span
                 )
 
     def check(self, shapes: Shapes, config: Config) -> None:
@@ -90,7 +117,7 @@ class Checkpoint:
         }
         self._check_present(scales)
         unused = [name for name in self._entries if name not in shapes and name not in scales]
-        if _HEAD in unused and not torch.equal(self.read(_HEAD), self.read(next(iter(shapes)))):
+        if _HEAD in unused and not torch.equal(self._read(_HEAD), self._read(next(iter(shapes)))):
             raise config.error("tie_word_embeddings", f"{_HEAD} differs from the embedding")
         if extra := [name for name in unused if not self._is_spare(name, config)]:
             raise SetupError(f"the checkpoint has {_some(extra)}, which config.json has no use for")
@@ -99,29 +126,38 @@ class Checkpoint:
         """The narrowest that holds the tensor's values exactly."""
         return _DTYPES.get(self._entries[name].dtype, torch.float32)
 
-    def read(self, name: str) -> Tensor:
+    def is_fp8(self, name: str) -> bool:
+        return self._entries[name].dtype == _FP8
+
+    def read(self, name: str, shape: Sequence[Size]) -> Tensor | Quantized:
+        """Only the ranges of the axis that is a rank's part."""
+        tensor = self._read(name, shape)
+        if self._block is None or not self.is_fp8(name):
+            return tensor
+        scale, (rows, columns) = self._read(name + SCALE_SUFFIX), map(Part.of, shape[-2:])
+        if len(shape) == 3:
+            scale = scale[list(Part.of(shape[0]).ranges[0])]
+        return with_scales(tensor, scale, self._block, rows, columns)
+
+    def _read(self, name: str, shape: Sequence[Size] = ()) -> Tensor:
         entry = self._entries[name]
+        for axis, size in enumerate(shape):
+            if held(size) < whole(size):
+                return _read_part(entry, axis, Part.of(size))
         if self._open is None or self._open[0] != entry.file:
             self._open = (entry.file, _open(entry.file))
-        tensor = self._open[1].get_tensor(entry.key)
-        if self._block and entry.dtype == _FP8:
-            return widen(tensor, self.read(name + SCALE_SUFFIX), self._block)
-        return tensor
+        return self._open[1].get_tensor(entry.key)
 
     def fingerprint(self) -> str:
         """A hash of each tensor's start, middle and end. It doesn't depend on the sharding."""
-        digests = {}
-        for path in {entry.file for entry in self._entries.values()}:
-            with path.open("rb") as file:
-                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                header.pop("__metadata__", None)
-                for key, tensor in header.items():
-                    start, end = (file.tell() + offset for offset in tensor["data_offsets"])
-                    size = min(_SAMPLED_BYTES, end - start)
-                    places = (start, (start + end - size) // 2, end - size)
-                    data = b"".join(os.pread(file.fileno(), size, place) for place in places)
-                    digests[key] = hashlib.sha256(data).hexdigest()
-        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+        digest = hashlib.sha256()
+        for name, entry in sorted(self._entries.items()):
+            digest.update(name.encode())
+            span, size = entry.span, min(_SAMPLED_BYTES, len(entry.span))
+            with entry.file.open("rb", buffering=0) as file:
+                for place in (span.start, (span.start + span.stop - size) // 2, span.stop - size):
+                    digest.update(os.pread(file.fileno(), size, place))
+        return digest.hexdigest()
 
     def _check_present(self, shapes: Shapes) -> None:
         if missing := [name for name in shapes if name not in self._entries]:

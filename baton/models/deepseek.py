@@ -37,6 +37,5 @@ def _deepseek(build: Builder, config: Config, max_model_len: int, routing: Routi
             return MLP(layer / "mlp", sizes.hidden, config.size("intermediate_size"))
         return parts.mixture(layer / "mlp", config, routing)
 
-    return parts.transformer(
-        build, config, attention, mlp, rope.rope(sizes.rope_dim, max_model_len)
-    )
+    rotation = rope.rope(sizes.rope_dim, max_model_len)
+    return parts.transformer(build, config, attention, mlp, rotation, predicts=True)

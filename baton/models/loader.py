@@ -11,9 +11,9 @@ from torch import Tensor
 
 from baton.cache.layout import Layout
 from baton.errors import SetupError
-from baton.kernels.interface import Kernels, Matrix
+from baton.kernels.interface import Kernels, Matrix, Quantized
 from baton.kernels.reference import ReferenceKernels
-from baton.layers.builder import Builder, Source, Use
+from baton.layers.builder import Builder, Rule, Source, Use
 from baton.layers.decoder import Decoder
 from baton.model_config import Config
 from baton.models.checkpoint import Checkpoint
@@ -24,6 +24,7 @@ from baton.models.llama import llama
 from baton.models.nemotron_h import nemotron_h
 from baton.models.qwen3 import qwen3
 from baton.models.rope import RopeSettings
+from baton.parallel import Group, Size, held, whole
 
 logger = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
@@ -63,27 +64,45 @@ def context_length(config: Config, wanted: int | None) -> int:
 
 
 class _Weightless(ReferenceKernels):
-    def pack(self, weight: Tensor) -> Matrix:
-        return Matrix(weight, *weight.shape)
+    def pack(self, weight: Tensor | Quantized) -> Matrix:
+        assert isinstance(weight, Tensor)
+        outputs, inputs = weight.shape
+        return Matrix(weight, outputs, inputs)
 
 
 @dataclass(frozen=True, slots=True)
 class Survey:
-    """What a model consists of, known from its config alone."""
+    """What one rank of a model consists of, known from its config alone."""
 
-    shapes: dict[str, tuple[int, ...]]
-    matrices: frozenset[str]
+    tensors: dict[str, tuple[tuple[Size, ...], Use]]
     layout: Layout
+    rules: list[Rule]
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """As the checkpoint has them."""
+        return {name: tuple(map(whole, shape)) for name, (shape, _) in self.tensors.items()}
 
     @property
     def parameters(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))
+        return sum(math.prod(map(held, shape)) for shape, _ in self.tensors.values())
 
-    def weight_bytes(self, matrix_dtype: torch.dtype) -> int:
-        return sum(
-            math.prod(shape) * (matrix_dtype.itemsize if name in self.matrices else 4)
-            for name, shape in self.shapes.items()
-        )
+    def weight_bytes(self, matrix_dtype: torch.dtype, is_fp8: Callable[[str], bool]) -> int:
+        total = 0.0
+        for name, (shape, use) in self.tensors.items():
+            size: float = 4 if use == "fp32" else matrix_dtype.itemsize
+            if use == "linear" and is_fp8(name):
+                size = 1 + 4 / 128  # A scale for each block of each row.
+            total += math.prod(map(held, shape)) * size
+        return int(total)
+
+    def check_ranks(self, ranks: int) -> None:
+        sizes = [n for n in range(1, max(64, ranks) + 1) if all(rule(n) for rule in self.rules)]
+        if ranks not in sizes:
+            raise SetupError(
+                f"this model's heads can't be divided among {ranks} ranks; "
+                f"the tensor-parallel sizes that it takes are {', '.join(map(str, sizes))}"
+            )
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,36 +114,53 @@ class Blueprint:
     max_model_len: int
     page_size: int
     kv_dtype: torch.dtype
+    with_predictor: bool
 
-    def build(self, source: Source, kernels: Kernels) -> Decoder:
-        builder = Builder(source, kernels, self.page_size, self.kv_dtype)
-        return self.family(builder, self.config, self.max_model_len)
+    def build(self, source: Source, kernels: Kernels, group: Group) -> Decoder:
+        builder = Builder(
+            source, kernels, self.page_size, self.kv_dtype, group, self.with_predictor
+        )
+        model = self.family(builder, self.config, self.max_model_len)
+        if self.with_predictor and model.predictor is None:
+            raise SetupError(
+                "--speculative mtp needs a DeepSeek-V3 or Nemotron checkpoint whose config.json "
+                "has num_nextn_predict_layers above 0; --speculative ngram works with any model"
+            )
+        return model
 
-    def survey(self, activation_dtype: torch.dtype) -> Survey:
-        shapes, matrices = {}, set()
+    def survey(self, activation_dtype: torch.dtype, group: Group) -> Survey:
+        tensors = {}
 
-        def note(name: str, shape: tuple[int, ...], use: Use) -> Tensor:
-            shapes[name] = shape
-            if use == "fp32":  # Layers do arithmetic on these, which on meta imports a compiler.
-                return torch.empty(shape)
-            matrices.add(name)
-            return torch.empty(shape, device="meta")
+        def note(name: str, shape: tuple[Size, ...], use: Use) -> Tensor:
+            tensors[name] = shape, use
+            # Layers do arithmetic on the fp32 ones, which on meta imports a compiler.
+            return torch.empty(*map(held, shape), device="cpu" if use == "fp32" else "meta")
 
-        model = self.build(note, _Weightless(torch.device("cpu"), activation_dtype))
-        return Survey(shapes, frozenset(matrices), model.layout)
+        model = self.build(note, _Weightless(torch.device("cpu"), activation_dtype), group)
+        return Survey(tensors, model.layout, model.rules)
 
     def load(
-        self, checkpoint: Checkpoint, kernels: Kernels, matrix_dtype: torch.dtype, parameters: int
+        self,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        group: Group,
+        matrix_dtype: torch.dtype,
+        keeps_fp8: bool,
+        parameters: int,
     ) -> Decoder:
         """Reads a tensor at a time, and logs how far it is while that takes long."""
         done, reported_at = 0, time.monotonic()
 
-        def read(name: str, shape: tuple[int, ...], use: Use) -> Tensor:
+        def read(name: str, shape: tuple[Size, ...], use: Use) -> Tensor | Quantized:
             nonlocal done, reported_at
-            if time.monotonic() - reported_at >= _PROGRESS_SECONDS:
+            if time.monotonic() - reported_at >= _PROGRESS_SECONDS and group.rank == 0:
                 logger.info("Loaded %d%% of the weights", 100 * done // parameters)
                 reported_at = time.monotonic()
-            done += math.prod(shape)
-            return checkpoint.read(name).to(matrix_dtype if use == "matrix" else torch.float32)
+            done += math.prod(map(held, shape))
+            if isinstance(tensor := checkpoint.read(name, shape), Quantized):
+                if keeps_fp8 and use == "linear":
+                    return tensor
+                tensor = tensor.widen()
+            return tensor.to(torch.float32 if use == "fp32" else matrix_dtype)
 
-        return self.build(read, kernels)
+        return self.build(read, kernels, group)

@@ -1,13 +1,16 @@
 """Nemotron-H and Nemotron 3: each layer is one of Mamba2, attention, an MLP or experts."""
 
+from collections.abc import Callable, Sequence
+
 from baton.layers.attention import Attention
 from baton.layers.basic import MLP, RELU2, Linear, Mixer, RMSNorm
 from baton.layers.builder import Builder
-from baton.layers.decoder import Block, Decoder
+from baton.layers.decoder import Decoder, Predictor, Stack
 from baton.layers.mamba import Mamba2, MambaConfig
 from baton.layers.moe import Experts, MoE, Router
 from baton.model_config import Config
 from baton.models import parts
+from baton.parallel import Part
 
 
 def _mamba(build: Builder, config: Config) -> Mixer:
@@ -48,7 +51,7 @@ def _moe(build: Builder, config: Config) -> Mixer:
         bias = config.flag("mlp_bias")
         latent = (
             Linear(build, {"fc1_latent_proj": narrow}, hidden, bias),
-            Linear(build, {"fc2_latent_proj": hidden}, narrow, bias),
+            Linear(build, {"fc2_latent_proj": hidden}, Part.of(narrow), bias),
         )
     return MoE(
         Router(build / "gate", hidden, routing),
@@ -66,14 +69,37 @@ _MIXERS = {
 }
 
 
-def nemotron_h(build: Builder, config: Config, max_model_len: int) -> Decoder:
+def _stack(
+    build: Builder,
+    config: Config,
+    mixers: Sequence[Callable[[Builder, Config], Mixer]],
+    last_norm: Builder,
+) -> Stack:
     hidden, eps = config.size("hidden_size"), config.number("layer_norm_epsilon", 1e-5)
+    blocks = [
+        (RMSNorm(build / index / "norm", hidden, eps), make(build / index / "mixer", config))
+        for index, make in enumerate(mixers)
+    ]
+    return Stack(build, blocks, RMSNorm(last_norm, hidden, eps))
+
+
+def _predictor(layers: Builder, config: Config) -> Predictor:
+    key = config.spelling("mtp_layers_block_type", "mtp_hybrid_override_pattern")
+    stateless = {word: make for word, make in _MIXERS.items() if make is not _mamba}
+    mixers = config.each(key, stateless) if key in config else [_attention, _moe]
+    stack = _stack(layers, config, mixers, layers / (len(mixers) - 1) / "final_layernorm")
+    eps = config.number("layer_norm_epsilon", 1e-5)
+    return Predictor(layers / 0, config.size("hidden_size"), eps, stack)
+
+
+def nemotron_h(build: Builder, config: Config, max_model_len: int) -> Decoder:
     key = config.spelling("layers_block_type", "layer_types", "hybrid_override_pattern")
-    vocabulary = parts.embedding(build, config, "backbone.embeddings")
-    blocks: list[Block] = []
-    for index, make in enumerate(config.each(key, _MIXERS)):
-        layer = build / "backbone.layers" / index
-        blocks.append((RMSNorm(layer / "norm", hidden, eps), make(layer / "mixer", config)))
-    norm = RMSNorm(build / "backbone.norm_f", hidden, eps)
+    vocabulary, mixers = (
+        parts.embedding(build, config, "backbone.embeddings"),
+        config.each(key, _MIXERS),
+    )
+    stack = _stack(build / "backbone.layers", config, mixers, build / "backbone.norm_f")
+    wanted = parts.wants_predictor(build, config)
+    predictor = _predictor(build / "mtp.layers", config) if wanted else None
     # The config has a rope_theta, but this attention takes its order from the Mamba layers.
-    return Decoder(build, vocabulary, blocks, norm, rope=None)
+    return Decoder(build, vocabulary, stack, None, predictor)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from baton.layers.basic import MLP, SWIGLU, Form, Mixer, RMSNorm
 from baton.layers.builder import Builder
-from baton.layers.decoder import Block, Decoder, Rope, Vocabulary
+from baton.layers.decoder import Block, Decoder, Predictor, Rope, Stack, Vocabulary
 from baton.layers.latent_attention import LatentSizes
 from baton.layers.moe import Experts, MoE, Router, Routing
 from baton.model_config import Config, T
@@ -32,23 +32,38 @@ def transformer(
     mlp: MakeMixer,
     rope: Rope | None,
     multipliers: Multipliers | None = None,
+    predicts: bool = False,
 ) -> Decoder:
-    """Llama's skeleton: each layer is a normed attention, then a normed MLP."""
+    """Llama's skeleton: each layer is a normed attention, then a normed MLP.
+
+    In a family that `predicts`, the layer after the last is for multi-token prediction.
+    """
     config.choice("hidden_act", "silu", "swish")
     hidden, times = config.size("hidden_size"), multipliers or Multipliers()
     # The stream is kept divided by the residual multiplier, which a norm notices only in its eps.
     eps = config.number("rms_norm_eps") / times.residual**2
     vocabulary = embedding(build, config, "model.embed_tokens", times.embedding / times.residual)
-    blocks: list[Block] = []
-    for index in range(config.size("num_hidden_layers")):
-        layer = build / "model.layers" / index
-        blocks += [
+    layers, count = build / "model.layers", config.size("num_hidden_layers")
+
+    def blocks(index: int) -> list[Block]:
+        layer = layers / index
+        return [
             (RMSNorm(layer / "input_layernorm", hidden, eps), attention(layer, index)),
             (RMSNorm(layer / "post_attention_layernorm", hidden, eps), mlp(layer, index)),
         ]
-    norm = RMSNorm(build / "model.norm", hidden, eps)
+
+    main = [block for index in range(count) for block in blocks(index)]
+    norm, predictor = RMSNorm(build / "model.norm", hidden, eps), None
     norm.weight *= times.logits
-    return Decoder(build, vocabulary, blocks, norm, rope)
+    if predicts and wants_predictor(build, config):
+        last_norm = RMSNorm(layers / count / "shared_head.norm", hidden, eps)
+        predictor = Predictor(layers / count, hidden, eps, Stack(build, blocks(count), last_norm))
+    return Decoder(build, vocabulary, Stack(build, main, norm), rope, predictor)
+
+
+def wants_predictor(build: Builder, config: Config) -> bool:
+    key = config.spelling("num_nextn_predict_layers", "num_mtp_layers")
+    return build.with_predictor and config.size(key, 0, least=0) > 0
 
 
 def embedding(build: Builder, config: Config, name: str, scale: float = 1.0) -> Vocabulary:

@@ -1,11 +1,15 @@
 """The one quantized format that Baton reads: FP8 with a scale for each block of a matrix."""
 
+import math
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from baton.errors import SetupError
+from baton.kernels.interface import Quantized
 from baton.model_config import Config
+from baton.parallel import Part
 
 SCALE_SUFFIX = "_scale_inv"
 _SUPPORTED = "Baton reads bf16, fp16 and fp32 weights, and FP8 ones with block scales"
@@ -39,10 +43,12 @@ def scale_shape(shape: tuple[int, ...], block: BlockSize) -> tuple[int, ...]:
     return (*shape[:-2], *(-(-size // step) for size, step in zip(shape[-2:], block, strict=False)))
 
 
-def widen(weight: Tensor, scale: Tensor, block: BlockSize) -> Tensor:
-    """To fp32, with no second tensor of that size."""
-    wide = weight.float()
-    across = scale.float().repeat_interleave(block[1], -1)[..., : weight.shape[-1]]
-    for band, factors in zip(wide.split(block[0], -2), across.split(1, -2), strict=True):
-        band *= factors
-    return wide
+def with_scales(
+    weight: Tensor, scale: Tensor, block: BlockSize, rows: Part, columns: Part
+) -> Quantized:
+    """`weight` is these rows and columns of a matrix, and `scale` is the whole matrix's."""
+    (span,) = columns.ranges
+    width = math.gcd(block[1], span.start)  # A part that starts inside a block has smaller ones.
+    lines = torch.tensor([row // block[0] for run in rows.ranges for row in run])
+    bands = torch.tensor(span[::width]) // block[1]
+    return Quantized(weight, scale.float()[..., lines, :][..., bands], width)

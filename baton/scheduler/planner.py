@@ -12,6 +12,7 @@ from baton.scheduler.snapshots import Snapshots
 
 _DECODABLE = (Decoding, Prefilled)
 _DECODE = RowKind.DECODE
+_NO_PAGES: Sequence[int] = []
 
 
 class Planner:
@@ -75,7 +76,7 @@ class Planner:
             if offset < request.admitted_length or room.named_pages < len(room.pages):
                 self._add_decode_row(request, room, offset, produces)
                 continue
-            place = seats[request], room.slot, [], room.named_pages
+            place = seats[request], room.slot, _NO_PAGES, room.named_pages
             self._rows.append(
                 Row(request.id, _DECODE, offset, width, 1, None, (), produces, *place)
             )

@@ -143,6 +143,10 @@ class Scheduler:
             elif request := self._find(event.request_id):
                 self._apply(request, event)
 
+    @property
+    def running(self) -> int:
+        return len(self._ledger.running)
+
     def length(self, request_id: str) -> int | None:
         request = self._find(request_id)
         return None if not request or isinstance(request.state, Draining) else len(request.tokens)

@@ -301,6 +301,14 @@ class LeaseOutcome(_message.Message):
     held: bool
     def __init__(self, held: _Optional[bool] = ...) -> None: ...
 
+class Reading(_message.Message):
+    __slots__ = ("reader", "handoff")
+    READER_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_FIELD_NUMBER: _ClassVar[int]
+    reader: Peer
+    handoff: Handoff
+    def __init__(self, reader: _Optional[_Union[Peer, _Mapping]] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ...) -> None: ...
+
 class Sum(_message.Message):
     __slots__ = ("value",)
     VALUE_FIELD_NUMBER: _ClassVar[int]

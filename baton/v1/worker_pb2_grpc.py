@@ -56,7 +56,7 @@ class WorkerStub:
                 _registered_method=True)
         self.Checksum = channel.unary_unary(
                 '/baton.internal.Worker/Checksum',
-                request_serializer=baton_dot_v1_dot_worker__pb2.Handoff.SerializeToString,
+                request_serializer=baton_dot_v1_dot_worker__pb2.Reading.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_worker__pb2.Sum.FromString,
                 _registered_method=True)
         self.Renew = channel.unary_unary(
@@ -146,7 +146,7 @@ def add_WorkerServicer_to_server(servicer, server):
             ),
             'Checksum': grpc.unary_unary_rpc_method_handler(
                     servicer.Checksum,
-                    request_deserializer=baton_dot_v1_dot_worker__pb2.Handoff.FromString,
+                    request_deserializer=baton_dot_v1_dot_worker__pb2.Reading.FromString,
                     response_serializer=baton_dot_v1_dot_worker__pb2.Sum.SerializeToString,
             ),
             'Renew': grpc.unary_unary_rpc_method_handler(
@@ -293,7 +293,7 @@ class Worker:
             request,
             target,
             '/baton.internal.Worker/Checksum',
-            baton_dot_v1_dot_worker__pb2.Handoff.SerializeToString,
+            baton_dot_v1_dot_worker__pb2.Reading.SerializeToString,
             baton_dot_v1_dot_worker__pb2.Sum.FromString,
             options,
             channel_credentials,

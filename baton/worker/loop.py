@@ -17,7 +17,6 @@ from baton.scheduler.scheduler import Refused, Scheduler
 from baton.worker.tally import Tally
 
 logger = logging.getLogger(__name__)
-_DEPTH = 2  # One step runs while the next is prepared and queued behind it.
 
 
 class Host(Protocol):
@@ -41,6 +40,7 @@ class StepLoop:
         self.sampling: dict[str, Sampling] = {}
         """The role keeps an entry here for each request that may sample, or is scored."""
         self.tally = Tally()
+        self.drafted = self.accepted = 0
         self.in_flight: deque[tuple[int, asyncio.Future[Results]]] = deque()
         self._busy_since = 0.0
         self._wake = asyncio.Event()
@@ -68,14 +68,17 @@ class StepLoop:
             while self.in_flight and self.in_flight[0][1].done():
                 self._land(host, *self.in_flight.popleft())
             self._wake.clear()
-            while len(self.in_flight) < _DEPTH and self._launch(host, self.scheduler.plan()):
-                pass
+            while width := self.engine.next_width(self.scheduler.running, len(self.in_flight)):
+                if not self._launch(host, self.scheduler.plan(width)):
+                    break
             host.announce_cache()
 
     def _land(self, host: Host, step: int, future: asyncio.Future[Results]) -> None:
         results, now = future.result(), time.monotonic()
         self.tally.count_landing(now - self._busy_since)
         self._busy_since = now
+        self.drafted += results.drafted
+        self.accepted += results.accepted
         for scores in results.scores:
             host.deliver_scores(scores)
         for request_id, samples in results.samples.items():

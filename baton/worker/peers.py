@@ -28,8 +28,9 @@ class PeerClient:
     async def release(self, lease_id: str) -> bool:
         return (await self._call(self._stub.Release, pb.Lease(id=lease_id))).held
 
-    async def checksum(self, extent: Extent) -> int:
-        request = pb.Handoff(pages=extent.pages, state_slot=extent.slot)
+    async def checksum(self, card: bytes, extent: Extent) -> int:
+        handoff = pb.Handoff(pages=extent.pages, state_slot=extent.slot)
+        request = pb.Reading(reader=pb.Peer(card=card), handoff=handoff)
         return (await self._call(self._stub.Checksum, request)).value
 
     async def close(self) -> None:

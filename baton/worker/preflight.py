@@ -30,15 +30,16 @@ def engine_config(settings: Settings, role: RoleName, seat: Seat) -> EngineConfi
         threads=seat.threads,
         sharers=seat.sharers,
         prefill_only=role == "prefill",
+        ranks=settings.ranks(role),
         **settings.for_role(role).model_dump(include=names),
     )
 
 
 def preflight(folder: Path, settings: Settings, seat: Seat) -> None:
     """Raise the SetupError that a worker would, without loading any weights."""
-    recipe = Recipe.read(folder, engine_config(settings, "decode", seat))
-    roles: list[RoleName] = ["prefill", "decode"] if settings.prefill else ["decode"]
-    for role in roles:
+    recipes: dict[int, Recipe] = {}
+    for role in settings.worker_counts():
         config = engine_config(settings, role, seat)
+        recipe = recipes[config.ranks] = recipes.get(config.ranks) or Recipe.read(folder, config)
         spare = sizing.spare_memory(config, recipe.weight_bytes)
-        sizing.size_pools(config, recipe.survey.layout, recipe.blueprint.max_model_len, spare)
+        sizing.size_pools(config, recipe.share.layout, recipe.blueprint.max_model_len, spare)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import grpc
 
+from baton.engine.crew import Muster, RankLost
 from baton.engine.engine import Engine
 from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
@@ -16,7 +17,7 @@ from baton.worker.loop import StepLoop
 from baton.worker.preflight import Seat, engine_config
 from baton.worker.role import Post, Role
 from baton.worker.service import RequireSecret, WorkerService
-from baton.worker.watchdog import Stuck, watch
+from baton.worker.watchdog import Stuck, watch, watch_ranks
 from baton.worker.wire import HEARTBEAT_SECONDS
 
 __all__ = ["Seat", "WorkerServer"]
@@ -40,13 +41,18 @@ class WorkerServer:
 
     @classmethod
     async def start(
-        cls, role_class: type[Role], folder: Path, settings: Settings, seat: Seat
+        cls,
+        role_class: type[Role],
+        folder: Path,
+        settings: Settings,
+        seat: Seat,
+        muster: Muster | None = None,
     ) -> "WorkerServer":
         server = grpc.aio.server(options=_OPTIONS, interceptors=[RequireSecret(seat.secret)])
         address = f"{seat.ip}:{server.add_insecure_port(f'{seat.ip}:0')}"
 
         def load() -> Role:
-            engine = Engine(folder, engine_config(settings, role_class.name, seat))
+            engine = Engine(folder, engine_config(settings, role_class.name, seat), muster)
             engine.warm_up()
             own_settings = settings.for_role(role_class.name)
             post = Post(seat.worker_id, address, folder, own_settings, seat.secret)
@@ -91,11 +97,15 @@ class WorkerServer:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(role.loop.run(role))
+                tasks.create_task(
+                    watch_ranks(role.loop.engine.crew, role.post.settings.hang_seconds)
+                )
                 tasks.create_task(watch(role.loop, role.post.settings.hang_seconds))
         except ExceptionGroup as errors:
             error = errors.exceptions[0]
-            self._fault = str(error) if isinstance(error, Stuck) else repr(error)
-            trace = None if isinstance(error, Stuck) else error
+            self._fault = str(error) if isinstance(error, Stuck | RankLost) else repr(error)
+            trace = None if isinstance(error, Stuck | RankLost) else error
             logger.error("%s has failed: %s", role.post.worker_id, self._fault, exc_info=trace)
             # The cache can't be trusted now. Closing the links tells the routers at once.
             await self._server.stop(grace=None)
+            role.loop.engine.crew.close()

@@ -91,9 +91,9 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     async def Handshake(self, request: pb.Empty, context: Context) -> pb.Peer:
         return pb.Peer(card=self._role.transfers.card)
 
-    async def Checksum(self, request: pb.Handoff, context: Context) -> pb.Sum:
-        extent = handoff_of(request).extent
-        return pb.Sum(value=await asyncio.to_thread(self._role.transfers.checksum, extent))
+    async def Checksum(self, request: pb.Reading, context: Context) -> pb.Sum:
+        reading = request.reader.card, handoff_of(request.handoff).extent
+        return pb.Sum(value=await asyncio.to_thread(self._role.transfers.checksum, *reading))
 
     async def Renew(self, request: pb.Lease, context: Context) -> pb.LeaseOutcome:
         return pb.LeaseOutcome(held=self._role.transfers.leases.renew(request.id))

@@ -1,9 +1,11 @@
 """Telling a worker that is stuck from one that is only busy. Routers notice one that is silent."""
 
 import asyncio
+import math
 
 import psutil
 
+from baton.engine.crew import Crew, RankLost
 from baton.worker.loop import StepLoop
 from baton.worker.wire import HEARTBEAT_SECONDS
 
@@ -36,3 +38,16 @@ async def watch(loop: StepLoop, patience_seconds: float) -> None:
         # Longer, since it may be a hung peer's transfer that holds the room, until that is killed.
         if barred > 3 * patience_seconds:
             raise Stuck(f"requests wait, and none has been admitted for {barred:.0f} s")
+
+
+async def watch_ranks(crew: Crew, patience_seconds: float) -> None:
+    """Raises RankLost when another rank of this worker has died, or has stopped answering."""
+    while crew.first.config.ranks > 1:
+        asking = asyncio.ensure_future(asyncio.to_thread(crew.everywhere, "any", id))
+        for _ in range(math.ceil(patience_seconds / HEARTBEAT_SECONDS)):
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            if asking.done():
+                break
+        else:
+            crew.give_up(RankLost(f"a rank has been silent for {patience_seconds:g} s"))
+        await asking

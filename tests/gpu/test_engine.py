@@ -7,8 +7,11 @@ import torch
 
 from tests.baton.kernels.cuda.engines import FAMILIES, assert_same, gpu_engine, serve
 from tests.baton.kernels.cuda.test_models import (  # noqa: F401
+    test_a_captured_verify_step_keeps_only_the_accepted_tokens,
     test_a_replay_equals_the_static_step,
     test_float32_is_exact,
+    test_fp8_weights_stay_in_8_bits_and_give_what_they_give_widened,
+    test_the_predictor_replays_as_it_runs,
 )
 from tests.support.engine import Driver
 from tests.support.oracle import random_prompt
@@ -40,15 +43,15 @@ def test_graphs_equal_the_static_step_in_every_bucket(device, family, monkeypatc
         runner, sizes = engine.runner, set()
         replay = runner.graphs.replay
 
-        def late_replay(size):
+        def late_replay(key):
             """Hold the GPU back, so that the host plans the next step before this one starts."""
-            sizes.add(size)
+            sizes.add(key[1])
             torch.cuda._sleep(10_000_000)
-            replay(size)
+            replay(key)
 
         monkeypatch.setattr(runner.graphs, "replay", late_replay)
         assert_same(serve(engine, STAGGERED), expected)
-        assert sizes >= set(runner.buckets[2:])
+        assert sizes >= set(runner.buckets.plain[2:])
 
 
 @EVERY_FAMILY

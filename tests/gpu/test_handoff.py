@@ -23,7 +23,7 @@ _agents = []
 def prefill(family):
     """In the other process, which holds the cache until it ends."""
     with gpu_engine(family, prefill_only=True, **SIZES) as engine:
-        _agents.append(Agent(f"prefill-{family}", engine.pools, engine.identity))
+        _agents.append(Agent(f"prefill-{family}", engine.pools))
         return _agents[-1].card, publish(engine)
 
 
@@ -56,18 +56,18 @@ def test_split_serving_equals_unsplit(device, prefill_process, family):
         for pool in engine.pools.tensors.values():
             pool.fill_(torch.nan)
         torch.cuda.synchronize()
-        agent, driver = Agent(f"decode-{family}", engine.pools, engine.identity), Driver(engine)
+        agent, driver = Agent(f"decode-{family}", engine.pools), Driver(engine)
         driver.submit("0", random_prompt(PROMPT_TOKENS), OUTPUT_TOKENS, receive=True)
         driver.drain()
         (reserved,) = driver.operations
 
         card, extent = prefill_process.submit(prefill, family).result()
-        remote = agent.connect(card)
-        moved = agent.read(remote, extent, reserved.extent)
+        agent.connect("prefill", [card])
+        moved = agent.read("prefill", extent, reserved.extent)
         driver.scheduler.report(TransferDone("0", success=True))
         driver.drain()
-        agent.disconnect(remote)
+        agent.disconnect("prefill")
 
-    assert moved["kv"]
-    assert bool(moved["state"]) == (family in ("nemotron_h", "granitemoehybrid", "kimi_linear"))
+    layout = engine.model.layout
+    assert moved == 3 * layout.entry_bytes("kv") + layout.entry_bytes("state")
     assert_same([driver.result("0")], expected)

@@ -11,12 +11,14 @@ from tests.baton.kernels.cuda.comparisons import (
     make_batch,
 )
 from tests.baton.kernels.cuda.test_kernels import (  # noqa: F401
+    test_another_ranks_experts_are_passed_over,
     test_attention,
     test_attention_in_several_plans,
     test_causal_conv,
     test_delta_scan,
     test_delta_steps_go_on_from_a_prefill,
     test_experts,
+    test_fp8_linear_reads_every_value,
     test_latent_attention,
     test_mamba_scan,
     test_norms,

@@ -23,7 +23,7 @@ def agent_and_pools(pages, slots, kv_dtype=torch.bfloat16):
     pools = Pools(layout, pages, slots, torch.device("cpu"))
     for tensor in pools.tensors.values():
         tensor.normal_()
-    return Agent(os.urandom(8).hex(), pools, {}), pools
+    return Agent(os.urandom(8).hex(), pools), pools
 
 
 @pytest.mark.parametrize("transport", ["all", "tcp"])
@@ -35,11 +35,12 @@ def test_a_read_fills_its_target_and_nothing_else(transport, monkeypatch):
     expected_kv, expected_state = kv.clone(), state.clone()
     expected_kv[[5, 1, 2]], expected_state[2] = their_kv[[3, 8, 7]], their_state[3]
 
-    remote = reader.connect(Card.decode(source.card.encode()))
-    moved = reader.read(remote, Extent(11, (3, 8, 7), 3), Extent(11, (5, 1, 2), 2))
-    reader.disconnect(remote)
+    (card,) = Card.decode(Card([source.card], {}).encode()).ranks
+    reader.connect("source", [card])
+    moved = reader.read("source", Extent(11, (3, 8, 7), 3), Extent(11, (5, 1, 2), 2))
+    reader.disconnect("source")
 
-    assert moved == {"kv": 3 * 2 * 2 * 4 * 8 * 2, "state": 2 * 3 * 5 * 4}
+    assert moved == 3 * 2 * 2 * 4 * 8 * 2 + 2 * 3 * 5 * 4
     assert torch.equal(kv, expected_kv)
     assert torch.equal(state, expected_state)
 
@@ -48,4 +49,9 @@ def test_pools_of_equal_size_but_another_dtype_do_not_pair():
     source, _ = agent_and_pools(4, 2, torch.float16)
     reader, _ = agent_and_pools(4, 2, torch.bfloat16)
     with pytest.raises(TransferError, match=r"torch.float16.*torch.bfloat16"):
-        reader.connect(source.card)
+        Card([source.card], {}).check_pairs_with(Card([reader.card], {}))
+
+
+def test_another_protocol_version_is_refused():
+    with pytest.raises(TransferError, match="protocol version"):
+        Card.decode(Card([], {}, version=0).encode())

@@ -27,17 +27,19 @@ class Driver:
         self.scheduler = Scheduler(engine.scheduler_config)
         self.samples = defaultdict(list)
         self.operations, self.cached_tokens, self._copies = [], {}, deque()
+        self.drafted = self.accepted = 0
         self._settings, self._counts = {}, {}
         self._in_flight: deque[tuple[Plan, Future]] = deque()
 
     def submit(self, request_id, prompt, count, sampling=GREEDY, **options):
+        sampling = sampling if sampling.drafts else self.engine.with_drafts(sampling, prompt)
         self._settings[request_id], self._counts[request_id] = sampling, count
         self.scheduler.submit(request_id, prompt, len(prompt) + count, **options)
 
     def step(self):
         """Land one step. False if there was nothing to do."""
-        while len(self._in_flight) < 2:
-            plan = self.scheduler.plan()
+        while width := self.engine.next_width(self.scheduler.running, len(self._in_flight)):
+            plan = self.scheduler.plan(width)
             for operation in plan.operations:
                 self._operate(operation)
             if not plan.has_step:
@@ -51,6 +53,8 @@ class Driver:
         if not self._in_flight:
             return False
         plan, future = self._in_flight.popleft()
+        self.drafted += future.result().drafted
+        self.accepted += future.result().accepted
         for request_id, samples in future.result().samples.items():
             if samples := samples[: self._counts[request_id] - len(self.samples[request_id])]:
                 if not self.samples[request_id]:

@@ -48,6 +48,8 @@ class Cluster:
         self._changes = dict(enable_prefix_caching=True, lease_seconds=600) | changes
         self.fleet = Fleet(exact_settings(folder, **self._changes), SECRET)
         self.servers = []
+        self.salt = b""
+        """For `exact`. A new one makes every prompt cold again."""
 
     async def add(self, role, folder=None, **changes):
         settings = exact_settings(self.folder, **self._changes | changes)
@@ -78,7 +80,7 @@ class Cluster:
         return answers
 
     async def exact(self, prompt, count=4, **fields):
-        (answer,) = await self.run(job(prompt, count, **fields))
+        (answer,) = await self.run(job(prompt, count, **dict(cache_salt=self.salt) | fields))
         assert_exact(self.folder, prompt, answer.tokens, answer.logprobs)
         return answer
 

@@ -26,10 +26,14 @@ def _model(folder):
 
 def reference_logits(folder, prompt, output):
     """[len(output), vocabulary]: those that each output token was drawn from."""
-    with torch.no_grad():
-        tokens = torch.tensor([[*prompt, *output[:-1]]])
-        logits = _model(folder)(tokens, use_cache=False, logits_to_keep=len(output)).logits
-    return logits[0, -len(output) :]
+    return _logits(folder, (*prompt, *output[:-1]), len(output)).clone()
+
+
+@functools.lru_cache(maxsize=64)
+@torch.no_grad()
+def _logits(folder, tokens, count):
+    output = _model(folder)(torch.tensor([tokens]), use_cache=False, logits_to_keep=count)
+    return output.logits[0, -count:]
 
 
 def reference_logprobs(folder, prompt, output):

@@ -9,13 +9,16 @@ from collections import defaultdict
 import grpc
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton.engine.crew import Muster
 from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
+from baton.worker.follower import follow
 from baton.worker.server import Seat, WorkerServer
 from baton.worker.wire import credentials
 from decode_worker.role import DecodeRole
 from prefill_worker.role import PrefillRole
+from tests.support.forks import forks
 
 os.environ["UCX_NET_DEVICES"] = "lo"
 
@@ -31,11 +34,16 @@ def exact_settings(folder, **changes):
 
 
 async def start_worker(role, folder, settings):
-    """Returns a WorkerServer; the caller awaits its `stop()`."""
-    seat = Seat(
-        f"{role}-{next(_numbers)}", "127.0.0.1", threads=1, sharers=2, gpu=None, secret=SECRET
-    )
-    return await WorkerServer.start(ROLES[role], folder, settings, seat)
+    """Returns a WorkerServer; the caller awaits its `stop()`. Further ranks are its `followers`."""
+    seat = Seat(f"{role}-{next(_numbers)}", "127.0.0.1", 1, sharers=2, gpu=None, secret=SECRET)
+    muster, followers = Muster(seat.ip, SECRET) if settings.ranks(role) > 1 else None, []
+    for rank in range(1, settings.ranks(role)):
+        arguments = role, folder, settings, seat, rank, muster.address
+        followers.append(forks.Process(target=follow, args=arguments, daemon=True))
+        await asyncio.to_thread(followers[-1].start)
+    server = await WorkerServer.start(ROLES[role], folder, settings, seat, muster)
+    server.followers = followers
+    return server
 
 
 class Line:

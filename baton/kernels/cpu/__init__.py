@@ -20,6 +20,7 @@ from baton.kernels.interface import (
     LatentAttention,
     LatentShape,
     Matrix,
+    Quantized,
 )
 from baton.kernels.reference import ReferenceKernels
 
@@ -31,8 +32,8 @@ class CpuKernels(ReferenceKernels):
         super().__init__(torch.device("cpu"), torch.float32)
         self._threads = threads
 
-    def pack(self, weight: Tensor) -> Matrix:
-        return linear.pack(weight)
+    def pack(self, weight: Tensor | Quantized) -> Matrix:
+        return linear.pack(weight.widen() if isinstance(weight, Quantized) else weight)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
         return linear.embed(tokens, matrix)
@@ -67,6 +68,7 @@ class CpuKernels(ReferenceKernels):
         hidden = x.index_select(0, order // chosen.shape[1])
         hidden = self.activate(linear.product(hidden, up, self._threads, count, bounds), activation)
         outputs = linear.product(hidden, down, self._threads, count, bounds)
+        outputs[int(bounds[-1]) :] = 0  # Other ranks' experts.
         places = order.argsort().view(chosen.shape)
         return F.embedding_bag(places, outputs, mode="sum", per_sample_weights=weights)
 

@@ -43,7 +43,7 @@ def product(
         raise ValueError(f"The matrix takes {matrix.inputs} fp32 inputs, not {inputs} of {x.dtype}")
     panels = -(-matrix.outputs // PANEL)
     result = x.new_empty(*leading, panels * PANEL)
-    rows = leading[0] if bounds is None else int(bounds.diff().max())
+    rows = leading[0] if bounds is None else max(1, int(bounds.diff().max()))
     blocks = -(-rows // max(_BLOCK_ELEMENTS // inputs, _FEWEST_BLOCK_ROWS))
     views = view(result), view(x), view(matrix.data), view(bounds, torch.int64)
     _product(groups * blocks * threads, threads, *views, rows, inputs, panels, blocks, threads)

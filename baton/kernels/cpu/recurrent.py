@@ -15,11 +15,18 @@ _CHANNELS = 1024
 
 
 def _row_table(batch: Batch) -> Tensor:
-    """[rows, 4]: each row's first token, its end, its slot and how many tokens came before."""
+    """[rows, 5]: first token, end, slot, how many tokens came before, and whether to keep any."""
     rows = batch.rows
     starts, ends = rows.starts[:-1], rows.starts[1:]
-    columns = [starts, ends, rows.slots, rows.lengths - (ends - starts)]
+    kept = ends - starts if batch.kept is None else batch.kept.numpy()
+    stops = np.where(kept > 0, starts + kept, ends)
+    columns = [starts, stops, rows.slots, rows.lengths - (ends - starts), kept]
     return torch.from_numpy(np.array(columns, np.int64).T.copy())
+
+
+def _spare(state: Tensor, threads: int) -> Tensor:
+    """For each thread, room for one head's state, to try drafts on."""
+    return state.new_empty(threads, state.shape[2] * state.shape[3])
 
 
 def causal_conv(
@@ -44,8 +51,8 @@ def mamba_scan(
     threads: int,
 ) -> Tensor:
     (_, heads, head_dim), (_, groups, state_dim) = x.shape, b.shape
-    result, rows = x.new_empty(*x.shape), _row_table(batch)
-    views = map(view, (result, x, dt, a, b, c, d, state, rows))
+    result, rows, spare = x.new_empty(*x.shape), _row_table(batch), _spare(state, threads)
+    views = map(view, (result, x, dt, a, b, c, d, state, rows, spare))
     _mamba_scan(len(rows) * heads, threads, *views, (heads, groups, head_dim, state_dim))
     return result
 
@@ -54,12 +61,9 @@ def delta_scan(
     qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch, threads: int
 ) -> Tensor:
     tokens, _, heads, dim = qkv.shape
-    result, rows, scratch = (
-        qkv.new_empty(tokens, heads, dim),
-        _row_table(batch),
-        qkv.new_empty(threads, 2, dim),
-    )
-    views = map(view, (result, qkv, decay, beta, state, rows, scratch))
+    result, rows = qkv.new_empty(tokens, heads, dim), _row_table(batch)
+    scratch, spare = qkv.new_empty(threads, 2, dim), _spare(state, threads)
+    views = map(view, (result, qkv, decay, beta, state, rows, scratch, spare))
     _delta_scan(len(rows) * heads, threads, *views, heads, dim)
     return result
 
@@ -99,7 +103,7 @@ def _causal_conv(
         for i in range(width):
             total[i] = silu(total[i])
 
-    for place in range(kept):
+    for place in range(kept if row[4] else 0):
         seen, history = end - kept + place, at(window, slot, 0, place)
         source = at(x, seen) if seen >= start else at(window, slot, 0, seen - start + kept)
         copy(history + first, source + first, width)
@@ -118,12 +122,16 @@ def _mamba_scan(
     d: View,
     state: View,
     rows: View,
+    spare: View,
     sizes: tuple[int, ...],
 ) -> None:
     heads, groups, head_dim, state_dim = sizes
     row, head = at(rows, task // heads), task % heads
     start, end, slot, earlier = row[0], row[1], row[2], row[3]
     memory, group = at(state, slot, head), head // (heads // groups)
+    if row[4] == 0:
+        copy(at(spare, thread), memory, head_dim * state_dim)
+        memory = at(spare, thread)
     if earlier == 0:
         for i in range(head_dim * state_dim):
             memory[i] = ZERO
@@ -153,12 +161,16 @@ def _delta_scan(
     state: View,
     rows: View,
     scratch: View,
+    spare: View,
     heads: int,
     dim: int,
 ) -> None:
     row, head = at(rows, task // heads), task % heads
     start, end, slot, earlier = row[0], row[1], row[2], row[3]
     memory, kept, change = at(state, slot, head), at(scratch, thread, 0), at(scratch, thread, 1)
+    if row[4] == 0:
+        copy(at(spare, thread), memory, dim * dim)
+        memory = at(spare, thread)
     if earlier == 0:
         for i in range(dim * dim):
             memory[i] = ZERO

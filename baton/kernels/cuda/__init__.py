@@ -15,6 +15,7 @@ from baton.kernels.interface import (
     LatentAttention,
     LatentShape,
     Matrix,
+    Quantized,
 )
 from baton.kernels.reference import ReferenceKernels
 
@@ -24,8 +25,8 @@ try:
     from baton.kernels.cuda import attention, experts, norms, recurrent
 except ModuleNotFoundError as error:
     raise SetupError(
-        f"Serving on a GPU needs {error.name}: install the `cuda` extra "
-        "(pip install 'baton-serve[cuda]'), or pass --device cpu."
+        f"Serving on a GPU needs {error.name}: start with `make serve`, install "
+        "requirements/cuda.txt or the `cuda` extra, or pass --device cpu."
     ) from error
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,21 @@ class CudaKernels(ReferenceKernels):
     def capturable(self) -> bool:
         return self._capturable
 
+    def pack(self, weight: Tensor | Quantized) -> Matrix:
+        if not isinstance(weight, Quantized) or weight.block % experts.TILE:
+            return super().pack(weight)
+        data = weight.data.view(torch.uint8).to(self.device, copy=True)
+        outputs, inputs = data.shape
+        return Matrix(
+            data, outputs, inputs, weight.scales.to(self.device).contiguous(), weight.block
+        )
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        if matrix.scales is None:
+            return super().linear(x, matrix, bias)
+        result = experts.fp8_linear(x, matrix)
+        return result if bias is None else result.add_(bias)
+
     def experts(
         self,
         x: Tensor,
@@ -58,9 +74,9 @@ class CudaKernels(ReferenceKernels):
     ) -> Tensor:
         order, ends = experts.sort_by_expert(chosen, len(up.data))
         inputs = x.index_select(0, order // chosen.shape[1])
-        hidden = experts.grouped_linear(inputs, up.data, ends, self._capability)
+        hidden = experts.grouped_linear(inputs, up, ends, self._capability)
         hidden = self.activate(hidden, activation)
-        outputs = experts.grouped_linear(hidden, down.data, ends, self._capability)
+        outputs = experts.grouped_linear(hidden, down, ends, self._capability)
         return experts.combine(outputs, order, weights)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -107,7 +107,7 @@ class _Planner(ABC):
         # One stream plans and runs the wrappers in turn, so they can share the large buffers.
         self._scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
         self._static_pages = self._buffer(MAX_STATIC_CONTEXT_TOKENS // page_size)
-        self._static: dict[int, Any] = {}
+        self._static: dict[tuple[int, int], Any] = {}
         self._eager: dict[tuple[bool, int], Any] = {}
         self._parts: list[tuple[Any, slice]] = []
         self._compile()
@@ -116,7 +116,7 @@ class _Planner(ABC):
     def _eager_wrapper(self, decodes: bool) -> Any: ...
 
     @abstractmethod
-    def _static_wrapper(self, rows: int) -> Any: ...
+    def _static_wrapper(self, rows: int, width: int) -> Any: ...
 
     @abstractmethod
     def _plan(self, wrapper: Any, rows: _Rows) -> None: ...
@@ -150,15 +150,15 @@ class _Planner(ABC):
             yield self._eager[decodes, index], slice(first, min(first + MAX_PLAN_TOKENS, stop))
 
     def prepare(self, batch: Batch) -> None:
-        count = len(batch.tokens)
+        count, shape = len(batch.tokens), (len(batch.slots), batch.width)
         if batch.static:
-            if count not in self._static:
-                self._static[count] = self._static_wrapper(count)
-            self._parts = [(self._static[count], slice(0, count))]
+            if shape not in self._static:
+                self._static[shape] = self._static_wrapper(*shape)
+            self._parts = [(self._static[shape], slice(0, count))]
         else:
             self._parts = [
-                *self._eager_parts(True, 0, batch.decodes),
-                *self._eager_parts(False, batch.decodes, count),
+                *self._eager_parts(True, 0, batch.decodes * batch.width),
+                *self._eager_parts(False, batch.decodes * batch.width, count),
             ]
         for wrapper, tokens in self._parts:
             self._plan(wrapper, _Rows.cut(batch.rows, tokens, self._page_size))
@@ -180,7 +180,7 @@ class FlashAttention(_Planner):
         backend = "fa2" if decodes else self._fastest_backend
         return BatchPrefillWithPagedKVCacheWrapper(self._scratch, "HND", backend=backend)
 
-    def _static_wrapper(self, rows: int) -> Any:
+    def _static_wrapper(self, rows: int, width: int) -> Any:
         wrapper = BatchPrefillWithPagedKVCacheWrapper(
             self._scratch,
             "HND",
@@ -193,7 +193,7 @@ class FlashAttention(_Planner):
         )
         # A schedule takes 21 bytes a tile, for a tile a row or two for each SM. The default is
         # 8 MiB on the device and twice that pinned, for every batch size.
-        schedule = torch.empty(2**16 + 128 * rows, dtype=torch.uint8, device=self._device)
+        schedule = torch.empty(2**16 + 128 * rows * width, dtype=torch.uint8, device=self._device)
         wrapper.reset_workspace_buffer(self._scratch, schedule)
         return wrapper
 
@@ -213,7 +213,7 @@ class FlashAttention(_Planner):
             causal=True,
             sm_scale=shape.scale,
             q_data_type=shape.cache_dtype,
-            uniform_q_len=1 if wrapper.is_cuda_graph_enabled else None,
+            uniform_q_len=int(rows.starts[1]) if wrapper.is_cuda_graph_enabled else None,
         )
 
     def attend(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
@@ -235,7 +235,7 @@ class FlashLatentAttention(_Planner):
     def _eager_wrapper(self, decodes: bool) -> Any:
         return BatchMLAPagedAttentionWrapper(self._scratch, backend=self._fastest_backend)
 
-    def _static_wrapper(self, rows: int) -> Any:
+    def _static_wrapper(self, rows: int, width: int) -> Any:
         return BatchMLAPagedAttentionWrapper(
             self._scratch,
             use_cuda_graph=True,

@@ -1,4 +1,4 @@
-"""Mixture of experts with fixed shapes and no host sync, so that a graph can hold it."""
+"""Experts and FP8 products, with fixed shapes and no host sync, so that a graph can hold them."""
 
 # Triton reads annotations as its own types, so kernels have only `constexpr` ones.
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -9,6 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.interface import Matrix
+
+TILE = 64
+"""An FP8 block is a whole number of tiles."""
+
 
 def sort_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """The order that groups the flattened choices by expert, and where each group ends."""
@@ -17,42 +22,71 @@ def sort_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return order, torch.searchsorted(ordered, ids, right=True, out_int32=True)
 
 
-def grouped_linear(x: Tensor, stack: Tensor, ends: Tensor, capability: tuple[int, int]) -> Tensor:
-    """Each group of rows times its own [outputs, inputs] matrix."""
-    experts, outputs, inputs = stack.shape
-    x, stack = x.contiguous(), stack.contiguous()
+def grouped_linear(x: Tensor, stack: Matrix, ends: Tensor, capability: tuple[int, int]) -> Tensor:
+    """Each group of rows times its own matrix. Rows past the last group get no result."""
+    experts = len(stack.data)
     # In any other case grouped_mm refuses, or copies `ends` to the host and loops there.
     if (
-        x.dtype == torch.bfloat16
+        stack.data.dtype == torch.bfloat16
         and capability[0] in (9, 10)
-        and inputs % 8 == outputs % 8 == 0
+        and stack.inputs % 8 == stack.outputs % 8 == 0
         and experts < 1024
     ):
-        return F.grouped_mm(x, stack.mT, offs=ends)
-    out = x.new_empty(len(x), outputs)
-    rows, block = 16 if len(x) <= 16 * experts else 64, 64
-    grid = (triton.cdiv(outputs, block), experts)
-    _grouped_linear[grid](x, stack, ends, out, outputs, inputs, rows, block)
+        return F.grouped_mm(x.contiguous(), stack.data.contiguous().mT, offs=ends)
+    return _product(x, stack, ends, experts, rows=16 if len(x) <= 16 * experts else 64)
+
+
+def fp8_linear(x: Tensor, matrix: Matrix) -> Tensor:
+    rows = 16 if len(x) <= 16 else 64
+    return _product(x, matrix, None, triton.cdiv(len(x), rows), rows)
+
+
+def _product(x: Tensor, matrix: Matrix, ends: Tensor | None, groups: int, rows: int) -> Tensor:
+    out = x.new_empty(len(x), matrix.outputs)
+    _grouped_linear[triton.cdiv(matrix.outputs, TILE), groups](
+        *(x.contiguous(), matrix.data.contiguous(), matrix.scales, ends, out, len(x)),
+        *(matrix.outputs, matrix.inputs, matrix.block, rows, TILE),
+    )
     return out
 
 
 @triton.jit
+def _from_e4m3(raw):
+    """Its bits, moved to where fp16 has them, give the value over 256. Any GPU can do that."""
+    word = raw.to(tl.uint16)
+    word = ((word & 0x7F) << 7) | ((word & 0x80) << 8)
+    return word.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit(do_not_specialize=["tokens"])
 def _grouped_linear(
-    x, stack, ends, out,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    x, stack, scales, ends, out, tokens,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, SCALED: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
-    expert = tl.program_id(1).to(tl.int64)
+    """Without `ends` there is one matrix, and a group is a tile of rows."""
+    group = tl.program_id(1).to(tl.int64)
     column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    matrix = stack + (expert * OUTPUTS + column) * INPUTS
-    start, end = tl.load(ends + expert - 1, expert > 0, 0), tl.load(ends + expert)
+    if ends is None:
+        line, start = column.to(tl.int64), group * ROWS
+        end = tl.minimum(start + ROWS, tokens)
+    else:
+        line, start = group * OUTPUTS + column, tl.load(ends + group - 1, group > 0, 0)
+        end = tl.load(ends + group)
     for first in range(start, end, ROWS):
         row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
         total = tl.zeros((ROWS, BLOCK), tl.float32)
         for done in range(0, INPUTS, BLOCK):
             k = done + tl.arange(0, BLOCK)
             left = tl.load(x + row * INPUTS + k[None, :], (row < end) & (k[None, :] < INPUTS), 0.0)
-            right = tl.load(matrix + k[:, None], (column < OUTPUTS) & (k[:, None] < INPUTS), 0.0)
-            total = tl.dot(left, right, total, input_precision="ieee")
+            inside = (column < OUTPUTS) & (k[:, None] < INPUTS)
+            right = tl.load(stack + line * INPUTS + k[:, None], inside, 0)
+            if scales is None:
+                total = tl.dot(left, right, total, input_precision="ieee")
+            else:
+                place = line * ((INPUTS + SCALED - 1) // SCALED) + done // SCALED
+                product = tl.dot(left, _from_e4m3(right).to(left.dtype), input_precision="ieee")
+                total += product * tl.load(scales + place, column < OUTPUTS, 0.0)
         tl.store(out + row * OUTPUTS + column, total, (row < end) & (column < OUTPUTS))
 
 
@@ -78,6 +112,7 @@ def _combine(
     total = tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(CHOICES):
         choice = token * CHOICES + rank
-        row = tl.load(outputs + tl.load(places + choice) * WIDTH + column, column < WIDTH)
-        total += row.to(tl.float32) * tl.load(weights + choice)
+        weight = tl.load(weights + choice)  # 0 for another rank's expert, whose row is unwritten.
+        row = outputs + tl.load(places + choice) * WIDTH + column
+        total += tl.load(row, (column < WIDTH) & (weight != 0), 0.0).to(tl.float32) * weight
     tl.store(out + token * WIDTH + column, total, column < WIDTH)

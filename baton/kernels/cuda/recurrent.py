@@ -28,12 +28,13 @@ def _conv_inputs(
 # Where these start depends on the batch, and a new alignment would compile the kernel again.
 @triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
 def _conv(
-    x, weight, bias, window, slots, positions, starts, out, x_token, window_slot,
+    x, weight, bias, window, slots, positions, starts, kept, out, x_token, window_slot,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Without `starts` every row has one token. Only a row's first program touches its window."""
+    """Without `starts` a row has WIDTH tokens. Only its first program touches its window."""
     row, chunk = tl.program_id(2).to(tl.int64), tl.program_id(0).to(tl.int64)
-    start, length = row, 1
+    start, length = row * WIDTH, WIDTH
     if starts is not None:
         start = tl.load(starts + row)
         length = tl.load(starts + row + 1) - start
@@ -56,10 +57,11 @@ def _conv(
     target = out + (start + token) * CHANNELS + channel
     tl.store(target, total * tl.sigmoid(total), inside & (token < length))
     if chunk == 0:
+        taken = length if kept is None else tl.load(kept + row)
         for place in tl.static_range(TAPS - 1):
-            kept = tl.zeros((1, 1), tl.int64) + length + (place + 1 - TAPS)
+            at = tl.zeros((1, 1), tl.int64) + taken + (place + 1 - TAPS)
             latest = _conv_inputs(
-                source, x_token, history, kept, length, resumed, inside, CHANNELS, TAPS
+                source, x_token, history, at, length, resumed, inside, CHANNELS, TAPS
             )
             tl.debug_barrier()  # Other threads may still have to read what this overwrites.
             tl.store(history + place * CHANNELS, latest, inside)
@@ -67,54 +69,65 @@ def _conv(
 
 @triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
 def _mamba_step(
-    x, dt, a, b, c, d, state, slots, positions, out, x_strides, dt_token, b_strides, c_strides,
-    state_strides,
+    x, dt, a, b, c, d, state, slots, positions, kept, out, x_strides, dt_token, b_strides,
+    c_strides, state_strides,
     HEADS_PER_GROUP: tl.constexpr, DIM: tl.constexpr, STATE: tl.constexpr, DIM_BLOCK: tl.constexpr,
-    STATE_BLOCK: tl.constexpr,
+    STATE_BLOCK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    """The state stays in registers through a row's tokens. It is stored after the last kept."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     group = head // HEADS_PER_GROUP
     i, j = tl.program_id(2) * DIM_BLOCK + tl.arange(0, DIM_BLOCK), tl.arange(0, STATE_BLOCK)
-    value = tl.load(x + row * x_strides[0] + head * x_strides[1] + i, i < DIM, 0.0).to(tl.float32)
-    write = tl.load(b + row * b_strides[0] + group * b_strides[1] + j, j < STATE, 0.0)
-    read = tl.load(c + row * c_strides[0] + group * c_strides[1] + j, j < STATE, 0.0)
-    step = tl.load(dt + row * dt_token + head)
     cells = state + tl.load(slots + row) * state_strides[0] + head * state_strides[1]
     cells += i[:, None] * STATE + j[None, :]
     inside = (i[:, None] < DIM) & (j[None, :] < STATE)
-    memory = tl.load(cells, inside & (tl.load(positions + row) > 0), 0.0)
-    memory *= tl.exp(tl.load(a + head) * step)
-    memory += (step * value)[:, None] * write.to(tl.float32)[None, :]
-    tl.store(cells, memory, inside)
-    result = tl.sum(memory * read.to(tl.float32)[None, :], 1) + tl.load(d + head) * value
-    tl.store(out + (row * tl.num_programs(1) + head) * DIM + i, result, i < DIM)
+    memory = tl.load(cells, inside & (tl.load(positions + row * WIDTH) > 0), 0.0)
+    taken = WIDTH if kept is None else tl.load(kept + row)
+    for place in tl.static_range(WIDTH):
+        token = row * WIDTH + place
+        value = tl.load(x + token * x_strides[0] + head * x_strides[1] + i, i < DIM, 0.0)
+        value = value.to(tl.float32)
+        write = tl.load(b + token * b_strides[0] + group * b_strides[1] + j, j < STATE, 0.0)
+        read = tl.load(c + token * c_strides[0] + group * c_strides[1] + j, j < STATE, 0.0)
+        step = tl.load(dt + token * dt_token + head)
+        memory *= tl.exp(tl.load(a + head) * step)
+        memory += (step * value)[:, None] * write.to(tl.float32)[None, :]
+        if taken == place + 1:
+            tl.store(cells, memory, inside)
+        result = tl.sum(memory * read.to(tl.float32)[None, :], 1) + tl.load(d + head) * value
+        tl.store(out + (token * tl.num_programs(1) + head) * DIM + i, result, i < DIM)
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
 def _delta_step(
-    qkv, decay, beta, state, slots, positions, out, qkv_strides, decay_strides, beta_token,
+    qkv, decay, beta, state, slots, positions, kept, out, qkv_strides, decay_strides, beta_token,
     state_strides, scale,
-    DIM: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+    DIM: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """fla's own step takes no stride between heads, and in the pool other layers lie there."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     i, j = tl.arange(0, KEY_BLOCK), tl.program_id(2) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
-    source = qkv + row * qkv_strides[0] + head * qkv_strides[2]
-    query = tl.load(source + i, i < DIM, 0.0).to(tl.float32)
-    key = tl.load(source + qkv_strides[1] + i, i < DIM, 0.0).to(tl.float32)
-    value = tl.load(source + 2 * qkv_strides[1] + j, j < DIM, 0.0).to(tl.float32)
-    query *= tl.rsqrt(tl.sum(query * query) + 1e-6) * scale
-    key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
-    fading = tl.load(decay + row * decay_strides[0] + head * decay_strides[1] + i, i < DIM, 0.0)
     cells = state + tl.load(slots + row) * state_strides[0] + head * state_strides[1]
     cells += i[:, None] * DIM + j[None, :]
     inside = (i[:, None] < DIM) & (j[None, :] < DIM)
-    memory = tl.load(cells, inside & (tl.load(positions + row) > 0), 0.0) * tl.exp(fading)[:, None]
-    surprise = value - tl.sum(memory * key[:, None], 0)
-    memory += key[:, None] * (surprise * tl.load(beta + row * beta_token + head))[None, :]
-    tl.store(cells, memory, inside)
-    result = tl.sum(memory * query[:, None], 0)
-    tl.store(out + (row * tl.num_programs(1) + head) * DIM + j, result, j < DIM)
+    memory = tl.load(cells, inside & (tl.load(positions + row * WIDTH) > 0), 0.0)
+    taken = WIDTH if kept is None else tl.load(kept + row)
+    for place in tl.static_range(WIDTH):
+        token = row * WIDTH + place
+        source = qkv + token * qkv_strides[0] + head * qkv_strides[2]
+        query = tl.load(source + i, i < DIM, 0.0).to(tl.float32)
+        key = tl.load(source + qkv_strides[1] + i, i < DIM, 0.0).to(tl.float32)
+        value = tl.load(source + 2 * qkv_strides[1] + j, j < DIM, 0.0).to(tl.float32)
+        query *= tl.rsqrt(tl.sum(query * query) + 1e-6) * scale
+        key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
+        fading = decay + token * decay_strides[0] + head * decay_strides[1] + i
+        memory *= tl.exp(tl.load(fading, i < DIM, 0.0))[:, None]
+        surprise = value - tl.sum(memory * key[:, None], 0)
+        memory += key[:, None] * (surprise * tl.load(beta + token * beta_token + head))[None, :]
+        if taken == place + 1:
+            tl.store(cells, memory, inside)
+        result = tl.sum(memory * query[:, None], 0)
+        tl.store(out + (token * tl.num_programs(1) + head) * DIM + j, result, j < DIM)
 
 
 class _Prefills:
@@ -171,12 +184,12 @@ class Recurrence:
             block = 256
             _conv[triton.cdiv(longest, tokens), triton.cdiv(channels, block), rows](
                 *(x[first:], weight, bias, window, batch.slots[first:], batch.positions[first:]),
-                *(starts, out[first:], x.stride(0), window.stride(0)),
-                *(channels, taps, tokens, block),
+                *(starts, batch.kept, out[first:], x.stride(0), window.stride(0)),
+                *(channels, taps, tokens, block, batch.width),
             )
 
         if batch.decodes:
-            launch(0, batch.decodes, None, 1, 1)
+            launch(0, batch.decodes, None, 1, triton.next_power_of_2(batch.width))
         if prefills := self._prefills(batch):
             tokens = max(16, triton.next_power_of_2(taps))
             launch(batch.decodes, prefills.rows, prefills.starts, prefills.longest, tokens)
@@ -198,9 +211,10 @@ class Recurrence:
         if batch.decodes:
             block = min(triton.next_power_of_2(dim), 64)
             _mamba_step[batch.decodes, heads, triton.cdiv(dim, block)](
-                *(x, dt, a, b, c, d, state, batch.slots, batch.positions, out),
+                *(x, dt, a, b, c, d, state, batch.slots, batch.positions, batch.kept, out),
                 *(x.stride()[:2], dt.stride(0), b.stride()[:2], c.stride()[:2], state.stride()[:2]),
                 *(heads // b.shape[1], dim, state_dim, block, triton.next_power_of_2(state_dim)),
+                batch.width,
             )
         if prefills := self._prefills(batch):
             from fla.ops.simple_gla import chunk_simple_gla
@@ -221,9 +235,9 @@ class Recurrence:
         if batch.decodes:
             block = 32
             _delta_step[batch.decodes, heads, triton.cdiv(dim, block)](
-                *(qkv, decay, beta, state, batch.slots, batch.positions, out),
+                *(qkv, decay, beta, state, batch.slots, batch.positions, batch.kept, out),
                 *(qkv.stride()[:3], decay.stride()[:2], beta.stride(0), state.stride()[:2]),
-                *(dim**-0.5, dim, triton.next_power_of_2(dim), block),
+                *(dim**-0.5, dim, triton.next_power_of_2(dim), block, batch.width),
             )
         if prefills := self._prefills(batch):
             from fla.ops.kda import chunk_kda

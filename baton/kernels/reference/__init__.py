@@ -13,6 +13,7 @@ from baton.kernels.interface import (
     LatentAttention,
     LatentShape,
     Matrix,
+    Quantized,
 )
 from baton.kernels.reference import recurrent, sampling
 from baton.kernels.reference.attention import GatherAttention, GatherLatentAttention
@@ -27,7 +28,8 @@ class ReferenceKernels:
     def capturable(self) -> bool:
         return False
 
-    def pack(self, weight: Tensor) -> Matrix:
+    def pack(self, weight: Tensor | Quantized) -> Matrix:
+        weight = weight.widen() if isinstance(weight, Quantized) else weight
         return Matrix(weight.to(self.device, self.dtype, copy=True), *weight.shape)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
@@ -55,7 +57,7 @@ class ReferenceKernels:
         weights: Tensor,
     ) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
-        for expert in chosen.unique().tolist():
+        for expert in chosen[chosen < len(up.data)].unique().tolist():
             tokens, ranks = torch.where(chosen == expert)
             hidden = self.activate(F.linear(x[tokens], up.data[expert]), activation)
             total[tokens] += F.linear(hidden, down.data[expert]) * weights[tokens, ranks, None]

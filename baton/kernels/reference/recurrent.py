@@ -16,18 +16,18 @@ def _rows(batch: Batch, pool: Tensor) -> Iterator[tuple[range, Tensor]]:
         tokens = range(table.starts[row], table.starts[row + 1])
         if len(tokens) == table.lengths[row]:
             pool[slot].zero_()
-        yield tokens, pool[slot]
+        kept = len(tokens) if batch.kept is None else int(batch.kept[row])
+        yield (tokens[:kept], pool[slot]) if kept else (tokens, pool[slot].clone())
 
 
 def causal_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch
 ) -> Tensor:
-    results = []
+    result = torch.zeros_like(x, dtype=torch.float32)
     for tokens, (history,) in _rows(batch, window):
         inputs = torch.cat([history, x[tokens.start : tokens.stop]])
         history.copy_(inputs[len(tokens) :])
-        results.append((inputs.unfold(0, len(weight), 1) * weight.T).sum(-1))
-    result = torch.cat(results)
+        result[tokens.start : tokens.stop] = (inputs.unfold(0, len(weight), 1) * weight.T).sum(-1)
     return F.silu(result if bias is None else result + bias).to(x.dtype)
 
 

@@ -110,4 +110,4 @@ def test_a_prefill_worker_has_no_static_buffers_and_auto_halves_the_cache():
         "convolution": torch.float32,
         "ssm": torch.float32,
     }
-    assert engine.runner.buckets == []
+    assert engine.runner.buckets.shapes == []

@@ -42,7 +42,7 @@ def _checkpoint(family):
 
 
 @contextlib.contextmanager
-def gpu_engine(family, warm=True, **changes):
+def gpu_engine(family, warm=True, folder=None, **changes):
     """Without warming up it has no graphs, and runs the static step as it is."""
     defaults = dict(
         gpu=0,
@@ -52,7 +52,9 @@ def gpu_engine(family, warm=True, **changes):
         max_num_batched_tokens=12,
         max_model_len=64,
     )
-    with contextlib.closing(make_engine(_checkpoint(family), **defaults | changes)) as engine:
+    with contextlib.closing(
+        make_engine(folder or _checkpoint(family), **defaults | changes)
+    ) as engine:
         if warm:
             engine.warm_up()
         yield engine

@@ -1,5 +1,7 @@
 """Every Triton launch compiles to a GPU's machine code, at the widths of published models."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import triton
@@ -7,6 +9,7 @@ import triton.language as tl
 from triton.runtime.jit import JITFunction
 
 from baton.kernels.cuda import experts, norms, recurrent, rope
+from baton.kernels.interface import Matrix, Quantized
 from tests.baton.kernels.cuda.comparisons import Comparison, make_batch
 from tests.baton.kernels.cuda.simulator import HOPPER, triton_launches
 
@@ -38,6 +41,18 @@ def test_every_kernel_compiles(device, compiled):
     launches.causal_conv(batch, 6144)
     launches.mamba_scan(batch, 64, 8, 64, 128)
     launches.delta_scan(batch, 32, 128)
+    drafts = make_batch([(5, 4), (9, 4)], device)
+    drafts = replace(drafts, decodes=2, width=4, kept=torch.zeros(2, dtype=torch.int64))
+    launches.causal_conv(drafts, 6144)
+    launches.mamba_scan(drafts, 64, 8, 64, 128)
+    launches.delta_scan(drafts, 32, 128)
+    weight = Quantized(torch.zeros(256, 256).to(torch.float8_e4m3fn), torch.ones(256, 2), 128)
+    launches.cuda.linear(launches.random(3, 256), launches.cuda.pack(weight))
+    stack = Matrix(
+        torch.zeros(2, 256, 256, dtype=torch.uint8), 256, 256, torch.ones(2, 256, 2), 128
+    )
+    choice = torch.zeros(3, 1, dtype=torch.int64), torch.ones(3, 1)
+    launches.cuda.experts(launches.random(3, 256), stack, stack, "relu2", *choice)
 
     assert all(kernel.asm["cubin"] for kernel in compiled)
     ours = {
@@ -46,7 +61,7 @@ def test_every_kernel_compiles(device, compiled):
         for name, value in vars(module).items()
         if isinstance(value, JITFunction)
     }
-    inlined = {"_move", "_conv_inputs"}
+    inlined = {"_move", "_conv_inputs", "_from_e4m3"}
     flas = {"chunk_fwd_kernel_o", "chunk_kda_fwd_kernel_h_o"}
     assert {kernel.name for kernel in compiled} >= (ours - inlined) | flas
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from baton.kernels.cuda import attention, experts, rope
+from baton.kernels.interface import Matrix
 from tests.baton.kernels.cuda.comparisons import Comparison
 from tests.baton.kernels.cuda.engines import assert_same, gpu_engine, serve
 from tests.baton.kernels.cuda.simulator import AMPERE, BLACKWELL, HOPPER
@@ -37,7 +38,10 @@ def test_experts_replay_with_other_choices(device, dtype):
         lambda x: x[x > 0],
         lambda x: x + torch.tensor([1, 2]),
         lambda x: experts.grouped_linear(
-            torch.ones(1, 8).bfloat16(), torch.ones(2, 8, 8).bfloat16(), x.int(), HOPPER
+            torch.ones(1, 8).bfloat16(),
+            Matrix(torch.ones(2, 8, 8).bfloat16(), 8, 8),
+            x.int(),
+            HOPPER,
         ),
     ],
 )

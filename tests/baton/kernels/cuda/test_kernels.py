@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from baton.kernels.cuda import attention
+from baton.kernels.interface import Matrix, Quantized
 from tests.baton.kernels.cuda.comparisons import PAGE, Comparison, assert_close, make_batch
 
 EVERY_DTYPE = pytest.mark.parametrize(
@@ -102,3 +103,28 @@ def test_delta_steps_go_on_from_a_prefill(device):
         result = comparison.cuda.delta_scan(*parts, ours, make_batch([(done, new)], device))
         assert_close(result, wanted.float(), torch.bfloat16)
     assert_close(ours, theirs, torch.bfloat16)
+
+
+@EVERY_DTYPE
+def test_another_ranks_experts_are_passed_over(device, dtype):
+    comparison = Comparison(device, dtype)
+    up, down = (Matrix(comparison.fp32(3, 64, 64).to(dtype) / 8, 64, 64) for _ in range(2))
+    chosen = torch.tensor([[0, 3], [3, 3], [2, 1]], device=device)
+    weights = comparison.fp32(3, 2).masked_fill(chosen == 3, 0)
+    comparison.check("experts", comparison.random(3, 64), up, down, "relu2", chosen, weights)
+
+
+@EVERY_DTYPE
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_fp8_linear_reads_every_value(device, dtype, tokens):
+    comparison = Comparison(device, dtype)
+    raw = torch.arange(70 * 200).remainder(256).to(torch.uint8).view(70, 200)
+    raw[raw & 0x7F == 0x7F] = 0  # NaN.
+    weight = Quantized(raw.view(torch.float8_e4m3fn), torch.rand(70, 2) / 448, 128)
+    x, bias, matrix = (
+        comparison.random(tokens, 200),
+        comparison.fp32(70),
+        comparison.cuda.pack(weight),
+    )
+    expected = torch.addmm(bias, x.float(), weight.widen().to(device).T)
+    assert_close(comparison.cuda.linear(x, matrix, bias), expected, dtype)

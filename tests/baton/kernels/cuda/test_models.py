@@ -3,7 +3,13 @@
 import pytest
 import torch
 
+from baton.drafts import Drafts
 from tests.baton.kernels.cuda.engines import FAMILIES, assert_same, gpu_engine, serve
+from tests.support.checkpoints import quantize
+from tests.support.drafts import run_scripted
+from tests.support.models import tiny
+from tests.support.mtp import with_mtp
+from tests.support.oracle import random_prompt
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -27,3 +33,56 @@ def test_float32_is_exact(device, family):
         assert_same(serve(engine), expected)
         assert engine.decode_steps["static"]
         assert not engine.decode_steps["graph"]
+
+
+@pytest.mark.parametrize("family", ["llama", "nemotron_h", "kimi_linear"])
+def test_a_captured_verify_step_keeps_only_the_accepted_tokens(device, family):
+    options = dict(speculative="ngram", num_speculative_tokens=2, max_num_seqs=2)
+    prompts = [random_prompt(length, seed) for seed, length in enumerate((11, 2))]
+    with gpu_engine(family, dtype="float32", kernels="reference") as engine:
+        plain = serve(engine, [(len(prompt), 8) for prompt in prompts])
+    with gpu_engine(family, dtype="float32", **options) as engine:
+        driver, results = run_scripted(engine, prompts, plain)
+        assert_same(results, plain)
+        assert 0 < driver.accepted < driver.drafted
+    with gpu_engine(family, warm=False, **options) as engine:
+        script = serve(engine, [(len(prompt), 8) for prompt in prompts])
+        _, expected = run_scripted(engine, prompts, script)
+        engine.warm_up()
+        driver, results = run_scripted(engine, prompts, script)
+        assert_same(results, expected)
+        assert driver.accepted
+        assert engine.decode_steps["graph"]
+
+
+def test_the_predictor_replays_as_it_runs(device, monkeypatch):
+    monkeypatch.setattr(Drafts, "expect", lambda _, count: 100 * count)
+    folder, runs = with_mtp("deepseek_v3", damping=0.015, num_hidden_layers=1), []
+    with gpu_engine(None, False, folder, speculative="mtp", max_num_seqs=2) as engine:
+        for warm_up in (lambda: None, engine.warm_up):
+            warm_up()
+            runs.append(serve(engine, [(13, 9), (3, 6)]))
+        assert_same(*runs)
+        assert 0 < engine.decode_steps["graph"] == engine.decode_steps["static"] < 7
+
+
+def test_fp8_weights_stay_in_8_bits_and_give_what_they_give_widened(device, tmp_path):
+    sizes = dict(num_hidden_layers=2, hidden_size=192, intermediate_size=200, q_lora_rank=None)
+    quantize(folder := tiny.__wrapped__("deepseek_v3", **sizes), wide := tmp_path / "wide")
+    with gpu_engine(None, False, wide, dtype="float32", kernels="reference") as engine:
+        expected = serve(engine, [(18, 2)])
+    with gpu_engine(None, False, folder, dtype="float32") as engine:
+        assert_same(serve(engine, [(18, 2)]), expected)
+        _, (dense, _), _, (mixture, _) = engine.model._stack._stages
+        for matrix in (
+            dense.up.matrix,
+            dense.down.matrix,
+            mixture.experts.up,
+            mixture.experts.down,
+        ):
+            assert matrix.data.element_size() == 1
+    with gpu_engine(None, False, folder, max_num_seqs=1) as engine:
+        expected = serve(engine, [(3, 3)])
+        engine.warm_up()
+        assert_same(serve(engine, [(3, 3)]), expected)
+        assert engine.decode_steps["graph"]

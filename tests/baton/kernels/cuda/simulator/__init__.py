@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
-from baton.engine import device, engine, runner
+from baton.engine import device
 from baton.kernels.cuda import CudaKernels
 from baton.kernels.reference import ReferenceKernels
 from tests.baton.kernels.cuda.simulator import flashinfer_modules, graphs, triton_launches
@@ -60,8 +60,7 @@ def install(monkeypatch, capability):
     monkeypatch.setattr(torch, "empty", _unpinned(torch.empty))
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     # An engine that is asked for a GPU takes every branch for one, but its tensors stay here.
-    here, gpu = torch.device("cpu"), torch.device("cuda")
-    monkeypatch.setattr(engine, "bucket_sizes", lambda rows, _: runner.bucket_sizes(rows, gpu))
+    here = torch.device("cpu")
     monkeypatch.setattr(
         device,
         "make_kernels",

@@ -1,0 +1,40 @@
+"""The batch shapes that decode is padded to."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from baton.engine.config import EngineConfig
+
+
+@dataclass(frozen=True, slots=True)
+class Buckets:
+    """Row counts. An engine that is all eager has none."""
+
+    plain: Sequence[int]
+    with_drafts: Sequence[int]
+    width: int
+
+    @classmethod
+    def of(cls, config: EngineConfig) -> "Buckets":
+        """On a GPU each costs a capture. On a CPU a padding row costs as much as a real one."""
+        if config.enforce_eager or config.prefill_only:
+            return cls([], [], config.width)
+        most = config.max_rows
+        if config.gpu is None:
+            sizes = [*range(1, 8), *range(8, most, 2)]
+        else:
+            sizes = [1, 2, 4, *range(8, 256, 8), *range(256, most, 32)]
+        sizes = [*(size for size in sizes if size < most), most]
+        drafting = bisect_left(sizes, config.drafting_rows) + 1 if config.drafting_rows else 0
+        return cls(sizes, sizes[:drafting], config.width)
+
+    def fit(self, rows: int) -> int | None:
+        return self.plain[bisect_left(self.plain, rows)] if self.plain else None
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """Rows and width, from the most tokens to the fewest."""
+        shapes = [(rows, 1) for rows in self.plain] + [(n, self.width) for n in self.with_drafts]
+        return sorted(shapes, key=math.prod, reverse=True)

@@ -1,0 +1,102 @@
+"""One process's part of an engine: its share of the model and the pools, on its own device."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from baton.cache.pools import Pools
+from baton.engine import device, sizing
+from baton.engine.batch import HostBatch
+from baton.engine.buckets import Buckets
+from baton.engine.config import EngineConfig
+from baton.engine.recipe import Recipe
+from baton.engine.runner import Runner
+from baton.engine.work import Reader, Work
+from baton.parallel import Group
+from baton.scheduler.plan import Copy
+
+Lane = Literal["feeder", "lander", "copier", "any"]
+"""One thread feeds the device and another waits for it, so that the caller does neither."""
+_THREADS: dict[Lane, int] = {"feeder": 1, "lander": 1, "copier": 1, "any": 64}
+_PATIENCE = timedelta(minutes=30)  # Ranks load at their own pace. A hang is the watchdog's to find.
+
+
+class Rank:
+    def __init__(self, folder: Path, config: EngineConfig, number: int = 0, ip: str = "") -> None:
+        self.folder, self.config, self.number, self._ip = folder, config, number, ip
+        self.lanes = {
+            lane: ThreadPoolExecutor(count, f"baton-{lane}", device.enter, (config,))
+            for lane, count in _THREADS.items()
+        }
+        self.group = Group()
+        self.agent: Any = None
+        """For `kv_transfer`, which is a floor above."""
+
+    def join(self, store_address: tuple[str, int]) -> None:
+        store, size = dist.TCPStore(*store_address, timeout=_PATIENCE), self.config.ranks
+        kind = getattr(dist, "ProcessGroupGloo" if self.config.gpu is None else "ProcessGroupNCCL")
+        options = kind._Options() if self.config.gpu is None else kind.Options()
+        options._timeout = _PATIENCE
+        if self.config.gpu is None:  # Left to itself, gloo goes by the host's name.
+            options._devices = [kind.create_device(hostname=self._ip)]
+        backend = kind(store, self.number, size, options)
+        self.group = Group(self.number, size, backend)
+
+    def load(self) -> tuple[dict[str, str], int]:
+        """Returns what identifies the model, and the memory that is left for pools."""
+        self._feeder_clock = time.pthread_getcpuclockid(threading.get_ident())
+        self.recipe = recipe = Recipe.read(self.folder, self.config)
+        spare = sizing.spare_memory(self.config, recipe.weight_bytes)
+        kernels = device.make_kernels(self.config, recipe.activation_dtype)
+        self.model = recipe.load(kernels, self.group)
+        return recipe.identity(), spare
+
+    def allocate(self, sizes: sizing.PoolSizes) -> None:
+        layout, where = self.model.layout, self.model.kernels.device
+        pools = Pools(layout, sizes.pages, sizes.slots or 0, where)
+        pinned = where.type == "cuda" and sizes.host_pages > 0
+        host = Pools(
+            layout, 1 + sizes.host_pages, 1 + sizes.host_slots, torch.device("cpu"), pinned
+        )
+        self.runner = Runner(self.model, pools, host, self.config.max_rows, Buckets.of(self.config))
+        if self.config.gpu is not None:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+
+    def spare_gpu_memory(self) -> int:
+        """After the steps since `allocate`."""
+        free, _ = torch.cuda.mem_get_info()
+        share = sizing.memory_share(self.config) - torch.cuda.max_memory_reserved()
+        return max(0, min(share, free - sizing.GPU_OVERHEAD))
+
+    def capture(self, padding: Sequence[HostBatch]) -> None:
+        self.runner.capture(padding)
+
+    def feed(self, work: Work, reader: Reader | None = None) -> Callable[[], None]:
+        """Returns a function that waits for the device to finish it."""
+        self.runner.run(work, reader)
+        return device.fence(self.model.kernels.device)
+
+    def feed_and_land(self, work: Work) -> Future[None]:
+        return self.lanes["lander"].submit(self.feed(work))
+
+    def copy(self, copies: Sequence[Copy]) -> None:
+        with device.beside_the_steps(self.model.kernels.device):
+            self.runner.copy(copies)
+
+    def feeder_seconds(self) -> float:
+        """The CPU time of the thread that runs the steps."""
+        return time.clock_gettime(self._feeder_clock)
+
+    def close(self, wait: bool = True) -> None:
+        if self.group.backend is not None and not wait:
+            self.group.backend.abort()  # NCCL would wait for ever for a rank that is gone.
+        for lane in self.lanes.values():
+            lane.shutdown(wait)

@@ -1,0 +1,81 @@
+"""Tensor parallelism's two notions: a rank's part of an axis, and the group of ranks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """The ranges that one rank holds of an axis of `total` entries."""
+
+    total: int
+    ranges: tuple[range, ...]
+
+    @classmethod
+    def of(cls, size: "Size") -> "Part":
+        return size if isinstance(size, Part) else cls(size, (range(size),))
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.ranges))
+
+    @property
+    def start(self) -> int:
+        return self.ranges[0].start
+
+    def __mul__(self, width: int) -> "Part":
+        """Each entry becomes `width` of them, as a head becomes its dimensions."""
+        ranges = tuple(range(run.start * width, run.stop * width) for run in self.ranges)
+        return Part(self.total * width, ranges)
+
+    def __add__(self, other: "Part") -> "Part":
+        """Two axes side by side."""
+        ranges = list(self.ranges)
+        for run in other.ranges:
+            start, stop = run.start + self.total, run.stop + self.total
+            ranges.append(range(ranges.pop().start if ranges[-1].stop == start else start, stop))
+        return Part(self.total + other.total, tuple(ranges))
+
+
+Size = int | Part
+"""A plain number is an axis that every rank holds whole."""
+
+
+def held(size: Size) -> int:
+    return size if isinstance(size, int) else size.size
+
+
+def whole(size: Size) -> int:
+    return size if isinstance(size, int) else size.total
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The ranks that run one model. Every rank makes the same calls in the same order."""
+
+    rank: int = 0
+    size: int = 1
+    backend: Any = None
+    """A gloo or NCCL process group. A group of one needs none, nor does one that never runs."""
+
+    def sum(self, x: Tensor) -> Tensor:
+        """May overwrite `x`."""
+        if self.size > 1:
+            self.backend.allreduce([x := x.contiguous()]).wait()
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[tokens, width] -> [tokens, ranks * width]."""
+        if self.size == 1:
+            return x
+        parts = x.new_empty(self.size, *x.shape)
+        self.backend.allgather([list(parts.unbind())], [x.contiguous()]).wait()
+        return torch.cat(parts.unbind(), dim=1)
+
+    def broadcast(self, x: Tensor) -> None:
+        """From rank 0, in place."""
+        if self.size > 1:
+            self.backend.broadcast([x]).wait()

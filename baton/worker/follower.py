@@ -1,0 +1,16 @@
+"""A rank of a worker other than its first. It has no scheduler, and no router calls it."""
+
+from pathlib import Path
+
+from baton.engine import crew
+from baton.engine.rank import Rank
+from baton.settings import RoleName, Settings
+from baton.worker.preflight import Seat, engine_config
+
+
+def follow(
+    role: RoleName, folder: Path, settings: Settings, seat: Seat, rank: int, first: tuple[str, int]
+) -> None:
+    """Blocks until the worker has ended. `first` is the address of its first rank's `Muster`."""
+    config = engine_config(settings, role, seat)
+    crew.follow(Rank(folder, config, rank, seat.ip), first, seat.secret)

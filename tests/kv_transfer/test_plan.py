@@ -1,0 +1,78 @@
+"""The transfer plan between any two divisions of a model, followed byte by byte."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baton.cache.layout import Field, Layout
+from baton.cache.pools import Pools
+from baton.layers.builder import Builder
+from baton.parallel import Group, Part
+from baton.scheduler.plan import Extent
+from kv_transfer.handshake import regions_of
+from kv_transfer.plan import Route
+
+SOURCE, TARGET = Extent(0, (3, 1, 4, 2), 2), Extent(0, (2, 4, 1, 3), 1)
+
+
+def pools_of(ranks, heads, groups, layers):
+    """Each rank's, with keys that ranks may share, a latent, a state and a convolution's window."""
+    result = []
+    for rank in range(ranks):
+        build, layout = Builder(None, None, 2, None, Group(rank, ranks), False), Layout()
+        own, shared = build.heads(heads), build.heads(groups, shared=True)
+        for _ in range(layers):
+            layout.declare(Field("keys", "kv", shared, (2, 3), torch.int32))
+            layout.declare(Field("latent", "kv", 1, (5,), torch.int32))
+            layout.declare(Field("ssm", "state", own, (2,), torch.int32))
+            channels = own * 2 + shared * 3 + shared * 3
+            layout.declare(Field("window", "state", 1, (2, channels), torch.int32))
+        if not all(rule(ranks) for rule in build.rules):
+            return None
+        result.append(Pools(layout, 5, 3, torch.device("cpu")))
+    return result
+
+
+def share_of(whole, field):
+    """By plain indexing, as a layer would have computed it."""
+    for axis, size in ((1, field.heads), (-1, field.shape[-1])):
+        whole = whole.index_select(axis, torch.tensor([i for r in Part.of(size).ranges for i in r]))
+    return whole
+
+
+def as_bytes(pools):
+    return [pool.flatten(1).numpy().view(np.uint8) for pool in pools.tensors.values()]
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(st.sampled_from([1, 2, 3, 4, 6, 8, 24]), st.integers(1, 3), st.data())
+def test_each_byte_of_each_rank_is_filled_once_with_its_own_value(groups, layers, data):
+    sizes = st.sampled_from([n for n in range(1, 9) if pools_of(n, 24, groups, 1)])
+    sources, targets = (pools_of(data.draw(sizes), 24, groups, layers) for _ in range(2))
+    (whole,) = pools_of(1, 24, groups, layers)
+    wholes = [torch.randint_like(pool, 2**31 - 1) for pool in whole.tensors.values()]
+    for pools in sources:
+        for (field, pool), values in zip(pools.tensors.items(), wholes, strict=True):
+            pool.copy_(share_of(values, field))
+
+    for rank, pools in enumerate(targets):
+        route = Route(rank, regions_of(pools), [regions_of(each) for each in sources])
+        writes, latent_sources = [np.zeros_like(pool) for pool in as_bytes(pools)], Counter()
+        for move in route.moves(SOURCE, TARGET):
+            piece = route.pieces[move.piece]
+            there = as_bytes(sources[move.source_rank])[piece.region][move.source_entry]
+            place = move.target_entry, slice(piece.offset, piece.offset + piece.length)
+            as_bytes(pools)[piece.region][place] = there[move.source_offset :][: piece.length]
+            writes[piece.region][place] += 1
+            latent_sources[move.source_rank] += piece.region == 1
+        for (field, pool), values, count in zip(pools.tensors.items(), wholes, writes, strict=True):
+            there, here = (
+                list(e.pages) if field.kind == "kv" else [e.slot] for e in (SOURCE, TARGET)
+            )
+            assert (count[here] == 1).all()
+            assert count.sum() == count[here].size
+            assert torch.equal(pool[here], share_of(values, field)[there])
+        assert max(latent_sources.values()) == -(-len(SOURCE.pages) // len(sources))

@@ -1,0 +1,34 @@
+"""Drafts whose fate a test decides."""
+
+from dataclasses import replace
+
+from baton.drafts import Drafts
+from tests.support.engine import GREEDY, Driver
+
+SPOILED = {"all accepted": lambda _: False, "all rejected": lambda _: True}
+SPOILED["partly accepted"] = lambda position: position % 7 in (0, 3, 4)
+
+
+class Scripted(Drafts):
+    """Knows the output, spoils some of it, and is always sure of itself."""
+
+    def __init__(self, output, spoiled=SPOILED["partly accepted"]):
+        self._script = [token ^ spoiled(place) for place, token in enumerate(output)]
+
+    def look_up(self, count):
+        return self._script[:count]
+
+    def expect(self, count):
+        return 100 * count
+
+    def learn(self, guesses, tokens):
+        del self._script[: len(tokens)]
+
+
+def run_scripted(engine, prompts, outputs, sampling=lambda _: GREEDY, **script):
+    driver = Driver(engine)
+    for index, (prompt, (tokens, _)) in enumerate(zip(prompts, outputs, strict=True)):
+        settings = replace(sampling(prompt), drafts=Scripted(tokens, **script))
+        driver.submit(str(index), prompt, len(tokens), settings)
+    driver.drain()
+    return driver, [driver.result(str(index)) for index in range(len(prompts))]
