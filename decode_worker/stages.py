@@ -12,7 +12,12 @@ from baton.v1 import worker_pb2 as pb
 from baton.worker.tally import seconds_histogram
 
 logger = logging.getLogger(__name__)
-_STAGES = ("queue", "prefill", "transfer", "first_step")
+_STAGES = {
+    "queue": "Waiting for room, on the decode and the prefill worker.",
+    "prefill": "Computing the prompt.",
+    "transfer": "Pulling what was left of the cache when prefill ended.",
+    "first_step": "From a whole cache to the first token.",
+}
 
 
 @dataclass(slots=True)
@@ -29,9 +34,10 @@ class Progress:
 
 class Stages:
     def __init__(self) -> None:
-        meaning = "The parts of the time to a first token."
-        self._seconds = seconds_histogram("first_token_stage", meaning, "stage")
-        self._stages = [self._seconds.labels(stage) for stage in _STAGES]
+        self._stages = [
+            seconds_histogram(f"request_{stage}_time", meaning)
+            for stage, meaning in _STAGES.items()
+        ]
         self._queried = self._hit = 0
 
     def record(self, request_id: str, progress: Progress, cached_tokens: int) -> None:
@@ -48,10 +54,11 @@ class Stages:
         logger.info(line, request_id, *parts)
 
     def metrics(self) -> Iterator[Metric]:
-        yield from self._seconds.collect()
+        for stage in self._stages:
+            yield from stage.collect()
         yield CounterMetricFamily(
             "baton_prefix_cache_queries", "Prompt tokens of started requests.", self._queried
         )
         yield CounterMetricFamily(
-            "baton_prefix_cache_hits", "Those that no worker had to compute.", self._hit
+            "baton_prefix_cache_hits", "Prompt tokens that no worker had to compute.", self._hit
         )

@@ -19,7 +19,9 @@ class WorkerMetrics(Collector):
         loop, leases = self._role.loop, self._role.transfers.leases
         now, tally, traffic = loop.scheduler.gauges(), loop.tally, self._role.transfers.traffic
         running = now.prefilling + now.decoding + now.receiving
-        usage = now.pages_in_use / (loop.engine.sizes.pages - 1)
+        sizes = loop.engine.sizes
+        usage = now.pages_in_use / (sizes.pages - 1)
+        slot_usage = now.slots_in_use / (sizes.slots - 1) if sizes.slots else 0
         for name, meaning, value in [
             ("num_requests_waiting", "Requests that wait to be admitted.", now.waiting),
             ("num_requests_running", "Requests being computed or received.", running),
@@ -27,6 +29,7 @@ class WorkerMetrics(Collector):
             ("pages_in_use", "KV pages held by requests or transfers.", now.pages_in_use),
             ("state_slots_in_use", "State slots held by requests or transfers.", now.slots_in_use),
             ("kv_cache_usage_perc", "The share of KV pages in use, from 0 to 1.", usage),
+            ("state_slot_usage_ratio", "The share of state slots in use.", slot_usage),
             ("pages_cached", "KV pages that only the prefix cache holds.", now.cached_pages),
             ("host_pages_cached", "KV pages in the host tier.", now.host_pages),
             ("leases_held", "Caches held for a peer to read.", len(leases)),

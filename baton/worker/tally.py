@@ -10,8 +10,8 @@ from baton.scheduler.plan import Row, RowKind
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2, 5)]
 
 
-def seconds_histogram(name: str, meaning: str, *labels: str) -> Histogram:
-    return Histogram(f"baton_{name}_seconds", meaning, labels, buckets=_SECONDS, registry=None)
+def seconds_histogram(name: str, meaning: str) -> Histogram:
+    return Histogram(f"baton_{name}_seconds", meaning, buckets=_SECONDS, registry=None)
 
 
 class Tally:

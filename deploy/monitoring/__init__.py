@@ -1,0 +1,1 @@
+"""Prometheus and Grafana for a service. docs/monitoring.md says how to start them."""

@@ -1,0 +1,136 @@
+# For `promtool test rules`. There is one sample a minute.
+rule_files: [../../deploy/monitoring/alerts.yml]
+
+tests:
+  - name: one router of two stops answering
+    interval: 1m
+    input_series:
+      - {series: 'up{job="baton", service="s", instance="a"}', values: 1 1 0 0}
+      - {series: 'up{job="baton", service="s", instance="b"}', values: 1 0 1 1}
+      - {series: 'up{job="other", instance="c"}', values: 0x3}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: BatonRouterDown}
+      - eval_time: 3m
+        alertname: BatonRouterDown
+        exp_alerts:
+          - exp_labels: {severity: critical, service: s, instance: a}
+            exp_annotations: {summary: "s: the router at a doesn't answer."}
+
+  - name: discovery finds nothing at first
+    interval: 1m
+    input_series:
+      - {series: 'up{job="baton", service="s", instance="a"}', values: _x6 1}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: BatonNotFound
+        exp_alerts:
+          - exp_labels: {severity: critical, job: baton}
+            exp_annotations: {summary: Prometheus has found no Baton service.}
+      - {eval_time: 6m, alertname: BatonNotFound}
+
+  - name: a role has no worker
+    interval: 1m
+    input_series:
+      - {series: 'baton_workers{service="s", worker="a", pool="decode"}', values: 1 0 1 0x4}
+      - {series: 'baton_workers{service="s", worker="b", pool="decode"}', values: 1x7}
+      - {series: 'baton_workers{service="s", worker="a", pool="prefill"}', values: 1 0x6}
+      - {series: 'baton_workers{service="colocated", pool="decode"}', values: 1x7}
+      - {series: 'baton_workers{service="colocated", pool="prefill"}', values: 0x7}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: BatonNoDecodeWorker}
+      - eval_time: 4m
+        alertname: BatonNoDecodeWorker
+        exp_alerts:
+          - exp_labels: {severity: critical, service: s}
+            exp_annotations: {summary: "s: a router has no decode worker."}
+      - {eval_time: 5m, alertname: BatonNoPrefillWorker}
+      - eval_time: 6m
+        alertname: BatonNoPrefillWorker
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s}
+            exp_annotations: {summary: "s: decode workers are computing the prompts."}
+
+  - name: a slot, then pages, are held first with a reason and then without
+    interval: 1m
+    input_series:
+      - {series: 'baton_pages_in_use{service="s", worker="w"}', values: 5x8 0x2 5 0}
+      - {series: 'baton_state_slots_in_use{service="s", worker="w"}', values: 0x8 1x2 0 0}
+      - {series: 'baton_num_requests_running{service="s", worker="w"}', values: 1x2 0x10}
+      - {series: 'baton_num_requests_waiting{service="s", worker="w"}', values: 0x2 1x2 0x7}
+      - {series: 'baton_leases_held{service="s", worker="w"}', values: 0x5 1x2 0x4}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: BatonPagesLeaked}
+      - {eval_time: 5m, alertname: BatonPagesLeaked}
+      - {eval_time: 8m, alertname: BatonPagesLeaked}
+      - eval_time: 11m
+        alertname: BatonPagesLeaked
+        exp_alerts: &leak
+          - exp_labels: {severity: warning, service: s, worker: w}
+            exp_annotations: {summary: "s: w is idle, but holds pages or slots."}
+      - {eval_time: 12m, alertname: BatonPagesLeaked, exp_alerts: *leak}
+      - {eval_time: 13m, alertname: BatonPagesLeaked}
+
+  - name: a lease never ends
+    interval: 1m
+    input_series:
+      - {series: 'baton_oldest_lease_age_seconds{service="s", worker="w"}', values: 0+60x11}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: BatonLeaseStuck}
+      - eval_time: 11m
+        alertname: BatonLeaseStuck
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s, worker: w}
+            exp_annotations: {summary: "s: w has held a lease for 10 minutes."}
+
+  - name: pulls fail all the time on one worker, and once on another
+    interval: 1m
+    input_series:
+      - {series: 'baton_kv_transfer_failures_total{service="s", worker="a"}', values: 0+1x6}
+      - {series: 'baton_kv_transfer_failures_total{service="s", worker="b"}', values: 0 50x5}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: BatonTransfersFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s, worker: a}
+            exp_annotations: {summary: "s: pulls by a keep failing."}
+
+  - name: requests fail by the service's fault, or by the clients'
+    interval: 1m
+    input_series:
+      - {series: 'baton_request_failures_total{service="s", code="503"}', values: 0+3x6}
+      - {series: 'baton_request_failures_total{service="s", code="429"}', values: 0+3x6}
+      - {series: 'baton_e2e_request_latency_seconds_count{service="s"}', values: 0+100x6}
+      - {series: 'baton_request_failures_total{service="t", code="400"}', values: 0+90x6}
+      - {series: 'baton_request_failures_total{service="t", code="500"}', values: 0+4x6}
+      - {series: 'baton_e2e_request_latency_seconds_count{service="t"}', values: 0+100x6}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: BatonRequestsFailing
+        exp_alerts:
+          - exp_labels: {severity: critical, service: s}
+            exp_annotations: {summary: "s: more than one request fails for 20 that finish."}
+
+  - name: for an hour, half of the requests miss one target, and a tenth the other
+    interval: 1m
+    input_series:
+      - {series: 'baton_slo_requests_total{service="s", slo="ttft", met="true"}', values: 0+50x100}
+      - {series: 'baton_slo_requests_total{service="s", slo="ttft", met="false"}', values: 0+50x60 3000x39}
+      - {series: 'baton_slo_requests_total{service="s", slo="itl", met="true"}', values: 0+90x100}
+      - {series: 'baton_slo_requests_total{service="s", slo="itl", met="false"}', values: 0+10x60 600x39}
+      - {series: 'baton_slo_requests_total{service="t", slo="itl", met="true"}', values: 0+99x100}
+      - {series: 'baton_slo_requests_total{service="t", slo="itl", met="false"}', values: 0+1x100}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: BatonSloFastBurn
+        exp_alerts:
+          - exp_labels: {severity: critical, service: s, slo: ttft}
+            exp_annotations: {summary: "s: many requests miss the ttft target."}
+      - eval_time: 60m
+        alertname: BatonSloSlowBurn
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s, slo: ttft}
+            exp_annotations: {summary: "s: requests keep missing the ttft target."}
+          - exp_labels: {severity: warning, service: s, slo: itl}
+            exp_annotations: {summary: "s: requests keep missing the itl target."}
+      - {eval_time: 66m, alertname: BatonSloFastBurn}
+      - {eval_time: 91m, alertname: BatonSloSlowBurn}
