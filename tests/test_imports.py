@@ -8,7 +8,7 @@ import pytest
     ("modules", "absent"),
     [
         ("baton, baton.scheduler.scheduler", "torch grpc ray nixl"),
-        ("baton.engine.engine, kv_transfer.puller", "ray grpc google.protobuf pydantic numba"),
+        ("baton.engine.engine, kv_transfer.pull", "ray grpc google.protobuf pydantic numba"),
     ],
 )
 def test_imports_stay_light(modules, absent):

@@ -100,7 +100,7 @@ class Crew:
         """Without one of the ranks, the rest are of no use. Every call fails, now and later."""
         with contextlib.suppress(InvalidStateError):
             self.lost.set_exception(cause)
-            self.first.close(wait=False)
+            self.first.abort()
         self.close()  # This also ends a send that is blocked.
         with self._lock:
             while self._calls:
@@ -143,7 +143,7 @@ def follow(rank: Rank, address: tuple[str, int], secret: str) -> None:
             number, lane, function, arguments = connection.recv()
             future = rank.lanes[lane].submit(function, rank, *arguments)
             future.add_done_callback(partial(answer, number, lane))
-    rank.close(wait=False)
+    rank.abort()
 
 
 def _as_socket(connection: Connection) -> socket.socket:

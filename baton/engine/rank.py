@@ -95,8 +95,11 @@ class Rank:
         """The CPU time of the thread that runs the steps."""
         return time.clock_gettime(self._feeder_clock)
 
-    def close(self, wait: bool = True) -> None:
-        if self.group.backend is not None and not wait:
-            self.group.backend.abort()  # NCCL would wait for ever for a rank that is gone.
+    def abort(self) -> None:
+        """End any collective. NCCL would wait for ever for a rank that is gone."""
+        if self.group.backend is not None:
+            self.group.backend.abort()
+
+    def close(self) -> None:
         for lane in self.lanes.values():
-            lane.shutdown(wait)
+            lane.shutdown()

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Literal
@@ -92,19 +92,23 @@ class Builder:
 
     def fused(self, outputs: Mapping[str, Size], inputs: Size) -> Tensor | Quantized:
         """The weights of several linear layers that share their input, as one."""
-        parts = [
+        parts: Iterator[Tensor | Quantized] = (
             self._source(f"{self._prefix}{name}.weight", (size, inputs), "linear")
             for name, size in outputs.items()
-        ]
-        if len(parts) == 1:
-            return parts[0]
-        if len(fp8 := [part for part in parts if isinstance(part, Quantized)]) == len(parts):
-            data, scales = torch.cat([p.data for p in fp8]), torch.cat([p.scales for p in fp8])
-            return Quantized(data, scales, fp8[0].block)
-        wide = [part.widen() if isinstance(part, Quantized) else part for part in parts]
-        whole = wide[0].new_empty(sum(map(len, wide)), held(inputs))
-        for place in whole.split([len(part) for part in wide]):
-            place.copy_(wide.pop(0))
+        )
+        first = next(parts)
+        if len(outputs) == 1:
+            return first
+        if isinstance(first, Quantized):
+            parts = iter(rest := list(parts))
+            if len(fp8 := [p for p in (first, *rest) if isinstance(p, Quantized)]) == len(outputs):
+                data, scales = torch.cat([p.data for p in fp8]), torch.cat([p.scales for p in fp8])
+                return Quantized(data, scales, first.block)
+            first = first.widen()
+        sizes = [held(size) for size in outputs.values()]
+        whole = first.new_empty(sum(sizes), held(inputs))
+        for place, part in zip(whole.split(sizes), chain([first], parts), strict=True):
+            place.copy_(part.widen() if isinstance(part, Quantized) else part)
         return whole
 
     def stack(self, numbers: range, weight_of: Callable[[int], Tensor | Quantized]) -> Matrix:

@@ -44,6 +44,7 @@ async def watch_ranks(crew: Crew, patience_seconds: float) -> None:
     """Raises RankLost when another rank of this worker has died, or has stopped answering."""
     while crew.first.config.ranks > 1:
         asking = asyncio.ensure_future(asyncio.to_thread(crew.everywhere, "any", id))
+        asking.add_done_callback(lambda done: done.cancelled() or done.exception())  # If we end.
         for _ in range(math.ceil(patience_seconds / HEARTBEAT_SECONDS)):
             await asyncio.sleep(HEARTBEAT_SECONDS)
             if asking.done():

@@ -67,13 +67,15 @@ def test_the_predictor_replays_as_it_runs(device, monkeypatch):
 
 
 def test_fp8_weights_stay_in_8_bits_and_give_what_they_give_widened(device, tmp_path):
-    sizes = dict(num_hidden_layers=2, hidden_size=192, intermediate_size=200, q_lora_rank=None)
+    sizes = dict(num_hidden_layers=1, hidden_size=192, first_k_dense_replace=0)
+    sizes |= dict(num_attention_heads=1, num_key_value_heads=1, moe_intermediate_size=40)
     quantize(folder := tiny.__wrapped__("deepseek_v3", **sizes), wide := tmp_path / "wide")
     with gpu_engine(None, False, wide, dtype="float32", kernels="reference") as engine:
-        expected = serve(engine, [(18, 2)])
-    with gpu_engine(None, False, folder, dtype="float32") as engine:
-        assert_same(serve(engine, [(18, 2)]), expected)
-        _, (dense, _), _, (mixture, _) = engine.model._stack._stages
+        expected = serve(engine, [(2, 2)])
+    with gpu_engine(None, False, folder, dtype="float32", max_num_batched_tokens=2) as engine:
+        assert_same(serve(engine, [(2, 2)]), expected)
+        _, (mixture, _) = engine.model._stack._stages
+        dense = mixture.shared
         for matrix in (
             dense.up.matrix,
             dense.down.matrix,
@@ -81,8 +83,8 @@ def test_fp8_weights_stay_in_8_bits_and_give_what_they_give_widened(device, tmp_
             mixture.experts.down,
         ):
             assert matrix.data.element_size() == 1
-    with gpu_engine(None, False, folder, max_num_seqs=1) as engine:
-        expected = serve(engine, [(3, 3)])
+    with gpu_engine(None, False, folder, max_num_seqs=1, max_num_batched_tokens=1) as engine:
+        expected = serve(engine, [(1, 2)])
         engine.warm_up()
-        assert_same(serve(engine, [(3, 3)]), expected)
+        assert_same(serve(engine, [(1, 2)]), expected)
         assert engine.decode_steps["graph"]
