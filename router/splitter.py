@@ -37,11 +37,12 @@ class _Channel:
 
     def __init__(self) -> None:
         self.ready = self.held = ""
+        self.begun = False
 
     def write(self, text: str) -> None:
         if words := text.rstrip(SPACE):
             self.ready += self.held + words
-            self.held = text[len(words) :]
+            self.held, self.begun = text[len(words) :], True
         else:
             self.held += text
 
@@ -92,13 +93,8 @@ class Splitter:
                 yield from self._section("")
             if first != format.opening:
                 openings = []
-        while opening := (yield from scanner.until(openings, self._say)):
+        while opening := (yield from scanner.until(openings, self._content.write)):
             yield from self._section(opening)
-
-    def _say(self, text: str) -> None:
-        """Content comes before calls. After one, text is punctuation or a call cut short."""
-        if not self._opened:
-            self._content.write(text)
 
     def _section(self, opening: str) -> Step[None]:
         """If no call comes of it, it was content after all."""
@@ -108,13 +104,21 @@ class Splitter:
         scanner.record = [opening]
         while (yield from scanner.until([start, format.closing], discard)) == start:
             if self._opened and not self.layout.parallel_calls:
+                scanner.record = None
                 yield from scanner.until([], discard)
             elif (yield from read_call()):
                 self._completed += 1
+                if format.bare:  # No marker has to close the calls.
+                    yield from scanner.skip(SPACE + ",;")
+                    if not (yield from scanner.peek(start, format.closing)):
+                        break
             elif scanner.record is not None:
                 break
         if scanner.record is not None:
-            self._say("".join(scanner.record))
+            self._content.write("".join(scanner.record))
+        else:  # If text follows, one line break stands for the calls.
+            self._content.held = "\n" if self._content.begun else ""
+            yield from scanner.skip(SPACE)
         scanner.record = None
 
     def _json_call(self) -> Step[bool]:

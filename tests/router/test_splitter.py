@@ -147,11 +147,29 @@ def test_an_answer_that_is_cut_anywhere_gives_a_start_of_the_whole(tokenizer, na
     for end in range(1, len(tokens), 3):
         _, text, calls, reason = read(tokenizer, tokens[:end], layout, ended=False)
         assert reason == "length"
-        assert text == ("" if calls else tokenizer.decode(tokens[:end]).rstrip("\ufffd"))
+        written = tokenizer.decode(tokens[:end]).rstrip("\ufffd")
+        if calls:  # Only a second section that has no name yet can be content.
+            second = written.partition(layout.format.closing + "\n")[2]
+            assert text == (second.rstrip() if len(calls) == 1 else "")
+        else:
+            assert text == written
         for (name, arguments), expected in zip(calls, whole, strict=False):
             assert name == expected[0]
             # A marker that is cut short can't be told from the value before it.
             assert expected[1].startswith(arguments.partition("\\n")[0])
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_text_after_calls_is_content(tokenizer, name):
+    output = f"{WRITTEN[name]}\n\nThat is < all.\n"
+    _, text, calls, reason = read(tokenizer, output, layout_of(name))
+    assert (text, parsed(calls), reason) == ("That is < all.", CALLS, "tool_calls")
+
+
+def test_text_around_calls_is_joined_by_line_breaks(tokenizer):
+    call = '<tool_call>{"name": "weather_now"}</tool_call>'
+    _, text, calls, _ = read(tokenizer, f"One.{call}Two. {call}\n\n{call} Three.", layout_of())
+    assert (text, len(calls)) == ("One.\nTwo.\nThree.", 3)
 
 
 def test_a_stop_string_inside_a_half_written_call(tokenizer):
