@@ -4,6 +4,7 @@ import copy
 import re
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ from baton.vocabulary import Vocabulary
 # Verbose errors would quote the output so far.
 _LIMITS = LLParserLimits(verbose_errors=False)
 _END = "<|the end of a grammar|>"
+_STACK_BYTES = 512 * 2**20
+_sizing_stack = threading.Lock()
 
 
 class GrammarError(ValueError):
@@ -79,7 +82,7 @@ class Grammars:
         """Blocks, mostly without the GIL. Raises GrammarError."""
         with self._loading:
             self._tokenizer = tokenizer = self._tokenizer or self._load()
-        parser = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+        parser = _compile(tokenizer, grammar)
         _raise_if_failed(parser)
         return Matcher(parser, tokenizer, self._vocab_size, end_tokens)
 
@@ -116,9 +119,24 @@ class _Program:
 
 def check_grammar(grammar: str) -> None:
     """Raises GrammarError, with no model at hand, so the grammar may name no token. Blocks."""
-    parser = LLMatcher(LLTokenizer("byte", slices=[]), grammar, log_level=0, limits=_LIMITS)
+    parser = _compile(LLTokenizer("byte", slices=[]), grammar)
     parser.compute_bitmask()
     _raise_if_failed(parser)
+
+
+def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """llguidance recurses along a schema's `$ref`s, and running out of stack ends the process.
+
+    So it gets a thread with room for the largest grammar. Only the pages that it touches are real.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        with _sizing_stack:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                parser = thread.submit(LLMatcher, tokenizer, grammar, log_level=0, limits=_LIMITS)
+            finally:
+                threading.stack_size(usual)
+        return parser.result()
 
 
 def _raise_if_failed(parser: LLMatcher) -> None:
