@@ -95,6 +95,9 @@ class _Connection:
         sampling = {name: fields.pop(name) for name in options if hasattr(pb.Sampling(), name)}
         if isinstance(sampling.get("stop"), str):
             sampling["stop"] = [sampling["stop"]]
+        if isinstance(choices := fields.get("choices"), str) or choices in ([], ()):
+            # Protobuf would send a string's letters, and an empty list as no constraint.
+            raise ValueError("choices must be a list of one or more strings")
         request = pb.GenerateRequest(sampling=pb.Sampling(n=n, **sampling), **_wire(prompt, fields))
         return self._stub.Generate(request, timeout=timeout, metadata=self._metadata)
 

@@ -15,6 +15,9 @@ from router.request import Constraint
 from router.splitter import Layout
 
 MAX_GRAMMAR_BYTES = 256 * 2**10
+# Compiling can take time and memory by the square of these, and can't be cancelled.
+MAX_PATTERN_CHARS = 16_384
+MAX_PROPERTIES = 5000
 
 # With free white space, a weak model can spend all its tokens on it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -32,6 +35,8 @@ def build_grammar(
     if not (constraint or required or any(function.strict for function in functions)):
         return ""
     if constraint and not required:
+        shape = {"pattern": constraint.value} if constraint.kind == "regex" else constraint.value
+        _check_cost(shape, constraint.field)
         trial = _Rules({})
         _check(trial.grammar(trial.content(constraint)), constraint.field)
     rules = _Rules(tokens)
@@ -39,6 +44,7 @@ def build_grammar(
         assert constraint is not None
         return rules.grammar(rules.content(constraint))
     if functions:
+        _check_cost([function.parameters for function in required or functions], "tools")
         trial = _Rules({})
         _check(trial.grammar(trial.calls(layout, required or functions)), "tools")
     if required:
@@ -50,6 +56,28 @@ def build_grammar(
     else:
         answer = rules.content(constraint)
     return rules.grammar(f"{rules.reasoning(layout)} {answer}")
+
+
+def _check_cost(schemas: object, field: str) -> None:
+    unseen, characters, properties = [schemas], 0, 0
+    while unseen:
+        node = unseen.pop()
+        if isinstance(node, list):
+            unseen += node
+        elif isinstance(node, dict):
+            unseen += node.values()
+            patterns = [node.get("pattern"), *_names(node, "patternProperties")]
+            characters += sum(len(each) for each in patterns if isinstance(each, str))
+            properties += len(_names(node, "properties") | _names(node, "required"))
+    if characters > MAX_PATTERN_CHARS:
+        raise InvalidRequest(field, f"has more than {MAX_PATTERN_CHARS} characters of patterns")
+    if properties > MAX_PROPERTIES:
+        raise InvalidRequest(field, f"has more than {MAX_PROPERTIES} properties")
+
+
+def _names(schema: Mapping[str, Any], keyword: str) -> set[str]:
+    names = schema.get(keyword)
+    return {n for n in names if isinstance(n, str)} if isinstance(names, dict | list) else set()
 
 
 def _check(grammar: str, field: str) -> None:

@@ -45,7 +45,7 @@ class Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text | None = None
     name: Text | None = None
-    tool_calls: list[PastCall] = Field([], max_length=MAX_TOOLS)
+    tool_calls: list[PastCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_call_id: Text | None = None
     reasoning: Text | None = None
     reasoning_content: Text | None = None
@@ -78,8 +78,8 @@ class Message(Schema):
         return self
 
 
-Messages = Annotated[list[Message], Field(max_length=MAX_MESSAGES)]
-Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS)]
+Messages = Annotated[list[Message], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
 @dataclass(frozen=True, slots=True)

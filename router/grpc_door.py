@@ -80,8 +80,7 @@ class GrpcDoor:
 
     def _handler(self, kind: Any, method: Method) -> grpc.RpcMethodHandler:
         async def handle(body: bytes, context: Context) -> Message | None:
-            request_id = new_request_id()
-            context.set_trailing_metadata([("x-request-id", request_id)])
+            request_id = _identify(context)
             try:
                 return await method(body, context, request_id)
             except grpc.aio.InternalError:
@@ -113,7 +112,7 @@ class GrpcDoor:
         return pb.TokenizeResponse(token_ids=await self._pipeline.tokenize(prompt, special))
 
     async def _detokenize(self, body: bytes, *_: object) -> pb.DetokenizeResponse:
-        tokens = decode(pb.DetokenizeRequest, body).token_ids
+        tokens = (await offload(len(body) // 50, decode, pb.DetokenizeRequest, body)).token_ids
         return pb.DetokenizeResponse(text=await self._pipeline.detokenize(tokens, "token_ids"))
 
     async def _get_model(self, body: bytes, *_: object) -> pb.Model:
@@ -121,6 +120,12 @@ class GrpcDoor:
         pipeline = self._pipeline
         limits = dataclasses.asdict(pipeline.limits) if pipeline.limits else {}
         return pb.Model(name=pipeline.model_name, **limits, **pipeline.tokenizer.describe())
+
+
+def _identify(context: Context) -> str:
+    request_id = new_request_id()
+    context.set_trailing_metadata([("x-request-id", request_id)])
+    return request_id
 
 
 class _Guard(grpc.aio.ServerInterceptor):
@@ -139,6 +144,7 @@ class _Guard(grpc.aio.ServerInterceptor):
         except Unauthenticated as error:
 
             async def refuse(_: object, context: Context, error: RequestError = error) -> None:
+                _identify(context)
                 await self._refuse(error, context)
 
             return grpc.stream_stream_rpc_method_handler(refuse)

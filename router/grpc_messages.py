@@ -1,6 +1,6 @@
 """The gRPC door's messages, checked by the same rules as the HTTP door's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -9,10 +9,10 @@ from pydantic import Field
 
 from baton.v1 import inference_pb2 as pb
 from baton.v1.worker_pb2 import Logprobs
-from router.conversation import Chat, ChatFields
+from router.conversation import MAX_MESSAGES, Chat, ChatFields
 from router.errors import InvalidRequest
 from router.request import CandidateCount, Constraint, Delta, Regex, Request, Salt, Sampling
-from router.schema import JsonObject, Schema
+from router.schema import MAX_VALUES, JsonObject, Schema
 
 M = TypeVar("M", bound=Message)
 
@@ -130,6 +130,8 @@ def _chat(given: dict[str, Any]) -> Chat | None:
         if fields:
             raise InvalidRequest(min(fields), "goes with messages")
         return None
+    if sum(len(message.tool_calls) for message in fields["messages"]) > MAX_VALUES // 8:
+        raise InvalidRequest("messages", f"hold more than {MAX_VALUES // 8} tool calls")
     fields["messages"] = list(map(_turn, fields["messages"]))
     fields["tools"] = [{"function": _given(tool, "tools")} for tool in fields.get("tools", ())]
     if (choice := fields.get("tool_choice", "auto")) not in ("auto", "none", "required"):
@@ -149,4 +151,9 @@ def _turn(message: pb.ChatMessage) -> dict[str, Any]:
 def _given(message: Message, name: str) -> dict[str, Any]:
     if unknown := UnknownFieldSet(message):
         raise InvalidRequest(name, f"field number {unknown[0].field_number} isn't supported")
-    return {field.name: value for field, value in message.ListFields()}
+    fields = message.ListFields()
+    for field, value in fields:  # Two bytes can become a Python object, so count them first.
+        most = MAX_MESSAGES if field.message_type else MAX_VALUES
+        if isinstance(value, Sized) and not isinstance(value, str) and len(value) > most:
+            raise InvalidRequest(field.name, "has too many entries")
+    return {field.name: value for field, value in fields}

@@ -210,8 +210,15 @@ class _Generation:
                 await _stream(await anext(deltas), deltas, reply, send)
                 return
             whole = [delta async for delta in deltas]
-        content = await offload(sum(map(_size, whole)), reply.whole, whole)
-        await _json(content)(scope, receive, send)
+        content = await offload(len(whole) + sum(map(_size, whole)), _write_whole, reply, whole)
+        await Response(content, media_type="application/json")(scope, receive, send)
+
+
+def _write_whole(reply: Reply, deltas: Sequence[Delta]) -> bytes:
+    """Choice by choice, since the encoder holds the GIL until it returns."""
+    content = reply.whole(deltas)
+    choices = ",".join([_encode(choice) for choice in content.pop("choices")])
+    return f'{_encode(content)[:-1]},"choices":[{choices}]}}'.encode()
 
 
 async def _read(request: Request, body_class: type[B]) -> B:
@@ -263,6 +270,8 @@ def _error(error: RequestError) -> Response:
 def _refusal(scope: Scope, refusal: HTTPException) -> Response:
     content = error_object(InvalidRequest(f"{scope['method']} {scope['path']}", refusal.detail))
     content["error"] |= {"param": None, "code": None}
+    if refusal.status_code >= 500:
+        content["error"]["type"] = RequestError.openai_type
     response = _json(content, refusal.status_code)
     response.headers.update(refusal.headers or {})
     return response

@@ -106,7 +106,7 @@ class _ResponseFormat(Schema):
 class _StructuredOutputs(Schema):
     definition: JsonObject = Field(None, alias="json")
     regex: Regex | None = None
-    choice: list[Text] | None = Field(None, min_length=1)
+    choice: list[Text] | None = Field(None, min_length=1, fail_fast=True)
 
     def constraints(self) -> list[Constraint]:
         given: dict[Any, Any] = {
@@ -202,7 +202,12 @@ class TokenizeBody(Body, ChatFields):
             raise InvalidRequest("prompt", "give exactly one of prompt and messages")
         if self.messages and self.add_special_tokens:
             raise InvalidRequest("add_special_tokens", "the chat template adds those for messages")
-        return self.to_chat() if self.prompt is None else self.prompt
+        if self.prompt is None:
+            return self.to_chat()
+        for name in ("tools", "chat_template_kwargs"):
+            if getattr(self, name):
+                raise InvalidRequest(name, "goes with messages")
+        return self.prompt
 
 
 class DetokenizeBody(Body):

@@ -14,7 +14,7 @@ from baton.v1 import worker_pb2 as pb
 from router.constraints import build_grammar
 from router.conversation import Chat
 from router.defaults import Defaults, load_defaults
-from router.errors import InvalidRequest, Overloaded, UnknownModel
+from router.errors import InvalidRequest, Overloaded, Unavailable, UnknownModel
 from router.fleet import Fleet
 from router.jobs import Limits, build_jobs, check_token_ids
 from router.metrics import Metrics, Stopwatch
@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 INLINE_SIZE = 1000
 """So many characters or tokens take the event loop about as long as waking a thread would."""
+MAX_PROMPT_CHARS = 2**23
+"""The tokenizer can take hundreds of bytes of memory for each."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,11 +63,15 @@ class Pipeline:
         """Prompts that have no token yet."""
         self._unbounded = ThreadPoolExecutor(1)
         """For text that no context length limits, so that it can't take every thread."""
+        self._unbounded_jobs = 0
 
     @property
     def limits(self) -> Limits | None:
-        """None while no decode worker is in service."""
-        return Limits(*self._fleet.limits()) if self._fleet.has("decode") else None
+        """None while no request would be served: there is no decode worker, or we are stopping."""
+        try:
+            return Limits(*self._fleet.limits())
+        except Unavailable:
+            return None
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name:
@@ -103,16 +109,15 @@ class Pipeline:
             stopwatch.close()
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
-        """As `generate` would, but at any length."""
+        """As `generate` would, but also past the context length."""
 
         def encode() -> list[int]:
             if isinstance(prompt, Chat):
-                return self.tokenizer.encode(self._template.render(prompt))
-            if add_special_tokens:
-                return self.tokenizer.encode_prompt(prompt)
-            return self.tokenizer.encode(prompt)
+                return self.tokenizer.encode(_bounded(self._template.render(prompt), "messages"))
+            method = self.tokenizer.encode_prompt if add_special_tokens else self.tokenizer.encode
+            return method(_bounded(prompt, "prompt"))
 
-        return await offload(_size(prompt), encode, pool=self._unbounded)
+        return await self._in_turn(_size(prompt), encode)
 
     async def detokenize(self, tokens: Sequence[int], field: str) -> str:
         size = max(self.tokenizer.size, self.limits.vocab_size if self.limits else 0)
@@ -121,14 +126,23 @@ class Pipeline:
             check_token_ids(tokens, size, field)
             return self.tokenizer.decode(tokens)
 
-        return await offload(len(tokens), decode, pool=self._unbounded)
+        return await self._in_turn(len(tokens), decode)
+
+    async def _in_turn(self, size: int, function: Callable[[], T]) -> T:
+        if size >= INLINE_SIZE and self._unbounded_jobs >= self._max_waiting:
+            raise Overloaded("too many texts are waiting for the tokenizer; try again shortly")
+        self._unbounded_jobs += 1
+        try:
+            return await offload(size, function, pool=self._unbounded)
+        finally:
+            self._unbounded_jobs -= 1
 
     def _plan(self, request: Request, limits: Limits) -> tuple[list[pb.Generate], Layout | None]:
         def fitting(text: str) -> str:
             if len(text) > limits.max_model_len * self.tokenizer.max_token_chars:
                 problem = f"can't fit the context of {limits.max_model_len} tokens"
                 raise InvalidRequest(request.prompt_field, f"{len(text)} characters {problem}")
-            return text
+            return _bounded(text, request.prompt_field)
 
         prompts: list[Sequence[int]] = []
         layout, required = None, []
@@ -199,6 +213,12 @@ async def offload(
     if size < INLINE_SIZE:
         return function(*arguments)
     return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
+
+
+def _bounded(text: str, field: str) -> str:
+    if len(text) > MAX_PROMPT_CHARS:
+        raise InvalidRequest(field, f"is longer than {MAX_PROMPT_CHARS} characters")
+    return text
 
 
 def _size(prompt: Prompt) -> int:

@@ -12,6 +12,7 @@ from router.schema import Schema, Text
 
 MAX_CHOICES = 1024
 """Prompts times `n`."""
+MAX_BIASES = 4096
 
 
 def _listed(value: object) -> object:
@@ -21,6 +22,13 @@ def _listed(value: object) -> object:
 def _number(key: object) -> object:
     """JSON's keys are strings."""
     return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+
+
+def _few(bias: object) -> object:
+    """pydantic would count the entries only after reading them all."""
+    if isinstance(bias, dict) and len(bias) > MAX_BIASES:
+        raise ValueError(f"can have at most {MAX_BIASES} entries")
+    return bias
 
 
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
@@ -47,7 +55,7 @@ class Sampling(Schema):
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    logit_bias: Bias = Field({}, max_length=4096)
+    logit_bias: Annotated[Bias, BeforeValidator(_few)] = Field({})
     stop: Annotated[list[StopString], BeforeValidator(_listed)] = Field([], max_length=256)
     stop_token_ids: list[TokenId] = Field([], max_length=1024)
     ignore_eos: bool = False

@@ -9,6 +9,9 @@ from router.errors import InvalidRequest
 
 MAX_REQUEST_BYTES = 32 * 2**20
 MAX_NESTING = 64
+MAX_VALUES = 2**21
+"""Parsing holds the GIL, which stalls every stream, and its time goes by values, not bytes."""
+MAX_FIELDS = 256
 
 
 class Schema(BaseModel):
@@ -20,6 +23,8 @@ class Schema(BaseModel):
     @classmethod
     def _normalize(cls, fields: object) -> object:
         if isinstance(fields, dict):
+            if len(fields) > MAX_FIELDS:  # pydantic would describe each one that it doesn't know.
+                raise ValueError(f"has more than {MAX_FIELDS} fields")
             return {name: _whole(value) for name, value in fields.items() if value is not None}
         return fields
 
@@ -54,6 +59,10 @@ def _encodable(text: str) -> str:
 
 def read_json(text: str | bytes) -> Any:
     """Raises ValueError."""
+    # One of these comes before each value. Those in strings count too: no context holds so many.
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    if len(data) > MAX_VALUES and sum(map(data.count, b",[{")) > MAX_VALUES:
+        raise ValueError(f"has more than {MAX_VALUES} values, counted by commas and brackets")
     try:
         return json.loads(text)
     except RecursionError:
