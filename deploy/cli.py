@@ -18,6 +18,9 @@ from deploy.remote import Remote
 DEFAULT_URL = "http://127.0.0.1:8000"
 Url = Annotated[str, typer.Option(envvar="BATON_URL", help="The service's HTTP address.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="BATON_API_KEY", help="The service's key.")]
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A YAML file of these settings. Flags win.")
+]
 
 app = typer.Typer(
     add_completion=False,
@@ -41,9 +44,7 @@ def baton(
 
 
 def serve(
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A YAML file of these settings. Flags win.")
-    ] = None,
+    config: Config = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Read only the config, and print what it would take.")
     ] = False,
@@ -60,6 +61,21 @@ def serve(
     from deploy.launcher import launch
 
     raise typer.Exit(launch(settings))
+
+
+def verify(
+    config: Config = None,
+    allow_tcp: Annotated[
+        bool, typer.Option("--allow-tcp", help="Pass a link that moves GPU memory over TCP.")
+    ] = False,
+    **flags: str | bool | None,
+) -> None:
+    """Start what `baton serve` would, and check that it keeps its tokens and its streams."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings = load_settings(given, config)
+    from deploy.verify import command
+
+    raise typer.Exit(command.verify(settings, allow_tcp))
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
@@ -87,13 +103,11 @@ def _metavar(annotation: Any) -> str:
     return {int: "N", float: "X", Path: "PATH"}.get(kind, "TEXT")
 
 
-serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [
-        *list(inspect.signature(serve).parameters.values())[:-1],
-        *(_parameter(*item) for item in Settings.model_fields.items() if item[0] not in OVERRIDES),
-    ]
-)
-app.command()(serve)
+_FLAGS = [_parameter(*item) for item in Settings.model_fields.items() if item[0] not in OVERRIDES]
+for _command in (serve, verify):
+    _own = list(inspect.signature(_command).parameters.values())[:-1]
+    _command.__signature__ = inspect.Signature([*_own, *_FLAGS])  # type: ignore[union-attr]
+    app.command()(_command)
 
 
 @app.command()

@@ -84,7 +84,7 @@ def _is_settled(now: Status) -> bool:
 def render(now: Status) -> str:
     counts = ", ".join(_count(role, plan) for role, plan in now["roles"].items())
     head = f"{now['name']} serves {now['model']} at {', '.join(now['routers'])} with {counts}."
-    parts = [head, _table([(*WORKER_COLUMNS, *LOAD_COLUMNS), *map(_row, now["workers"])])]
+    parts = [head, table([(*WORKER_COLUMNS, *LOAD_COLUMNS), *map(_row, now["workers"])])]
     alive = {worker["id"] for worker in now["workers"]}
     links = [
         (
@@ -96,7 +96,7 @@ def render(now: Status) -> str:
         if link["source"] in alive
     ]
     if links:
-        parts.append(_table([("FROM", "TO", "TRANSPORT", "MOVED", "RATE"), *links]))
+        parts.append(table([("FROM", "TO", "TRANSPORT", "MOVED", "RATE"), *links]))
     return "\n\n".join([*parts, *(f"warning: {failure}" for failure in now["failures"])])
 
 
@@ -117,6 +117,6 @@ def _row(worker: dict[str, Any]) -> list[str]:
     ]
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -73,6 +73,17 @@ def signal_at_next_read(server, pid, number):
     _before_next_read(server, send)
 
 
+def skip_next_read(server):
+    """It reports success."""
+    agent = server.role.transfers.agent
+
+    def read(_, __, target):
+        del agent.read
+        return agent.measure(target)
+
+    agent.read = read
+
+
 def hold_next_read(server):
     """As a slow network would: the worker itself goes on."""
     _gate.clear()

@@ -1,0 +1,1 @@
+"""Internal. `baton verify`: start a set-up, and prove that it keeps its tokens."""
