@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections import Counter
 
 import psutil
@@ -65,10 +66,13 @@ def signal_at_next_read(server, pid, number):
     """The signal has taken effect when the read begins."""
 
     def send():
+        if pid == os.getpid():  # Sent to the process, it might stop this thread only later.
+            signal.raise_signal(number)
+            return
         os.kill(pid, number)
         with contextlib.suppress(psutil.NoSuchProcess):
-            while pid != os.getpid() and psutil.Process(pid).status() in ("running", "sleeping"):
-                pass
+            while psutil.Process(pid).status() not in ("stopped", "zombie", "dead"):
+                time.sleep(0.001)
 
     _before_next_read(server, send)
 
