@@ -52,14 +52,14 @@ def set_lease_seconds(server, seconds):
 
 
 def _before_next_read(server, action):
-    agent = server.role.transfers.agent
+    agents = server.role.transfers.agents
 
     def read(*arguments):
-        del agent.read
+        del agents.read
         action()
-        return agent.read(*arguments)
+        return agents.read(*arguments)
 
-    agent.read = read
+    agents.read = read
 
 
 def signal_at_next_read(server, pid, number):
@@ -79,13 +79,13 @@ def signal_at_next_read(server, pid, number):
 
 def skip_next_read(server):
     """It reports success."""
-    agent = server.role.transfers.agent
+    agents = server.role.transfers.agents
 
-    def read(_, __, target):
-        del agent.read
-        return agent.measure(target)
+    def read(*_):
+        del agents.read
+        return "tcp"
 
-    agent.read = read
+    agents.read = read
 
 
 def hold_next_read(server):
