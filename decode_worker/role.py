@@ -59,8 +59,9 @@ class DecodeRole(Role):
                 self._accept(command.request_id, command.generate, link)
             case "pull":
                 job = self._jobs.get(command.request_id)
-                if job and job.pull and job.progress:
+                if job and job.pull:
                     job.pull.add(handoff_of(command.pull))
+                if job and job.progress:
                     job.progress.handoff, job.progress.prefilled_at = command.pull, time.monotonic()
             case other:
                 raise Refused(f"a decode worker doesn't take {other}")

@@ -52,6 +52,7 @@ class Attempt:
         self._decode, self._avoid, self._owner = decode, avoid, owner
         self._prefill: Link | None = None
         self._finished = False
+        self._output: list[int] = []
         logger.info("request %s: sent to %s", attempt_id, decode.worker.id)
         command = pb.Command(request_id=attempt_id, generate=job)
         decode.open(command, self._hear_decode, len(prompt.tokens))
@@ -73,6 +74,7 @@ class Attempt:
         elif update.HasField("output"):
             self._prefill = None  # A token shows that the lease was released.
             self._finished = update.output.finish_reason != pb.UNFINISHED
+            self._output += update.output.token_ids
             self._owner.take_output(update.output)
         elif update.HasField("scores"):
             self._owner.take_scores(update.scores)
@@ -87,6 +89,11 @@ class Attempt:
 
     def _start_prefill(self, reserved: pb.Reserved) -> None:
         """Chosen only now, so that the choice is fresh and no lease waits for room on decode."""
+        if self._output:  # It was evicted from the decode worker, and is to be computed again.
+            tokens, self._output = [*self._prompt.tokens, *self._output], []
+            page_size = self._decode.worker.page_size
+            self._prompt = placement.Prompt(tokens, self._job.cache_salt, page_size, hits=True)
+            self._job.ClearField("prompt_logprobs")
         links = {link.view: link for link in self._fleet.prefills(self._avoid)}
         if not links:
             self._fail_handoff("is gone")

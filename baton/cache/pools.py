@@ -18,11 +18,14 @@ class Pools:
         self.layout = layout
         entries = {"kv": pages, "state": slots}
         self.tensors = {
-            field: allocate(
-                entries[field.kind], *shape, dtype=field.dtype, device=device, pin_memory=pinned
-            )
+            field: allocate(entries[field.kind], *shape, dtype=field.dtype, device=device)
             for field, shape in layout.entry_shapes.items()
         }
+        for tensor in self.tensors.values() if pinned else ():
+            # torch's own pinned memory comes in powers of two, which could nearly double this.
+            torch.cuda.check_error(
+                torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)
+            )
         self.views: list[torch.Tensor] = []
         """For each declaration, [entries, heads, *shape]."""
         layers = Counter[Field]()

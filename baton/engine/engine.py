@@ -156,17 +156,19 @@ class Engine:
         if config.gpu is not None:  # Run the largest step on scratch alone, and see what is left.
             crew.everywhere("feeder", Rank.allocate, sizing.PoolSizes(1, 1, context))
             decodes = config.max_rows - 1
-            self._rehearse(decodes, min(config.token_budget - decodes, context), fill=True)
+            length = min(config.token_budget - decodes, context)
+            self._rehearse(decodes, length, prompts=(config.token_budget - decodes) // length)
+            # As many states as prompts can start with, and as many samples as drafts can ask for.
+            self._rehearse(0, 1, prompts=max(config.max_rows, config.drafting_rows * config.width))
             spares = tuple(crew.everywhere("feeder", Rank.spare_gpu_memory))
         self.sizes = sizing.size_pools(config, self.model.layout, context, min(spares))
         crew.everywhere("feeder", Rank.allocate, self.sizes)
 
-    def _rehearse(self, decodes: int, length: int, fill: bool = False) -> None:
-        """Run decode rows and a prompt on scratch. With `fill`, prompts up to the token budget."""
+    def _rehearse(self, decodes: int, length: int, prompts: int = 1) -> None:
+        """Run decode rows and prompts on scratch."""
         produces = int(not self.config.prefill_only)
         rows: list[Row] = [replace(PADDING, offset=1, produces=produces)] * decodes
         if length:
             prompt = replace(PADDING, kind=RowKind.PREFILL, produces=produces)
-            count = (self.config.token_budget - decodes) // length if fill else 1
-            rows += [replace(prompt, length=length, known=length, tokens=[0] * length)] * count
+            rows += [replace(prompt, length=length, known=length, tokens=[0] * length)] * prompts
         self._launch(self._prepare(Plan(0, rows), {PADDING.request_id: _REHEARSED})).result()

@@ -33,7 +33,12 @@ class Runner:
         self._last_samples = indices(1 + seats)
         # The static path's inputs, for each token and for each row, and its outputs.
         tokens = max(map(math.prod, buckets.shapes), default=0)
-        self._per_token, self._per_row = indices(4, tokens), indices(4, seats)
+        self._per_token, self._slots, self._kept = (
+            indices(4, tokens),
+            indices(seats),
+            indices(seats),
+        )
+        self._picks_and_seats = indices(2, seats)
         self._logits = torch.empty(tokens, model.vocab_size, device=self._device)
         self._hidden = activations(tokens, model.hidden_size)
         self._recurrences: dict[int, list[Callable[[], object]]] = {}
@@ -56,7 +61,7 @@ class Runner:
         graphs = Graphs()
         for host in padding:
             batch = self._stage(host)
-            self._per_row[2:].zero_()
+            self._picks_and_seats.zero_()
             parts = [self._forward]
             parts += [self._commit] * (
                 host.width > 1 and self.model.layout.entry_bytes("state") > 0
@@ -106,8 +111,8 @@ class Runner:
             inputs = self._per_token[:, : len(tokens)]
             inputs.copy_(torch.stack([tokens, positions, pages, offsets]))
             tokens, positions, pages, offsets = inputs
-            slots = self._per_row[0, : len(slots)].copy_(slots)
-        kept = self._per_row[1, : len(slots)].zero_() if host.width > 1 else None
+            slots = self._slots[: len(slots)].copy_(slots)
+        kept = self._kept[: len(slots)].zero_() if host.width > 1 else None
         shape = host.rows, host.decodes, host.static, host.width
         self.model.prepare(batch := Batch(tokens, positions, pages, offsets, slots, *shape, kept))
         return batch
@@ -145,7 +150,7 @@ class Runner:
     def _guess(self, batch: Batch, hidden: Tensor, picks: Tensor, seats: Tensor) -> None:
         """Fill the predictor's cache for the batch, and keep its guess after each pick."""
         if batch.static:
-            self._per_row[2:].zero_()[:, : len(seats)] = torch.stack([picks, seats])
+            self._picks_and_seats.zero_()[:, : len(seats)] = torch.stack([picks, seats])
             self._play(self._predict, batch)
         else:
             self._run_predictor(batch, hidden, picks, seats)
@@ -167,7 +172,7 @@ class Runner:
             recurrence()
 
     def _predict(self, batch: Batch) -> None:
-        picks, seats = self._per_row[2:, : len(batch.slots)]
+        picks, seats = self._picks_and_seats[:, : len(batch.slots)]
         self._run_predictor(batch, self._hidden[: len(batch.tokens)], picks, seats)
 
     def _run_model(self, batch: Batch) -> Tensor:

@@ -15,12 +15,15 @@ from baton.scheduler.request import (
     Request,
     Retracted,
     Room,
+    Shortage,
     Waiting,
     prefill_end,
 )
 
 MAX_OVERTAKES = 8
 """How often a waiting request may be passed, and how far past the queue's head a plan looks."""
+_PREFILL_SPEEDUP = 32  # Prefill computes at least this many tokens while a stream gains one.
+_RETRY_STEPS = 64
 _COMPUTING = (Decoding, Prefilled)
 
 
@@ -65,11 +68,17 @@ class Admission:
 
     def _try(self, request: Request) -> bool:
         ledger, end = self._ledger, len(request.tokens) - 1
-        if not (self.has_budget or request.receive):
+        if not (self.has_budget or request.receive) or self._is_still_short(request):
             return False
         hit = ledger.cache.match(request)
         if request.receive and end - hit.tokens > self._config.local_prefill_tokens:
-            return self._try_receiving(request, end)
+            if request.promoted or not any(pool.host for pool, _ in self._copied(hit)):
+                return self._try_receiving(request, end)
+            # A peer can read only the device, and a copy from the host is cheaper than any pull.
+            request.promoted = self._fits(request, self._shared(hit), self._copied(hit))
+            if request.promoted:
+                self._start(request, hit, promote=True)
+            return request.promoted or (not ledger.running and self._try_receiving(request, end))
         if request.offered > hit.tokens:
             return self._try_receiving(request, request.offered)
         if not self.has_budget or self._is_being_computed(request, len(hit.matched)):
@@ -80,6 +89,14 @@ class Admission:
             hit = Hit()  # The pools are too small to hold both a cached entry and its copy.
         self._start(request, hit)
         return True
+
+    def _is_still_short(self, request: Request) -> bool:
+        ledger, state = self._ledger, request.state
+        assert isinstance(state, Waiting | Retracted)
+        if (short := state.shortage) is None or not ledger.running:
+            return False
+        lacking = ledger.pages.available < short.pages or ledger.slots.available < short.slots
+        return lacking and ledger.planned_step < short.until_step
 
     def _is_being_computed(self, request: Request, page: int) -> bool:
         """Whether a running request is about to cache the next page that this one needs."""
@@ -102,28 +119,37 @@ class Admission:
         pages = [place for at, place in enumerate(hit.pages) if place[0].host or at >= full]
         return [*pages, *([hit.state] if hit.state else [])]
 
-    def _fits(self, request: Request, shared: list[Place], sources: list[Place]) -> bool:
+    def _fits(
+        self, request: Request, shared: list[Place], sources: list[Place], received: int = 0
+    ) -> bool:
         """Whether the whole prompt fits beside what the running requests will need next.
 
         So half-done prompts never wait for each other's pages, and a victim doesn't come straight
-        back to take the page that it was evicted for.
+        back to take the page that it was evicted for. Room for `received` pages can't be taken
+        back, so the others must be able to decode for as long as those take to come.
         """
-        ledger, config = self._ledger, self._config
+        ledger, config, state = self._ledger, self._config, request.state
         woken = [pool for pool, entry in (*shared, *sources) if entry in pool.idle]
-        if config.slots is not None and 1 + woken.count(ledger.slots) > ledger.slots.available:
-            return False
-        needed = self._prompt_pages(request) - len(shared) + woken.count(ledger.pages)
-        if not config.prefill_only:
-            needed += len(ledger.running)
+        slots = 0 if config.slots is None else 1 + woken.count(ledger.slots)
+        pages = self._prompt_pages(request) - len(shared) + woken.count(ledger.pages)
+        others = 0 if config.prefill_only else len(ledger.running)
         for other, room in self._filling:
             if isinstance(other.state, Prefilling):
-                needed += max(0, self._prompt_pages(other) - len(room.pages))
-        return needed <= ledger.pages.available
+                others += max(0, self._prompt_pages(other) - len(room.pages))
+        growth = 0 if config.prefill_only else received // _PREFILL_SPEEDUP
+        for other in ledger.running if growth else ():
+            left = (other.max_length or config.pages * config.page_size) - len(other.tokens)
+            others += min(growth, left // config.page_size)
+        if pages + others <= ledger.pages.available and slots <= ledger.slots.available:
+            return True
+        assert isinstance(state, Waiting | Retracted)
+        state.shortage = Shortage(pages + others, slots, ledger.planned_step + _RETRY_STEPS)
+        return False
 
     def _prompt_pages(self, request: Request) -> int:
         return self._config.pages_for(prefill_end(len(request.tokens), self._config.prefill_only))
 
-    def _start(self, request: Request, hit: Hit) -> None:
+    def _start(self, request: Request, hit: Hit, promote: bool = False) -> None:
         ledger, waited = self._ledger, request.state
         alone, filling = not ledger.running, self._filling
         shared, sources = set(self._shared(hit)), self._copied(hit)
@@ -140,10 +166,11 @@ class Admission:
         if isinstance(waited, Retracted):
             release(waited.copy.held)
 
-        if not alone and any(copy.from_host for copy in copies):  # Others' steps mustn't wait.
+        loads = any(copy.from_host for copy in copies)
+        if loads and (promote or not alone):  # Others' steps mustn't wait.
             room.pages += ledger.pages.take(self._prompt_pages(request) - len(room.pages))
             ledger.operations.append(Load(request.id, copies))
-            request.state = Receiving(room, hit.tokens, sources)
+            request.state = Receiving(room, hit.tokens, sources, promotes=promote)
             return
         ledger.resume(request, room, hit.tokens)
         filling.append((request, room))
@@ -160,7 +187,7 @@ class Admission:
         ledger, config = self._ledger, self._config
         hit = ledger.cache.match(request, host=False)
         shared = hit.matched[: tokens // config.page_size]
-        if not self._fits(request, shared, []):
+        if not self._fits(request, shared, [], config.pages_for(tokens) - len(shared)):
             return False
         sources = [hit.state] if hit.state else []
         offers = request.receive and hit.tokens > 0 and self._fits(request, shared, sources)

@@ -87,7 +87,10 @@ class Cache:
     def purge(self, request: Request) -> None:
         """Uncache all that the request has read or written, now and when its steps land."""
         if request.chain is not None:
-            for key in request.chain.keys:
+            keys = list(request.chain.keys)
+            if request.admitted_length > 1:  # Where forks start.
+                keys.append(request.chain.key_at(request.tokens, request.admitted_length - 1))
+            for key in keys:
                 for pool in (self.pages, self.slots, self.host_pages, self.host_slots):
                     pool.forget(key)
         request.chain = None

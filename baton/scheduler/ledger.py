@@ -56,7 +56,7 @@ class Ledger:
         insort(self.running, request, key=_ARRIVAL)
         (self.seats[request],) = self.free_seats.take(1)
         request.admitted_length = len(request.tokens)
-        request.receive, request.offered = False, 0
+        request.offered = 0
         return Room(slot=None if self.config.slots is None else self.slots.take(1)[0])
 
     def resume(self, request: Request, room: Room, tokens: int) -> None:

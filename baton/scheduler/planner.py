@@ -66,11 +66,11 @@ class Planner:
             if not isinstance(state, _DECODABLE) or not request.wants_more:
                 continue
             room, offset = state.room, request.next_offset
-            reserve = state.reserve if isinstance(state, Decoding) else None
-            claimed = offset + (max(reserve, width) if reserve else width)
+            usual = isinstance(state, Decoding) and not state.reserve
+            claimed = offset + (width if usual else max(getattr(state, "reserve", 0), width))
             if claimed > len(room.pages) * size and not self._claim(request, room, claimed):
                 continue
-            if reserve != 0:
+            if not usual:  # It was Prefilled, or its reserve is now spent.
                 request.state = Decoding(room)
             produces = width if offset % size + width < size else self._cross(request, room, offset)
             if offset < request.admitted_length or room.named_pages < len(room.pages):

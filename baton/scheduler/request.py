@@ -37,9 +37,21 @@ class HostCopy:
     """What to cache once the copy is done."""
 
 
+@dataclass(frozen=True, slots=True)
+class Shortage:
+    """Why a request didn't fit. Looking again costs as much as its prefix is long."""
+
+    pages: int
+    slots: int
+    """It needs this many available."""
+    until_step: int
+    """By then others may have come to hold part of its prefix."""
+
+
 @dataclass(slots=True)
 class Waiting:
     overtaken: int = 0
+    shortage: Shortage | None = None
 
 
 @dataclass(slots=True)
@@ -48,6 +60,7 @@ class Retracted:
 
     copy: HostCopy
     overtaken: int = 0
+    shortage: Shortage | None = None
 
 
 @dataclass(slots=True)
@@ -91,6 +104,8 @@ class Receiving:
     sources: Sequence[Place] = ()
     """Held here for the transfer to read."""
     aborted: bool = False
+    promotes: bool = False
+    """It only brings a prefix from the host into the cache. The request then waits again."""
 
 
 @dataclass(slots=True)
@@ -139,9 +154,11 @@ class Request:
     chain: Chain | None
     """None if it takes no part in the prefix cache."""
     receive: bool = False
-    """Another worker can compute the prompt. True until the request is first admitted."""
+    """Another worker can compute what the cache lacks, also after an eviction."""
     offered: int = 0
-    """Another worker has the cache of this many tokens. Likewise."""
+    """Another worker has the cache of this many tokens. Until the request is first admitted."""
+    promoted: bool = False
+    """Its prefix has been brought from the host once, to be offered."""
     cold: bool = False
     """It takes no hit, until it has a token."""
     cached_tokens: int | None = None

@@ -246,11 +246,16 @@ class Scheduler:
         release(state.sources)
         if state.aborted:
             ledger.evict(request, Finished(state.room))
+        elif success and state.promotes:
+            ledger.cache.settle(request, state.room, state.tokens)
+            if state.room.slot is not None:
+                ledger.cache.keep_checkpoint(request, state.room.slot, state.tokens)
+            ledger.evict(request, Preempted(state.room))
         elif success:
             ledger.resume(request, state.room, state.tokens)
             ledger.settle(request, state.room, state.tokens)
         else:
-            request.cold = True  # Or it would ask for the same again.
+            request.cold, request.receive = True, False  # Or it would ask for the same again.
             ledger.evict(request, Preempted(state.room))
 
     def _end_offload(self, request: Request, state: Retracting | Draining, success: bool) -> None:

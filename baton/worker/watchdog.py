@@ -20,6 +20,8 @@ class Stuck(RuntimeError):
 async def watch(loop: StepLoop, patience_seconds: float) -> None:
     """Raises Stuck. Time is counted in beats, so that a pause of the whole process isn't blamed."""
     in_step = motionless = barred = 0.0
+    # A GPU works on while the thread that feeds it is idle, so there a long step shows no motion.
+    step_patience = patience_seconds * (1 if loop.engine.config.gpu is None else 6)
     steps, worked = loop.tally.steps, loop.engine.feeder_seconds()
     while True:
         await asyncio.sleep(HEARTBEAT_SECONDS)
@@ -27,9 +29,9 @@ async def watch(loop: StepLoop, patience_seconds: float) -> None:
         in_step = in_step + HEARTBEAT_SECONDS if loop.in_flight and same_step else 0
         computed = worked != (worked := loop.engine.feeder_seconds())
         motionless = motionless + HEARTBEAT_SECONDS if in_step and not computed else 0
-        if motionless > patience_seconds and psutil.Process().children():  # It is compiling.
+        if motionless > step_patience and psutil.Process().children():  # It is compiling.
             motionless = 0
-        if motionless > patience_seconds or in_step > _LONGEST_STEP * patience_seconds:
+        if motionless > step_patience or in_step > _LONGEST_STEP * patience_seconds:
             raise Stuck(f"a step has been stuck for {in_step:.0f} s")
 
         now = loop.scheduler.gauges()

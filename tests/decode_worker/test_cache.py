@@ -103,7 +103,8 @@ async def test_a_pool_that_fits_two_of_four_outputs(family, host_blocks):
         victims = service.metric("num_preemptions_total")
         assert 0 < victims <= 4
         assert service.metric("retractions_total") == (victims if host_blocks else 0)
-        assert (service.computed("decode") == 4 + victims) == bool(host_blocks)  # A token each.
+        assert service.computed("decode") == 4 + victims  # Even a victim is prefilled elsewhere.
+        assert (service.computed("prefill") == 4 * 19) == bool(host_blocks)
         await service.until_idle()
 
 
@@ -137,6 +138,20 @@ async def test_a_follow_up_turn_pulls_the_reply_back(family):
         pulled_state = service.metric("kv_transfer_bytes_total", "prefill", kind="state")
         assert (pulled_state > 0) == (family == "nemotron_h")
         assert service.metric("kv_transfer_failures_total") == 0
+        await service.until_idle()
+
+
+@BOTH
+async def test_the_way_back_reaches_into_the_decode_workers_host_tier(family):
+    prompt = random_prompt(30)
+    async with cluster(tiny(family), prefill=0, host_blocks=100) as service:
+        await service.add("prefill", host_blocks=0)
+        history = prompt + (await service.exact(prompt, 60)).tokens
+        await service.until_idle()
+        for cache in caches(service):
+            forget(cache.pages, list(cache.pages.ids))
+            forget(cache.slots, list(cache.slots.ids))
+        assert (await service.exact(history + prompt)).cached_tokens == 80
         await service.until_idle()
 
 

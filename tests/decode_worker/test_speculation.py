@@ -89,7 +89,11 @@ async def test_a_stream_with_drafts_outlives_its_worker():
 
 @pytest.mark.parametrize("speculative", ["ngram", "mtp"])
 async def test_drafts_under_a_grammar(speculative, always_drafting):
-    items = dict(type="array", items=dict(enum=["red", "green"]), minItems=12, maxItems=12)
+    # Words that repeat for the look-up, and free text for the predictor.
+    item = (
+        dict(enum=["red", "green"]) if speculative == "ngram" else dict(type="string", maxLength=20)
+    )
+    items = dict(type="array", items=item, minItems=12, maxItems=12)
     schema = items | {"x-guidance": dict(whitespace_flexible=False)}
     grammar = json.dumps({"grammars": [{"json_schema": schema}]})
     options = dict(grammar=grammar, end_token_ids=[2], stop_token_ids=[2], logprobs=None)
@@ -102,4 +106,4 @@ async def test_drafts_under_a_grammar(speculative, always_drafting):
     assert answers[0].tokens == answers[1].tokens
     text = Tokenizer.from_file(str(folder / "tokenizer.json")).decode(answers[1].tokens)
     jsonschema.validate(json.loads(text), items)
-    assert (speculative == "ngram") <= counts[0] < counts[1]
+    assert 0 < counts[0] < counts[1]

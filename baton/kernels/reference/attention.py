@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,8 @@ from baton.kernels.interface import AttentionShape, Batch, LatentShape
 
 MAX_GATHERED_TOKENS = 2**16
 """Bounds the memory of one call, unless a single row's context is longer."""
+MAX_MASK_CELLS = 2**24
+"""Likewise for its queries times its context."""
 
 
 def rotate(x: Tensor, rotation: Tensor | None, interleaved: bool = False) -> Tensor:
@@ -99,7 +102,12 @@ def _groups(batch: Batch, page_size: int) -> list[_Group]:
         read = torch.minimum(context, lengths[:, None] - 1)
         pages = torch.as_tensor(table.pages[first:last], device=device).gather(1, read // page_size)
         mask = context <= batch.positions[tokens].view(last - first, 1, -1, 1)
-        groups.append(_Group(tokens, pages, read % page_size, mask))
+        offsets, step = read % page_size, max(1, MAX_MASK_CELLS // len(context))
+        if last - first > 1:
+            groups.append(_Group(tokens, pages, offsets, mask))
+            continue
+        for start, part in zip(count(tokens.start, step), mask.split(step, dim=2), strict=False):
+            groups.append(_Group(slice(start, start + part.shape[2]), pages, offsets, part))
     return groups
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from baton.scheduler.cache import Cache, Hit
 from baton.scheduler.events import Abort, Finish, OffloadDone, SetReserve, TransferDone
 from baton.scheduler.keys import Chain
 from baton.scheduler.plan import Copy, Extent, Load, Offload, Publish, Receive
@@ -77,6 +78,23 @@ class TestHits:
         scheduler.report(Abort("a", tainted=True))
         assert serve(scheduler, "b", range(40)) == [(0, 40)]
 
+    def test_nor_does_a_tainted_fork(self):
+        scheduler = make({"leader": 10}, prefix_caching=True)
+        scheduler.submit("fork", range(10), fork_of="leader")
+        for _ in range(3):
+            step(scheduler)
+        scheduler.report(Abort("leader", tainted=True), Abort("fork", tainted=True))
+        assert serve(scheduler, "b", range(10)) == [(0, 10)]
+
+    def test_a_request_that_does_not_fit_is_not_looked_up_at_every_step(self, monkeypatch):
+        scheduler, lookups = make({"running": 40, "large": 150}, pages=11), []
+        monkeypatch.setattr(Cache, "match", lambda *args, **_: lookups.append(args) or Hit())
+        for _ in range(50):
+            step(scheduler)
+        assert len(lookups) == 2
+        scheduler.report(Finish("running"))
+        assert lengths(step(scheduler)) == [("large", 150)]
+
     def test_a_fork_shares_full_pages_and_copies_the_rest(self):
         scheduler = make({"leader": 20}, slots=9)
         scheduler.submit("fork", range(20), fork_of="leader")
@@ -104,6 +122,14 @@ class TestTransfers:
         assert scheduler.cache_changes().pages == {}
         scheduler.report(TransferDone("b", True))
         assert list(scheduler.cache_changes().pages.values()) == [True, True]
+
+    def test_streams_keep_room_to_decode_while_a_long_prompt_is_prefilled(self):
+        for length, reserved in [(193 * 16, False), (180 * 16, True)]:
+            scheduler = make({"a": 20, "b": 20}, pages=201)
+            step(scheduler)
+            scheduler.submit("long", range(length), receive=True)
+            assert bool(step(scheduler).operations) == reserved
+            assert all(len(step(scheduler).rows) == 2 for _ in range(length // 32))
 
 
 class TestHostTier:

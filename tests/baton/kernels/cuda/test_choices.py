@@ -80,6 +80,18 @@ def test_the_fall_back_gathers_a_bounded_number_of_tokens(device, monkeypatch):
     assert gathered == [(1, 70), (3, 20), (2, 32), (1, 2)]
 
 
+def test_the_fall_back_takes_a_long_prompts_queries_in_parts(device, monkeypatch):
+    comparison, batch = Comparison(device, torch.float32), make_batch([(3, 1), (20, 11)], device)
+    qkv, cache = comparison.random(12, 8, 64), comparison.fp32(6, 2, 2, PAGE, 64)
+    kernel, results = comparison.cuda.attention(SHAPE), []
+    for cells in (gather.MAX_MASK_CELLS, 4 * 31):
+        monkeypatch.setattr(gather, "MAX_MASK_CELLS", cells)
+        kernel.prepare(batch)
+        results.append(kernel.attend(qkv, None, cache, batch))
+    assert [group.mask.shape[2] for group in kernel._groups] == [1, 4, 4, 3]
+    assert_close(*results, torch.float32)
+
+
 def test_a_step_may_be_larger_than_an_mla_plan(device, monkeypatch):
     shape = LatentShape(128, 512, 64, True, 0.1, PAGE, torch.bfloat16)
     kernel = CudaKernels(device, torch.bfloat16).latent_attention(shape)
