@@ -22,8 +22,8 @@ class InvalidRequest(RequestError):
 
     def __init__(self, field: str, problem: str) -> None:
         # Either part can quote the client, and gRPC carries the message in a small header.
-        self.field = field[:100]
-        super().__init__(f"{self.field}: {problem[:400]}")
+        self.field, self.problem = field[:100], problem[:400]
+        super().__init__(f"{self.field}: {self.problem}")
 
 
 class UnknownModel(InvalidRequest):

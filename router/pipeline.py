@@ -89,6 +89,7 @@ class Pipeline:
             raise InvalidRequest(request.prompt_field, problem)
         stopwatch, waiting = Stopwatch(self.metrics), set(range(count))
         self._waiting += count
+        relay = None
         try:
             size = sum(map(_size, request.prompts)) * n + bool(request.constraint) * INLINE_SIZE
             jobs, layout = await offload(size, self._plan, request, Limits(*self._fleet.limits()))
@@ -104,6 +105,12 @@ class Pipeline:
                     if delta.finish_reason and not output.finish_reason:
                         relay.stop(index)
                     yield delta
+        except InvalidRequest as error:
+            if relay is None:
+                raise
+            # A worker can fault only the grammar, and doesn't know which field that came from.
+            field = request.constraint.field if request.constraint else "tools"
+            raise InvalidRequest(field, error.problem) from None
         finally:
             self._waiting -= len(waiting)
             stopwatch.close()

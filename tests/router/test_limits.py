@@ -9,6 +9,7 @@ import pytest
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
+from baton.grammar import GrammarError, Grammars
 from baton.v1 import inference_pb2 as pb
 from router import http_door, server
 from router.constraints import build_grammar
@@ -163,3 +164,13 @@ def test_a_grammar_that_is_slow_to_compile_is_refused_first(service):
     function = Function(name="f", strict=True, parameters=wide)
     with pytest.raises(InvalidRequest, match="tools: has more than 5000"):
         build_grammar(None, Layout("never", TOOL_FORMATS["hermes"], {"f": function}), [], {})
+
+
+def test_a_grammar_that_a_worker_refuses_is_blamed_on_its_own_field(service, monkeypatch):
+    def refuse(*_):
+        raise GrammarError("is too costly")
+
+    monkeypatch.setattr(Grammars, "matcher", refuse)
+    body = {"prompt": "a", "structured_outputs": {"regex": "b"}}
+    expected = (400, "structured_outputs.regex: is too costly")
+    assert error_of(service, "/v1/completions", body) == expected
