@@ -157,6 +157,8 @@ class DecodeRole(Role):
                     ready[request_id] = await asyncio.to_thread(self._with_grammar, job.request)
                 except GrammarError as error:
                     self.fail(request_id, pb.Failure(message=str(error), cause="GRAMMAR"))
+                except Exception as error:  # Nothing else would end this request.
+                    self.fail(request_id, pb.Failure(message=f"its grammar raised {error!r}"))
         del self._compiling[leader_id]
         for request_id, sampling in ready.items():
             if request_id in self._jobs:
