@@ -199,6 +199,11 @@ class Settings(BaseModel):
             self.worker_bounds(each)[1] for each in ([role] if role else self.worker_counts())
         )
 
+    def most_ranks(self, role: RoleName | None = None) -> int:
+        """The processes of that many workers."""
+        roles = [role] if role else self.worker_counts()
+        return sum(self.most_workers(each) * self.ranks(each) for each in roles)
+
     def for_role(self, role: RoleName) -> "Settings":
         """These settings with one role's overrides applied."""
         overrides = self.prefill_overrides if role == "prefill" else self.decode_overrides

@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.serve.config import GangSchedulingConfig
 
 from baton.hub import pin_revision
 from baton.settings import RoleName, Settings
@@ -52,8 +53,23 @@ def assemble(settings: Settings, share: Share, generation: str) -> serve.Applica
 
 
 def _workers(role: RoleName, count: int, settings: Settings, share: Share) -> serve.Deployment:
-    actor = {"num_gpus": share.gpus} | _placed(role, {ROLE_LABEL: "!in(prefill,decode,router)"})
-    return _deployment(WorkerReplica, role, count, settings, actor)
+    actor, ranks = {"num_gpus": share.gpus}, settings.ranks(role)
+    if ranks == 1:
+        actor |= _placed(role, {ROLE_LABEL: "!in(prefill,decode,router)"})
+        return _deployment(WorkerReplica, role, count, settings, actor)
+    return _deployment(WorkerReplica, role, count * ranks, settings, actor).options(
+        gang_scheduling_config=GangSchedulingConfig(gang_size=ranks),
+        # Ray refuses a bundle that reserves nothing.
+        placement_group_bundles=[{"GPU": share.gpus} if share.gpus else {"CPU": 0.001}],
+        placement_group_bundle_label_selector=[{ROLE_LABEL: _gang_nodes(role)}],
+    )
+
+
+def _gang_nodes(role: RoleName) -> str:
+    """Ray ignores a gang's fallback, so choose now. Nodes that join with the label always count."""
+    if any(node["Alive"] and node["Labels"].get(ROLE_LABEL) == role for node in ray.nodes()):
+        return role
+    return f"!in({'decode' if role == 'prefill' else 'prefill'},router)"
 
 
 def _routers(settings: Settings) -> serve.Deployment:

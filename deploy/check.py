@@ -10,13 +10,14 @@ if TYPE_CHECKING:
     from baton.worker.preflight import Seat
 
 
-def local_seat(settings: Settings) -> tuple[int, Share, "Seat"]:
-    """This machine's GPU count, and what one worker would get of the machine."""
+def local_seat(settings: Settings, gpus: int | None = None) -> tuple[int, Share, "Seat"]:
+    """This machine's GPU count, unless one is supposed, and what a rank would get of it."""
     import torch
 
     from baton.worker.preflight import Seat
 
-    gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
+    if gpus is None:
+        gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
     share = divide(settings, usable_cores(), gpus)
     gpu = 0 if share.gpus else None
     return gpus, share, Seat("preflight", "127.0.0.1", share.threads, share.sharers, gpu)

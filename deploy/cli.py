@@ -48,15 +48,21 @@ def serve(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Read only the config, and print what it would take.")
     ] = False,
+    gpu_memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="With --dry-run: suppose GPUs of 80GiB, 141GB, ..."),
+    ] = None,
     **flags: str | bool | None,
 ) -> None:
     """Serve a model on this machine, or on a Ray cluster."""
     given = {name: value for name, value in flags.items() if value is not None}
     settings = load_settings(given, config)
+    if gpu_memory is not None and not dry_run:
+        raise SetupError("--gpu-memory needs --dry-run. To use less, set --gpu-memory-utilization.")
     if dry_run:
         from deploy.dry_run import report
 
-        print(report(settings))
+        print(report(settings, gpu_memory))
         return
     from deploy.launcher import launch
 

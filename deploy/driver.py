@@ -23,7 +23,7 @@ from deploy import private_ray
 from deploy.check import check
 from deploy.failures import describe
 from deploy.remote import WILDCARDS, endpoint, reason
-from deploy.seats import Share, usable_cores
+from deploy.seats import Share, has_gangs, usable_cores
 
 if TYPE_CHECKING:
     from deploy.service import Service
@@ -79,7 +79,8 @@ def _start_ray(settings: Settings, interrupt: Interrupt) -> Share:
     threads = f"{share.threads} CPU thread{'s' * (share.threads > 1)}"
     gpu = "a GPU" if share.sharers == 1 else f"1/{share.sharers} of a GPU"
     each = gpu if share.gpus else threads
-    print(f"Starting {_workers(settings)}, with {each} each ...", flush=True)
+    whose = "for each rank" if has_gangs(settings) else "each"
+    print(f"Starting {_workers(settings)}, with {each} {whose} ...", flush=True)
     private_ray.start(Path.cwd(), usable_cores(), gpus)
     return share
 

@@ -12,6 +12,7 @@ ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
     "UCX_NET_DEVICES": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
     "no_grpc_proxy": "127.0.0.1",
     # Under `uv run`, Ray would package the working directory and build an environment from it.

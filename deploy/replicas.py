@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import pkgutil
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import serve
@@ -22,7 +24,11 @@ from deploy.control.manager import Manager, listing
 from deploy.control.routes import control_routes
 from deploy.control.store import Store
 from deploy.failures import describe
+from deploy.gang import Gang
 from deploy.seats import ROLE_LABEL, Share, gpu_ordinal, on_node
+
+if TYPE_CHECKING:
+    from baton.worker.preflight import Seat
 
 logger = logging.getLogger(__name__)
 
@@ -32,41 +38,67 @@ ROUTER_HANG_SECONDS = 30
 
 
 class WorkerReplica:
+    """A worker, or one rank of one."""
+
     async def __init__(self, role: RoleName, settings: Settings, share: Share) -> None:  # type: ignore[misc]
         self._settings = settings
         with _starting() as (service, self._id):
+            self._store = Store(service)
+            gang = await Gang.join(self._store)
             share = _on_this_node(share, role, settings)
             os.environ.update(dict.fromkeys(THREAD_POOLS, str(share.threads)))
             # Imported here, so that the driver, the controller and the router load no model code.
-            from baton.worker.server import Seat, WorkerServer
+            from baton.worker.preflight import Seat
 
-            self._store = Store(service)
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = gpu_ordinal(ray.get_gpu_ids()[0], visible) if share.gpus else None
             ip, secret = ray.util.get_node_ip_address(), await self._store.secret()
             seat = Seat(self._id, ip, share.threads, share.sharers, gpu, secret)
             folder = await asyncio.to_thread(fetch_model, settings)
-            server = await WorkerServer.start(
-                pkgutil.resolve_name(ROLES[role]), folder, settings, seat
-            )
-            await self._store.put(f"worker/{self._id}", listing(settings, server.address))
-        logger.info("Serving at %s, with %d CPU threads", server.address, share.threads)
-        self._server = server
-        self._watchdog = asyncio.create_task(
-            watchdog.watch(settings.hang_seconds, server.check_health)
-        )
-        self._retirement = asyncio.create_task(self._retire_when_told())
+            if gang and gang.rank:
+                await self._follow(role, folder, seat, gang)
+            else:
+                await self._serve(role, folder, seat, gang)
 
     async def check_health(self) -> None:
         if self._watchdog.done():
             self._watchdog.result()  # Raises what ended it.
 
     async def __del__(self) -> None:
+        if hasattr(self, "_following"):
+            await asyncio.wait([self._following])  # The first rank needs this one for its drain.
         if hasattr(self, "_retirement"):
             self._retirement.cancel()
             await self._server.drain(self._settings.drain_seconds)
             self._watchdog.cancel()
             await self._server.stop()
+
+    async def _serve(self, role: RoleName, folder: Path, seat: "Seat", gang: Gang | None) -> None:
+        from baton.engine.crew import Muster
+        from baton.worker.server import WorkerServer
+
+        settings, muster = self._settings, None
+        if gang:
+            muster = Muster(seat.ip, seat.secret)
+            await gang.call(muster.address)
+        role_class = pkgutil.resolve_name(ROLES[role])
+        self._server = server = await WorkerServer.start(role_class, folder, settings, seat, muster)
+        await self._store.put(f"worker/{self._id}", listing(settings, server.address))
+        logger.info("Serving at %s, with %d CPU threads", server.address, seat.threads)
+        self._watchdog = asyncio.create_task(
+            watchdog.watch(settings.hang_seconds, server.check_health)
+        )
+        self._retirement = asyncio.create_task(self._retire_when_told())
+
+    async def _follow(self, role: RoleName, folder: Path, seat: "Seat", gang: Gang) -> None:
+        from baton.worker.follower import follow
+
+        settings = self._settings
+        work = functools.partial(follow, role, folder, settings, seat, gang.rank)
+        self._following = await gang.follow(work, settings.hang_seconds)
+        logger.info("Rank %d of %s, with %d CPU threads", gang.rank, gang.worker, seat.threads)
+        # Any other fault is the first rank's to find. It then ends, and Serve ends the gang.
+        self._watchdog = asyncio.create_task(watchdog.watch(settings.hang_seconds, lambda: None))
 
     async def _retire_when_told(self) -> None:
         order = None
@@ -111,7 +143,8 @@ def _on_this_node(share: Share, role: RoleName, settings: Settings) -> Share:
     label = here["Labels"].get(ROLE_LABEL)
     alike = sum(node["Labels"].get(ROLE_LABEL) == label for node in nodes.values())
     cores = int(here["Resources"].get("CPU", 1))
-    return on_node(share, settings.most_workers(role if label == role else None), alike, cores)
+    ranks = settings.most_ranks(role if label == role else None)
+    return on_node(share, ranks, alike, cores, together=settings.ranks(role))
 
 
 @contextlib.contextmanager

@@ -14,16 +14,16 @@ RAY_RESOURCE_UNITS = 10_000  # Ray counts resources in ten-thousandths.
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """What each worker gets."""
+    """What each rank of each worker gets."""
 
     threads: int
     gpus: float  # 0 on the CPU.
-    sharers: int  # Workers that divide one memory: a GPU's or the host's.
+    sharers: int  # Ranks that divide one memory: a GPU's or the host's.
 
 
 def divide(settings: Settings, cores: int, gpus: int) -> Share:
     """Raises SetupError where Ray would wait for ever for a GPU."""
-    workers = settings.most_workers()
+    workers = settings.most_ranks()
     threads = max(1, cores // workers)
     wanted = settings.gpus_per_worker
     if settings.device == "cpu" and wanted:
@@ -33,6 +33,9 @@ def divide(settings: Settings, cores: int, gpus: int) -> Share:
         raise SetupError(f"{asked} needs a GPU, and none was found.")
     if settings.device == "cpu" or gpus == 0:
         return Share(threads, gpus=0, sharers=workers)
+    if has_gangs(settings):
+        _check_whole_gpus(settings, gpus)
+        return Share(threads, gpus=1, sharers=1)
 
     sharers = math.floor(1 / wanted) if wanted else math.ceil(workers / gpus)
     if sharers * gpus < workers:
@@ -45,17 +48,40 @@ def divide(settings: Settings, cores: int, gpus: int) -> Share:
     return Share(threads, max(1, RAY_RESOURCE_UNITS // sharers) / RAY_RESOURCE_UNITS, sharers)
 
 
+def has_gangs(settings: Settings) -> bool:
+    return settings.most_ranks() > settings.most_workers()
+
+
+def _check_whole_gpus(settings: Settings, gpus: int) -> None:
+    """NCCL refuses two ranks on one GPU, and Ray would pack parts of a GPU onto the same one."""
+    if (settings.gpus_per_worker or 1) < 1:
+        raise SetupError(
+            "--gpus-per-worker can't be under 1 with tensor parallelism: each rank takes a GPU."
+        )
+    if settings.most_ranks() > gpus:
+        terms = " and ".join(
+            f"{settings.most_workers(role)} x {settings.ranks(role)} for {role}"
+            for role in settings.worker_counts()
+        )
+        colocate = ", or --prefill 0 to serve without prefill workers" if settings.prefill else ""
+        raise SetupError(
+            f"Each rank takes a GPU, so this needs {settings.most_ranks()} ({terms}), but found "
+            f"{gpus}: use fewer ranks or workers{colocate}."
+        )
+
+
 def divide_cluster(settings: Settings, gpus: int) -> Share:
     """For a cluster that has `gpus` so far. More may join, so a shortage isn't an error."""
     starting = {"max_prefill": None, "max_decode": None}  # Growth is for new GPUs to take.
-    if settings.gpus_per_worker or (settings.device == "cuda" and not gpus):
-        gpus = settings.most_workers()
+    on_gpus = settings.device == "cuda" or gpus > 0
+    if settings.gpus_per_worker or (on_gpus and (not gpus or has_gangs(settings))):
+        gpus = settings.most_ranks()
     return divide(settings.model_copy(update=starting), 1, gpus)
 
 
-def on_node(share: Share, workers: int, nodes: int, cores: int) -> Share:
-    """A share of one of `nodes` nodes, over which Ray spreads up to `workers`."""
-    neighbours = max(1, math.ceil(workers / nodes))
+def on_node(share: Share, ranks: int, nodes: int, cores: int, together: int = 1) -> Share:
+    """A share of one of `nodes` nodes, over which Ray spreads `ranks`, `together` at a time."""
+    neighbours = together * max(1, math.ceil(ranks / together / nodes))
     sharers = share.sharers if share.gpus else neighbours
     return replace(share, threads=max(1, cores // neighbours), sharers=sharers)
 

@@ -95,7 +95,8 @@ class Service:
         for name in app.deployments:
             deployment = await self._controller.deployment(name)
             if deployment.ids("pending"):
-                room = " and a free GPU" if deployment.gpus else ""
+                gpus = "a free GPU" if deployment.ranks == 1 else f"{deployment.ranks} free GPUs"
+                room = f" and {gpus}" if deployment.gpus else ""
                 print(f"Waiting for a node with {ROLE_LABEL}={name}{room} ...", flush=True)
 
     def _status(self) -> ApplicationStatusOverview | None:

@@ -10,6 +10,8 @@ DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 class EngineConfig:
     gpu: int | None = None
     """The CUDA device's ordinal, or None for the CPU."""
+    gpu_bytes: int | None = None
+    """The memory of a GPU that is only supposed. None asks the device."""
     threads: int = 1
     sharers: int = 1
     """How many workers, this one included, divide the device's memory."""

@@ -39,19 +39,24 @@ def _host_memory() -> int:
 
 
 def memory_share(config: EngineConfig) -> int:
-    """For one worker's weights and pools. Workers start together, so it ignores what is free."""
+    """For one rank's weights and pools. Workers start together, so it ignores what is free."""
     if config.gpu is None:
         return int(_host_memory() * _HOST_SHARE / config.sharers)
-    total = torch.cuda.get_device_properties(config.gpu).total_memory
+    total = config.gpu_bytes or torch.cuda.get_device_properties(config.gpu).total_memory
     return int(total * config.gpu_memory_utilization / config.sharers) - GPU_OVERHEAD
 
 
 def spare_memory(config: EngineConfig, weight_bytes: int) -> int:
-    share = memory_share(config)
+    share = max(0, memory_share(config))
     if weight_bytes < share:
         return share - weight_bytes
     device = "this machine" if config.gpu is None else "the GPU"
     problem = f"the weights take {format_bytes(weight_bytes)}, but"
+    if config.ranks > 1:
+        raise SetupError(
+            f"the weights take {format_bytes(weight_bytes)} on each of {config.ranks} ranks, but a "
+            f"rank can have {format_bytes(share)} of {device}"
+        )
     if config.sharers == 1:
         raise SetupError(f"{problem} a worker can have {format_bytes(share)} of {device}")
     raise SetupError(

@@ -12,6 +12,7 @@ from ray._private.state import available_resources_per_node
 from ray.serve._private.common import DeploymentID
 from ray.serve.context import _get_global_client
 
+from deploy.control.store import Store
 from deploy.failures import explain_status
 from deploy.seats import ROLE_LABEL
 
@@ -31,10 +32,13 @@ class Replica:
 
 @dataclass(frozen=True, slots=True)
 class Deployment:
+    """A gang counts as one replica here: its first."""
+
     target: int
     replicas: list[Replica]
     gpus: float
-    """For each replica."""
+    """For each rank."""
+    ranks: int
     failure: str | None
     """Why a replica couldn't start."""
 
@@ -60,7 +64,11 @@ class Controller:
         ]
         gpus = details.required_resources.get("GPU", 0)
         failure = explain_status(name, details.message)
-        return Deployment(details.target_num_replicas, replicas, gpus, failure)
+        gang = details.deployment_config.gang_scheduling_config
+        ranks = gang["gang_size"] if isinstance(gang, dict) else 1
+        if ranks > 1:
+            replicas = first_ranks(replicas, await Store(self._service).under("gang"), ranks)
+        return Deployment(details.target_num_replicas // ranks, replicas, gpus, ranks, failure)
 
     async def can_scale(self) -> bool:
         return await self._call("get_external_scaler_enabled", self._service)
@@ -77,7 +85,14 @@ class Controller:
             return await getattr(self._actor, method).remote(*arguments)
 
 
-def has_room(role: str, gpus: float) -> bool:
+def first_ranks(replicas: list[Replica], gangs: dict[str, str], ranks: int) -> list[Replica]:
+    """Serve doesn't say who is in a gang. Until the gang does, any replica stands for it."""
+    known = {member for members in gangs.values() for member in members.split()}
+    unknown = sorted((each for each in replicas if each.id not in known), key=lambda each: each.id)
+    return [each for each in replicas if each.id in gangs] + unknown[::ranks]
+
+
+def has_room(role: str, gpus: float, ranks: int) -> bool:
     """Whether Ray could place one more worker now. Blocks."""
     if not gpus:
         return True
@@ -85,9 +100,10 @@ def has_room(role: str, gpus: float) -> bool:
         node["NodeID"]: node["Labels"].get(ROLE_LABEL) for node in ray.nodes() if node["Alive"]
     }
     label = role if role in labels.values() else None
-    return any(
-        labels.get(node, "gone") == label and free.get("GPU", 0) >= gpus
+    return ranks <= sum(
+        free.get("GPU", 0) // gpus
         for node, free in available_resources_per_node().items()
+        if labels.get(node, "gone") == label
     )
 
 

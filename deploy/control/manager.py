@@ -97,14 +97,14 @@ class Manager:
         for worker, link in links.items():
             self.meters[worker].read(time.monotonic(), link.status)
 
-        listed = await self.store.under("worker")
+        listed = {folder: await self.store.under(folder) for folder in ("worker", "gang", "muster")}
         now = await self.look()
         self.fleet.counts = now.wanted
         if now.leader != self._id:
             self._histories.clear()
             return
         alive = {replica.id for role in now.roles.values() for replica in role.replicas}
-        for folder, entries in (("worker", listed), ("replace", now.replace)):
+        for folder, entries in (listed | {"replace": now.replace}).items():
             for worker in entries.keys() - alive:
                 await self.store.delete(f"{folder}/{worker}")
         for role in now.roles:
@@ -117,12 +117,12 @@ class Manager:
         # Only the last decode worker has nobody to stand in for it.
         spare = role == "decode" and wanted == 1 and bool(running & now.replace.keys())
         if spare and deployment.target <= wanted:
-            spare = await asyncio.to_thread(has_room, role, deployment.gpus)
+            spare = await asyncio.to_thread(has_room, role, deployment.gpus, deployment.ranks)
         count, old = rollout.next_step(
             wanted, running, self.fleet.serving(role), now.replace, spare
         )
         if count != deployment.target:
-            await self.controller.scale(role, count)
+            await self.controller.scale(role, count * deployment.ranks)
         if old:
             logger.info("Replacing %s", old)
             await self.store.put(f"replace/{old}", "now")

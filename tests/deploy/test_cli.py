@@ -63,6 +63,7 @@ def test_imports_stay_light(module, heavy):
         (["--dtype", "int3"], "--dtype: Input should be 'auto', "),
         (["--port", "7", "--grpc-port", "7"], "must differ"),
         (["--detach"], "--detach needs --address"),
+        (["--gpu-memory", "80GiB"], "--gpu-memory needs --dry-run"),
         (["--routers", "2"], "--routers needs --address"),
         (["--config", "absent.yaml"], "absent.yaml can't be read"),
         (["--chat-template", "absent.jinja"], "no file absent.jinja"),

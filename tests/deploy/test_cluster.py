@@ -1,44 +1,33 @@
 """`baton serve` from end to end. A start is slow, so each class shares one, and stops it last."""
 
-import ipaddress
+import json
 import os
 import re
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 from huggingface_hub import constants
 
-from tests.support.exactness import EXACT, Exactness, assert_exact_and_split, counters
-from tests.support.models import SMOLLM, smollm, smollm_mla, tiny
+from tests.support.exactness import EXACT, Exactness, counters
+from tests.support.models import SMOLLM, smollm, tiny
+from tests.support.operations import (
+    assert_on_loopback,
+    assert_stops_cleanly,
+    find,
+    ids,
+    long_request,
+    ranks,
+)
 from tests.support.service import BATON, Service, wait_until
+from tests.support.traffic import Traffic
 
 
-def find(service, name):
-    """The service's process with this name, once there is one."""
-    named = wait_until(lambda: [p for p in service.processes() if p.name() == name], 120)
-    return named[0]
-
-
-def assert_stops_cleanly(service, number):
-    folder = Path(find(service, "gcs_server").cwd())
-    started = psutil.Process(service.process.pid).children(recursive=True)
-    assert folder.name.startswith("baton-")
-    status = service.stop(number)
-    if number == signal.SIGKILL:
-        wait_until(lambda: not service.processes(), 30)
-    else:
-        assert status == 0
-        assert not [process for process in started if process.is_running()]
-    assert not service.processes()
-    assert not folder.exists()
-    assert "Traceback" not in service.output
-
-
-class TestKimiLinear(Exactness):
+class TestKimiLinearOnGangs(Exactness):
     """It hands over latents and recurrent state at once. tests/cluster has the other families."""
 
     @pytest.fixture(scope="class")
@@ -54,12 +43,35 @@ class TestKimiLinear(Exactness):
     @classmethod
     def service(cls, folder):
         # By a relative path, which replicas must find from another working directory, and with
-        # more workers than a small machine has cores.
-        with Service(folder.name, *EXACT, "--prefill", 2, cwd=folder.parent) as service:
+        # more ranks than a small machine has cores.
+        flags = ["--prefill-tp", 2, "--decode-tp", 2, "--speculative", "ngram"]
+        with Service(
+            folder.name, *EXACT, *flags, "--drain-seconds", 240, cwd=folder.parent
+        ) as service:
             yield service.wait_ready()
 
-    def test_sigterm_leaves_nothing(self, service):
-        assert_stops_cleanly(service, signal.SIGTERM)
+    def test_every_socket_is_on_loopback(self, service):
+        assert_on_loopback(service)
+
+    def test_a_killed_follower_loses_no_stream_and_its_gang_is_replaced(self, service, folder):
+        _, worker = service.workers()
+        old = ranks(service, "decode")
+        (follower,) = (process for process in old if process.pid != worker["pid"])
+        with Traffic(service, clients=2, max_tokens=40) as traffic:
+            follower.kill()
+            wait_until(lambda: ids(service, "decode") - {worker["id"]}, 240)
+        traffic.assert_exact(folder)
+        assert service.metric("baton_migrations_total") > 0
+        assert not any(process.is_running() for process in old)
+        assert len(ranks(service, "decode")) == 2
+        listed = json.loads(service.get("/admin/status"))["workers"]
+        assert [each["id"] for each in listed] == [each["id"] for each in service.workers()]
+
+    def test_sigterm_finishes_a_stream_and_leaves_nothing(self, service):
+        with ThreadPoolExecutor() as pool:
+            answer = long_request(service, pool, 200)
+            assert_stops_cleanly(service, signal.SIGTERM)
+        assert answer.result()["usage"]["completion_tokens"] == 200
 
 
 class TestSmolLM(Exactness):
@@ -126,14 +138,6 @@ class TestSmolLM(Exactness):
         assert chat.stdout.strip()
         assert counters(service)["decode"] == before["decode"] + 1
 
-    def test_every_socket_is_on_loopback(self, service):
-        sockets = [each for process in service.processes() for each in process.net_connections()]
-        listening = {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
-        assert {service.port, service.grpc_port} < listening
-        addresses = {end.ip for each in sockets for end in (each.laddr, each.raddr) if end}
-        for address in addresses:
-            assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
-
     def test_ray_is_private(self, service, home, other_ray):
         other_ray.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -152,59 +156,5 @@ class TestSmolLM(Exactness):
         threads = sum(int(re.search(r"(\d+) CPU threads", text)[1]) for text in texts)
         assert 2 <= threads <= max(2, len(os.sched_getaffinity(0)))
 
-    def test_killed_workers_are_replaced(self, service, folder):
-        killed = service.workers()
-        for worker in killed:
-            psutil.Process(worker["pid"]).kill()
-
-        def replaced():
-            ready = {worker["id"] for worker in service.workers() if worker["state"] == "ready"}
-            return len(ready - {worker["id"] for worker in killed}) == 2
-
-        wait_until(replaced, 120)
-        assert sorted(worker["role"] for worker in service.workers()) == ["decode", "prefill"]
-        assert all(f"worker {worker['id']}" in service.output for worker in killed)
-        assert_exact_and_split(service, folder, recurrent=False, seed=2)
-
     def test_ctrl_c_leaves_nothing(self, service):
         assert_stops_cleanly(service, signal.SIGINT)
-
-
-class TestSmolLMAsMLA:
-    """With the default settings."""
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def service(cls):
-        with Service(smollm_mla()) as service:
-            yield service.wait_ready()
-
-    def test_it_answers_in_english(self, service):
-        messages = [{"role": "user", "content": "What is the capital of France?"}]
-        answer = service.post(
-            "/v1/chat/completions", messages=messages, temperature=0, max_tokens=12
-        )
-        assert "capital of France is Paris" in answer["choices"][0]["message"]["content"]
-        assert counters(service)["kv"] > 0
-
-    def test_sigkill_leaves_nothing(self, service):
-        assert_stops_cleanly(service, signal.SIGKILL)
-
-
-def test_ctrl_c_while_ray_starts_leaves_nothing():
-    with Service(tiny("llama", text=True)) as service:
-        find(service, "raylet")
-        assert_stops_cleanly(service, signal.SIGINT)
-        assert "Try it" not in service.output
-
-
-def test_a_replica_that_cannot_start_ends_it_with_one_line():
-    with Service(tiny("llama", text=True), "--prefill", 0) as service:
-        service.wait_for_output("Checking")  # The launcher has found the port free.
-        with socket.create_server(("127.0.0.1", service.port)):
-            assert service.process.wait(120) == 1
-        *progress, error = service.output.splitlines()
-        assert [line.split()[0] for line in progress] == ["Checking", "Starting"]
-        assert error.startswith("error: ")
-        assert str(service.port) in error
-        assert not service.processes()

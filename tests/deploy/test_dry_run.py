@@ -55,3 +55,25 @@ def test_a_model_that_does_not_fit_is_an_answer(config_only):
 def test_a_model_that_cannot_be_served_is_an_error(config_only):
     with pytest.raises(SetupError, match="abacus"):
         report(Settings(model=config_only("llama", model_type="abacus")))
+
+
+def test_each_role_has_its_own_share_of_a_supposed_gpu(config_only):
+    model = config_only("llama", vocab_size=10**7, num_attention_heads=4, num_key_value_heads=2)
+    found = rows(report(Settings(model=model, decode_tp=2, num_blocks=4096), "141GB"))
+
+    def size(row):
+        number, unit = re.search(r"([\d,.]+) ([KMG])iB", found[row]).groups()
+        return float(number.replace(",", "")) * 1024 ** "KMG".index(unit)
+
+    for row in ("Weights", "Pools"):
+        half = size(f"{row} of a prefill worker") / 2
+        assert size(f"{row} of a decode rank") == pytest.approx(half, rel=0.1)
+    assert found["Fits 3 GPUs of 131.3 GiB"] == "yes"
+    found = rows(report(Settings(model=model, tensor_parallel_size=2), "1.5GiB"))
+    assert "on each of 2 ranks, but a rank can have 0 B" in found["Fits 4 GPUs of 1.5 GiB"]
+
+
+@pytest.mark.parametrize("size", ["", "80", "0GB", "-1GB", "lots", "1e999GB"])
+def test_a_gpu_memory_that_is_no_size_is_an_error(size):
+    with pytest.raises(SetupError, match="--gpu-memory: give a size"):
+        report(Settings(model="any"), size)

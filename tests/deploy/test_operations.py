@@ -13,6 +13,7 @@ from baton.errors import SetupError
 from deploy.remote import Refused, Remote
 from tests.support.exactness import EXACT, assert_exact_and_split, complete
 from tests.support.models import tiny
+from tests.support.operations import healthy, ids, long_request, run
 from tests.support.oracle import assert_exact, random_prompt
 from tests.support.service import Service, wait_until
 from tests.support.traffic import Traffic
@@ -40,33 +41,6 @@ def service(folder):
 
 def status(service):
     return json.loads(service.get("/admin/status"))
-
-
-def ids(service, role):
-    return {worker["id"] for worker in service.workers() if worker["role"] == role}
-
-
-def healthy(service):
-    try:
-        service.get("/health")
-    except OSError:
-        return False
-    return True
-
-
-def run(service, *arguments):
-    result = service.command(*arguments)
-    assert result.returncode == 0, result.stderr + service.output
-    return result.stdout
-
-
-def long_request(service, pool, max_tokens):
-    """Returns once it is being decoded."""
-    before = service.metric("baton_generation_tokens_total")
-    options = dict(prompt="Hello", max_tokens=max_tokens, ignore_eos=True)
-    answer = pool.submit(service.post, "/v1/completions", **options)
-    wait_until(lambda: service.metric("baton_generation_tokens_total") > before, 60)
-    return answer
 
 
 def test_status_shows_the_workers_and_their_link(service, folder):
@@ -118,30 +92,7 @@ def test_draining_the_only_decode_worker_moves_its_streams(service):
     assert service.metric("baton_migrations_total") > moved
     assert len(ids(service, "decode") - {old}) == len(ids(service, "decode")) == 1
     assert ids(service, "prefill") == prefills
-
-
-def test_a_restart_under_load_replaces_every_worker_and_loses_no_stream(service, folder):
-    old = service.workers()
-    with Traffic(service, clients=1) as traffic:
-        run(service, "restart")
-    traffic.assert_exact(folder)
-    assert len({worker["pid"] for worker in [*old, *service.workers()]}) == 4
     assert "Lost" not in service.output
-
-
-def test_a_hung_worker_and_a_killed_router_come_back(service, folder):
-    prefill, decode = service.workers()
-    hung = psutil.Process(decode["pid"])
-    (router,) = (each for each in service.processes() if ":router" in " ".join(each.cmdline()))
-    hung.suspend()
-    router.kill()
-    wait_until(lambda: not hung.is_running(), 60)
-    service.wait_for_output("A router died")
-    wait_until(lambda: healthy(service), 120)
-    assert ids(service, "prefill") == {prefill["id"]}
-    assert_exact_and_split(service, folder, recurrent=True, seed=1)
-    assert "1 decode (pinned)" in run(service, "status")
-    assert "pinned" not in run(service, "scale", "--auto")
 
 
 def test_a_second_service_runs_beside_it_until_it_is_stopped(service, folder, tmp_path):

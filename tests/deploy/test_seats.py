@@ -23,6 +23,8 @@ from deploy.seats import Share, divide, divide_cluster, gpu_ordinal, on_node, us
         ({"decode": 5}, 8, 1, Share(1, 0.1666, 6)),
         ({"gpus_per_worker": 0.25}, 8, 1, Share(4, 0.25, 4)),
         ({"gpus_per_worker": 0.4}, 8, 1, Share(4, 0.5, 2)),
+        ({"decode_tp": 2, "max_decode": 2}, 10, 0, Share(2, 0, 5)),
+        ({"prefill_tp": 2, "decode_tp": 4}, 12, 8, Share(2, 1, 1)),
     ],
 )
 def test_shares(options, cores, gpus, share):
@@ -37,6 +39,8 @@ def test_shares(options, cores, gpus, share):
         ({"max_decode": 8}, 2, 1),
         ({"device": "cuda"}, 0, 1),
         ({"gpus_per_worker": 1, "decode": 4}, 1, 1),
+        ({"tensor_parallel_size": 4}, 2, 1),
+        ({"tensor_parallel_size": 4}, 0, 0),
     ],
 )
 def test_a_cluster_may_get_its_gpus_later(options, gpus, each):
@@ -44,8 +48,9 @@ def test_a_cluster_may_get_its_gpus_later(options, gpus, each):
 
 
 def test_a_node_is_divided_among_the_workers_that_may_land_on_it():
-    assert on_node(Share(1, 0, 9), workers=5, nodes=2, cores=16) == Share(5, 0, 3)
-    assert on_node(Share(1, 1, 1), workers=4, nodes=1, cores=16) == Share(4, 1, 1)
+    assert on_node(Share(1, 0, 9), ranks=5, nodes=2, cores=16) == Share(5, 0, 3)
+    assert on_node(Share(1, 1, 1), ranks=4, nodes=1, cores=16) == Share(4, 1, 1)
+    assert on_node(Share(1, 0, 9), ranks=12, nodes=2, cores=16, together=4) == Share(2, 0, 8)
 
 
 @pytest.mark.parametrize(
@@ -57,6 +62,8 @@ def test_a_node_is_divided_among_the_workers_that_may_land_on_it():
         ({"device": "cuda"}, 0, "--device cuda needs a GPU"),
         ({"gpus_per_worker": 1}, 0, "--gpus-per-worker needs a GPU"),
         ({"gpus_per_worker": 1, "device": "cpu"}, 2, "--device cpu"),
+        ({"decode_tp": 2}, 2, r"needs 3 \(1 x 1 for prefill and 1 x 2 for decode\), but found 2"),
+        ({"decode_tp": 2, "gpus_per_worker": 0.5}, 8, "each rank takes a GPU"),
     ],
 )
 def test_workers_that_cannot_be_placed_are_refused(options, gpus, message):

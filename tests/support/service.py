@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import secrets
 import signal
 import socket
 import ssl
@@ -21,14 +22,26 @@ BATON = str(Path(sys.executable).with_name("baton"))
 START_SECONDS = 300  # The first start compiles the CPU kernels.
 PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
+_claims = []
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
+    """Ports that stay free until they are used, whatever other tests run meanwhile.
+
+    They are below those that the kernel hands out, and a named socket claims each for this process.
+    """
+    ports = []
+    while len(ports) < count:
+        port, claim = 20_000 + secrets.randbelow(12_000), socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0baton-test-port-{port}")
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            claim.close()
+        else:
+            _claims.append(claim)
+            ports.append(port)
+    return ports
 
 
 def wait_until(condition, seconds):
@@ -92,7 +105,7 @@ class Service:
         """Signal the command's process group, as a terminal does, and return the exit status."""
         if self.process.poll() is None:
             os.killpg(self.process.pid, number)
-        return self.process.wait(30)
+        return self.process.wait(120)
 
     def processes(self):
         """The live processes that this command started, itself included."""
