@@ -70,7 +70,8 @@ class TestKimiLinearOnGangs(Exactness):
     def test_sigterm_finishes_a_stream_and_leaves_nothing(self, service):
         with ThreadPoolExecutor() as pool:
             answer = long_request(service, pool, 200)
-            assert_stops_cleanly(service, signal.SIGTERM)
+            # A step that the killed rank cut short may have logged its error.
+            assert_stops_cleanly(service, signal.SIGTERM, since=len(service.output))
         assert answer.result()["usage"]["completion_tokens"] == 200
 
 

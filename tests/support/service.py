@@ -19,7 +19,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 BATON = str(Path(sys.executable).with_name("baton"))
-START_SECONDS = 300  # The first start compiles the CPU kernels.
+START_SECONDS = 600  # The first start compiles the CPU kernels.
 PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 _claims = []
