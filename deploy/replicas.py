@@ -132,8 +132,8 @@ class RouterReplica:
 
     async def __del__(self) -> None:
         if hasattr(self, "_managing"):
-            self._managing.cancel()
             await self._fleet.finish(self._fleet.settings.drain_seconds)
+            self._managing.cancel()  # Only now, since its streams may need to find new workers.
             await self._router.stop()
 
 

@@ -37,6 +37,8 @@ class Fleet:
         self.settings = settings
         self.changed = asyncio.Event()
         self.closed = False
+        self.open_requests = 0
+        """From their arrival to their last output, also while they are on no worker."""
         self.retries = Counter[Literal["migration", "handoff"]]()
         self.probation = asyncio.Lock()
         """Held by the one request that is being tried although it may be what kills workers."""

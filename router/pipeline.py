@@ -89,6 +89,7 @@ class Pipeline:
             raise InvalidRequest(request.prompt_field, problem)
         stopwatch, waiting = Stopwatch(self.metrics), set(range(count))
         self._waiting += count
+        self._fleet.open_requests += 1
         relay = None
         try:
             size = sum(map(_size, request.prompts)) * n + bool(request.constraint) * INLINE_SIZE
@@ -113,6 +114,7 @@ class Pipeline:
             raise InvalidRequest(field, error.problem) from None
         finally:
             self._waiting -= len(waiting)
+            self._fleet.open_requests -= 1
             stopwatch.close()
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:

@@ -3,6 +3,7 @@
 #
 #     ray up deploy/cluster/aws.yaml
 #
+# Ray's security group lets only ssh in from outside: open ports 8000 and 9000 to your clients.
 # This file passes Ray's schema, but hasn't been launched. See docs/cluster.md.
 cluster_name: baton
 max_workers: 8
@@ -47,7 +48,7 @@ available_node_types:
 
 file_mounts:
   ~/baton: .
-rsync_exclude: [.git, .venv, __pycache__, ".*_cache"]
+rsync_exclude: [.git, .venv, __pycache__, ".*_cache", api-key, key.txt, "*.pem"]
 
 setup_commands:
   - make -C ~/baton install

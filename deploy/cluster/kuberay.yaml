@@ -1,6 +1,6 @@
 # Baton on Kubernetes, under the KubeRay operator. Build deploy/Dockerfile, set the image, then:
 #
-#     kubectl create secret generic baton --from-literal=api-key=... --from-literal=ray-token=...
+#     kubectl create secret generic baton --from-literal=api-key=...
 #     kubectl apply -f deploy/cluster/kuberay.yaml
 #
 # This file passes Ray's schemas, but hasn't been launched. See docs/cluster.md.
@@ -26,13 +26,10 @@ spec:
           max-decode: 4
   rayClusterConfig:
     rayVersion: "2.61.0"
+    authOptions: {mode: token} # KubeRay 1.6 or later makes the token, and uses it itself.
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2 # The first version ignores labels.
-      env:
-        - &ray_token
-          name: RAY_AUTH_TOKEN
-          valueFrom: {secretKeyRef: {name: baton, key: ray-token}}
     headGroupSpec:
       labels: {baton-role: router}
       rayStartParams: {}
@@ -45,7 +42,6 @@ spec:
             - name: ray
               image: &image registry.example.com/baton:0.1.0
               env:
-                - *ray_token
                 - name: BATON_API_KEY
                   valueFrom: {secretKeyRef: {name: baton, key: api-key}}
               resources:
@@ -63,7 +59,6 @@ spec:
             containers:
               - name: ray
                 image: *image
-                env: [*ray_token]
                 resources:
                   limits: {cpu: "8", memory: 48Gi, nvidia.com/gpu: "1"}
                 # KubeRay's own probe asks Serve's proxy, which is off.

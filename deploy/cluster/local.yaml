@@ -2,7 +2,7 @@
 #
 #     ray up deploy/cluster/local.yaml
 #
-# Each machine needs sshd, rsync, make and Python 3.11 or 3.12. See docs/cluster.md.
+# Each machine needs sshd, rsync, make and Python 3.11 or 3.12 with venv. See docs/cluster.md.
 cluster_name: baton
 
 provider:
@@ -16,7 +16,7 @@ auth:
 
 file_mounts:
   ~/baton: .
-rsync_exclude: [.git, .venv, __pycache__, ".*_cache"]
+rsync_exclude: [.git, .venv, __pycache__, ".*_cache", api-key, key.txt, "*.pem"]
 
 setup_commands:
   - make -C ~/baton install

@@ -16,9 +16,8 @@ from baton.settings import RoleName, Settings
 GROW_AFTER = 8
 SHRINK_AFTER = 180
 CALM = 0.6
-QUEUE_SHARE = (
-    0.5  # Of the time to a first token. The rest is for the prompt itself and its transfer.
-)
+# Of the time to a first token. The rest is for the prompt itself and its transfer.
+QUEUE_SHARE = 0.5
 FULL_CACHE = 0.9
 
 

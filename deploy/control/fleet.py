@@ -9,7 +9,6 @@ from router.errors import Unavailable
 from router.fleet import Fleet
 
 logger = logging.getLogger(__name__)
-QUIET_SECONDS = 0.5
 
 
 class ManagedFleet(Fleet):
@@ -49,15 +48,9 @@ class ManagedFleet(Fleet):
         """Refuse new requests, and return when the others have ended or the time is up."""
         self.finishing = True
         self._announce()
-        if self._busy:
+        if self.open_requests:
             logger.info("Finishing the requests in flight, for up to %g seconds", seconds)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                quiet = 0
-                while quiet < 5:  # A stream is on no link for a moment while it moves.
-                    await asyncio.sleep(QUIET_SECONDS / 5)
-                    quiet = 0 if self._busy else quiet + 1
-
-    @property
-    def _busy(self) -> bool:
-        return any(member.link.requests for member in self.members)
+                while self.open_requests:
+                    await asyncio.sleep(0.1)

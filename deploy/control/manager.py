@@ -134,7 +134,7 @@ class Manager:
             history = deque(maxlen=autoscale.SHRINK_AFTER)
             self._histories[role] = (count, load.workers), history
         history.append(load)
-        if role in now.pinned or now.replace:
+        if role in now.pinned or now.replace.keys() & {r.id for r in now.roles[role].replicas}:
             return
         if (decided := autoscale.decide(role, count, list(history), self.settings)) != count:
             logger.info("Scaling %s from %d to %d", role, count, decided)

@@ -18,9 +18,7 @@ class Meter:
 
     def read(self, now: float, status: pb.Status) -> None:
         self._readings.append((now, status))
-        if tokens := self.rate(
-            "prompt_tokens"
-        ):  # Kept while the worker is idle, or in a long step.
+        if tokens := self.rate("prompt_tokens"):  # Else it is idle, or in a long step.
             self._token_seconds = self.rate("busy_seconds") / tokens
 
     @property
