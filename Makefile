@@ -18,7 +18,7 @@ serve: install
 install: $(VENV)/.base $(if $(GPU),$(VENV)/.cuda)
 
 test: $(VENV)/.dev $(VENV)/.cuda-checks
-	$(BIN)/python -m pytest --ignore tests/gpu --ignore tests/cluster $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --ignore tests/gpu --ignore tests/cluster $(ARGS)
 
 test-cluster: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/cluster $(ARGS)

@@ -98,7 +98,7 @@ class Settings(BaseModel):
     enable_prefix_caching: bool = Field(True, description="Reuse the cache of shared prefixes.")
     host_blocks: int = Field(0, ge=0, description="KV pages in host memory, as a second tier.")
     local_prefill_tokens: int = Field(
-        0, ge=0, description="Prompts with at most this many uncached tokens aren't split."
+        16, ge=0, description="Prompts with at most this many uncached tokens aren't split."
     )
     lease_seconds: float = Field(
         30.0, gt=0, description="How long a prefill worker keeps a prompt's cache for its reader."

@@ -11,7 +11,7 @@ from baton.scheduler.config import SchedulerConfig
 from baton.scheduler.events import Finish, StepLanded, TokensProduced
 from baton.scheduler.scheduler import Scheduler
 
-RUNNING, PAGE, STEPS = 256, 16, 400
+RUNNING, PAGE, STEPS, TURN = 256, 16, 400, 40
 CASES = [(0, 0), (10_000, 0), (0, 200_000), (10_000, 200_000)]
 
 
@@ -27,6 +27,7 @@ class Worker:
             max_rows=RUNNING,
             prefix_caching=True,
         )
+        self.rows: list[int] = []
         self._scheduler, self._numbers = Scheduler(config), itertools.count()
         self._left: dict[str, int] = {}
         for _ in range(config.pages // 500):
@@ -42,6 +43,7 @@ class Worker:
         scheduler, started = self._scheduler, time.thread_time()
         plan = scheduler.plan()
         seconds = time.thread_time() - started
+        self.rows.append(len(plan.rows))
         for row in plan.rows:
             if row.produces:
                 scheduler.report(TokensProduced(row.request_id, (7,)))
@@ -62,11 +64,15 @@ class Worker:
 
 
 def main() -> None:
-    print(f"{RUNNING} running; CPU time of a plan in ms, over {STEPS} steps taken in turns")
+    print(f"{RUNNING} running; CPU time of a plan in ms, over {STEPS} steps in turns of {TURN}")
     print("model       waiting  more cached pages  median    p90  against the first")
     for recurrent in (False, True):
         workers = [Worker(*case, recurrent) for case in CASES]
-        times = list(zip(*([w.step() for w in workers] for _ in range(STEPS)), strict=True))
+        times: list[list[float]] = [[] for _ in workers]
+        for _ in range(STEPS // TURN):
+            for worker, seconds in zip(workers, times, strict=True):
+                seconds += [worker.step() for _ in range(TURN)]
+        assert all(statistics.median(w.rows[-STEPS:]) == RUNNING for w in workers)
         for (waiting, cached), seconds in zip(CASES, times, strict=True):
             median, p90 = statistics.median(seconds), statistics.quantiles(seconds, n=10)[-1]
             print(

@@ -1,15 +1,13 @@
 """Which waiting requests start, and what each one starts from."""
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 
 from baton.scheduler.cache import Hit
 from baton.scheduler.ledger import Ledger
 from baton.scheduler.plan import Copy, Extent, Load, Receive
 from baton.scheduler.pool import Place, release
 from baton.scheduler.request import (
-    Decoding,
-    Prefilled,
     Prefilling,
     Receiving,
     Request,
@@ -24,7 +22,6 @@ MAX_OVERTAKES = 8
 """How often a waiting request may be passed, and how far past the queue's head a plan looks."""
 _PREFILL_SPEEDUP = 32  # Prefill computes at least this many tokens while a stream gains one.
 _RETRY_STEPS = 64
-_COMPUTING = (Decoding, Prefilled)
 
 
 class Admission:
@@ -51,20 +48,6 @@ class Admission:
                 passed.append(state)
             if any(earlier.overtaken >= MAX_OVERTAKES for earlier in passed):
                 return
-
-    @cached_property
-    def _filling(self) -> list[tuple[Request, Room]]:
-        """The running requests whose prompts may not have landed."""
-        size = self._config.page_size
-        return [
-            (request, state.room)
-            for request in self._ledger.running
-            if (
-                isinstance(state := request.state, _COMPUTING)
-                and (state.room.settled_pages + 1) * size < request.admitted_length
-            )
-            or isinstance(state, Prefilling)
-        ]
 
     def _try(self, request: Request) -> bool:
         ledger, end = self._ledger, len(request.tokens) - 1
@@ -105,8 +88,8 @@ class Admission:
         wanted = request.chain.keys[page : page + 1]
         return bool(wanted) and any(
             other.chain.keys[page : page + 1] == wanted
-            for other, room in self._filling
-            if other.chain is not None and room.settled_pages <= page
+            for other, room in self._ledger.filling.items()
+            if other.chain and not isinstance(other.state, Receiving) and room.settled_pages <= page
         )
 
     def _shared(self, hit: Hit) -> list[Place]:
@@ -133,12 +116,12 @@ class Admission:
         slots = 0 if config.slots is None else 1 + woken.count(ledger.slots)
         pages = self._prompt_pages(request) - len(shared) + woken.count(ledger.pages)
         others = 0 if config.prefill_only else len(ledger.running)
-        for other, room in self._filling:
+        for other, room in ledger.filling.items():
             if isinstance(other.state, Prefilling):
                 others += max(0, self._prompt_pages(other) - len(room.pages))
         growth = 0 if config.prefill_only else received // _PREFILL_SPEEDUP
         for other in ledger.running if growth else ():
-            left = (other.max_length or config.pages * config.page_size) - len(other.tokens)
+            left = other.max_length - len(other.tokens)
             others += min(growth, left // config.page_size)
         if pages + others <= ledger.pages.available and slots <= ledger.slots.available:
             return True
@@ -151,7 +134,7 @@ class Admission:
 
     def _start(self, request: Request, hit: Hit, promote: bool = False) -> None:
         ledger, waited = self._ledger, request.state
-        alone, filling = not ledger.running, self._filling
+        alone = not ledger.running
         shared, sources = set(self._shared(hit)), self._copied(hit)
         for pool, entry in (*shared, *sources):
             pool.share([entry])
@@ -173,7 +156,6 @@ class Admission:
             request.state = Receiving(room, hit.tokens, sources, promotes=promote)
             return
         ledger.resume(request, room, hit.tokens)
-        filling.append((request, room))
         if copies:
             self._restores += copies
             room.last_step = ledger.planned_step + 1

@@ -39,6 +39,7 @@ class Ledger:
         self.requests: dict[str, Request] = {}
         self.waiting: list[Request] = []  # By arrival.
         self.running: list[Request] = []  # By arrival. These have seats.
+        self.filling: dict[Request, Room] = {}  # Those of them whose prompts haven't all landed.
         self.leaving: dict[Request, None] = {}  # These have rooms that are on their way back.
         self.operations: list[Operation] = []  # For the next plan.
         self.planned_step = 0
@@ -57,7 +58,9 @@ class Ledger:
         (self.seats[request],) = self.free_seats.take(1)
         request.admitted_length = len(request.tokens)
         request.offered = 0
-        return Room(slot=None if self.config.slots is None else self.slots.take(1)[0])
+        slot = None if self.config.slots is None else self.slots.take(1)[0]
+        self.filling[request] = room = Room(slot)
+        return room
 
     def resume(self, request: Request, room: Room, tokens: int) -> None:
         """The room covers `tokens` tokens, however it came by them. Go on from there."""
@@ -71,6 +74,8 @@ class Ledger:
     def settle(self, request: Request, room: Room, tokens: int) -> None:
         """The room's first `tokens` tokens have landed: others may read them."""
         self.cache.settle(request, room, tokens)
+        if tokens >= request.admitted_length - 1 and not isinstance(request.state, Prefilling):
+            self.filling.pop(request, None)
         if not (self.config.prefill_only and isinstance(request.state, Prefilling | Prefilled)):
             return
         if tokens == len(request.tokens) - 1:
@@ -136,6 +141,7 @@ class Ledger:
     def _unseat(self, request: Request) -> None:
         if request in self.seats:
             self.running.remove(request)
+            self.filling.pop(request, None)
             self.free_seats.release([self.seats.pop(request)])
 
     def _free_if_landed(self, request: Request) -> None:

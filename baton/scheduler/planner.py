@@ -32,7 +32,7 @@ class Planner:
         ledger, mixing = self._ledger, self._config.mixing
         if mixing:
             self._decode(list(ledger.running))
-        for request in [r for r in ledger.running if type(r.state) is Prefilling]:
+        for request in sorted(ledger.filling, key=attrgetter("arrival")):
             self._prefill(request)
         admitted = self._admit() if ledger.waiting else []
         if not mixing and not self._rows:
@@ -59,37 +59,40 @@ class Planner:
     def _decode(self, requests: list[Request]) -> None:
         """This runs for every token of every request, so the usual row makes few calls."""
         width, size, seats = self._width, self._config.page_size, self._ledger.seats
+        rows, step = self._rows, self._step
         for request in () if self._config.prefill_only else requests:
-            state = request.state
             if self._budget < width:
                 return
-            if not isinstance(state, _DECODABLE) or not request.wants_more:
+            state, length, unreported = request.state, len(request.tokens), request.unreported
+            if not isinstance(state, _DECODABLE) or length + len(unreported) >= request.max_length:
                 continue
-            room, offset = state.room, request.next_offset
-            usual = isinstance(state, Decoding) and not state.reserve
-            claimed = offset + (width if usual else max(getattr(state, "reserve", 0), width))
-            if claimed > len(room.pages) * size and not self._claim(request, room, claimed):
-                continue
-            if not usual:  # It was Prefilled, or its reserve is now spent.
-                request.state = Decoding(room)
-            produces = width if offset % size + width < size else self._cross(request, room, offset)
-            if offset < request.admitted_length or room.named_pages < len(room.pages):
-                self._add_decode_row(request, room, offset, produces)
-                continue
-            place = seats[request], room.slot, _NO_PAGES, room.named_pages
-            self._rows.append(
-                Row(request.id, _DECODE, offset, width, 1, None, (), produces, *place)
+            room, offset = state.room, length - 1 + sum(unreported)
+            pages = len(room.pages)  # An earlier row has named them all, if this one is usual.
+            in_page = (pages - 1) * size <= offset < pages * size - width
+            usual = (
+                type(state) is Decoding and not state.reserve and offset >= request.admitted_length
             )
+            if not (usual and in_page):
+                self._add_decode_row(request, state, offset)
+                continue
+            place = seats[request], room.slot, _NO_PAGES, pages
+            rows.append(Row(request.id, _DECODE, offset, width, 1, None, (), width, *place))
+            unreported.append(width)
+            room.last_step = step
             self._budget -= width
-            room.last_step = self._step
-            request.unreported.append(produces)
 
-    def _add_decode_row(self, request: Request, room: Room, offset: int, produces: int) -> None:
-        """One that resumes its request, or that has new pages."""
+    def _add_decode_row(self, request: Request, state: Prefilled | Decoding, offset: int) -> None:
+        """Any kind: it may need pages, fill one, or be its request's first."""
+        room, width, size = state.room, self._width, self._config.page_size
+        reserve = state.reserve if isinstance(state, Decoding) else 0
+        if not self._claim(request, room, offset + max(reserve, width)):
+            return
+        request.state = Decoding(room)
+        produces = width if offset % size + width < size else self._cross(request, room, offset)
         tokens = request.tokens[-1:] if offset < request.admitted_length else None
         if request.followers and tokens:
             self._before += self._snapshots.fork(request, room)
-        self._add_row(request, room, offset, self._width, tokens, (), produces)
+        self._add_row(request, room, offset, width, tokens, (), produces)
 
     def _cross(self, request: Request, room: Room, offset: int) -> int:
         """For a row that may fill a page. Returns the most tokens that it may produce."""

@@ -150,7 +150,7 @@ class Request:
     arrival: int
     tokens: list[int]
     """The prompt, and the output reported so far."""
-    max_length: int | None
+    max_length: int
     chain: Chain | None
     """None if it takes no part in the prefix cache."""
     receive: bool = False
@@ -177,10 +177,6 @@ class Request:
     def next_offset(self) -> int:
         """Where the next decode row starts, if every draft in flight is accepted."""
         return len(self.tokens) - 1 + sum(self.unreported)
-
-    @property
-    def wants_more(self) -> bool:
-        return self.max_length is None or len(self.tokens) + len(self.unreported) < self.max_length
 
 
 def prefill_end(length: int, handed_off: bool) -> int:

@@ -1,6 +1,7 @@
 """The three commands, and what each event does to a request."""
 
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -112,7 +113,9 @@ class Scheduler:
                 f"and the pool has {ledger.pages.capacity}"
             )
         chain = Chain(salt, config.page_size) if config.prefix_caching else None
-        request = Request(request_id, next(self._arrivals), list(prompt), max_length, chain)
+        request = Request(
+            request_id, next(self._arrivals), list(prompt), max_length or sys.maxsize, chain
+        )
         request.receive, request.cold = receive, cold
         request.offered = 0 if cold or offered >= len(prompt) else offered
         ledger.requests[request_id] = request

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+from concurrent import futures
 from pathlib import Path
 
 import grpc
@@ -102,7 +103,13 @@ class WorkerServer:
                 )
                 tasks.create_task(watch(role.loop, role.post.settings.hang_seconds))
         except ExceptionGroup as errors:
-            error = errors.exceptions[0]
+            error, lost = errors.exceptions[0], role.loop.engine.crew.lost
+            if (
+                role.loop.engine.config.ranks > 1
+            ):  # A collective may fail before its cause is known.
+                await asyncio.to_thread(futures.wait, [lost], HEARTBEAT_SECONDS)
+            cause = lost.exception() if lost.done() else None
+            error = cause if isinstance(cause, RankLost) else error
             self._fault = str(error) if isinstance(error, Stuck | RankLost) else repr(error)
             trace = None if isinstance(error, Stuck | RankLost) else error
             logger.error("%s has failed: %s", role.post.worker_id, self._fault, exc_info=trace)

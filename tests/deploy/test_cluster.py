@@ -71,7 +71,7 @@ class TestKimiLinearOnGangs(Exactness):
         with ThreadPoolExecutor() as pool:
             answer = long_request(service, pool, 200)
             # A step that the killed rank cut short may have logged its error.
-            assert_stops_cleanly(service, signal.SIGTERM, since=len(service.output))
+            assert_stops_cleanly(service, signal.SIGTERM)
         assert answer.result()["usage"]["completion_tokens"] == 200
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import socket
 import threading
 import time
 import urllib.error
@@ -17,6 +16,7 @@ from baton.settings import Settings
 from baton.v1 import worker_pb2, worker_pb2_grpc
 from baton.worker.wire import credentials
 from router.server import Router
+from tests.support.service import free_ports
 from tests.support.workers import SECRET, start_worker
 
 MODEL = "tiny"
@@ -29,14 +29,6 @@ SETTINGS = dict(
     model=MODEL, device="cpu", dtype="float32", max_model_len=MAX_MODEL_LEN, num_blocks=1200,
     max_num_seqs=16, lease_seconds=600, local_prefill_tokens=0,
 )  # fmt: skip
-
-
-def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
 
 
 def wait_until(condition):

@@ -15,8 +15,7 @@ def find(service, name):
     return named[0]
 
 
-def assert_stops_cleanly(service, number, since=0):
-    """`since` is where in the output to start looking for a traceback."""
+def assert_stops_cleanly(service, number):
     folder = Path(find(service, "gcs_server").cwd())
     started = psutil.Process(service.process.pid).children(recursive=True)
     assert folder.name.startswith("baton-")
@@ -28,7 +27,7 @@ def assert_stops_cleanly(service, number, since=0):
         assert not [process for process in started if process.is_running()]
     assert not service.processes()
     assert not folder.exists()
-    assert "Traceback" not in service.output[since:], service.output
+    assert "Traceback" not in service.output, service.output
 
 
 def ids(service, role):
