@@ -1,5 +1,7 @@
 """One process's part of an engine: its share of the model and the pools, on its own device."""
 
+import contextlib
+import ctypes
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -56,6 +58,8 @@ class Rank:
         spare = sizing.spare_memory(self.config, recipe.weight_bytes)
         kernels = device.make_kernels(self.config, recipe.activation_dtype)
         self.model = recipe.load(kernels, self.group)
+        with contextlib.suppress(AttributeError):  # glibc keeps what loading has freed.
+            ctypes.CDLL(None).malloc_trim(0)
         return recipe.identity(), spare
 
     def allocate(self, sizes: sizing.PoolSizes) -> None:

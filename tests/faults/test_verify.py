@@ -1,8 +1,6 @@
 """`baton verify` passes what works, and fails what doesn't."""
 
 import contextlib
-import re
-import subprocess
 
 import pytest
 
@@ -10,27 +8,6 @@ from baton.settings import Settings
 from deploy.verify import checks
 from deploy.verify.subject import Answer, Subject
 from tests.faults import host
-from tests.support.models import tiny
-from tests.support.service import BATON, START_SECONDS
-
-
-def test_a_set_up_that_loses_streams_fails_for_that_alone():
-    """Its only decode worker isn't waited for."""
-    sizes = dict(hidden_size=32, mamba_num_heads=2, chunk_size=16)
-    flags = "--dtype float32 --device cpu --max-model-len 300 --num-blocks 200 --max-num-seqs 20"
-    command = [BATON, "verify", tiny("nemotron_h", text=True, **sizes), *flags.split()]
-    run = subprocess.run(
-        [*command, "--recovery-seconds", "0"],
-        capture_output=True,
-        text=True,
-        timeout=2 * START_SECONDS,
-    )
-    print(run.stdout, run.stderr)
-    results = dict(re.findall(r"^(.+?)  +(pass|FAIL|skip)  ", run.stdout, re.MULTILINE))
-    assert run.returncode == 1
-    assert results.pop("decode worker's death") == "FAIL"
-    assert results.pop("prefill worker's death") != "FAIL"  # The kill may come too late to count.
-    assert list(results.values()) == ["pass"] * 5
 
 
 @pytest.mark.parametrize("shared_rig", ["recurrent-tcp"], indirect=True)

@@ -42,7 +42,7 @@ class Site:
         """A service's routers share a port, and these can't. So each is listed on its own."""
         listed = []
         for router in self.routers:
-            alone = Deployment(1, [Replica(router.url, "running", "127.0.0.1")], 0, None)
+            alone = Deployment(1, [Replica(router.url, "running", "127.0.0.1")], 0, 1, None)
             manager = SimpleNamespace(service="watched", settings=router.settings)
             listed += report.targets(
                 manager, SimpleNamespace(routers=alone, leader=self.leader.url)

@@ -129,6 +129,4 @@ def test_a_failed_build_is_one_line(device, monkeypatch):
 def test_a_missing_package_names_the_extra():
     code = "import sys; sys.modules['flashinfer'] = None; import baton.kernels.cuda"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert (
-        "SetupError: Serving on a GPU needs flashinfer: install the `cuda` extra" in result.stderr
-    )
+    assert "SetupError: Serving on a GPU needs flashinfer: start with `make serve`" in result.stderr

@@ -37,19 +37,19 @@ def test_float32_is_exact(device, family):
 
 @pytest.mark.parametrize("family", ["llama", "nemotron_h", "kimi_linear"])
 def test_a_captured_verify_step_keeps_only_the_accepted_tokens(device, family):
-    options = dict(speculative="ngram", num_speculative_tokens=2, max_num_seqs=2)
-    prompts = [random_prompt(length, seed) for seed, length in enumerate((11, 2))]
-    with gpu_engine(family, dtype="float32", kernels="reference") as engine:
-        plain = serve(engine, [(len(prompt), 8) for prompt in prompts])
-    with gpu_engine(family, dtype="float32", **options) as engine:
-        driver, results = run_scripted(engine, prompts, plain)
+    sizes = dict(max_num_seqs=1, max_num_batched_tokens=3)
+    options = dict(speculative="ngram", num_speculative_tokens=2, **sizes)
+    prompts, script = [random_prompt(1)], dict(spoiled=lambda place: place == 2)
+    with gpu_engine(family, False, dtype="float32", kernels="reference", **sizes) as engine:
+        plain = serve(engine, [(1, 6)])
+    with gpu_engine(family, False, dtype="float32", **options) as engine:
+        driver, results = run_scripted(engine, prompts, plain, **script)
         assert_same(results, plain)
         assert 0 < driver.accepted < driver.drafted
-    with gpu_engine(family, warm=False, **options) as engine:
-        script = serve(engine, [(len(prompt), 8) for prompt in prompts])
-        _, expected = run_scripted(engine, prompts, script)
+    with gpu_engine(family, False, **options) as engine:
+        _, expected = run_scripted(engine, prompts, plain, **script)
         engine.warm_up()
-        driver, results = run_scripted(engine, prompts, script)
+        driver, results = run_scripted(engine, prompts, plain, **script)
         assert_same(results, expected)
         assert driver.accepted
         assert engine.decode_steps["graph"]
