@@ -93,7 +93,7 @@ class Settings(BaseModel):
         None, ge=2, description="Slots for recurrent state, one of them scratch."
     )
     max_num_queued_reqs: int = Field(
-        1024, ge=1, description="The most requests that a router lets wait for a first token."
+        1024, ge=1, description="The most prompts that a router lets wait for a first token."
     )
     enable_prefix_caching: bool = Field(True, description="Reuse the cache of shared prefixes.")
     host_blocks: int = Field(0, ge=0, description="KV pages in host memory, as a second tier.")
