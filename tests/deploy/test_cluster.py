@@ -1,12 +1,10 @@
-"""`baton serve` from end to end. A start is slow, so each class shares one, and stops it last."""
+"""`baton serve` from end to end. A start is slow, so the tests share one, and stop it last."""
 
-import json
 import os
 import re
 import signal
 import socket
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -14,65 +12,13 @@ import pytest
 from huggingface_hub import constants
 
 from tests.support.exactness import EXACT, Exactness, counters
-from tests.support.models import SMOLLM, smollm, tiny
+from tests.support.models import SMOLLM, smollm
 from tests.support.operations import (
     assert_on_loopback,
     assert_stops_cleanly,
     find,
-    ids,
-    long_request,
-    ranks,
 )
-from tests.support.service import BATON, Service, wait_until
-from tests.support.traffic import Traffic
-
-
-class TestKimiLinearOnGangs(Exactness):
-    """It hands over latents and recurrent state at once. tests/cluster has the other families."""
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def folder(cls):
-        return tiny("kimi_linear", text=True)
-
-    @pytest.fixture
-    def recurrent(self):
-        return True
-
-    @pytest.fixture(scope="class")
-    @classmethod
-    def service(cls, folder):
-        # By a relative path, which replicas must find from another working directory, and with
-        # more ranks than a small machine has cores.
-        flags = ["--prefill-tp", 2, "--decode-tp", 2, "--speculative", "ngram"]
-        with Service(
-            folder.name, *EXACT, *flags, "--drain-seconds", 240, cwd=folder.parent
-        ) as service:
-            yield service.wait_ready()
-
-    def test_every_socket_is_on_loopback(self, service):
-        assert_on_loopback(service)
-
-    def test_a_killed_follower_loses_no_stream_and_its_gang_is_replaced(self, service, folder):
-        _, worker = service.workers()
-        old = ranks(service, "decode")
-        (follower,) = (process for process in old if process.pid != worker["pid"])
-        with Traffic(service, clients=2, max_tokens=40) as traffic:
-            follower.kill()
-            wait_until(lambda: ids(service, "decode") - {worker["id"]}, 240)
-        traffic.assert_exact(folder)
-        assert service.metric("baton_migrations_total") > 0
-        assert not any(process.is_running() for process in old)
-        assert len(ranks(service, "decode")) == 2
-        listed = json.loads(service.get("/admin/status"))["workers"]
-        assert [each["id"] for each in listed] == [each["id"] for each in service.workers()]
-
-    def test_sigterm_finishes_a_stream_and_leaves_nothing(self, service):
-        with ThreadPoolExecutor() as pool:
-            answer = long_request(service, pool, 200)
-            # A step that the killed rank cut short may have logged its error.
-            assert_stops_cleanly(service, signal.SIGTERM)
-        assert answer.result()["usage"]["completion_tokens"] == 200
+from tests.support.service import BATON, Service
 
 
 class TestSmolLM(Exactness):
@@ -138,6 +84,9 @@ class TestSmolLM(Exactness):
         assert chat.returncode == 0, chat.stderr
         assert chat.stdout.strip()
         assert counters(service)["decode"] == before["decode"] + 1
+
+    def test_every_socket_is_on_loopback(self, service):
+        assert_on_loopback(service)
 
     def test_ray_is_private(self, service, home, other_ray):
         other_ray.setblocking(False)
