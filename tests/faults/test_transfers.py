@@ -100,7 +100,7 @@ def test_a_lease_that_is_renewed_keeps_no_other_alive(rig, pool, shorten_leases)
     assert rig.retries("handoff") == 0
     sleeper.resume()
     lapsed.result()
-    assert rig.router.fleet.retries.total() == 1, rig.router.fleet.retries  # It was redone.
+    assert rig.retries("handoff") == 1, rig.router.fleet.retries
 
 
 def test_cancels_at_every_stage_leave_nothing_behind(rig):
