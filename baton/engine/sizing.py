@@ -38,10 +38,14 @@ def _host_memory() -> int:
     return min([psutil.virtual_memory().total, *(int(x) for x in limits if x.isdigit())])
 
 
+def _host_share(config: EngineConfig) -> int:
+    return int(_host_memory() * _HOST_SHARE / config.sharers)
+
+
 def memory_share(config: EngineConfig) -> int:
     """For one rank's weights and pools. Workers start together, so it ignores what is free."""
     if config.gpu is None:
-        return int(_host_memory() * _HOST_SHARE / config.sharers)
+        return _host_share(config)
     total = config.gpu_bytes or torch.cuda.get_device_properties(config.gpu).total_memory
     return int(total * config.gpu_memory_utilization / config.sharers) - GPU_OVERHEAD
 
@@ -106,7 +110,7 @@ def _size_host_tier(config: EngineConfig, page_bytes: int, slot_bytes: int) -> t
     pages = config.host_blocks
     slots = min(pages, max(8, pages * page_bytes // slot_bytes)) if slot_bytes else 0
     needed = pages * page_bytes + slots * slot_bytes
-    if needed > (share := _host_memory() * _HOST_SHARE / config.sharers):
+    if needed > (share := _host_share(config)):
         raise SetupError(
             f"--host-blocks {pages} takes {format_bytes(needed)}, but a worker can have "
             f"{format_bytes(share)} of this machine"
