@@ -1,5 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+LLAMA_SERVER ?=
+GGUF ?=
 PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' 2>/dev/null \
 	&& echo $$python && break; done)
@@ -10,7 +12,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
 PROTO_OUT ?= .
 
-.PHONY: install serve test test-cluster test-gpu lint proto
+.PHONY: install serve test test-cluster test-gpu bench bench-gpu lint proto
 
 serve: install
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -25,6 +27,13 @@ test-cluster: $(VENV)/.dev
 
 test-gpu:
 	python3 -m pytest tests/gpu -s $(ARGS)
+
+bench: install $(VENV)/.bench
+	$(BIN)/python -m benchmarks.serving --model $(MODEL) \
+		$(if $(LLAMA_SERVER),--llama-server $(LLAMA_SERVER)) $(if $(GGUF),--gguf $(GGUF)) $(ARGS)
+
+bench-gpu:
+	python3 -m benchmarks.gpu $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -49,6 +58,10 @@ $(VENV)/.base: requirements/base.txt pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/.dev: requirements/dev.txt $(VENV)/.base
+	$(PIP) --quiet -c requirements/base.txt -r $<
+	@touch $@
+
+$(VENV)/.bench: requirements/bench.txt $(VENV)/.base
 	$(PIP) --quiet -c requirements/base.txt -r $<
 	@touch $@
 

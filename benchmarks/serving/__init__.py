@@ -1,0 +1,1 @@
+"""Compare OpenAI-compatible servers on the same cores and the same seeded requests."""

@@ -1,0 +1,103 @@
+"""What was measured, and the rules that pick a server's best setting from it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from benchmarks.serving.rows import PASSING_SHARE
+
+FIRST_TOKEN_ALLOWANCE = 1.3  # Smaller batches shorten the stalls, but only by slowing the prompts.
+CLOSE = 1.1
+
+
+@dataclass(frozen=True)
+class Measurement:
+    row: str
+    contender: str
+    setting: str
+    round: int
+    figures: dict[str, float]
+    rate: float | None = None
+    streams: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class Results:
+    about: dict[str, Any]
+    measurements: list[Measurement] = field(default_factory=list)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        saved = json.loads(path.read_text())
+        return cls(saved["about"], [Measurement(**one) for one in saved["measurements"]])
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(".part")
+        draft.write_text(json.dumps(asdict(self)))
+        draft.replace(path)
+
+    def grouped(self, row: str, contender: str, by: str) -> dict[Any, list[Measurement]]:
+        groups: dict[Any, list[Measurement]] = {}
+        for one in self.measurements:
+            if (one.row, one.contender) == (row, contender):
+                groups.setdefault(getattr(one, by), []).append(one)
+        return groups
+
+
+def best(tried: Sequence[Measurement]) -> Measurement:
+    """The best of one server's settings, in one round of one row."""
+    return min(_eligible(tried, FIRST_TOKEN_ALLOWANCE), key=_cost)
+
+
+def worth_repeating(tried: Sequence[Measurement]) -> set[str]:
+    """The settings that could be best in another round, or that decide which are eligible."""
+    limit = CLOSE * _cost(best(tried))
+    close = [one for one in _eligible(tried, CLOSE * FIRST_TOKEN_ALLOWANCE) if _cost(one) <= limit]
+    quickest = _eligible(tried, 1) if tried[0].row == "interference" else []
+    return {one.setting for one in close + quickest}
+
+
+def _eligible(tried: Sequence[Measurement], allowance: float) -> list[Measurement]:
+    if tried[0].row != "interference":
+        return list(tried)
+    limit = allowance * min(one.figures["first_token_seconds"] for one in tried)
+    return [one for one in tried if one.figures["first_token_seconds"] <= limit]
+
+
+def _cost(one: Measurement) -> float:
+    if one.row == "interference":
+        return one.figures["p99_gap_ms"]
+    return 1 / one.figures["tokens_per_second"]
+
+
+def passes(one: Measurement) -> bool:
+    return one.figures["share"] >= PASSING_SHARE
+
+
+class Goodput(NamedTuple):
+    """Orders from worst to best."""
+
+    rate: float
+    bound: int
+    """-1 if even this rate failed, 1 if no rate failed, and otherwise 0."""
+
+    @classmethod
+    def of(cls, sweep: Sequence[Measurement]) -> Self:
+        """The highest rate that passes along with every lower one."""
+        rates = [one.rate or 0.0 for one in sweep]
+        failed = next((index for index, one in enumerate(sweep) if not passes(one)), None)
+        if failed is None:
+            return cls(rates[-1], 1)
+        return cls(rates[failed - 1], 0) if failed else cls(rates[0], -1)
+
+    def __str__(self) -> str:
+        return {-1: "under {:g}", 0: "{:g}", 1: "{:g} or more"}[self.bound].format(self.rate)
+
+    def over(self, other: "Goodput") -> str:
+        if self.bound and self.bound == other.bound:
+            return "unknown"
+        ratio, lean = f"{self.rate / other.rate:.2g}", self.bound - other.bound
+        return f"{ratio} or more" if lean > 0 else f"{ratio} or less" if lean < 0 else ratio

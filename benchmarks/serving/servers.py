@@ -1,0 +1,111 @@
+"""The contenders. Each runs only during its own turn, so that it has the cores to itself."""
+
+import contextlib
+import subprocess
+import tempfile
+import urllib.request
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from benchmarks.serving.client import BenchmarkError
+from benchmarks.serving.rows import BACKGROUND_TOKENS, RATE_REQUESTS, SHORT_TOKENS
+from deploy.seats import usable_cores
+from tests.support.service import Service, free_ports, wait_until
+
+
+class Contender(Protocol):
+    def settings(self, row: str) -> Sequence[str]:
+        """The flags to try for a row."""
+        return [""]
+
+    def flags(self, row: str, setting: str) -> Sequence[str]:
+        """Consecutive measurements with the same flags share one start."""
+        return []
+
+    def serve(self, flags: Sequence[str]) -> contextlib.AbstractContextManager[str]:
+        """Gives the URL of a server that is ready."""
+
+
+@dataclass(frozen=True)
+class Running(Contender):
+    url: str
+
+    def serve(self, flags: Sequence[str]) -> contextlib.AbstractContextManager[str]:
+        return contextlib.nullcontext(self.url)
+
+
+@dataclass(frozen=True)
+class Baton(Contender):
+    model: str
+    mode: Sequence[str] = ()
+
+    @contextlib.contextmanager
+    def serve(self, flags: Sequence[str]) -> Iterator[str]:
+        with Service(self.model, *self.mode) as service:
+            yield service.wait_ready().url
+
+
+# -b caps a step's tokens. Flash attention is on by default, and is tiled only from 64 prompt tokens
+# a step: hence 68, beside four streams. -kvu keeps every slot's KV in one buffer.
+LLAMA_SETTINGS = {
+    "interference": ["", "-b 128", "-b 68", "-b 64 -fa off", "-b 32 -fa off"],
+    "throughput": ["", "-fa off", "-kvu"],
+    "goodput": ["", "-b 128", "-b 16"],
+    "stream": ["", "-fa off"],
+    "prefill": ["", "-ub 2048", "-ub 128", "-fa off"],
+}
+LLAMA_SLOTS = {  # How many, and the tokens that each must hold.
+    "interference": (5, SHORT_TOKENS + BACKGROUND_TOKENS),
+    "throughput": (16, 448),
+    "goodput": (RATE_REQUESTS, 1628),
+    "stream": (1, 288),
+    "prefill": (1, 2049),
+}
+
+
+@dataclass(frozen=True)
+class Llama(Contender):
+    program: Path
+    gguf: Path
+
+    def settings(self, row: str) -> Sequence[str]:
+        return LLAMA_SETTINGS[row]
+
+    def flags(self, row: str, setting: str) -> Sequence[str]:
+        slots, tokens = LLAMA_SLOTS[row]
+        context = slots * 256 * (tokens // 256 + 1)
+        # No prompt comes twice, so saving finished ones would only slow it. But with -kvu, that
+        # is also what clears them out of attention's way.
+        saving = "" if "-kvu" in setting else "--cache-ram 0"
+        return f"-np {slots} -c {context} -ctk f16 -ctv f16 {saving} {setting}".split()
+
+    @contextlib.contextmanager
+    def serve(self, flags: Sequence[str]) -> Iterator[str]:
+        (port,) = free_ports(1)
+        url = f"http://127.0.0.1:{port}"
+        listen = ["--host", "127.0.0.1", "--port", port, "--offline"]
+        command = map(str, [self.program, "-m", self.gguf, "-t", usable_cores(), *listen, *flags])
+        with (
+            tempfile.NamedTemporaryFile() as log,
+            subprocess.Popen(list(command), stdout=log, stderr=log) as process,
+        ):
+            try:
+                wait_until(lambda: process.poll() is not None or _healthy(url), 600)
+                if process.returncode is not None:
+                    raise BenchmarkError(f"llama-server ended:\n{Path(log.name).read_text()}")
+                yield url
+            finally:
+                process.kill()
+
+    def version(self) -> str:
+        output = subprocess.check_output([self.program, "--version"], stderr=subprocess.STDOUT)
+        return ", ".join(output.decode().strip().splitlines())
+
+
+def _healthy(url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with contextlib.suppress(OSError), direct.open(f"{url}/health", timeout=5):
+        return True
+    return False

@@ -1,0 +1,107 @@
+"""Gives the contenders their turns, and saves each measurement as it is made."""
+
+import asyncio
+import functools
+import itertools
+import sys
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.serving import rows
+from benchmarks.serving.client import Client, Stream, connect
+from benchmarks.serving.prompts import Prompts
+from benchmarks.serving.results import Measurement, Results, passes, worth_repeating
+from benchmarks.serving.servers import Contender
+
+ROWS = ["stream", "prefill", "throughput", "interference", "goodput"]
+Work = Callable[[Client, Prompts], Awaitable[rows.Outcome]]
+
+
+@dataclass
+class Turns:
+    contenders: Mapping[str, Contender]
+    words: Sequence[int]
+    results: Results
+    path: Path
+    _batches: dict[object, int] = field(default_factory=dict)
+    _began: float = field(default_factory=time.monotonic)
+
+    def run(self, chosen_rows: Sequence[str], rounds: int) -> None:
+        short_rows = [row for row in ROWS if row in chosen_rows and row != "goodput"]
+        names = list(self.contenders)
+        for round_ in range(rounds):
+            # The machine's speed drifts, so nobody always goes first.
+            for name in names[:: -1 if round_ % 2 else 1]:
+                self._take_turn(name, short_rows, round_)
+        for name in names if "goodput" in chosen_rows else []:
+            for setting in self.contenders[name].settings("goodput"):
+                self._sweep(name, setting)
+
+    def _take_turn(self, name: str, short_rows: Sequence[str], round_: int) -> None:
+        contender, requests = self.contenders[name], self.results.about["throughput_requests"]
+        works: dict[str, Work] = {
+            "stream": rows.one_stream,
+            "prefill": rows.prefill,
+            "throughput": functools.partial(rows.throughput, requests=requests),
+            "interference": rows.interference,
+        }
+        jobs = [(row, setting) for row in short_rows for setting in self._settings(name, row)]
+        for flags, group in itertools.groupby(jobs, lambda job: contender.flags(*job)):
+            with contender.serve(flags) as url:
+                self._drive(url, rows.warm_up, ("warm-up", round_))
+                for row, setting in group:
+                    figures, streams = self._drive(url, works[row], (row, round_))
+                    self._record(Measurement(row, name, setting, round_, figures, None, streams))
+
+    def _settings(self, name: str, row: str) -> Sequence[str]:
+        settings = self.contenders[name].settings(row)
+        first = self.results.grouped(row, name, "round").get(0)
+        return [setting for setting in settings if not first or setting in worth_repeating(first)]
+
+    def _sweep(self, name: str, setting: str) -> None:
+        contender, about, failures = self.contenders[name], self.results.about, 0
+        with contender.serve(contender.flags("goodput", setting)) as url:
+            self._drive(url, rows.warm_up, "warm-up")
+            for rate in about["rates"]:
+                work = functools.partial(rows.goodput, rate=rate, seed=about["seed"])
+                figures, streams = self._drive(url, work, rate)
+                self._record(
+                    one := Measurement("goodput", name, setting, 0, figures, rate, streams)
+                )
+                failures = 0 if passes(one) else failures + 1
+                if failures == 2:
+                    break
+
+    def _drive(
+        self, url: str, work: Work, key: object
+    ) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        """Work with the same key gets the same prompts on every server."""
+        batch = self._batches.setdefault(key, len(self._batches))
+
+        async def drive() -> rows.Outcome:
+            async with connect(url) as client:
+                return await work(client, Prompts(self.words, self.results.about["seed"], batch))
+
+        figures, streams = asyncio.run(drive())
+        return figures, [_raw(stream, streams[0].sent) for stream in streams]
+
+    def _record(self, one: Measurement) -> None:
+        self.results.measurements.append(one)
+        self.results.save(self.path)
+        minutes = (time.monotonic() - self._began) / 60
+        when = f"at {one.rate}/s" if one.rate else f"round {one.round + 1}"
+        who = f"{one.contender} {one.setting}".strip()
+        figures = ", ".join(f"{name} {value:.4g}" for name, value in one.figures.items())
+        print(f"{minutes:4.1f} min  {one.row} {when}, {who}: {figures}", file=sys.stderr)
+
+
+def _raw(stream: Stream, origin: float) -> dict[str, Any]:
+    return {
+        "prompt_tokens": len(stream.prompt),
+        "output_tokens": stream.output_tokens if stream.usage else None,  # None: it was cut off.
+        "sent": round(stream.sent - origin, 4),
+        "chunks": [round(chunk - origin, 4) for chunk in stream.chunks],
+    }
