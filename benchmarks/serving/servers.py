@@ -47,12 +47,13 @@ class Baton(Contender):
             yield service.wait_ready().url
 
 
-# -b caps a step's tokens. Flash attention is on by default, and is tiled only from 64 prompt tokens
-# a step: hence 68, beside four streams. -kvu keeps every slot's KV in one buffer.
+# -b caps a step's tokens. Flash attention is on by default, but is slow below 64 tokens a step.
+# -kvu keeps every slot's KV in one buffer. For goodput, -b 32 is about where both limits can hold:
+# at -b 16 no long prompt gets its first token in time.
 LLAMA_SETTINGS = {
-    "interference": ["", "-b 128", "-b 68", "-b 64 -fa off", "-b 32 -fa off"],
+    "interference": ["", "-b 128", "-b 96 -fa off", "-b 64 -fa off", "-b 64 -kvu"],
     "throughput": ["", "-fa off", "-kvu"],
-    "goodput": ["", "-b 128", "-b 16"],
+    "goodput": ["", "-b 128", "-b 32 -fa off"],
     "stream": ["", "-fa off"],
     "prefill": ["", "-ub 2048", "-ub 128", "-fa off"],
 }
