@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from baton import huge_pages
 from baton.cache.layout import Field, Layout
 from baton.scheduler.plan import Copy
 
@@ -13,14 +14,15 @@ class Pools:
     def __init__(
         self, layout: Layout, pages: int, slots: int, device: torch.device, pinned: bool = False
     ) -> None:
-        # Host memory that is never written costs nothing. A GPU kernel may read past a row's end.
-        allocate = torch.empty if device.type == "cpu" else torch.zeros
         self.layout = layout
         entries = {"kv": pages, "state": slots}
         self.tensors = {
-            field: allocate(entries[field.kind], *shape, dtype=field.dtype, device=device)
+            field: huge_pages.empty((entries[field.kind], *shape), field.dtype, device)
             for field, shape in layout.entry_shapes.items()
         }
+        # Host memory that is never written costs nothing. A GPU kernel may read past a row's end.
+        for tensor in self.tensors.values() if device.type != "cpu" else ():
+            tensor.zero_()
         for tensor in self.tensors.values() if pinned else ():
             # torch's own pinned memory comes in powers of two, which could nearly double this.
             torch.cuda.check_error(

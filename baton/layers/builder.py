@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from baton import huge_pages
 from baton.cache.layout import Layout
 from baton.errors import SetupError
 from baton.kernels.interface import (
@@ -115,7 +116,9 @@ class Builder:
         """Equal matrices as one. They are read in turn, so that no second copy builds up."""
         matrices = (self.kernels.pack(weight_of(number)) for number in numbers)
         first = next(matrices)
-        data = first.data.new_empty((len(numbers), *first.data.shape))
+        data = huge_pages.empty(
+            (len(numbers), *first.data.shape), first.data.dtype, first.data.device
+        )
         scales = []
         for place, matrix in zip(data, chain([first], matrices), strict=True):
             if (matrix.scales is None) != (first.scales is None):

@@ -1,0 +1,42 @@
+"""Memory for weights and pools. A CPU streams through huge pages about a fifth faster."""
+
+import contextlib
+import math
+import mmap
+import threading
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+_REGION = 2**28
+
+
+class _Regions(threading.local):
+    """Most matrices are smaller than a huge page, so they are laid end to end."""
+
+    memory: mmap.mmap | None = None
+    used = 0
+
+    def take(self, size: int) -> np.ndarray:
+        room = size + -size % mmap.PAGESIZE
+        if self.memory is None or self.used + room > len(self.memory):
+            self.memory, self.used = mmap.mmap(-1, max(room, _REGION), mmap.MAP_PRIVATE), 0
+            with contextlib.suppress(OSError):  # A kernel may be built without them.
+                self.memory.madvise(mmap.MADV_HUGEPAGE)
+        block = np.frombuffer(self.memory, np.uint8, size, self.used)
+        release = weakref.finalize(block, self.memory.madvise, mmap.MADV_DONTNEED, self.used, room)
+        release.atexit = False  # Other threads may still be computing then.
+        self.used += room
+        return block
+
+
+_regions = _Regions()
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size == 0:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(_regions.take(size)).view(dtype).view(tuple(shape))
