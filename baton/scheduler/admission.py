@@ -24,6 +24,21 @@ _PREFILL_SPEEDUP = 32  # Prefill computes at least this many tokens while a stre
 _RETRY_STEPS = 64
 
 
+def queue_by_length(ledger: Ledger, request: Request) -> None:
+    """Queue a prompt ahead of those with over twice its work, which it hardly delays."""
+    uncached = len(request.tokens) - max(ledger.cache.match(request).tokens, request.offered)
+    request.state, place = Waiting(uncached=uncached), len(ledger.waiting)
+    for earlier in reversed(ledger.waiting):
+        state = earlier.state
+        if not isinstance(state, Waiting) or state.overtaken >= MAX_OVERTAKES:
+            break
+        if state.uncached <= 2 * uncached:
+            break
+        state.overtaken += 1
+        place -= 1
+    ledger.waiting.insert(place, request)
+
+
 class Admission:
     """For one plan."""
 

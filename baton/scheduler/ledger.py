@@ -37,7 +37,7 @@ class Ledger:
         self.free_seats = Pool(config.max_rows)
         self.seats: dict[Request, int] = {}
         self.requests: dict[str, Request] = {}
-        self.waiting: list[Request] = []  # By arrival.
+        self.waiting: list[Request] = []  # By arrival, but see `queue_by_length`.
         self.running: list[Request] = []  # By arrival. These have seats.
         self.filling: dict[Request, Room] = {}  # Those of them whose prompts haven't all landed.
         self.leaving: dict[Request, None] = {}  # These have rooms that are on their way back.

@@ -52,6 +52,8 @@ class Shortage:
 class Waiting:
     overtaken: int = 0
     shortage: Shortage | None = None
+    uncached: int = 0
+    """On a prefill worker: the tokens to compute, as far as was known on arrival."""
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from baton.scheduler.admission import queue_by_length
 from baton.scheduler.cache import Changes
 from baton.scheduler.config import SchedulerConfig
 from baton.scheduler.events import (
@@ -130,6 +131,8 @@ class Scheduler:
                 leader.chain, request.chain = (Chain(salt, config.page_size) for _ in range(2))
             leader.followers.append(request)
             request.state = Following(leader)
+        elif config.prefill_only:
+            queue_by_length(ledger, request)
         else:
             ledger.enqueue(request)
         if request.chain is not None:  # Now, so that a plan needn't.

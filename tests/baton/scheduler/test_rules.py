@@ -179,6 +179,23 @@ class TestWhoGetsIn:
         scheduler.report(Finish("running"), StepLanded(plan.step))
         assert lengths(scheduler.plan())[0] == ("large", 130)
 
+    def test_a_prefill_worker_starts_much_shorter_prompts_first(self):
+        prompts = {"long": 150, "longish": 100, "short": 10, "shorter": 8, "last": 150}
+        plan = make(prompts, prefill_only=True).plan()
+        assert plan.admitted == ["short", "shorter", "long", "longish", "last"]
+
+    def test_a_long_prompt_gives_way_only_so_often(self):
+        short = [f"short{index}" for index in range(MAX_OVERTAKES + 2)]
+        scheduler = make({"long": 150} | dict.fromkeys(short, 5), prefill_only=True, max_rows=20)
+        assert scheduler.plan().admitted == [*short[:-2], "long", *short[-2:]]
+
+    def test_a_cached_prefix_doesnt_count_as_length(self):
+        scheduler = make({"turn": 200}, prefill_only=True, prefix_caching=True)
+        step(scheduler)
+        scheduler.submit("other", range(1, 100))
+        scheduler.submit("next turn", range(210))
+        assert scheduler.plan().admitted == ["next turn", "other"]
+
 
 class TestRows:
     def test_chunks_carry_their_tokens_and_successors(self):
@@ -313,8 +330,9 @@ class TestPrefillRole:
         assert (scheduler.gauges().pages_in_use, scheduler.gauges().slots_in_use) == (0, 0)
 
     def test_a_held_cache_outlasts_pressure_and_an_abort(self):
-        scheduler = make({"a": 33, "b": 2}, prefill_only=True, pages=3)
+        scheduler = make({"a": 33}, prefill_only=True, pages=3)
         step(scheduler)
+        scheduler.submit("b", range(2))
         scheduler.report(Abort("a"))
         assert (scheduler.plan().rows, scheduler.gauges().pages_in_use) == ([], 2)
         scheduler.report(LeaseEnded("a"))
