@@ -25,7 +25,7 @@ from deploy.control.routes import control_routes
 from deploy.control.store import Store
 from deploy.failures import describe
 from deploy.gang import Gang
-from deploy.seats import ROLE_LABEL, Share, gpu_ordinal, on_node
+from deploy.seats import ROLE_LABEL, Share, gpu_ordinal, has_gangs, on_node
 
 if TYPE_CHECKING:
     from baton.worker.preflight import Seat
@@ -45,7 +45,7 @@ class WorkerReplica:
         with _starting() as (service, self._id):
             self._store = Store(service)
             gang = await Gang.join(self._store)
-            share = _on_this_node(share, role, settings)
+            share, cores = _on_this_node(share, role, settings)
             os.environ.update(dict.fromkeys(THREAD_POOLS, str(share.threads)))
             # Imported here, so that the driver, the controller and the router load no model code.
             from baton.worker.preflight import Seat
@@ -53,7 +53,9 @@ class WorkerReplica:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = gpu_ordinal(ray.get_gpu_ids()[0], visible) if share.gpus else None
             ip, secret = ray.util.get_node_ip_address(), await self._store.secret()
-            seat = Seat(self._id, ip, share.threads, share.sharers, gpu, secret)
+            lends = not (share.gpus or has_gangs(settings))
+            place = share.threads, share.sharers, gpu
+            seat = Seat(self._id, ip, *place, secret, cores if lends else None)
             folder = await asyncio.to_thread(fetch_model, settings)
             if gang and gang.rank:
                 await self._follow(role, folder, seat, gang)
@@ -137,14 +139,15 @@ class RouterReplica:
             await self._router.stop()
 
 
-def _on_this_node(share: Share, role: RoleName, settings: Settings) -> Share:
+def _on_this_node(share: Share, role: RoleName, settings: Settings) -> tuple[Share, int]:
+    """This rank's share, and the node's cores."""
     nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
     here = nodes[ray.get_runtime_context().get_node_id()]
     label = here["Labels"].get(ROLE_LABEL)
     alike = sum(node["Labels"].get(ROLE_LABEL) == label for node in nodes.values())
     cores = int(here["Resources"].get("CPU", 1))
     ranks = settings.most_ranks(role if label == role else None)
-    return on_node(share, ranks, alike, cores, together=settings.ranks(role))
+    return on_node(share, ranks, alike, cores, together=settings.ranks(role)), cores
 
 
 @contextlib.contextmanager

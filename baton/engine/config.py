@@ -13,6 +13,8 @@ class EngineConfig:
     gpu_bytes: int | None = None
     """The memory of a GPU that is only supposed. None asks the device."""
     threads: int = 1
+    cores: int | None = None
+    """Of all the workers on this machine, if they lend each other those that are idle."""
     sharers: int = 1
     """How many workers, this one included, divide the device's memory."""
     kernels: Literal["tuned", "reference"] = "tuned"

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.engine.config import EngineConfig
+from baton.engine.cores import Cores
 from baton.kernels.interface import Kernels
 from baton.kernels.reference import ReferenceKernels
 
@@ -21,7 +22,7 @@ def enter(config: EngineConfig) -> None:
         torch.cuda.set_device(config.gpu)
 
 
-def make_kernels(config: EngineConfig, dtype: torch.dtype) -> Kernels:
+def make_kernels(config: EngineConfig, dtype: torch.dtype, cores: Cores) -> Kernels:
     device = torch.device("cpu") if config.gpu is None else torch.device("cuda", config.gpu)
     if config.kernels == "reference":
         return ReferenceKernels(device, dtype)
@@ -29,7 +30,7 @@ def make_kernels(config: EngineConfig, dtype: torch.dtype) -> Kernels:
     if config.gpu is None:
         from baton.kernels.cpu import CpuKernels
 
-        return CpuKernels(config.threads)
+        return CpuKernels(cores.most, cores.allowed)
     from baton.kernels.cuda import CudaKernels
 
     return CudaKernels(device, dtype)

@@ -105,6 +105,10 @@ class Engine:
 
         return self._rank.lanes["copier"].submit(run)
 
+    def set_busy(self, busy: bool) -> None:
+        """While it isn't, other workers on this machine may use its cores."""
+        self._rank.cores.set_busy(busy)
+
     def feeder_seconds(self) -> float:
         return self._rank.feeder_seconds()
 

@@ -18,6 +18,7 @@ from baton.engine import device, sizing
 from baton.engine.batch import HostBatch
 from baton.engine.buckets import Buckets
 from baton.engine.config import EngineConfig
+from baton.engine.cores import Cores
 from baton.engine.recipe import Recipe
 from baton.engine.runner import Runner
 from baton.engine.work import Reader, Work
@@ -37,6 +38,7 @@ class Rank:
             lane: ThreadPoolExecutor(count, f"baton-{lane}", device.enter, (config,))
             for lane, count in _THREADS.items()
         }
+        self.cores = Cores(config.threads, config.cores)
         self.group = Group()
         self.agent: Any = None
         """For `kv_transfer`, which is a floor above."""
@@ -56,7 +58,7 @@ class Rank:
         self._feeder_clock = time.pthread_getcpuclockid(threading.get_ident())
         self.recipe = recipe = Recipe.read(self.folder, self.config)
         spare = sizing.spare_memory(self.config, recipe.weight_bytes)
-        kernels = device.make_kernels(self.config, recipe.activation_dtype)
+        kernels = device.make_kernels(self.config, recipe.activation_dtype, self.cores)
         self.model = recipe.load(kernels, self.group)
         with contextlib.suppress(AttributeError):  # glibc keeps what loading has freed.
             ctypes.CDLL(None).malloc_trim(0)
@@ -107,3 +109,4 @@ class Rank:
     def close(self) -> None:
         for lane in self.lanes.values():
             lane.shutdown()
+        self.cores.close()

@@ -156,10 +156,13 @@ class Runner:
             self._run_predictor(batch, hidden, picks, seats)
 
     def _play(self, part: Callable[[Batch], None], batch: Batch) -> None:
-        if self.graphs is None or not batch.static:
-            part(batch)
-        else:
+        if batch.static and self.graphs is not None:
             self.graphs.replay((part.__name__, len(batch.slots), batch.width))
+        elif batch.static and self.model.group.size == 1:  # A CPU can't replay a collective.
+            shape = len(batch.slots), batch.width
+            self.model.kernels.play(part.__name__, shape, partial(part, batch))
+        else:
+            part(batch)
 
     def _forward(self, batch: Batch) -> None:
         hidden = self._run_model(batch)

@@ -4,6 +4,7 @@ Activations have the back end's `dtype`. One that is passed in may be a strided 
 axis is contiguous. No token's result depends on another row, even one that holds NaN.
 """
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -80,7 +81,7 @@ class Batch:
     static: bool
     """Every row is a decode, and every batch of this size uses the same tensors.
 
-    Such a step may be captured and replayed, so outside `prepare` a back end that is `capturable`
+    Such a step may be captured and replayed, so outside `prepare` a back end that does either
     must not read `rows` or wait for the device.
     """
     width: int = 1
@@ -174,6 +175,9 @@ class Kernels(Protocol):
     @property
     def capturable(self) -> bool:
         """Whether a static step, with the attention shapes asked for so far, can be a graph."""
+
+    def play(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
+        """Run a part of a static step, or repeat what it did when it last had this shape."""
 
     def pack(self, weight: Tensor | Quantized) -> Matrix:
         """Copy an [outputs, inputs] host tensor to the device. Only CUDA keeps FP8 as it is."""

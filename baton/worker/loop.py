@@ -71,6 +71,7 @@ class StepLoop:
             while width := self.engine.next_width(self.scheduler.running, len(self.in_flight)):
                 if not self._launch(host, self.scheduler.plan(width)):
                     break
+            self.engine.set_busy(bool(self.in_flight))
             host.announce_cache()
 
     def _land(self, host: Host, step: int, future: asyncio.Future[Results]) -> None:

@@ -21,6 +21,8 @@ class Seat:
     gpu: int | None
     secret: str = field(default="", repr=False)
     """What callers of this worker must know. A worker without one refuses to start."""
+    cores: int | None = None
+    """The machine's, if this worker may borrow those that others leave idle."""
 
 
 def engine_config(settings: Settings, role: RoleName, seat: Seat) -> EngineConfig:
@@ -28,6 +30,7 @@ def engine_config(settings: Settings, role: RoleName, seat: Seat) -> EngineConfi
     return EngineConfig(
         gpu=seat.gpu,
         threads=seat.threads,
+        cores=seat.cores,
         sharers=seat.sharers,
         prefill_only=role == "prefill",
         ranks=settings.ranks(role),

@@ -4,13 +4,16 @@ Weights and caches stay in the dtype that they come in, and are widened as they 
 `memory` and `vectors` are the small language that the other modules write their kernels in.
 """
 
+from collections.abc import Callable, Hashable
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.cpu import linear, pointwise, recurrent, sampling
 from baton.kernels.cpu.attention import PagedAttention, PagedLatentAttention
 from baton.kernels.cpu.memory import view
+from baton.kernels.cpu.tapes import Tapes
+from baton.kernels.cpu.team import Team
 from baton.kernels.interface import (
     Activation,
     Attention,
@@ -26,11 +29,16 @@ from baton.kernels.reference import ReferenceKernels
 
 
 class CpuKernels(ReferenceKernels):
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, allowed: Callable[[], int] | None = None) -> None:
+        """`allowed` says how many of the threads may be used just now."""
         if threads < 1:
             raise ValueError(f"threads must be at least 1, not {threads}")
         super().__init__(torch.device("cpu"), torch.float32)
-        self._threads = threads
+        self.team = Team(threads, allowed or (lambda: threads))
+        self._tapes = Tapes(self.team)
+
+    def play(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
+        self._tapes.play(name, shape, step)
 
     def pack(self, weight: Tensor | Quantized) -> Matrix:
         return linear.pack(weight.widen() if isinstance(weight, Quantized) else weight)
@@ -39,18 +47,18 @@ class CpuKernels(ReferenceKernels):
         return linear.embed(tokens, matrix)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        result = linear.product(x, matrix, self._threads)
+        result = linear.product(x, matrix, self.team)
         return result if bias is None else result.add_(bias)
 
     def head_linear(self, x: Tensor, stack: Matrix) -> Tensor:
-        return linear.product(x, stack, self._threads, groups=x.shape[1])
+        return linear.product(x, stack, self.team)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         tokens, width = x.shape
         if activation == "swiglu":
             return self._swiglu(x, x, width // 2, width // 2)
         result = x.new_empty(tokens, width)
-        pointwise.relu2(tokens, self._threads, view(result), view(x), width)
+        self.team.run(pointwise.relu2, tokens, view(result), view(x), width)
         return result
 
     def experts(
@@ -62,15 +70,14 @@ class CpuKernels(ReferenceKernels):
         chosen: Tensor,
         weights: Tensor,
     ) -> Tensor:
-        count = up.data.shape[0]
-        experts, order = chosen.flatten().sort()
-        bounds = torch.searchsorted(experts, torch.arange(count + 1))
+        owners, order = chosen.flatten().sort()
         hidden = x.index_select(0, order // chosen.shape[1])
-        hidden = self.activate(linear.product(hidden, up, self._threads, count, bounds), activation)
-        outputs = linear.product(hidden, down, self._threads, count, bounds)
-        outputs[int(bounds[-1]) :] = 0  # Other ranks' experts.
-        places = order.argsort().view(chosen.shape)
-        return F.embedding_bag(places, outputs, mode="sum", per_sample_weights=weights)
+        hidden = self.activate(linear.product(hidden, up, self.team, owners), activation)
+        outputs = linear.product(hidden, down, self.team, owners)
+        result, places = x.new_empty(*x.shape), order.argsort().view(chosen.shape)
+        views = view(result), view(outputs), view(places), view(weights)
+        self.team.run(pointwise.weighted_sum, len(x), *views, chosen.shape[1], x.shape[1])
+        return result
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._rms_norm(x, None, weight, eps)
@@ -84,19 +91,19 @@ class CpuKernels(ReferenceKernels):
         tokens, width = x.shape
         gated, result = self._swiglu(gate, x, 0, width), x.new_empty(tokens, width)
         views = view(result), view(gated), view(weight)
-        pointwise.gated_rms_norm(tokens, self._threads, *views, groups, width // groups, eps)
+        self.team.run(pointwise.gated_rms_norm, tokens, *views, groups, width // groups, eps)
         return result
 
     def attention(self, shape: AttentionShape) -> Attention:
-        return PagedAttention(shape, self._threads)
+        return PagedAttention(shape, self.team)
 
     def latent_attention(self, shape: LatentShape) -> LatentAttention:
-        return PagedLatentAttention(shape, self._threads)
+        return PagedLatentAttention(shape, self.team)
 
     def causal_conv(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch
     ) -> Tensor:
-        return recurrent.causal_conv(x, weight, bias, window, batch, self._threads)
+        return recurrent.causal_conv(x, weight, bias, window, batch, self.team)
 
     def mamba_scan(
         self,
@@ -109,25 +116,25 @@ class CpuKernels(ReferenceKernels):
         state: Tensor,
         batch: Batch,
     ) -> Tensor:
-        return recurrent.mamba_scan(x, dt, a, b, c, d, state, batch, self._threads)
+        return recurrent.mamba_scan(x, dt, a, b, c, d, state, batch, self.team)
 
     def delta_scan(
         self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
     ) -> Tensor:
-        return recurrent.delta_scan(qkv, decay, beta, state, batch, self._threads)
+        return recurrent.delta_scan(qkv, decay, beta, state, batch, self.team)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        return sampling.sample(logits, draws, self._threads)
+        return sampling.sample(logits, draws, self.team)
 
     def _swiglu(self, gate: Tensor, up: Tensor, shift: int, width: int) -> Tensor:
         tokens = gate.shape[0]
         result = gate.new_empty(tokens, width)
-        pointwise.swiglu(tokens, self._threads, view(result), view(gate), view(up), shift, width)
+        self.team.run(pointwise.swiglu, tokens, view(result), view(gate), view(up), shift, width)
         return result
 
     def _rms_norm(self, x: Tensor, addend: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         shape = x.shape
         result, heads = x.new_empty(*shape), shape[1] if len(shape) == 3 else 1
         views = view(result), view(x), view(addend), view(weight)
-        pointwise.rms_norm(shape[0] * heads, self._threads, *views, heads, shape[-1], eps)
+        self.team.run(pointwise.rms_norm, shape[0] * heads, *views, heads, shape[-1], eps)
         return result

@@ -5,6 +5,7 @@ prompt. It reads the row's pages in place, a chunk at a time, so a key comes fro
 all those queries. MLA is the case of one key head whose values are the start of its keys.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,22 @@ from torch import Tensor
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present, stride, view
 from baton.kernels.cpu.pointwise import TOKEN_GRAIN, copy
+from baton.kernels.cpu.team import Team
 from baton.kernels.cpu.vectors import (
+    DOTS,
+    FEW_ROWS,
     ONE,
     PANEL,
     SQUARE,
     TILE_ROWS,
     ZERO,
     Rows,
+    dots,
     exp,
     larger,
     multiply,
+    paired_tile,
+    prefetch,
     transpose,
 )
 from baton.kernels.interface import AttentionShape, Batch, LatentShape
@@ -32,6 +39,8 @@ _QUERIES = 16 * TILE_ROWS
 """The most in a task."""
 _CHUNK = 8 * PANEL
 """Keys between updates of the softmax."""
+_FEW_QUERIES = 3 * FEW_ROWS
+"""For so few, turning the keys into columns would cost more than it saves."""
 _LOWEST = np.finfo(np.float32).min
 
 
@@ -42,9 +51,9 @@ class _Paged:
         kv_heads: int,
         key_dim: int,
         value_dim: int,
-        threads: int,
+        team: Team,
     ) -> None:
-        self._threads = threads
+        self._team = team
         self._heads, self._kv_heads, self._value_dim = shape.heads, kv_heads, value_dim
         self._sizes = (kv_heads, shape.heads // kv_heads, key_dim, value_dim, shape.page_size)
         self._scale = np.float32(shape.scale)
@@ -56,10 +65,12 @@ class _Paged:
             "panel": (max(key_dim, _CHUNK), PANEL),
         }
         self._scratch = [
-            torch.zeros(threads, *size, dtype=torch.float32) for size in scratch.values()
+            torch.zeros(team.size, *size, dtype=torch.float32) for size in scratch.values()
         ]
-        self._offsets = torch.zeros(threads, 2, _CHUNK, dtype=torch.int64)
+        self._offsets = torch.zeros(team.size, 2, _CHUNK, dtype=torch.int64)
         self._scratch_views = tuple(map(view, self._scratch)), view(self._offsets)
+        # A replay has its arguments fixed, so it finds each step's tables through this.
+        self._whereabouts = torch.zeros(2, 2, dtype=torch.int64)
 
     def prepare(self, batch: Batch) -> None:
         """Cut the rows into blocks: (row, first query, queries, position minus token index).
@@ -68,35 +79,35 @@ class _Paged:
         """
         rows, group = batch.rows, self._heads // self._kv_heads
         blocks = []
-        for row, length in enumerate(rows.lengths.tolist()):
-            start, end = rows.starts[row : row + 2].tolist()
+        starts, lengths = rows.starts.tolist(), rows.lengths.tolist()
+        for row, (start, end) in enumerate(pairwise(starts)):
             for first in range(start * group, end * group, _QUERIES):
-                blocks.append((row, first, min(_QUERIES, end * group - first), length - end))
+                blocks.append((row, first, min(_QUERIES, end * group - first), lengths[row] - end))
         # A prompt's last blocks are its slowest, so threads finish together if those go first.
-        self._blocks = torch.from_numpy(np.array(blocks[::-1], np.int64))
-        self._pages = torch.from_numpy(np.array(rows.pages, np.int32, order="C"))
+        self._tables = np.array(blocks[::-1], np.int64), np.array(rows.pages, np.int64, order="C")
+        self._whereabouts.numpy()[:] = [(one.ctypes.data, one.shape[1]) for one in self._tables]
 
     def _attend(self, query: Tensor, cache: Tensor, value_offset: int) -> Tensor:
         result = query.new_empty(query.shape[0], self._heads, self._value_dim)
-        _attend(
-            self._blocks.shape[0] * self._kv_heads,
-            self._threads,
-            *(view(result), view(query), view(cache), view(self._blocks), view(self._pages)),
+        self._team.run(
+            _attend,
+            len(self._tables[0]) * self._kv_heads,
+            *(view(result), view(query), view(cache), view(self._whereabouts)),
             *(*self._scratch_views, self._sizes, value_offset, self._scale),
         )
         return result
 
 
 class PagedAttention(_Paged):
-    def __init__(self, shape: AttentionShape, threads: int) -> None:
-        super().__init__(shape, shape.kv_heads, shape.head_dim, shape.head_dim, threads)
+    def __init__(self, shape: AttentionShape, team: Team) -> None:
+        super().__init__(shape, shape.kv_heads, shape.head_dim, shape.head_dim, team)
         self._shape = shape
 
     def attend(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
         shape = self._shape
-        _append_keys_values(
+        self._team.run(
+            _append_keys_values,
             qkv.shape[0],
-            self._threads,
             *(view(qkv), view(rotation), view(cache), view(batch.pages), view(batch.offsets)),
             *(shape.heads, shape.kv_heads, shape.head_dim),
         )
@@ -104,8 +115,8 @@ class PagedAttention(_Paged):
 
 
 class PagedLatentAttention(_Paged):
-    def __init__(self, shape: LatentShape, threads: int) -> None:
-        super().__init__(shape, 1, shape.rank + shape.rope_dim, shape.rank, threads)
+    def __init__(self, shape: LatentShape, team: Team) -> None:
+        super().__init__(shape, 1, shape.rank + shape.rope_dim, shape.rank, team)
         self._shape = shape
 
     def attend(
@@ -120,9 +131,9 @@ class PagedLatentAttention(_Paged):
     ) -> Tensor:
         shape = self._shape
         query, key = torch.cat([query, query_rope], -1), torch.cat([latent, key_rope], -1)
-        _append_latents(
+        self._team.run(
+            _append_latents,
             query.shape[0],
-            self._threads,
             *(view(query), view(key), view(rotation), view(cache)),
             *(view(batch.pages), view(batch.offsets)),
             *(shape.heads, shape.rank, shape.rope_dim, shape.interleaved),
@@ -186,14 +197,24 @@ def _append_latents(
 
 
 @helper
+def _table(whereabouts: View, index: int) -> View:
+    return np.int64(0), at(whereabouts, index)[0], at(whereabouts, index)[1], 1, 0
+
+
+@helper
 def _locate(offsets: Pointer, paging: tuple[Any, ...], first: int, length: int) -> None:
     """Where a chunk's keys are. Past the row's end the last one repeats: the rest may be NaN."""
     pages, page_stride, page_size, key_dim = paging
-    page, place = divmod(min(first, length - 1), page_size)
-    for i in range(_CHUNK):
-        offsets[i] = pages[page] * page_stride + place * key_dim
-        if first + i + 1 < length:
-            page, place = (page, place + 1) if place + 1 < page_size else (page + 1, 0)
+    first = min(first, length - 1)
+    page, place = divmod(first, page_size)
+    done, count = 0, min(_CHUNK, length - first)
+    while done < count:
+        run, start = min(page_size - place, count - done), pages[page] * page_stride
+        for i in range(run):
+            offsets[done + i] = start + (place + i) * key_dim
+        done, page, place = done + run, page + 1, 0
+    for i in range(count, _CHUNK):
+        offsets[i] = offsets[count - 1]
 
 
 @helper
@@ -206,6 +227,30 @@ def _pack_keys(panel: Pointer, cache: Pointer, keys: Pointer, dim: int) -> None:
     for i in range(whole, dim):
         for key in range(PANEL):
             panel[i * PANEL + key] = cache[keys[key] + i]
+
+
+@helper
+def _score_keys(
+    scores: Pointer,
+    queries: Pointer,
+    keys: Rows,
+    values: Pointer,
+    panel: Pointer,
+    sizes: tuple[int, ...],
+) -> None:
+    """scores = queries keys, while the values are fetched."""
+    (cache, offsets), (count, depth, dim) = keys, sizes
+    if count <= _FEW_QUERIES and dim % SQUARE == 0:
+        for key in range(0, depth, DOTS):
+            for q in range(0, count, FEW_ROWS):
+                target, left = (scores + q * _CHUNK + key, _CHUNK), (queries + q * dim, dim)
+                right, ahead = (cache, offsets + key), (cache, values + key)
+                dots(min(FEW_ROWS, count - q), target, left, right, ahead)
+        return
+    for key in range(0, depth, PANEL):
+        _pack_keys(panel, cache, offsets + key, dim)
+        target, upcoming = (scores + key, _CHUNK), (cache + values[key], PANEL)
+        multiply(target, (queries, dim), (panel, PANEL), count, dim, False, upcoming, 0)
 
 
 @helper
@@ -237,7 +282,11 @@ def _mix_values(
     """mixed += weights values, while the upcoming keys are fetched."""
     (sums, width), (cache, offsets), (count, depth, dim) = mixed, values, sizes
     whole = dim - dim % PANEL
-    for i in range(0, whole, PANEL):
+    paired = dim - dim % (2 * PANEL) if count <= FEW_ROWS else 0
+    for i in range(0, paired, 2 * PANEL):
+        ahead = upcoming[0] + i, upcoming[1]
+        paired_tile(count, (sums + i, width), weights, (cache + i, offsets), ahead, depth, True)
+    for i in range(paired, whole, PANEL):
         ahead = upcoming[0] + i, upcoming[1]
         multiply((sums + i, width), weights, (cache + i, offsets), count, depth, True, ahead, 0)
     if whole < dim:
@@ -255,8 +304,7 @@ def _attend(
     result: View,
     query: View,
     cache: View,
-    blocks: View,
-    pages: View,
+    whereabouts: View,
     scratch: tuple[View, ...],
     offsets: View,
     sizes: tuple[int, ...],
@@ -264,6 +312,7 @@ def _attend(
     scale: np.float32,
 ) -> None:
     kv_heads, group, key_dim, value_dim, page_size = sizes
+    blocks, pages = _table(whereabouts, 0), _table(whereabouts, 1)
     block, kv_head = at(blocks, task // kv_heads), task % kv_heads
     row, first, count, shift = block[0], block[1], block[2], block[3]
     queries, mixed, scores = at(scratch[0], thread), at(scratch[1], thread), at(scratch[2], thread)
@@ -271,6 +320,11 @@ def _attend(
     keys, values = at(offsets, thread, 0), at(offsets, thread, 1)
     entries, paging = at(cache, 0, kv_head), (at(pages, row), stride(cache), page_size, key_dim)
     width = value_dim + -value_dim % PANEL
+    length = (first + count - 1) // group + shift + 1
+    _locate(keys, paging, 0, length)
+    for key in range(_CHUNK):
+        for i in range(0, key_dim, 2 * PANEL):
+            prefetch(entries + keys[key] + i)
 
     for q in range(count):
         source = at(query, (first + q) // group, kv_head * group + (first + q) % group)
@@ -280,16 +334,11 @@ def _attend(
     for i in range(count * width):
         mixed[i] = ZERO
 
-    length = (first + count - 1) // group + shift + 1
-    _locate(keys, paging, 0, length)
     for start in range(0, length, _CHUNK):
         depth = min(_CHUNK, length - start)
-        for key in range(depth):
+        for key in range(_CHUNK):
             values[key] = keys[key] + value_offset
-        for key in range(0, depth, PANEL):
-            _pack_keys(panel, entries, keys + key, key_dim)
-            target, ahead = (scores + key, _CHUNK), (entries + values[key], PANEL)
-            multiply(target, (queries, key_dim), (panel, PANEL), count, key_dim, False, ahead, 0)
+        _score_keys(scores, queries, (entries, keys), values, panel, (count, depth, key_dim))
         for q in range(count):
             visible, sums = (first + q) // group + shift + 1 - start, mixed + q * width
             _update_softmax(scores + q * _CHUNK, visible, running + 2 * q, sums, value_dim)

@@ -1,18 +1,16 @@
-"""How a kernel is compiled, cached on disk and spread over threads."""
+"""How a kernel is compiled, and cached on disk."""
 
 import contextlib
-import ctypes
 import hashlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import llvmlite.binding
 import numba.extending
-import torch
 from llvmlite import ir
 from numba.core import caching, cgutils, types
+from numba.core.ccallback import CFunc
 
 intrinsic: Callable[[Any], Callable[..., Any]] = numba.extending.intrinsic
 """For a function that takes types and emits LLVM. Its callers pass values, without the first."""
@@ -21,11 +19,13 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_
 _INNER_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
 _SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
 
-# Kernels run on torch's own OpenMP threads. A second pool would compete with those for the
-# worker's cores, and OpenMP gives each calling thread its own team, so engines can't collide.
-# A thread polls for some milliseconds after a kernel (GOMP_SPINCOUNT), and then sleeps.
-_OPENMP = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-llvmlite.binding.add_symbol("baton_parallel", ctypes.cast(_OPENMP, ctypes.c_void_p).value)
+CLAIMED, DONE, COUNT, GRAIN, ENTRY = range(5)
+"""A job's first words: tasks claimed, done, and in all; the fewest in a claim; and their code."""
+_ARGUMENTS = 8
+JOB_WORDS = 80
+WORD64 = ir.IntType(64)
+ENTRY_TYPE = ir.FunctionType(ir.VoidType(), [WORD64] * 4)
+"""Takes the job's address, the first task, the end, and the thread's number."""
 
 
 class _Files(caching.IndexDataCacheFile):
@@ -64,88 +64,76 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(function, fastmath={"contract"}, forceinline=True, **_INNER_OPTIONS)
 
 
-def kernel(grain: int = 1) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Turn `task(index, thread, *arguments)` into `run(count, threads, *arguments)`.
+def callback(function: Callable[[int], None]) -> Any:
+    """Compile a C function of one address."""
+    compiled = CFunc(function, ((types.intp,), types.void), {}, {"_nrt": False})
+    _keep(compiled, function)
+    compiled.compile()
+    return compiled
 
-    `run` releases the GIL and does the task for each index below `count`. Threads claim `grain`
-    indices at a time, so a count within the grain wakes none.
+
+def kernel(grain: int = 1) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Turn `task(index, thread, *arguments)` into a kernel, which a `Team` runs.
+
+    Calling the kernel only writes a job. Threads claim at least `grain` of its tasks at a time.
     """
 
     def decorate(task: Callable[..., None]) -> Callable[..., None]:
-        spread = _spreader(helper(task), grain)
+        write = _job_writer(helper(task), grain)
 
-        def run(count: int, threads: int, *arguments: Any) -> None:
-            spread(count, threads, arguments)
+        def describe(job: int, count: int, *arguments: Any) -> None:
+            write(job, count, arguments)
 
-        run.__qualname__ = f"{task.__module__}.{task.__qualname__}"
-        compiled: Any = numba.njit(run, nogil=True, **_OPTIONS)
-        with contextlib.suppress(RuntimeError):  # With no folder to write to, compile each time.
-            compiled._cache = _Cache(run)
+        describe.__qualname__ = f"{task.__module__}.{task.__qualname__}"
+        compiled: Any = numba.njit(describe, **_OPTIONS)
+        _keep(compiled, describe)
         return compiled
 
     return decorate
 
 
-def _spreader(task: Any, grain: int) -> Callable[..., None]:
+def _keep(compiled: Any, function: Callable[..., None]) -> None:
+    with contextlib.suppress(RuntimeError):  # With no folder to write to, compile each time.
+        compiled._cache = _Cache(function)
+
+
+def _job_writer(task: Any, grain: int) -> Callable[..., None]:
     @intrinsic
-    def spread(typing: Any, count: Any, threads: Any, arguments: Any) -> Any:
+    def write(typing: Any, job: Any, count: Any, arguments: Any) -> Any:
         task_types = (types.intp, types.intp, *arguments)
         task.compile(task_types)
 
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-            count, threads, arguments = values
-            job = cgutils.make_anonymous_struct(
-                builder, [count.type(0), count.type(0), count, arguments]
-            )
-            job = cgutils.alloca_once_value(builder, job)
-            work = _emit_worker(
-                context, builder.module, job.type, task.overloads[task_types], grain
-            )
-            several = builder.icmp_signed(">", threads, threads.type(1))
-            enough = builder.icmp_signed(">", count, count.type(grain))
-            with builder.if_else(builder.and_(several, enough)) as (together, alone):
-                with together:
-                    word = ir.IntType(32)
-                    call = [work, job, builder.trunc(threads, word), word(0)]
-                    kind = ir.FunctionType(ir.VoidType(), [value.type for value in call])
-                    start = cgutils.get_or_insert_function(builder.module, kind, "baton_parallel")
-                    builder.call(start, call)
-                with alone:
-                    builder.call(work, [job])
+            job, count, arguments = values
+            assert context.get_abi_sizeof(arguments.type) <= 8 * (JOB_WORDS - _ARGUMENTS)
+            entry = _emit_entry(context, builder.module, arguments.type, task.overloads[task_types])
+            for word, value in {
+                COUNT: count,
+                GRAIN: WORD64(grain),
+                ENTRY: builder.ptrtoint(entry, WORD64),
+                _ARGUMENTS: arguments,
+            }.items():
+                builder.store(value, _field(builder, job, word, value.type))
 
         return types.void(types.intp, types.intp, arguments), emit
 
-    return spread
+    return write
 
 
-def _emit_worker(
-    context: Any, module: ir.Module, job_type: ir.Type, task: Any, grain: int
-) -> ir.Function:
-    """What each thread runs. A job is (threads so far, next index, count, arguments)."""
-    work = ir.Function(module, ir.FunctionType(ir.VoidType(), [job_type]), "work")
-    work.linkage = "internal"
-    entry, claim, run, done = (work.append_basic_block() for _ in range(4))
-    builder = ir.IRBuilder(entry)
-    joined, claimed, count, arguments = (
-        cgutils.gep_inbounds(builder, work.args[0], 0, field) for field in range(4)
-    )
-    count, arguments = builder.load(count), cgutils.unpack_tuple(builder, builder.load(arguments))
-    thread = builder.atomic_rmw("add", joined, count.type(1), "monotonic")
-    builder.branch(claim)
+def _field(builder: ir.IRBuilder, job: ir.Value, word: int, kind: ir.Type) -> ir.Value:
+    return builder.inttoptr(builder.add(job, WORD64(8 * word)), kind.as_pointer())
 
-    builder.position_at_end(claim)
-    first = builder.atomic_rmw("add", claimed, count.type(grain), "monotonic")
-    builder.cbranch(builder.icmp_signed("<", first, count), run, done)
 
-    builder.position_at_end(run)
-    last = builder.add(first, count.type(grain))
-    last = builder.select(builder.icmp_signed("<", last, count), last, count)
+def _emit_entry(context: Any, module: ir.Module, argument_type: ir.Type, task: Any) -> ir.Function:
+    entry = ir.Function(module, ENTRY_TYPE, "entry")
+    entry.linkage = "internal"
+    job, first, end, thread = entry.args
+    builder = ir.IRBuilder(entry.append_basic_block())
+    arguments = builder.load(_field(builder, job, _ARGUMENTS, argument_type))
+    arguments = cgutils.unpack_tuple(builder, arguments)
     context.add_linking_libs([task.library])
-    with cgutils.for_range(builder, last, start=first) as loop:
+    with cgutils.for_range(builder, end, start=first) as loop:
         values = [loop.index, thread, *arguments]
         context.call_internal_no_propagate(builder, task.fndesc, task.signature, values)
-    builder.branch(claim)
-
-    builder.position_at_end(done)
     builder.ret_void()
-    return work
+    return entry

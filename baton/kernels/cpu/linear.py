@@ -4,19 +4,34 @@ A weight is [panels, inputs, PANEL]: PANEL outputs side by side, the last panel 
 A product then reads it once, from start to end, whether there is one token or a thousand.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.cpu.jit import kernel
-from baton.kernels.cpu.memory import View, at, present, stride, view
-from baton.kernels.cpu.vectors import PANEL, TILE_ROWS, multiply
+from baton import huge_pages
+from baton.kernels.cpu.jit import helper, kernel
+from baton.kernels.cpu.memory import Pointer, View, at, stride, view
+from baton.kernels.cpu.team import Team
+from baton.kernels.cpu.vectors import (
+    PANEL,
+    TILE_ROWS,
+    WIDE_PANELS,
+    WIDE_ROWS,
+    ZERO,
+    Rows,
+    multiply,
+    wide_tile,
+)
 from baton.kernels.interface import Matrix
 
 _BLOCK_ELEMENTS = 2**16
 """Activations that stay in a core's L2 cache while the panels pass."""
 _FEWEST_BLOCK_ROWS = 8 * TILE_ROWS
 """With fewer, a prefill would wait for weights from memory."""
+_STRIP = 512
+"""A matrix with fewer inputs has more panels in a task, so that it is worth a thread's while."""
 
 
 def pack(weight: Tensor) -> Matrix:
@@ -24,30 +39,57 @@ def pack(weight: Tensor) -> Matrix:
     if outputs % PANEL:
         weight = F.pad(weight, (0, 0, 0, -outputs % PANEL))
     panels = weight.unflatten(0, (-1, PANEL)).mT
-    return Matrix(panels.clone(memory_format=torch.contiguous_format), outputs, inputs)
+    data = huge_pages.empty(panels.shape, panels.dtype, panels.device)
+    return Matrix(data.copy_(panels), outputs, inputs)
 
 
 def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
     return matrix.data[tokens // PANEL, :, tokens % PANEL].float()
 
 
-def product(
-    x: Tensor, matrix: Matrix, threads: int, groups: int = 1, bounds: Tensor | None = None
-) -> Tensor:
-    """[tokens, ..., inputs] -> [tokens, ..., outputs], by a stack of `groups` matrices.
+def product(x: Tensor, matrix: Matrix, team: Team, owners: Tensor | None = None) -> Tensor:
+    """[tokens, inputs] -> [tokens, outputs], by one matrix or by a stack.
 
-    Matrix g takes x[:, g], or, given `bounds`, the tokens from bounds[g] up to bounds[g + 1].
+    Matrix g of a stack takes x[:, g]. Or, given sorted `owners`, it takes the tokens whose owner
+    is g; those with no matrix get zeros.
     """
     *leading, inputs = x.shape
     if inputs != matrix.inputs or x.dtype != torch.float32:
         raise ValueError(f"The matrix takes {matrix.inputs} fp32 inputs, not {inputs} of {x.dtype}")
     panels = -(-matrix.outputs // PANEL)
-    result = x.new_empty(*leading, panels * PANEL)
-    rows = leading[0] if bounds is None else max(1, int(bounds.diff().max()))
-    blocks = -(-rows // max(_BLOCK_ELEMENTS // inputs, _FEWEST_BLOCK_ROWS))
-    views = view(result), view(x), view(matrix.data), view(bounds, torch.int64)
-    _product(groups * blocks * threads, threads, *views, rows, inputs, panels, blocks, threads)
+    result, tokens = x.new_empty(*leading, panels * PANEL), leading[0]
+    height = max(_BLOCK_ELEMENTS // inputs, _FEWEST_BLOCK_ROWS)
+    strip = WIDE_PANELS * -(-_STRIP // inputs)
+    views, strips = (view(result), view(x), view(matrix.data)), -(-panels // strip)
+    if owners is None:
+        blocks = -(-tokens // height)
+        tasks = math.prod(leading[1:]) * blocks * strips
+        team.run(_product, tasks, *views, (inputs, panels, strip), tokens, blocks)
+    else:
+        count = len(matrix.data)
+        bounds = torch.searchsorted(owners, torch.arange(count + 2))
+        routing = view(owners), view(bounds), count, height
+        team.run(_routed_product, tokens * strips, *views, (inputs, panels, strip), *routing)
     return result[..., : matrix.outputs].contiguous() if matrix.outputs % PANEL else result
+
+
+@helper
+def _multiply_strip(
+    sums: Rows, x: Rows, weights: Pointer, rows: int, part: int, sizes: tuple[int, ...]
+) -> None:
+    inputs, panels, strip = sizes
+    first, end = part * strip, min(panels, (part + 1) * strip)
+    while rows <= WIDE_ROWS and first + WIDE_PANELS <= end:
+        right = weights + first * inputs * PANEL
+        c, ahead = (sums[0] + first * PANEL, sums[1]), (right + WIDE_PANELS * inputs * PANEL, PANEL)
+        wide_tile(rows, c, x, (right, PANEL), ahead, inputs, False)
+        first += WIDE_PANELS
+    # The tiles share out the prefetching of the next panel, so that memory is busy throughout.
+    pace = -(-PANEL // ((rows + TILE_ROWS - 1) // TILE_ROWS))
+    for panel in range(first, end):
+        right = weights + panel * inputs * PANEL
+        c, ahead = (sums[0] + panel * PANEL, sums[1]), (right + inputs * PANEL, pace)
+        multiply(c, x, (right, PANEL), rows, inputs, False, ahead, inputs * pace)
 
 
 @kernel()
@@ -57,27 +99,41 @@ def _product(
     result: View,
     x: View,
     weights: View,
-    bounds: View,
-    rows: int,
-    inputs: int,
-    panels: int,
+    sizes: tuple[int, ...],
+    tokens: int,
     blocks: int,
-    parts: int,
 ) -> None:
-    """One block of a group's tokens, by one part of its panels."""
-    group, block, part = task // (blocks * parts), task // parts % blocks, task % parts
-    start, end, head = 0, rows, group
-    if present(bounds):
-        start, end, head = at(bounds, group)[0], at(bounds, group)[1], 0
-    height = (rows + blocks * TILE_ROWS - 1) // (blocks * TILE_ROWS) * TILE_ROWS
-    first = start + block * height
-    height = min(height, end - first)
-    if height <= 0:
-        return
-    sums, left = at(result, first, head), (at(x, first, head), stride(x))
-    # The tiles share out the prefetching of the next panel, so that memory is busy throughout.
-    pace = -(-PANEL // ((height + TILE_ROWS - 1) // TILE_ROWS))
-    for panel in range(panels * part // parts, panels * (part + 1) // parts):
-        right = at(weights, group) + panel * inputs * PANEL
-        c, ahead = (sums + panel * PANEL, stride(result)), (right + inputs * PANEL, pace)
-        multiply(c, left, (right, PANEL), height, inputs, False, ahead, inputs * pace)
+    """One block of a group's tokens, by one strip of its panels."""
+    strips = (sizes[1] + sizes[2] - 1) // sizes[2]
+    group, block, part = task // (blocks * strips), task // strips % blocks, task % strips
+    height = (tokens + blocks * TILE_ROWS - 1) // (blocks * TILE_ROWS) * TILE_ROWS
+    first = block * height
+    if first < tokens:
+        sums, left = (at(result, first, group), stride(result)), (at(x, first, group), stride(x))
+        _multiply_strip(sums, left, at(weights, group), min(height, tokens - first), part, sizes)
+
+
+@kernel()
+def _routed_product(
+    task: int,
+    thread: int,
+    result: View,
+    x: View,
+    weights: View,
+    sizes: tuple[int, ...],
+    owners: View,
+    bounds: View,
+    count: int,
+    height: int,
+) -> None:
+    """The block that starts at a token, if one does. So the tasks don't depend on the routing."""
+    _, panels, strip = sizes
+    token, part = divmod(task, (panels + strip - 1) // strip)
+    owner = at(owners, token)[0]
+    start, end = at(bounds, owner)[0], at(bounds, owner)[1]
+    if owner == count:
+        for column in range(part * strip * PANEL, min(panels, (part + 1) * strip) * PANEL):
+            at(result, token)[column] = ZERO
+    elif (token - start) % height == 0:
+        sums, left = (at(result, token), stride(result)), (at(x, token), stride(x))
+        _multiply_strip(sums, left, at(weights, owner), min(height, end - token), part, sizes)

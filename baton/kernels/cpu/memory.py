@@ -23,7 +23,7 @@ Pointer = Any
 """Inside a kernel: indexes and adds as in C."""
 
 # numba has no 16-bit floats, so the two 16-bit integers stand for them.
-_FP16, _BF16 = types.int16, types.uint16
+FP16, BF16 = types.int16, types.uint16
 _TAGS = {
     torch.float16: np.int16(0),
     torch.bfloat16: np.uint16(0),
@@ -46,7 +46,7 @@ class _PointerType(types.Type):
     def __init__(self, stored: types.Type) -> None:
         super().__init__(f"Pointer({stored})")
         self.stored = stored
-        self.loaded = types.float32 if stored in (_FP16, _BF16) else stored
+        self.loaded = types.float32 if stored in (FP16, BF16) else stored
 
 
 @register_model(_PointerType)
@@ -124,8 +124,8 @@ def _load(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> i
 def _store(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
     pointer, index, value = values
     stored = signature.args[0].stored
-    if stored in (_FP16, _BF16):
-        bits = _round_fp16(builder, value) if stored == _FP16 else _round_bf16(builder, value)
+    if stored in (FP16, BF16):
+        bits = _round_fp16(builder, value) if stored == FP16 else _round_bf16(builder, value)
         bits = builder.select(builder.fcmp_unordered("uno", value, value), WORD(0x7FFF), bits)
         value = builder.trunc(bits, ir.IntType(16))
     builder.store(value, builder.gep(pointer, [index]))
@@ -133,13 +133,13 @@ def _store(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> 
 
 def widen(context: Any, builder: ir.IRBuilder, value: ir.Value, stored: types.Type) -> ir.Value:
     """Emit the exact conversion of a stored scalar or vector to fp32."""
-    if stored not in (_FP16, _BF16):
+    if stored not in (FP16, BF16):
         return value
     lanes = getattr(value.type, "count", None)
     half, word, single = (
         ir.VectorType(kind, lanes) if lanes else kind for kind in (ir.HalfType(), WORD, FLOAT)
     )
-    if stored == _BF16:
+    if stored == BF16:
         return builder.bitcast(builder.shl(builder.zext(value, word), word(16)), single)
     triple, _, features = context.codegen().magic_tuple()
     if not triple.startswith("x86") or "+f16c" in features:

@@ -78,3 +78,24 @@ def relu2(token: int, thread: int, result: View, x: View, width: int) -> None:
     target, source = at(result, token), at(x, token)
     for i in range(width):
         target[i] = ZERO if source[i] < ZERO else source[i] * source[i]
+
+
+@kernel(TOKEN_GRAIN)
+def weighted_sum(
+    token: int,
+    thread: int,
+    result: View,
+    x: View,
+    places: View,
+    weights: View,
+    terms: int,
+    width: int,
+) -> None:
+    """Of the rows of x that a token's places name."""
+    total = at(result, token)
+    for i in range(width):
+        total[i] = ZERO
+    for term in range(terms):
+        source, weight = at(x, at(places, token)[term]), at(weights, token)[term]
+        for i in range(width):
+            total[i] += source[i] * weight

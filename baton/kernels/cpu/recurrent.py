@@ -1,5 +1,7 @@
 """Recurrent layers. A task takes one part of a row's state through all of the row's tokens."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present, view
 from baton.kernels.cpu.pointwise import copy
+from baton.kernels.cpu.team import Team
 from baton.kernels.cpu.vectors import ZERO, exp, silu
 from baton.kernels.interface import Batch
 
@@ -14,28 +17,37 @@ _CHANNELS = 1024
 """The most in a task of the convolution."""
 
 
-def _row_table(batch: Batch) -> Tensor:
-    """[rows, 5]: first token, end, slot, how many tokens came before, and whether to keep any."""
-    rows = batch.rows
-    starts, ends = rows.starts[:-1], rows.starts[1:]
-    kept = ends - starts if batch.kept is None else batch.kept.numpy()
-    stops = np.where(kept > 0, starts + kept, ends)
-    columns = [starts, stops, rows.slots, rows.lengths - (ends - starts), kept]
-    return torch.from_numpy(np.array(columns, np.int64).T.copy())
+def _rows(batch: Batch) -> tuple[Any, ...]:
+    """What `_row` reads. The starts are left out where they follow from the width, for a replay."""
+    starts = None if batch.static else torch.from_numpy(batch.rows.starts)
+    tensors = batch.positions, batch.slots, batch.kept
+    return view(starts, torch.int32), *(view(one, torch.int64) for one in tensors), batch.width
 
 
-def _spare(state: Tensor, threads: int) -> Tensor:
+@helper
+def _row(rows: tuple[Any, ...], index: int) -> tuple[int, int, int, int, bool]:
+    """First token, end, slot, how many tokens came before, and whether to keep any."""
+    starts, positions, slots, kept, width = rows
+    start, end = index * width, (index + 1) * width
+    if present(starts):
+        start, end = at(starts, index)[0], at(starts, index)[1]
+    count = at(kept, index)[0] if present(kept) else end - start
+    end = start + count if count else end
+    return start, end, at(slots, index)[0], at(positions, start)[0], count > 0
+
+
+def _spare(state: Tensor, team: Team) -> Tensor:
     """For each thread, room for one head's state, to try drafts on."""
-    return state.new_empty(threads, state.shape[2] * state.shape[3])
+    return state.new_empty(team.size, state.shape[2] * state.shape[3])
 
 
 def causal_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch, threads: int
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch, team: Team
 ) -> Tensor:
     taps, channels = weight.shape
-    result, rows, parts = x.new_empty(*x.shape), _row_table(batch), -(-channels // _CHANNELS)
-    views = map(view, (result, x, weight, bias, window, rows))
-    _causal_conv(len(rows) * parts, threads, *views, parts, taps, channels)
+    result, rows, parts = x.new_empty(*x.shape), len(batch.slots), -(-channels // _CHANNELS)
+    views = map(view, (result, x, weight, bias, window))
+    team.run(_causal_conv, rows * parts, _rows(batch), *views, parts, taps, channels)
     return result
 
 
@@ -48,23 +60,23 @@ def mamba_scan(
     d: Tensor,
     state: Tensor,
     batch: Batch,
-    threads: int,
+    team: Team,
 ) -> Tensor:
     (_, heads, head_dim), (_, groups, state_dim) = x.shape, b.shape
-    result, rows, spare = x.new_empty(*x.shape), _row_table(batch), _spare(state, threads)
-    views = map(view, (result, x, dt, a, b, c, d, state, rows, spare))
-    _mamba_scan(len(rows) * heads, threads, *views, (heads, groups, head_dim, state_dim))
+    result, rows, spare = x.new_empty(*x.shape), len(batch.slots), _spare(state, team)
+    views = map(view, (result, x, dt, a, b, c, d, state, spare))
+    team.run(_mamba_scan, rows * heads, _rows(batch), *views, (heads, groups, head_dim, state_dim))
     return result
 
 
 def delta_scan(
-    qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch, threads: int
+    qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch, team: Team
 ) -> Tensor:
     tokens, _, heads, dim = qkv.shape
-    result, rows = qkv.new_empty(tokens, heads, dim), _row_table(batch)
-    scratch, spare = qkv.new_empty(threads, 2, dim), _spare(state, threads)
-    views = map(view, (result, qkv, decay, beta, state, rows, scratch, spare))
-    _delta_scan(len(rows) * heads, threads, *views, heads, dim)
+    result, rows = qkv.new_empty(tokens, heads, dim), len(batch.slots)
+    scratch, spare = qkv.new_empty(team.size, 2, dim), _spare(state, team)
+    views = map(view, (result, qkv, decay, beta, state, scratch, spare))
+    team.run(_delta_scan, rows * heads, _rows(batch), *views, heads, dim)
     return result
 
 
@@ -72,18 +84,18 @@ def delta_scan(
 def _causal_conv(
     task: int,
     thread: int,
+    rows: tuple[Any, ...],
     result: View,
     x: View,
     weight: View,
     bias: View,
     window: View,
-    rows: View,
     parts: int,
     taps: int,
     channels: int,
 ) -> None:
-    row, first = at(rows, task // parts), task % parts * _CHANNELS
-    start, end, slot, earlier = row[0], row[1], row[2], row[3]
+    start, end, slot, earlier, keeps = _row(rows, task // parts)
+    first = task % parts * _CHANNELS
     width, kept = min(_CHANNELS, channels - first), taps - 1
     if earlier == 0:
         for place in range(kept):
@@ -103,7 +115,7 @@ def _causal_conv(
         for i in range(width):
             total[i] = silu(total[i])
 
-    for place in range(kept if row[4] else 0):
+    for place in range(kept if keeps else 0):
         seen, history = end - kept + place, at(window, slot, 0, place)
         source = at(x, seen) if seen >= start else at(window, slot, 0, seen - start + kept)
         copy(history + first, source + first, width)
@@ -113,6 +125,7 @@ def _causal_conv(
 def _mamba_scan(
     task: int,
     thread: int,
+    rows: tuple[Any, ...],
     result: View,
     x: View,
     dt: View,
@@ -121,15 +134,14 @@ def _mamba_scan(
     c: View,
     d: View,
     state: View,
-    rows: View,
     spare: View,
     sizes: tuple[int, ...],
 ) -> None:
     heads, groups, head_dim, state_dim = sizes
-    row, head = at(rows, task // heads), task % heads
-    start, end, slot, earlier = row[0], row[1], row[2], row[3]
+    start, end, slot, earlier, keeps = _row(rows, task // heads)
+    head = task % heads
     memory, group = at(state, slot, head), head // (heads // groups)
-    if row[4] == 0:
+    if not keeps:
         copy(at(spare, thread), memory, head_dim * state_dim)
         memory = at(spare, thread)
     if earlier == 0:
@@ -154,21 +166,21 @@ def _mamba_scan(
 def _delta_scan(
     task: int,
     thread: int,
+    rows: tuple[Any, ...],
     result: View,
     qkv: View,
     decay: View,
     beta: View,
     state: View,
-    rows: View,
     scratch: View,
     spare: View,
     heads: int,
     dim: int,
 ) -> None:
-    row, head = at(rows, task // heads), task % heads
-    start, end, slot, earlier = row[0], row[1], row[2], row[3]
+    start, end, slot, earlier, keeps = _row(rows, task // heads)
+    head = task % heads
     memory, kept, change = at(state, slot, head), at(scratch, thread, 0), at(scratch, thread, 1)
-    if row[4] == 0:
+    if not keeps:
         copy(at(spare, thread), memory, dim * dim)
         memory = at(spare, thread)
     if earlier == 0:

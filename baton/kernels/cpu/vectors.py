@@ -1,6 +1,8 @@
 """The few operations that LLVM won't vectorise from a plain loop, in portable LLVM vectors."""
 
+import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,12 +10,16 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from baton.kernels.cpu.jit import helper, inline, intrinsic
-from baton.kernels.cpu.memory import FLOAT, WORD, Pointer, widen
+from baton.kernels.cpu.memory import BF16, FLOAT, WORD, Pointer, widen
 
 PANEL = 16
 """A tile's columns."""
 TILE_ROWS = 6
 """A tile's most rows. Its sums take 12 of AVX2's 16 registers, or 24 of NEON's 32."""
+WIDE_ROWS, WIDE_PANELS = 2, 3
+"""So few rows would wait for their own sums, and for memory, with only one panel at a time."""
+FEW_ROWS, DOTS = 3, 4
+"""The rows of `paired_tile` and `dots`, and the columns of `dots`."""
 SQUARE = 8
 """The side of what `transpose` turns."""
 
@@ -50,41 +56,75 @@ def _row_offset(builder: ir.IRBuilder, spacing: ir.Value, row: ir.Value) -> ir.V
     return builder.load(builder.gep(spacing, [row]))
 
 
+def _load_row(
+    context: Any, builder: ir.IRBuilder, pointer: ir.Value, stored: types.Type
+) -> ir.Value:
+    """A row of b. In bf16 its even columns come first: a shift widens those, and a mask the odd."""
+    if stored != BF16:
+        return widen(context, builder, builder.load(pointer, align=2), stored)
+    words = ir.VectorType(WORD, PANEL // 2)
+    pairs = builder.load(builder.bitcast(pointer, words.as_pointer()), align=2)
+    even, odd = builder.shl(pairs, words(16)), builder.and_(pairs, words(0xFFFF0000))
+    return builder.bitcast(_shuffle(builder, even, odd, list(range(PANEL))), _ROW)
+
+
 def _emit_tile(
-    context: Any, builder: ir.IRBuilder, stored: types.Type, rows: int, values: Any
+    context: Any, builder: ir.IRBuilder, stored: types.Type, rows: int, panels: int, values: Any
 ) -> None:
     (c, c_stride), (a, a_stride), (b, spacing), (ahead, pace) = (
         cgutils.unpack_tuple(builder, operand) for operand in values[:4]
     )
     depth, add = values[4:]
-    results = [_vector_at(builder, c, builder.mul(_INDEX(i), c_stride), PANEL) for i in range(rows)]
-    sums = [cgutils.alloca_once_value(builder, _ROW(None)) for _ in range(rows)]
+    order = sorted(range(PANEL), key=lambda column: stored == BF16 and column % 2)
+    results, sums = {}, {}
+    for row, panel in itertools.product(range(rows), range(panels)):
+        start = builder.add(builder.mul(_INDEX(row), c_stride), _INDEX(panel * PANEL))
+        results[row, panel] = _vector_at(builder, c, start, PANEL)
+        sums[row, panel] = cgutils.alloca_once_value(builder, _ROW(None))
     with builder.if_then(add):
-        for total, result in zip(sums, results, strict=True):
-            builder.store(builder.load(result, align=4), total)
+        for place, result in results.items():
+            earlier = builder.load(result, align=4)
+            builder.store(_shuffle(builder, earlier, earlier, order), sums[place])
     with cgutils.for_range(builder, depth) as loop:
-        _prefetch(builder, ahead, _row_offset(builder, pace, loop.index))
-        right = _vector_at(builder, b, _row_offset(builder, spacing, loop.index), PANEL)
-        right = widen(context, builder, builder.load(right, align=2), stored)
-        for row, total in enumerate(sums):
-            left = builder.gep(a, [builder.add(builder.mul(_INDEX(row), a_stride), loop.index)])
-            left = builder.insert_element(_ROW(None), builder.load(left), WORD(0))
-            terms = _shuffle(builder, left, left, [0] * PANEL), right, builder.load(total)
-            builder.store(_call(builder, f"llvm.fmuladd.v{PANEL}f32", _ROW, *terms), total)
-    for total, result in zip(sums, results, strict=True):
-        builder.store(builder.load(total), result, align=4)
+        for panel in range(panels):
+            # Packed panels follow each other. With a table, they are side by side.
+            size = builder.mul(depth, spacing) if spacing.type == _INDEX else _INDEX(PANEL)
+            start = builder.mul(_INDEX(panel), size)
+            _prefetch(builder, ahead, builder.add(start, _row_offset(builder, pace, loop.index)))
+            start = builder.add(start, _row_offset(builder, spacing, loop.index))
+            right = _vector_at(builder, b, start, PANEL)
+            right = _load_row(context, builder, right, stored)
+            for row in range(rows):
+                left = builder.gep(a, [builder.add(builder.mul(_INDEX(row), a_stride), loop.index)])
+                left = builder.insert_element(_ROW(None), builder.load(left), WORD(0))
+                total = sums[row, panel]
+                terms = _shuffle(builder, left, left, [0] * PANEL), right, builder.load(total)
+                builder.store(_call(builder, f"llvm.fmuladd.v{PANEL}f32", _ROW, *terms), total)
+    back = [order.index(column) for column in range(PANEL)]
+    for place, result in results.items():
+        total = builder.load(sums[place])
+        builder.store(_shuffle(builder, total, total, back), result, align=4)
 
 
-@intrinsic
-def _tile(typing: Any, rows: Any, c: Any, a: Any, b: Any, ahead: Any, depth: Any, add: Any) -> Any:
-    """`multiply` for up to TILE_ROWS rows, whose sums stay in registers."""
+def _tiler(most_rows: int, panels: int) -> Callable[..., None]:
+    """`multiply` for so few rows that their sums stay in registers."""
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        for height in range(1, TILE_ROWS + 1):
-            with builder.if_then(builder.icmp_signed("==", values[0], _INDEX(height))):
-                _emit_tile(context, builder, b[0].stored, height, values[1:])
+    @intrinsic
+    def tile(
+        typing: Any, rows: Any, c: Any, a: Any, b: Any, ahead: Any, depth: Any, add: Any
+    ) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+            for height in range(1, most_rows + 1):
+                with builder.if_then(builder.icmp_signed("==", values[0], _INDEX(height))):
+                    _emit_tile(context, builder, b[0].stored, height, panels, values[1:])
 
-    return types.void(types.intp, c, a, b, ahead, types.intp, types.boolean), emit
+        return types.void(types.intp, c, a, b, ahead, types.intp, types.boolean), emit
+
+    return tile
+
+
+_tile, wide_tile = _tiler(TILE_ROWS, 1), _tiler(WIDE_ROWS, WIDE_PANELS)
+paired_tile = _tiler(FEW_ROWS, 2)
 
 
 @helper
@@ -102,6 +142,68 @@ def multiply(
         sums, left = (c[0] + row * c[1], c[1]), (a[0] + row * a[1], a[1])
         _tile(min(height, rows - row), sums, left, b, ahead, depth, add)
         ahead = ahead[0] + share, ahead[1]
+
+
+def _emit_dots(
+    context: Any, builder: ir.IRBuilder, stored: types.Type, rows: int, values: Any
+) -> None:
+    (c, c_stride), (a, dim), (b, table), (ahead, ahead_table) = (
+        cgutils.unpack_tuple(builder, operand) for operand in values
+    )
+    lanes = ir.VectorType(FLOAT, SQUARE)
+    sums = [
+        [cgutils.alloca_once_value(builder, lanes(None)) for _ in range(DOTS)] for _ in range(rows)
+    ]
+    starts, later = (
+        [_row_offset(builder, one, _INDEX(column)) for column in range(DOTS)]
+        for one in (table, ahead_table)
+    )
+    with cgutils.for_range_slice(builder, _INDEX(0), dim, _INDEX(4 * SQUARE)) as (line, _):
+        for start in later:
+            _prefetch(builder, ahead, builder.add(start, line))
+    with cgutils.for_range_slice(builder, _INDEX(0), dim, _INDEX(SQUARE)) as (i, _):
+        places = (builder.add(builder.mul(_INDEX(row), dim), i) for row in range(rows))
+        lefts = [builder.load(_vector_at(builder, a, place, SQUARE), align=4) for place in places]
+        for column, start in enumerate(starts):
+            right = builder.load(_vector_at(builder, b, builder.add(start, i), SQUARE), align=2)
+            right = widen(context, builder, right, stored)
+            for left, totals in zip(lefts, sums, strict=True):
+                terms = left, right, builder.load(totals[column])
+                total = _call(builder, f"llvm.fmuladd.v{SQUARE}f32", lanes, *terms)
+                builder.store(total, totals[column])
+
+    def fold(x: ir.Value, y: ir.Value, first: list[int], second: list[int]) -> ir.Value:
+        return builder.fadd(_shuffle(builder, x, y, first), _shuffle(builder, x, y, second))
+
+    pairs = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
+    for row, totals in enumerate(sums):
+        w, x, y, z = map(builder.load, totals)
+        halves = fold(fold(w, x, *pairs), fold(y, z, *pairs), *pairs)
+        result = _vector_at(builder, c, builder.mul(_INDEX(row), c_stride), DOTS)
+        builder.store(fold(halves, halves, [0, 1, 2, 3], [4, 5, 6, 7]), result, align=4)
+
+
+@intrinsic
+def dots(typing: Any, rows: Any, c: Any, a: Any, b: Any, ahead: Any) -> Any:
+    """c[rows, DOTS] = a[rows, dim] times the transpose of b[DOTS, dim], prefetching `ahead`.
+
+    dim is a's stride, and a multiple of SQUARE. b and `ahead` have offset tables.
+    """
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        for height in range(1, FEW_ROWS + 1):
+            with builder.if_then(builder.icmp_signed("==", values[0], _INDEX(height))):
+                _emit_dots(context, builder, b[0].stored, height, values[1:])
+
+    return types.void(types.intp, c, a, b, ahead), emit
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        _prefetch(builder, values[0], _INDEX(0))
+
+    return types.void(pointer), emit
 
 
 @intrinsic

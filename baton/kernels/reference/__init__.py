@@ -1,5 +1,7 @@
 """Plain torch kernels: the standard for the other back ends, and what they fall back to."""
 
+from collections.abc import Callable, Hashable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,6 +29,9 @@ class ReferenceKernels:
     @property
     def capturable(self) -> bool:
         return False
+
+    def play(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
+        step()
 
     def pack(self, weight: Tensor | Quantized) -> Matrix:
         weight = weight.widen() if isinstance(weight, Quantized) else weight

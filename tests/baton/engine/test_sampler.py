@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from baton.engine.config import EngineConfig
+from baton.engine.cores import Cores
 from baton.engine.device import make_kernels
 from baton.engine.sampler import make_draws
 from baton.sampling import Sampling
@@ -30,7 +31,7 @@ def test_samples_follow_the_distribution(kernels, vary, settings, weights):
     numbers = range(DRAWS)
     seeds, positions = (numbers, [5] * DRAWS) if vary == "seed" else ([2**64 - 1] * DRAWS, numbers)
     draws = make_draws([Sampling(seed=seed, **settings) for seed in seeds], positions, 5)
-    back_end = make_kernels(EngineConfig(kernels=kernels), torch.float32)
+    back_end = make_kernels(EngineConfig(kernels=kernels), torch.float32, Cores(1, None))
     tokens = back_end.sample(PROBABILITIES.log().repeat(DRAWS, 1), draws)
     expected = torch.as_tensor(weights) / sum(weights)
     four_sigma = 4 * (expected * (1 - expected) / DRAWS).sqrt()

@@ -64,5 +64,5 @@ def install(monkeypatch, capability):
     monkeypatch.setattr(
         device,
         "make_kernels",
-        lambda config, dtype: BACK_ENDS[config.kernels](here, dtype),
+        lambda config, dtype, cores: BACK_ENDS[config.kernels](here, dtype),
     )

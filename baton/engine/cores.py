@@ -1,0 +1,65 @@
+"""How workers on one machine lend each other the cores that they aren't using.
+
+While it has steps to run, a worker holds a lock on as many bytes of the temporary folder as it has
+threads of its own. The kernel drops the locks of a worker that dies, and no file is left behind.
+"""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import struct
+import tempfile
+
+_LOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid.
+_END = 2**62
+
+
+class Cores:
+    def __init__(self, own: int, total: int | None) -> None:
+        """`total` is for all the workers. With None, this one neither lends nor borrows."""
+        self.most = max(own, total or 0)
+        self._own, self._busy = own, False
+        self._start = 1 + secrets.randbelow(_END - own - 1)
+        self._folder: int | None = None
+        if self.most > own:
+            with contextlib.suppress(OSError):  # Where locks don't work, each keeps to its own.
+                folder = os.open(tempfile.gettempdir(), os.O_RDONLY)
+                _request(folder, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, 1, 1)
+                self._folder = folder
+
+    def set_busy(self, busy: bool) -> None:
+        if self._folder is not None and busy != self._busy:
+            kind = fcntl.F_RDLCK if busy else fcntl.F_UNLCK
+            _request(self._folder, fcntl.F_OFD_SETLK, kind, self._start, self._own)
+            self._busy = busy
+
+    def allowed(self) -> int:
+        """This worker's part of the cores, if the busy workers divide them all."""
+        if self._folder is None:
+            return self._own
+        others = _locked(self._folder, 1, _END)
+        return max(self._own, self.most * self._own // (self._own + others))
+
+    def close(self) -> None:
+        if self._folder is not None:
+            os.close(self._folder)
+            self._folder = None
+
+
+def _request(folder: int, command: int, kind: int, start: int, length: int) -> tuple[int, ...]:
+    lock = _LOCK.pack(kind, os.SEEK_SET, start, length, 0)
+    return _LOCK.unpack(fcntl.fcntl(folder, command, lock))
+
+
+def _locked(folder: int, start: int, end: int) -> int:
+    """How many of these bytes others hold. The kernel names one lock at a time."""
+    if start >= end:
+        return 0
+    kind, _, first, length, _ = _request(
+        folder, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, start, end - start
+    )
+    if kind == fcntl.F_UNLCK:
+        return 0
+    stop = first + length if length else end
+    return stop - first + _locked(folder, start, first) + _locked(folder, stop, end)
