@@ -1,0 +1,151 @@
+"""Whole steps of SmolLM2-135M against what the machine's memory and arithmetic allow.
+
+Run `python -m benchmarks.limits` from a checkout. Each round measures both limits and then the
+steps, so a change in the machine's speed affects both sides. A step runs from `Engine.launch`
+until its samples have landed.
+"""
+
+import argparse
+import mmap
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+
+from baton.engine.config import EngineConfig
+from baton.engine.engine import Engine
+from baton.model_config import Config
+from baton.sampling import Sampling
+from baton.scheduler.plan import Plan, Row, RowKind
+from tests.support.models import smollm
+
+CONTEXT, PAGE_SIZE = 512, 16
+BATCHES = (1, 8, 32)
+GREEDY = Sampling(temperature=0)
+
+
+def decode_rows(batch: int) -> list[Row]:
+    """Rows whose pages are scattered over the pool, as they are in a busy worker."""
+    pages = 1 + torch.randperm(max(BATCHES) * CONTEXT // PAGE_SIZE).view(max(BATCHES), -1)
+    return [
+        Row(
+            request_id=str(index),
+            kind=RowKind.DECODE,
+            offset=CONTEXT - 1,
+            length=1,
+            known=1,
+            tokens=(1000 + index,),
+            successors=(),
+            produces=1,
+            seat=1 + index,
+            slot=None,
+            new_pages=held,
+            held_pages=len(held),
+        )
+        for index, held in enumerate(pages[:batch].tolist())
+    ]
+
+
+def prefill_rows() -> list[Row]:
+    prompt = dict(offset=0, length=CONTEXT, known=CONTEXT, tokens=range(1000, 1000 + CONTEXT))
+    return [replace(decode_rows(1)[0], kind=RowKind.PREFILL, **prompt)]
+
+
+def load(threads: int) -> Engine:
+    pages = 1 + max(BATCHES) * CONTEXT // PAGE_SIZE
+    config = EngineConfig(threads=threads, block_size=PAGE_SIZE, num_blocks=pages)
+    engine = Engine(smollm(), config)
+    engine.warm_up()
+    # A step's cost doesn't depend on what the cache holds, so noise stands in for a prefill.
+    for pool in engine.pools.tensors.values():
+        pool.copy_(torch.randn(pool.shape[1:]))
+    return engine
+
+
+def demand(rows: list[Row]) -> tuple[int, int]:
+    """The bytes that a step must read, and the operations that it must do."""
+    size = Config.read(smollm()).values
+    hidden, layers = size["hidden_size"], size["num_hidden_layers"]
+    kv_width = hidden // size["num_attention_heads"] * size["num_key_value_heads"]
+    body = layers * hidden * (2 * hidden + 2 * kv_width + 3 * size["intermediate_size"])
+    head = hidden * size["vocab_size"]
+    tokens, cached = sum(row.length for row in rows), sum(row.offset for row in rows)
+    pairs = sum(row.length * (2 * row.offset + row.length + 1) // 2 for row in rows)
+    operations = 2 * (tokens * body + len(rows) * head + pairs * layers * 2 * hidden)
+    return 2 * (body + head + cached * layers * 2 * kv_width), operations
+
+
+def seconds(work: Callable[[], object], times: int = 1) -> list[float]:
+    clock = [time.perf_counter()]
+    for _ in range(times):
+        work()
+        clock.append(time.perf_counter())
+    return [end - start for start, end in pairwise(clock)]
+
+
+class Limits:
+    """Each is the best of several tries, and of the ways that torch has."""
+
+    def __init__(self) -> None:
+        memory = mmap.mmap(-1, 2**28, mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        self._block = torch.frombuffer(memory, dtype=torch.float32).view(-1, 4096).fill_(1)
+        self._square, self._result = torch.randn(1024, 1024), torch.empty(1024, 1024)
+
+    def bytes_per_second(self) -> float:
+        block = self._block
+        ways = block.sum, block.max, lambda: block @ block[0]
+        return block.nbytes / min(min(seconds(way, 2)) for way in ways)
+
+    def operations_per_second(self) -> float:
+        square, array = self._square, self._square.numpy()
+        ways = lambda: torch.mm(square, square, out=self._result), lambda: array @ array
+        return 2 * len(square) ** 3 / min(min(seconds(way, 3)) for way in ways[:1])
+
+
+def measure(threads: int, rounds: int) -> None:
+    torch.set_num_threads(threads)
+    limits = Limits()
+    steps = {f"Decode, batch {batch}": decode_rows(batch) for batch in BATCHES}
+    steps[f"Prefill, {CONTEXT} tokens"] = prefill_rows()
+    settings = {str(index): GREEDY for index in range(max(BATCHES))}
+    rates, times = [], {name: [] for name in steps}
+    with closing(load(threads)) as engine:
+        for _ in range(rounds):
+            rates.append((limits.bytes_per_second(), limits.operations_per_second()))
+            time.sleep(0.05)  # Until this thread's helpers have stopped polling.
+            for name, rows in steps.items():
+                repeats = seconds(
+                    lambda rows=rows: engine.launch(Plan(0, rows), settings).result(),
+                    5 if rows[0].length == 1 else 1,
+                )
+                times[name].append(statistics.median(repeats))
+
+    bandwidth, gemm = (statistics.median(each) / 1e9 for each in zip(*rates, strict=True))
+    print(f"\n{threads} thread(s): memory {bandwidth:.1f} GB/s, GEMM {gemm:.0f} GFLOP/s")
+    print(f"{'Step':<22}{'ms':>8}{'floor':>8}   ratio (quartiles)")
+    for name, rows in steps.items():
+        size, operations = demand(rows)
+        floors = [max(size / read, operations / compute) for read, compute in rates]
+        ratios = [taken / floor for taken, floor in zip(times[name], floors, strict=True)]
+        low, middle, high = statistics.quantiles(ratios)
+        taken, floor = (1000 * statistics.median(each) for each in (times[name], floors))
+        print(f"{name:<22}{taken:>8.1f}{floor:>8.1f}{middle:>8.2f} ({low:.2f} to {high:.2f})")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=11)
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    for threads in options.threads:
+        measure(threads, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
