@@ -4,12 +4,14 @@ Serve's public routes for this go through the dashboard, which a local start lea
 """
 
 import asyncio
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import ray
 from ray._private.state import available_resources_per_node
 from ray.serve._private.common import DeploymentID
+from ray.serve._private.long_poll import LongPollNamespace, LongPollState
 from ray.serve.context import _get_global_client
 
 from deploy.control.store import Store
@@ -83,6 +85,26 @@ class Controller:
     async def _call(self, method: str, *arguments: object) -> Any:
         async with asyncio.timeout(TIMEOUT_SECONDS):
             return await getattr(self._actor, method).remote(*arguments)
+
+
+class Changes:
+    """A long poll on which replicas run. It costs nothing while they stay the same."""
+
+    def __init__(self, service: str, deployments: list[str]) -> None:
+        self._actor: Any = _get_global_client()._controller  # type: ignore[union-attr]
+        topic = LongPollNamespace.DEPLOYMENT_TARGETS
+        self._seen = {(topic, DeploymentID(name, service)): -1 for name in deployments}
+        self._poll: Future[Any] | None = None
+
+    def take(self) -> bool:
+        """Whether they may have changed since the last call. It says so at least once a minute."""
+        if self._poll:
+            if not self._poll.done():
+                return False
+            if not self._poll.exception() and self._poll.result() != LongPollState.TIME_OUT:
+                self._seen |= {key: new.snapshot_id for key, new in self._poll.result().items()}
+        self._poll = self._actor.listen_for_change.remote(self._seen).future()
+        return True
 
 
 def first_ranks(replicas: list[Replica], gangs: dict[str, str], ranks: int) -> list[Replica]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from baton.settings import RoleName, Settings
 from deploy.control import autoscale, rollout
-from deploy.control.controller import Controller, Deployment, has_room
+from deploy.control.controller import Changes, Controller, Deployment, has_room
 from deploy.control.fleet import ManagedFleet
 from deploy.control.meter import Meter, load_of
 from deploy.control.store import Store
@@ -41,6 +41,15 @@ class Snapshot:
     def leader(self) -> str | None:
         return min(self.routers.ids("running"), default=None)
 
+    def is_met_by(self, serving: Callable[[RoleName], set[str]]) -> bool:
+        """Whether the wanted workers all serve, and none is to come or go."""
+        return not self.replace and all(
+            self.wanted[role] == deployment.target == len(deployment.replicas)
+            and serving(role) == set(deployment.ids("running"))
+            and len(serving(role)) == deployment.target
+            for role, deployment in self.roles.items()
+        )
+
 
 class Manager:
     def __init__(self, service: str, generation: str, router_id: str, fleet: ManagedFleet) -> None:
@@ -49,6 +58,10 @@ class Manager:
         self.meters: dict[str, Meter] = {}
         self._generation, self._id = generation, router_id
         self._histories: dict[RoleName, tuple[tuple[int, int], deque[autoscale.Load]]] = {}
+        self._snapshot: Snapshot | None = None
+        self._stored: dict[str, str] = {}
+        self._writes = 0
+        self._changes = Changes(service, ["router", *self.settings.worker_counts()])
 
     async def run(self) -> None:
         await asyncio.gather(
@@ -78,7 +91,20 @@ class Manager:
         await self.store.put(f"{self._generation}/auto/{role}", allowed)
         await self.store.delete(f"{self._generation}/pinned/{role}")
 
+    def _at_rest(self) -> bool:
+        """While this holds, we spare the workers' cores the cost of asking again and again."""
+        now = self._snapshot
+        return self.fleet.was_up and now is not None and now.is_met_by(self.fleet.serving)
+
+    async def _has_news(self) -> bool:
+        if self._changes.take() or self.store.writes != self._writes or not self._at_rest():
+            return True
+        # An order may have come to another router.
+        return self.settings.routers > 1 and await self.store.everything() != self._stored
+
     async def _discover(self) -> None:
+        if self._at_rest():
+            return
         fleet = self.fleet
         entries = map(json.loads, (await self.store.under("worker")).values())
         # While an update changes the model, a router keeps to the workers that match its tokenizer.
@@ -97,16 +123,19 @@ class Manager:
         for worker, link in links.items():
             self.meters[worker].read(time.monotonic(), link.status)
 
-        listed = {folder: await self.store.under(folder) for folder in ("worker", "gang", "muster")}
-        now = await self.look()
+        if await self._has_news():
+            self._snapshot = None
+            self._writes, self._stored = self.store.writes, await self.store.everything()
+        now = self._snapshot = self._snapshot or await self.look()
         self.fleet.counts = now.wanted
         if now.leader != self._id:
             self._histories.clear()
             return
         alive = {replica.id for role in now.roles.values() for replica in role.replicas}
-        for folder, entries in (listed | {"replace": now.replace}).items():
-            for worker in entries.keys() - alive:
-                await self.store.delete(f"{folder}/{worker}")
+        for key in self._stored:
+            folder, _, worker = key.partition("/")
+            if folder in ("worker", "gang", "muster", "replace") and worker not in alive:
+                await self.store.delete(key)
         for role in now.roles:
             await self._reconcile(role, now)
             await self._autoscale(role, now)

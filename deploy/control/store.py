@@ -12,7 +12,9 @@
 Each deployment of a service is a new generation, so it starts from its own settings.
 """
 
+import asyncio
 import secrets
+from typing import Any
 
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
@@ -24,6 +26,8 @@ class Store:
         self._gcs = internal_kv_get_gcs_client()
         self._options = {"namespace": b"baton", "timeout": TIMEOUT_SECONDS}
         self._prefix = service.encode().hex().encode() + b"/"
+        self.writes = 0
+        """Through this object."""
 
     async def secret(self) -> str:
         """The first replica to ask makes it."""
@@ -33,22 +37,33 @@ class Store:
         return secret
 
     async def get(self, key: str) -> str | None:
-        value = await self._gcs.async_internal_kv_get(self._full(key), **self._options)
+        value = await self._call("get", self._full(key))
         return None if value is None else value.decode()
 
     async def under(self, folder: str) -> dict[str, str]:
         """The values whose keys start with `folder/`, by the rest of the key."""
-        prefix = self._full(f"{folder}/")
-        keys = await self._gcs.async_internal_kv_keys(prefix, **self._options)
-        found = await self._gcs.async_internal_kv_multi_get(keys, **self._options) if keys else {}
-        return {key.removeprefix(prefix).decode(): value.decode() for key, value in found.items()}
+        return await self._starting_with(self._full(f"{folder}/"))
+
+    async def everything(self) -> dict[str, str]:
+        return await self._starting_with(self._prefix)
 
     async def put(self, key: str, value: object, overwrite: bool = True) -> None:
-        data = str(value).encode()
-        await self._gcs.async_internal_kv_put(self._full(key), data, overwrite, **self._options)
+        await self._call("put", self._full(key), str(value).encode(), overwrite)
+        self.writes += 1
 
     async def delete(self, key: str) -> None:
-        await self._gcs.async_internal_kv_del(self._full(key), False, **self._options)
+        await self._call("del", self._full(key), False)
+        self.writes += 1
+
+    async def _starting_with(self, prefix: bytes) -> dict[str, str]:
+        keys = await self._call("keys", prefix)
+        found = await self._call("multi_get", keys) if keys else {}
+        return {key.removeprefix(prefix).decode(): value.decode() for key, value in found.items()}
+
+    async def _call(self, verb: str, *arguments: object) -> Any:
+        method = getattr(self._gcs, f"async_internal_kv_{verb}")
+        # Ray prints an AssertionError when the answer to a cancelled call arrives.
+        return await asyncio.shield(method(*arguments, **self._options))
 
     def _full(self, key: str) -> bytes:
         return self._prefix + key.encode()
