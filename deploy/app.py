@@ -14,7 +14,7 @@ from ray.serve.config import GangSchedulingConfig
 from baton.hub import pin_revision
 from baton.settings import RoleName, Settings
 from deploy.config import settings_from_arguments
-from deploy.replicas import RouterReplica, WorkerReplica
+from deploy.replicas import HEALTH_HOLD_SECONDS, RouterReplica, WorkerReplica
 from deploy.seats import ROLE_LABEL, Share, divide_cluster
 
 ENVIRONMENT = {
@@ -22,6 +22,8 @@ ENVIRONMENT = {
     # loops in one process. So our servers run on that loop too.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # Each replica would report on Serve's requests ten times a second, though it gets none.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "0",
     # With the other GPUs hidden, UCX can't copy from them directly.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
 }
@@ -98,7 +100,7 @@ def _deployment(
         ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": ENVIRONMENT}} | actor,
         # This is how Serve learns of a death. A hung replica is ended by its own watchdog.
         health_check_period_s=1,
-        health_check_timeout_s=max(30, settings.hang_seconds),
+        health_check_timeout_s=HEALTH_HOLD_SECONDS + max(30, settings.hang_seconds),
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=settings.drain_seconds + STOP_SECONDS,
     )

@@ -28,6 +28,28 @@ ENVIRONMENT = {
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
     "RAY_DEDUP_LOGS": "0",
 }
+# Ray shares the workers' cores, and each of its timers stalls a step when it fires.
+QUIET = {
+    # Serve's controller would go over every replica ten times a second.
+    "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "deploy.pacing.install",
+    # Events and the node's statistics are for the dashboard.
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+    "SCAN_EVENT_DIR_INTERVAL_SECONDS": "3600",
+    # Backlogs and loads are for the autoscaler.
+    "RAY_report_worker_backlog_interval_ms": "60000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",
+    # There is no other node to tell of free resources, or to pull objects from.
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_object_manager_timer_freq_ms": "10000",
+    # The object store stays empty, so nothing needs collecting or spilling.
+    "RAY_raylet_check_gc_period_milliseconds": "10000",
+    "RAY_local_fs_monitor_interval_ms": "10000",
+    # No process is ever spare.
+    "RAY_kill_idle_workers_interval_ms": "10000",
+    # Look for new log files twice a second, not at every read of the known ones.
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+}
 
 
 def prepare_environment() -> None:
@@ -35,7 +57,7 @@ def prepare_environment() -> None:
     # The user's own settings describe some other cluster.
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         del os.environ[name]
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(ENVIRONMENT | QUIET)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     # Serve's controller warns about its own use of Ray.
     filters = [os.environ.get("PYTHONWARNINGS"), "ignore:This API is deprecated"]
@@ -44,7 +66,8 @@ def prepare_environment() -> None:
 
 def start(folder: Path, cores: int, gpus: int) -> None:
     import ray
-    from ray._private import parameter, ray_constants, worker
+    from ray._private import node, parameter, ray_constants, worker
+    from ray.experimental.internal_kv import _internal_kv_put
 
     if ray_constants.ENABLE_RAY_CLUSTER:
         raise RuntimeError("Ray was imported before prepare_environment()")
@@ -65,6 +88,8 @@ def start(folder: Path, cores: int, gpus: int) -> None:
     parameter.RayParams = functools.partial(  # type: ignore[assignment, misc]
         parameter.RayParams, no_monitor=True, dashboard_agent_listen_port=0
     )
+    # With no dashboard, this process would still start, only to gather usage statistics.
+    node.Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
     # Ray prints a paragraph of ids when a process dies. The driver says it in a line.
     worker.listen_error_messages = lambda *_: None
     ray.init(
@@ -74,6 +99,13 @@ def start(folder: Path, cores: int, gpus: int) -> None:
         object_store_memory=ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES,
         include_dashboard=False,
         logging_level=logging.ERROR,
-        runtime_env={"env_vars": {"HOME": real_home}},
+        runtime_env={
+            "env_vars": {"HOME": real_home},
+            "worker_process_setup_hook": "deploy.doze.install",
+        },
         _temp_dir=str(folder),
+    )
+    # Ray's agent logs an error each second until it has a dashboard's address. This has no host.
+    _internal_kv_put(
+        ray_constants.DASHBOARD_ADDRESS, "http://", namespace=ray_constants.KV_NAMESPACE_DASHBOARD
     )

@@ -8,7 +8,7 @@ import os
 import pkgutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import ray
 from ray import serve
@@ -17,7 +17,7 @@ from ray.serve._private import replica as serve_replica
 from baton.errors import SetupError
 from baton.hub import fetch_model, fetch_tokenizer
 from baton.settings import RoleName, Settings
-from deploy import logs, watchdog
+from deploy import doze, logs, watchdog
 from deploy.control.controller import replica_name
 from deploy.control.fleet import ManagedFleet
 from deploy.control.manager import Manager, listing
@@ -35,9 +35,25 @@ logger = logging.getLogger(__name__)
 ROLES = {"prefill": "prefill_worker.role:PrefillRole", "decode": "decode_worker.role:DecodeRole"}
 THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 ROUTER_HANG_SECONDS = 30
+HEALTH_HOLD_SECONDS = 10
+ORDERS_SECONDS = 2
 
 
-class WorkerReplica:
+class Replica:
+    _watchdog: asyncio.Task[NoReturn]
+    _checked = False
+
+    async def check_health(self) -> None:
+        """Answers late: with a check always open, Serve sees a death without asking often."""
+        if self._watchdog.done() and not self._watchdog.cancelled():
+            self._watchdog.result()  # Raises what ended it.
+        if self._checked:  # The first check is part of the start.
+            doze.allow(True)
+            await asyncio.sleep(HEALTH_HOLD_SECONDS)
+        self._checked = True
+
+
+class WorkerReplica(Replica):
     """A worker, or one rank of one."""
 
     async def __init__(self, role: RoleName, settings: Settings, share: Share) -> None:  # type: ignore[misc]
@@ -61,10 +77,6 @@ class WorkerReplica:
                 await self._follow(role, folder, seat, gang)
             else:
                 await self._serve(role, folder, seat, gang)
-
-    async def check_health(self) -> None:
-        if self._watchdog.done():
-            self._watchdog.result()  # Raises what ended it.
 
     async def __del__(self) -> None:
         if hasattr(self, "_following"):
@@ -105,14 +117,14 @@ class WorkerReplica:
     async def _retire_when_told(self) -> None:
         order = None
         while order != "now":
-            await asyncio.sleep(1)
+            await asyncio.sleep(ORDERS_SECONDS)
             with contextlib.suppress(ray.exceptions.RayError):
                 order = await self._store.get(f"replace/{self._id}")
         await self._server.drain(self._settings.drain_seconds)
         os._exit(0)  # Serve can't be asked to remove one replica, but it replaces one that ends.
 
 
-class RouterReplica:
+class RouterReplica(Replica):
     async def __init__(self, settings: Settings, generation: str, *_roles: object) -> None:  # type: ignore[misc]
         """The roles are arguments only because Serve deploys what its entry point depends on."""
         with _starting() as (service, router_id):

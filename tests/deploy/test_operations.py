@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -41,6 +42,22 @@ def service(folder):
 
 def status(service):
     return json.loads(service.get("/admin/status"))
+
+
+def test_rays_actors_come_to_rest(service):
+    """It fails if a new Ray slips out of deploy/pacing.py or deploy/doze.py."""
+    actors = [each for each in service.processes() if each.name().startswith("ray::Serve")]
+    assert len(actors) == 4
+
+    def wakes():
+        return [actor.num_ctx_switches().voluntary for actor in actors]  # Of the main threads.
+
+    def resting():
+        before = wakes()
+        time.sleep(2)
+        return all(now - was < 80 for now, was in zip(wakes(), before, strict=True))  # Else 200.
+
+    wait_until(resting, 60)
 
 
 def test_status_shows_the_workers_and_their_link(service, folder):
