@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from baton.scheduler.plan import Extent
 from kv_transfer.handshake import Region, TransferError
@@ -23,8 +24,9 @@ class Piece:
     """A rank, and the offset there. There are several where ranks hold copies."""
 
 
-@dataclass(frozen=True, slots=True)
-class Move:
+class Move(NamedTuple):
+    """A tuple, since a frozen dataclass takes far longer to make, and each page needs one."""
+
     piece: int
     source_rank: int
     source_offset: int
