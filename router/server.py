@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import logging
 import os
@@ -34,6 +35,16 @@ def check(folder: Path, settings: Settings) -> None:
     Checkpoint.load(folder, settings)
 
 
+def calm_collector() -> None:
+    """Each step makes a few objects for each stream, which live until the next.
+
+    At its default threshold, Python would walk them several times a step and promote them, and
+    then stop every stream to walk all that was ever imported.
+    """
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 class Router:
     """Runs on the caller's event loop, and installs no signal handlers."""
 
@@ -57,6 +68,7 @@ class Router:
         certificate = load_certificate(settings)
         checkpoint = await asyncio.to_thread(Checkpoint.load, self._folder, settings)
         pipeline = Pipeline(settings, checkpoint, self.fleet)
+        calm_collector()
         async with contextlib.AsyncExitStack() as stack:
             listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
             # gRPC can't say why it fails to bind, so try its port with a plain socket first.
