@@ -26,6 +26,9 @@ class Setback:
 
 
 class Owner(Protocol):
+    tokens: list[int]
+    """The output so far, of this attempt and earlier ones."""
+
     def take_output(self, output: pb.Output) -> None: ...
 
     def take_scores(self, scores: pb.Scores) -> None: ...
@@ -52,7 +55,6 @@ class Attempt:
         self._decode, self._avoid, self._owner = decode, avoid, owner
         self._prefill: Link | None = None
         self._finished = False
-        self._output: list[int] = []
         logger.info("request %s: sent to %s", attempt_id, decode.worker.id)
         command = pb.Command(request_id=attempt_id, generate=job)
         decode.open(command, self._hear_decode, len(prompt.tokens))
@@ -73,9 +75,9 @@ class Attempt:
             self._owner.fail(Setback("migration", self._decode.worker.id, reason, died))
         elif update.HasField("output"):
             self._prefill = None  # A token shows that the lease was released.
-            self._finished = update.output.finish_reason != pb.UNFINISHED
-            self._output += update.output.token_ids
-            self._owner.take_output(update.output)
+            output = update.output
+            self._finished = bool(output.finish_reason)
+            self._owner.take_output(output)
         elif update.HasField("scores"):
             self._owner.take_scores(update.scores)
         elif update.HasField("reserved"):
@@ -89,8 +91,8 @@ class Attempt:
 
     def _start_prefill(self, reserved: pb.Reserved) -> None:
         """Chosen only now, so that the choice is fresh and no lease waits for room on decode."""
-        if self._output:  # It was evicted from the decode worker, and is to be computed again.
-            tokens, self._output = [*self._prompt.tokens, *self._output], []
+        tokens = [*self._job.prompt, *self._owner.tokens]
+        if len(tokens) > len(self._prompt.tokens):  # It was evicted, and is to be computed again.
             page_size = self._decode.worker.page_size
             self._prompt = placement.Prompt(tokens, self._job.cache_salt, page_size, hits=True)
             self._job.ClearField("prompt_logprobs")

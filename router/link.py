@@ -129,7 +129,8 @@ class Link:
         async for message in call:
             self._missed_beats, self.heard_at = 0, time.monotonic()
             self.view.hear(message)
-            for update in message.updates:
+            # Sliced, since iterating over a repeated field ends by raising an exception.
+            for update in message.updates[:]:
                 if listener := self._listeners.get(update.request_id):
                     listener(update)
             if message.HasField("status"):

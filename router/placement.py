@@ -36,9 +36,10 @@ class View:
     recent_work: float = 0.0
 
     def hear(self, message: pb.Updates) -> None:
-        for keys, changes in ((self.pages, message.pages), (self.checkpoints, message.checkpoints)):
-            keys.difference_update(changes.removed)
-            keys.update(changes.stored)
+        if message.HasField("pages"):
+            _apply(message.pages, self.pages)
+        if message.HasField("checkpoints"):
+            _apply(message.checkpoints, self.checkpoints)
 
     def cached(self, prompt: "Prompt") -> tuple[int, int]:
         """How many of the tokens it has KV for, and how many it could go on from."""
@@ -115,3 +116,8 @@ def _charge(views: Sequence[View], chosen: View, work: int) -> None:
     for view in views:
         view.recent_work *= 1 - 1 / (RECENT_REQUESTS * len(views))
     chosen.recent_work += work
+
+
+def _apply(changes: pb.CacheChanges, keys: set[Key]) -> None:
+    keys.difference_update(changes.removed[:])
+    keys.update(changes.stored[:])

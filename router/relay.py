@@ -34,7 +34,6 @@ class Choice:
     ) -> None:
         self.index, self.job = index, job
         self.tokens: list[int] = []
-        self.done = False
         self.attempt: Attempt | None = None
         self.forks: list[Choice] = []
         self.failed_prefills: list[str] = []
@@ -47,7 +46,7 @@ class Choice:
     def take_output(self, output: pb.Output) -> None:
         if not self.tokens:
             output.prompt_logprobs.extend(self._scores)
-        self.tokens += output.token_ids
+        self.tokens += output.token_ids[:]
         self.strikes = 0
         self.moved_on.set()
         if output.finish_reason:
@@ -68,8 +67,12 @@ class Choice:
         self.moved_on.set()
 
     def end(self) -> None:
-        self.done = True
+        self._relay.unfinished.discard(self)
         self.close_attempt()
+
+    @property
+    def done(self) -> bool:
+        return self not in self._relay.unfinished
 
     @property
     def family(self) -> list["Choice"]:
@@ -90,6 +93,7 @@ class Relay:
             else:
                 self._leaders.append(choice := Choice(self, index, job, None))
             self._choices.append(choice)
+        self.unfinished = set(self._choices)
         self._attempts = itertools.count()
         self._unread: deque[tuple[int, pb.Output]] = deque()
         self._stopped: set[int] = set()
@@ -110,7 +114,7 @@ class Relay:
                         yield index, output
                 if self._error:
                     raise self._error
-                if all(choice.done for choice in self._choices):
+                if not self.unfinished:
                     return
                 while self._parked:
                     self._resume(self._parked.pop())
