@@ -35,6 +35,8 @@ TOKENS, PAGE_SIZE, POOL_PAGES = 1500, 16, 1024
 PAGES = -(-TOKENS // PAGE_SIZE)
 ROUNDS = 101
 IDLE_SECONDS = 3
+REST_SECONDS = 0.01
+"""Before a pull, whose room is reserved long before its prefill ends, and so before a copy too."""
 
 
 async def start(role: str, folder: Path) -> tuple[WorkerServer, torch.Tensor]:
@@ -69,7 +71,7 @@ def scattered() -> Extent:
 async def pull_seconds(endpoint: Endpoint, handoff: Handoff, room: Extent) -> float:
     ended = asyncio.get_running_loop().create_future()
     pull = Pull(endpoint, Receive("request", room), print, ended.set_result)
-    await asyncio.sleep(0.01)  # The room is reserved long before the prefill ends.
+    await asyncio.sleep(REST_SECONDS)
     started = time.perf_counter()
     pull.add(handoff)
     assert await ended
@@ -83,6 +85,7 @@ def memcpy_seconds(target: torch.Tensor, source: torch.Tensor, in_one_run: bool)
 
     pairs = list(zip(addresses(target), addresses(source), strict=True))
     size = PAGES * source[0].nbytes // len(pairs)
+    time.sleep(REST_SECONDS)
     started = time.perf_counter()
     for here, there in pairs:
         ctypes.memmove(here, there, size)
