@@ -88,7 +88,7 @@ def seconds(work: Callable[[], object], times: int = 1) -> list[float]:
 
 
 class Limits:
-    """Each is the best of several tries, and of the ways that torch has."""
+    """Each is the best of several tries with torch."""
 
     def __init__(self) -> None:
         memory = mmap.mmap(-1, 2**28, mmap.MAP_PRIVATE)
@@ -102,9 +102,9 @@ class Limits:
         return block.nbytes / min(min(seconds(way, 2)) for way in ways)
 
     def operations_per_second(self) -> float:
-        square, array = self._square, self._square.numpy()
-        ways = lambda: torch.mm(square, square, out=self._result), lambda: array @ array
-        return 2 * len(square) ** 3 / min(min(seconds(way, 3)) for way in ways[:1])
+        square = self._square
+        times = seconds(lambda: torch.mm(square, square, out=self._result), 3)
+        return 2 * len(square) ** 3 / min(times)
 
 
 def measure(threads: int, rounds: int) -> None:

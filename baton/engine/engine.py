@@ -1,5 +1,6 @@
 """A loaded model with its pools, which runs steps in order, in the background."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -26,6 +27,7 @@ from baton.scheduler.plan import Copy, Plan, Row, RowKind
 Mode = Literal["graph", "static", "eager"]
 
 _DEPTH = 2  # One step runs while the next is prepared and queued behind it.
+_HEAD_START_SECONDS = 0.002
 _REHEARSED = Sampling(temperature=1.0, top_k=50, top_p=0.9, logprobs=1)
 
 
@@ -136,12 +138,17 @@ class Engine:
             return self._rank.feed(step.work, step), others
 
         def land() -> Results:
+            began = time.monotonic()
             await_device, others = fed.result()
             await_device()
+            if self.config.gpu is None and self._newest is not step:
+                # Landing takes the GIL. Let the feeder get the next step's kernels going first.
+                time.sleep(min(_HEAD_START_SECONDS, (time.monotonic() - began) / 5))
             for other in others:
                 other.result()
             return step.land()
 
+        self._newest = step
         fed = self._rank.lanes["feeder"].submit(feed)
         self._latest = self._rank.lanes["lander"].submit(land)
         return self._latest

@@ -136,5 +136,6 @@ class CpuKernels(ReferenceKernels):
         shape = x.shape
         result, heads = x.new_empty(*shape), shape[1] if len(shape) == 3 else 1
         views = view(result), view(x), view(addend), view(weight)
-        self.team.run(pointwise.rms_norm, shape[0] * heads, *views, heads, shape[-1], eps)
+        sizes, changed = (heads, shape[-1], eps), None if addend is None else x
+        self.team.run(pointwise.rms_norm, shape[0] * heads, *views, *sizes, overwrites=changed)
         return result

@@ -41,6 +41,8 @@ _CHUNK = 8 * PANEL
 """Keys between updates of the softmax."""
 _FEW_QUERIES = 3 * FEW_ROWS
 """For so few, turning the keys into columns would cost more than it saves."""
+_RUN = 2 * PANEL
+"""Values that few queries mix at a time, so that memory is read nearly in order."""
 _LOWEST = np.finfo(np.float32).min
 
 
@@ -73,7 +75,7 @@ class _Paged:
         self._whereabouts = torch.zeros(2, 2, dtype=torch.int64)
 
     def prepare(self, batch: Batch) -> None:
-        """Cut the rows into blocks: (row, first query, queries, position minus token index).
+        """Cut the rows into blocks: (row, first query, queries, position minus token index, keys).
 
         A key head's queries are numbered token * group + head.
         """
@@ -82,18 +84,23 @@ class _Paged:
         starts, lengths = rows.starts.tolist(), rows.lengths.tolist()
         for row, (start, end) in enumerate(pairwise(starts)):
             for first in range(start * group, end * group, _QUERIES):
-                blocks.append((row, first, min(_QUERIES, end * group - first), lengths[row] - end))
+                count, shift = min(_QUERIES, end * group - first), lengths[row] - end
+                blocks.append((row, first, count, shift, (first + count - 1) // group + shift + 1))
         # A prompt's last blocks are its slowest, so threads finish together if those go first.
         self._tables = np.array(blocks[::-1], np.int64), np.array(rows.pages, np.int64, order="C")
         self._whereabouts.numpy()[:] = [(one.ctypes.data, one.shape[1]) for one in self._tables]
 
-    def _attend(self, query: Tensor, cache: Tensor, value_offset: int) -> Tensor:
+    def _attend(
+        self, query: Tensor, turning: tuple[Any, ...], cache: Tensor, value_offset: int
+    ) -> Tensor:
+        """`turning` is the query's rotary part, the rotation, that part's size and its order."""
         result = query.new_empty(query.shape[0], self._heads, self._value_dim)
+        tasks = len(self._tables[0]) * self._kv_heads
         self._team.run(
             _attend,
-            len(self._tables[0]) * self._kv_heads,
-            *(view(result), view(query), view(cache), view(self._whereabouts)),
-            *(*self._scratch_views, self._sizes, value_offset, self._scale),
+            tasks,
+            *(view(result), view(query), turning, view(cache), view(self._whereabouts)),
+            *(*self._scratch_views, self._sizes, value_offset, self._scale, tasks),
         )
         return result
 
@@ -111,7 +118,8 @@ class PagedAttention(_Paged):
             *(view(qkv), view(rotation), view(cache), view(batch.pages), view(batch.offsets)),
             *(shape.heads, shape.kv_heads, shape.head_dim),
         )
-        return self._attend(qkv, cache, cache.stride(2)).flatten(1)
+        turning = view(qkv), view(rotation), shape.head_dim, False
+        return self._attend(qkv, turning, cache, cache.stride(2)).flatten(1)
 
 
 class PagedLatentAttention(_Paged):
@@ -130,27 +138,30 @@ class PagedLatentAttention(_Paged):
         batch: Batch,
     ) -> Tensor:
         shape = self._shape
-        query, key = torch.cat([query, query_rope], -1), torch.cat([latent, key_rope], -1)
         self._team.run(
             _append_latents,
             query.shape[0],
-            *(view(query), view(key), view(rotation), view(cache)),
+            *(view(latent), view(key_rope), view(rotation), view(cache)),
             *(view(batch.pages), view(batch.offsets)),
-            *(shape.heads, shape.rank, shape.rope_dim, shape.interleaved),
+            *(shape.rank, shape.rope_dim, shape.interleaved),
         )
-        return self._attend(query, cache, 0)
+        turning = view(query_rope), view(rotation), shape.rope_dim, shape.interleaved
+        return self._attend(query, turning, cache, 0)
 
 
 @helper
-def _rotate(x: Pointer, rotation: View, token: int, dim: int, interleaved: bool) -> None:
+def _rotate(
+    target: Pointer, x: Pointer, rotation: View, token: int, dim: int, interleaved: bool
+) -> None:
     if not present(rotation):
+        copy(target, x, dim)
         return
     cos, sin = at(rotation, token, 0), at(rotation, token, 1)
-    step, partner = (2, x + 1) if interleaved else (1, x + dim // 2)
+    step, partner = (2, 1) if interleaved else (1, dim // 2)
     for i in range(dim // 2):
-        first, second = x[i * step], partner[i * step]
-        x[i * step] = first * cos[i] - second * sin[i]
-        partner[i * step] = second * cos[i] + first * sin[i]
+        first, second = x[i * step], x[i * step + partner]
+        target[i * step] = first * cos[i] - second * sin[i]
+        target[i * step + partner] = second * cos[i] + first * sin[i]
 
 
 @kernel(TOKEN_GRAIN)
@@ -166,34 +177,42 @@ def _append_keys_values(
     kv_heads: int,
     dim: int,
 ) -> None:
-    for head in range(heads + kv_heads):
-        _rotate(at(qkv, token, head), rotation, token, dim, False)
-    page, offset = at(pages, token)[0], at(offsets, token)[0]
-    for head in range(2 * kv_heads):
-        entry = at(cache, page, head % kv_heads, head // kv_heads) + offset * dim
-        copy(entry, at(qkv, token, heads + head), dim)
+    page, place = at(pages, token)[0], at(offsets, token)[0] * dim
+    for head in range(kv_heads):
+        key, value = at(qkv, token, heads + head), at(qkv, token, heads + kv_heads + head)
+        _rotate(at(cache, page, head, 0) + place, key, rotation, token, dim, False)
+        copy(at(cache, page, head, 1) + place, value, dim)
 
 
 @kernel(TOKEN_GRAIN)
 def _append_latents(
     token: int,
     thread: int,
-    query: View,
-    key: View,
+    latent: View,
+    key_rope: View,
     rotation: View,
     cache: View,
     pages: View,
     offsets: View,
-    heads: int,
     rank: int,
     rope_dim: int,
     interleaved: bool,
 ) -> None:
-    for head in range(heads):
-        _rotate(at(query, token, head) + rank, rotation, token, rope_dim, interleaved)
-    _rotate(at(key, token) + rank, rotation, token, rope_dim, interleaved)
     entry = at(cache, at(pages, token)[0], 0, at(offsets, token)[0])
-    copy(entry, at(key, token), rank + rope_dim)
+    copy(entry, at(latent, token), rank)
+    _rotate(entry + rank, at(key_rope, token), rotation, token, rope_dim, interleaved)
+
+
+@helper
+def _load_query(
+    target: Pointer, query: View, turning: tuple[Any, ...], place: tuple[int, ...], scale: float
+) -> None:
+    (rotary, rotation, rope_dim, interleaved), (token, head, dim) = turning, place
+    copy(target, at(query, token, head), dim - rope_dim)
+    rest = target + (dim - rope_dim)
+    _rotate(rest, at(rotary, token, head), rotation, token, rope_dim, interleaved)
+    for i in range(dim):
+        target[i] *= scale
 
 
 @helper
@@ -202,14 +221,16 @@ def _table(whereabouts: View, index: int) -> View:
 
 
 @helper
-def _locate(offsets: Pointer, paging: tuple[Any, ...], first: int, length: int) -> None:
-    """Where a chunk's keys are. Past the row's end the last one repeats: the rest may be NaN."""
-    pages, page_stride, page_size, key_dim = paging
-    first = min(first, length - 1)
+def _locate(offsets: Pointer, paging: tuple[Any, ...], task: int, first: int) -> None:
+    """Where a chunk's keys are. Past the task's end the last one repeats: the rest may be NaN."""
+    blocks, pages, cache, kv_heads, key_dim, page_size = paging
+    block = at(blocks, task // kv_heads)
     page, place = divmod(first, page_size)
-    done, count = 0, min(_CHUNK, length - first)
+    done, count = 0, min(_CHUNK, block[4] - first)
     while done < count:
-        run, start = min(page_size - place, count - done), pages[page] * page_stride
+        start = at(pages, block[0])[page] * stride(cache) + task % kv_heads * cache[3]
+        prefetch(at(cache, 0) + start)  # The pages' addresses are then translated side by side.
+        run = min(page_size - place, count - done)
         for i in range(run):
             offsets[done + i] = start + (place + i) * key_dim
         done, page, place = done + run, page + 1, 0
@@ -234,23 +255,23 @@ def _score_keys(
     scores: Pointer,
     queries: Pointer,
     keys: Rows,
-    values: Pointer,
+    upcoming: Pointer,
     panel: Pointer,
     sizes: tuple[int, ...],
 ) -> None:
-    """scores = queries keys, while the values are fetched."""
+    """scores = queries keys, while the upcoming keys are fetched."""
     (cache, offsets), (count, depth, dim) = keys, sizes
     if count <= _FEW_QUERIES and dim % SQUARE == 0:
         for key in range(0, depth, DOTS):
             for q in range(0, count, FEW_ROWS):
                 target, left = (scores + q * _CHUNK + key, _CHUNK), (queries + q * dim, dim)
-                right, ahead = (cache, offsets + key), (cache, values + key)
+                right, ahead = (cache, offsets + key), cache + upcoming[key]
                 dots(min(FEW_ROWS, count - q), target, left, right, ahead)
         return
     for key in range(0, depth, PANEL):
         _pack_keys(panel, cache, offsets + key, dim)
-        target, upcoming = (scores + key, _CHUNK), (cache + values[key], PANEL)
-        multiply(target, (queries, dim), (panel, PANEL), count, dim, False, upcoming, 0)
+        target, ahead = (scores + key, _CHUNK), (cache + upcoming[key], PANEL)
+        multiply(target, (queries, dim), (panel, PANEL), count, dim, False, ahead, 0)
 
 
 @helper
@@ -277,32 +298,43 @@ def _update_softmax(
 
 @helper
 def _mix_values(
-    mixed: Rows, weights: Rows, values: Rows, upcoming: Rows, panel: Pointer, sizes: tuple[int, ...]
+    mixed: Rows,
+    weights: Rows,
+    values: Rows,
+    upcoming: Pointer,
+    panel: Pointer,
+    sizes: tuple[int, ...],
 ) -> None:
-    """mixed += weights values, while the upcoming keys are fetched."""
+    """mixed += weights values, while the upcoming values are fetched."""
     (sums, width), (cache, offsets), (count, depth, dim) = mixed, values, sizes
     whole = dim - dim % PANEL
     paired = dim - dim % (2 * PANEL) if count <= FEW_ROWS else 0
-    for i in range(0, paired, 2 * PANEL):
-        ahead = upcoming[0] + i, upcoming[1]
-        paired_tile(count, (sums + i, width), weights, (cache + i, offsets), ahead, depth, True)
-    for i in range(paired, whole, PANEL):
-        ahead = upcoming[0] + i, upcoming[1]
-        multiply((sums + i, width), weights, (cache + i, offsets), count, depth, True, ahead, 0)
+    step = _RUN if count <= _FEW_QUERIES else depth
+    for key in range(0, depth, step):
+        left, run = (weights[0] + key, weights[1]), min(step, depth - key)
+        for i in range(0, whole, PANEL):
+            # Each pass fetches a share of the values whole. Memory is slow to give parts of them.
+            ahead = cache + upcoming[key + i * run // dim]
+            target, right = (sums + i, width), (cache + i, offsets + key)
+            if i >= paired:
+                multiply(target, left, right, count, run, True, (ahead, PANEL), 0)
+            elif i % (2 * PANEL) == 0:
+                paired_tile(count, target, left, right, (ahead, 2 * PANEL), run, True)
     if whole < dim:
         # A whole panel would read past the end of each value.
         for key in range(depth):
             copy(panel + key * PANEL, cache + offsets[key] + whole, dim - whole)
-        ahead = cache, PANEL
-        multiply((sums + whole, width), weights, (panel, PANEL), count, depth, True, ahead, 0)
+        packed = panel, PANEL
+        multiply((sums + whole, width), weights, packed, count, depth, True, packed, 0)
 
 
-@kernel()
+@kernel(repeatable=True)
 def _attend(
     task: int,
     thread: int,
     result: View,
     query: View,
+    turning: tuple[Any, ...],
     cache: View,
     whereabouts: View,
     scratch: tuple[View, ...],
@@ -310,41 +342,45 @@ def _attend(
     sizes: tuple[int, ...],
     value_offset: int,
     scale: np.float32,
+    tasks: int,
 ) -> None:
     kv_heads, group, key_dim, value_dim, page_size = sizes
     blocks, pages = _table(whereabouts, 0), _table(whereabouts, 1)
     block, kv_head = at(blocks, task // kv_heads), task % kv_heads
-    row, first, count, shift = block[0], block[1], block[2], block[3]
+    first, count, shift, length = block[1], block[2], block[3], block[4]
     queries, mixed, scores = at(scratch[0], thread), at(scratch[1], thread), at(scratch[2], thread)
     running, panel = at(scratch[3], thread), at(scratch[4], thread)
-    keys, values = at(offsets, thread, 0), at(offsets, thread, 1)
-    entries, paging = at(cache, 0, kv_head), (at(pages, row), stride(cache), page_size, key_dim)
-    width = value_dim + -value_dim % PANEL
-    length = (first + count - 1) // group + shift + 1
-    _locate(keys, paging, 0, length)
-    for key in range(_CHUNK):
-        for i in range(0, key_dim, 2 * PANEL):
-            prefetch(entries + keys[key] + i)
+    here, upcoming = at(offsets, thread, 0), at(offsets, thread, 1)
+    keys, values = at(cache, 0), at(cache, 0) + value_offset
+    paging, width = (
+        (blocks, pages, cache, kv_heads, key_dim, page_size),
+        value_dim + -value_dim % PANEL,
+    )
+    _locate(here, paging, task, 0)
 
     for q in range(count):
-        source = at(query, (first + q) // group, kv_head * group + (first + q) % group)
-        for i in range(key_dim):
-            queries[q * key_dim + i] = source[i] * scale
+        token, head = (first + q) // group, kv_head * group + (first + q) % group
+        _load_query(queries + q * key_dim, query, turning, (token, head, key_dim), scale)
         running[2 * q], running[2 * q + 1] = _LOWEST, ZERO
     for i in range(count * width):
         mixed[i] = ZERO
 
-    for start in range(0, length, _CHUNK):
-        depth = min(_CHUNK, length - start)
-        for key in range(_CHUNK):
-            values[key] = keys[key] + value_offset
-        _score_keys(scores, queries, (entries, keys), values, panel, (count, depth, key_dim))
+    # Chunks are of one size, so that each has the time to fetch the next.
+    chunks = (length + _CHUNK - 1) // _CHUNK
+    size = (length + chunks * PANEL - 1) // (chunks * PANEL) * PANEL
+    for start in range(0, length, size):
+        depth = min(size, length - start)
+        if start + size < length:
+            _locate(upcoming, paging, task, start + size)
+        else:
+            _locate(upcoming, paging, min(task + 1, tasks - 1), 0)
+        _score_keys(scores, queries, (keys, here), upcoming, panel, (count, depth, key_dim))
         for q in range(count):
-            visible, sums = (first + q) // group + shift + 1 - start, mixed + q * width
+            visible, sums = min(depth, (first + q) // group + shift + 1 - start), mixed + q * width
             _update_softmax(scores + q * _CHUNK, visible, running + 2 * q, sums, value_dim)
-        _locate(keys, paging, start + _CHUNK, length)
         weights, shape = (scores, _CHUNK), (count, depth, value_dim)
-        _mix_values((mixed, width), weights, (entries, values), (entries, keys), panel, shape)
+        _mix_values((mixed, width), weights, (values, here), upcoming, panel, shape)
+        here, upcoming = upcoming, here
 
     for q in range(count):
         output = at(result, (first + q) // group, kv_head * group + (first + q) % group)

@@ -19,13 +19,13 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_
 _INNER_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
 _SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
 
-CLAIMED, DONE, COUNT, GRAIN, ENTRY = range(5)
-"""A job's first words: tasks claimed, done, and in all; the fewest in a claim; and their code."""
+CLAIMED, DONE, COUNT, GRAIN, REPEATABLE, ENTRY = range(6)
+"""A job's first words: its tasks claimed, done and in all; `kernel`'s options; and its code."""
 _ARGUMENTS = 8
-JOB_WORDS = 80
+JOB_WORDS = 96
 WORD64 = ir.IntType(64)
-ENTRY_TYPE = ir.FunctionType(ir.VoidType(), [WORD64] * 4)
-"""Takes the job's address, the first task, the end, and the thread's number."""
+ENTRY_TYPE = ir.FunctionType(ir.VoidType(), [WORD64] * 3)
+"""Takes the job's address, the task's index and the thread's number."""
 
 
 class _Files(caching.IndexDataCacheFile):
@@ -72,14 +72,17 @@ def callback(function: Callable[[int], None]) -> Any:
     return compiled
 
 
-def kernel(grain: int = 1) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def kernel(
+    grain: int = 1, repeatable: bool = False
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Turn `task(index, thread, *arguments)` into a kernel, which a `Team` runs.
 
     Calling the kernel only writes a job. Threads claim at least `grain` of its tasks at a time.
+    A `repeatable` task stores only its final results, so two threads may run the same one at once.
     """
 
     def decorate(task: Callable[..., None]) -> Callable[..., None]:
-        write = _job_writer(helper(task), grain)
+        write = _job_writer(helper(task), grain, repeatable)
 
         def describe(job: int, count: int, *arguments: Any) -> None:
             write(job, count, arguments)
@@ -97,7 +100,7 @@ def _keep(compiled: Any, function: Callable[..., None]) -> None:
         compiled._cache = _Cache(function)
 
 
-def _job_writer(task: Any, grain: int) -> Callable[..., None]:
+def _job_writer(task: Any, grain: int, repeatable: bool) -> Callable[..., None]:
     @intrinsic
     def write(typing: Any, job: Any, count: Any, arguments: Any) -> Any:
         task_types = (types.intp, types.intp, *arguments)
@@ -110,6 +113,7 @@ def _job_writer(task: Any, grain: int) -> Callable[..., None]:
             for word, value in {
                 COUNT: count,
                 GRAIN: WORD64(grain),
+                REPEATABLE: WORD64(int(repeatable)),
                 ENTRY: builder.ptrtoint(entry, WORD64),
                 _ARGUMENTS: arguments,
             }.items():
@@ -127,13 +131,12 @@ def _field(builder: ir.IRBuilder, job: ir.Value, word: int, kind: ir.Type) -> ir
 def _emit_entry(context: Any, module: ir.Module, argument_type: ir.Type, task: Any) -> ir.Function:
     entry = ir.Function(module, ENTRY_TYPE, "entry")
     entry.linkage = "internal"
-    job, first, end, thread = entry.args
+    job, index, thread = entry.args
     builder = ir.IRBuilder(entry.append_basic_block())
     arguments = builder.load(_field(builder, job, _ARGUMENTS, argument_type))
     arguments = cgutils.unpack_tuple(builder, arguments)
     context.add_linking_libs([task.library])
-    with cgutils.for_range(builder, end, start=first) as loop:
-        values = [loop.index, thread, *arguments]
-        context.call_internal_no_propagate(builder, task.fndesc, task.signature, values)
+    values = [index, thread, *arguments]
+    context.call_internal_no_propagate(builder, task.fndesc, task.signature, values)
     builder.ret_void()
     return entry

@@ -92,7 +92,7 @@ def _multiply_strip(
         multiply(c, x, (right, PANEL), rows, inputs, False, ahead, inputs * pace)
 
 
-@kernel()
+@kernel(repeatable=True)
 def _product(
     task: int,
     thread: int,
@@ -113,7 +113,7 @@ def _product(
         _multiply_strip(sums, left, at(weights, group), min(height, tokens - first), part, sizes)
 
 
-@kernel()
+@kernel(repeatable=True)
 def _routed_product(
     task: int,
     thread: int,

@@ -6,7 +6,7 @@ from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present
 from baton.kernels.cpu.vectors import ZERO, silu
 
-TOKEN_GRAIN = 32
+TOKEN_GRAIN = 8
 """Fewer tokens aren't worth waking a thread for."""
 
 

@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from baton.kernels.cpu.team import Team
+from baton.kernels.cpu.jit import REPEATABLE
+from baton.kernels.cpu.team import Jobs, Team
 
 _aten = torch.ops.aten
 _ALLOCATIONS = (_aten.empty, _aten.new_empty, _aten.empty_like)
@@ -37,7 +38,7 @@ class Tapes:
                 action()
             return
         recorder = _Recorder(self._buffers[name])
-        self._team.on_job = recorder.actions.append
+        self._team.on_job = recorder.add_job
         try:
             with recorder, _NoReading():
                 step()
@@ -46,7 +47,7 @@ class Tapes:
         actions: list[Any] = []
         for of_torch, group in itertools.groupby(recorder.actions, callable):
             run = list(group)
-            actions += run if of_torch else [self._team.player(np.concatenate(run))]
+            actions += run if of_torch else [self._team.player(recorder.join(run))]
         # A job has only addresses, so the tape has to keep its buffers alive.
         self._tapes[name, shape] = actions, list(self._buffers[name])
 
@@ -57,7 +58,21 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, buffers: list[Tensor]) -> None:
         super().__init__()
         self.actions: list[Any] = []
+        self._overwritten: set[tuple[int, int]] = set()
         self._buffers, self._used = buffers, 0
+
+    def add_job(self, job: Jobs, overwrites: Tensor | None) -> None:
+        if overwrites is not None:
+            memory = overwrites.untyped_storage()
+            self._overwritten.add((memory.data_ptr(), memory.data_ptr() + memory.nbytes()))
+        self.actions.append(job)
+
+    def join(self, run: list[Jobs]) -> Jobs:
+        """A thread may repeat a task long after its job, so that job's tensors mustn't change."""
+        jobs = np.concatenate(run)
+        for start, end in self._overwritten:
+            jobs[((jobs >= start) & (jobs < end)).any(1), REPEATABLE] = 0
+        return jobs
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

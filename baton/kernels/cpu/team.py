@@ -1,7 +1,8 @@
 """The threads that run kernels.
 
 They go through a list of jobs, each taking tasks as it is ready for them. A job is over when its
-tasks are, so a thread that has lost its core between tasks holds nobody up.
+tasks are. So a thread that loses its core, to the router for instance, holds nobody up: if it was
+in the middle of repeatable tasks, another thread does them too.
 """
 
 import ctypes
@@ -14,9 +15,21 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils, types
 from numpy.typing import NDArray
+from torch import Tensor
 
 from baton.kernels.cpu import jit
-from baton.kernels.cpu.jit import CLAIMED, COUNT, DONE, ENTRY, GRAIN, JOB_WORDS, WORD64, intrinsic
+from baton.kernels.cpu.jit import (
+    CLAIMED,
+    COUNT,
+    DONE,
+    ENTRY,
+    GRAIN,
+    JOB_WORDS,
+    REPEATABLE,
+    WORD64,
+    helper,
+    intrinsic,
+)
 
 Jobs = NDArray[np.int64]
 """[jobs, JOB_WORDS]"""
@@ -28,25 +41,36 @@ _IN_PARALLEL = ctypes.CDLL(torch._C.__file__).GOMP_parallel
 _IN_PARALLEL.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
 _IN_PARALLEL.restype = None
 _JOINED, _THREADS, _FIRST_JOB, _JOBS = range(4)
-_PATIENCE = 50_000
-"""Polls before a thread gives up its core: it may be waiting for one that has none."""
+_LINE = 8
+"""Words in a cache line. After the first, an order has one for each thread's current claim."""
+_PATIENCE = 100_000
+"""Polls, about 50 microseconds, before a thread supposes that another has lost its core."""
 
 
 class Team:
     def __init__(self, size: int, allowed: Callable[[], int]) -> None:
         self.size = size
         """The most threads. How many to use is asked of `allowed` each time."""
-        self.on_job: Callable[[Jobs], None] | None = None
+        self.on_job: Callable[[Jobs, Tensor | None], None] | None = None
         self._allowed, self._work = allowed, _compiled_work().address
         self._job = np.zeros((1, JOB_WORDS), np.int64)
-        self._order = np.zeros(4, np.int64)
+        self._order = np.zeros(_LINE * (1 + size), np.int64)
         self._job_address, self._order_address = self._job.ctypes.data, self._order.ctypes.data
 
-    def run(self, kernel: Callable[..., None], count: int, *arguments: Any) -> None:
-        """Do the kernel's task for each index below `count`, without the GIL."""
+    def run(
+        self,
+        kernel: Callable[..., None],
+        count: int,
+        *arguments: Any,
+        overwrites: Tensor | None = None,
+    ) -> None:
+        """Do the kernel's task for each index below `count`, without the GIL.
+
+        A kernel that changes an activation in place must name it.
+        """
         kernel(self._job_address, count, *arguments)
         if self.on_job:
-            self.on_job(self._job.copy())
+            self.on_job(self._job.copy(), overwrites)
         self._start(self._job, self._job_address, count > self._job[0, GRAIN])
 
     def player(self, jobs: Jobs) -> Callable[[], None]:
@@ -57,7 +81,7 @@ class Team:
     def _start(self, jobs: Jobs, address: int, shared: bool) -> None:
         threads = self._allowed() if shared else 1
         jobs[:, : DONE + 1] = 0
-        self._order[:] = 0, threads, address, len(jobs)
+        self._order[: _JOBS + 1] = 0, threads, address, len(jobs)
         _IN_PARALLEL(self._work, self._order_address, threads, 0)
 
 
@@ -68,23 +92,40 @@ def _compiled_work() -> Any:
 
 def _work(order: int) -> None:
     """What each thread runs."""
-    thread, threads = _add(order, _JOINED, 1), _read(order, _THREADS)
-    for index in range(_read(order, _JOBS)):
+    thread, threads, jobs = _add(order, _JOINED, 1), _read(order, _THREADS), _read(order, _JOBS)
+    for index in range(jobs):
         job = _read(order, _FIRST_JOB) + 8 * JOB_WORDS * index
         count, polls = _read(job, COUNT), 0
         while _read(job, CLAIMED) < count:
-            left = count - _read(job, CLAIMED)
             # Long runs keep memory streaming, and short ones at the end keep the threads level.
-            size = max(left // (2 * threads), _read(job, GRAIN)) if threads > 1 else count
+            size = max((count - _read(job, CLAIMED)) // (2 * threads), _read(job, GRAIN))
+            size = size if threads > 1 else count
             first = _add(job, CLAIMED, size)
             if first < count:
-                end = min(first + size, count)
-                _call(_read(job, ENTRY), job, first, end, thread)
-                _add(job, DONE, end - first)
+                claim = (first * (count + 1) + min(first + size, count)) * jobs + index
+                _replace(order, _LINE * (1 + thread), 0, claim)
+                _settle(order, job, thread, claim, thread)
         while _read(job, DONE) < count:
             polls += 1
-            if polls > _PATIENCE:
+            if polls < _PATIENCE:
+                continue
+            for other in range(threads if _read(job, REPEATABLE) else 0):
+                claim = _read(order, _LINE * (1 + other))
+                if claim != 0 and claim % jobs == index:
+                    _settle(order, job, other, claim, thread)
+            if _read(job, DONE) < count:
                 _doze()
+
+
+@helper
+def _settle(order: int, job: int, owner: int, claim: int, thread: int) -> None:
+    """Do a claim's tasks, unless another thread finishes first. Only that one counts them."""
+    first, end = divmod(claim // _read(order, _JOBS), _read(job, COUNT) + 1)
+    for task in range(first, end):
+        if _read(order, _LINE * (1 + owner)) == claim:
+            _call(_read(job, ENTRY), job, task, thread)
+    if _replace(order, _LINE * (1 + owner), claim, 0):
+        _add(job, DONE, end - first)
 
 
 def _word(builder: ir.IRBuilder, address: ir.Value, index: ir.Value) -> ir.Value:
@@ -110,11 +151,22 @@ def _add(typing: Any, address: Any, index: Any, amount: Any) -> Any:
 
 
 @intrinsic
-def _call(typing: Any, entry: Any, job: Any, first: Any, end: Any, thread: Any) -> Any:
+def _replace(typing: Any, address: Any, index: Any, old: Any, new: Any) -> Any:
+    """Returns whether the word held `old`. If not, it is left as it is."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        word = _word(builder, *values[:2])
+        return builder.extract_value(builder.cmpxchg(word, *values[2:], "acq_rel", "acquire"), 1)
+
+    return types.boolean(*[types.intp] * 4), emit
+
+
+@intrinsic
+def _call(typing: Any, entry: Any, job: Any, task: Any, thread: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         builder.call(builder.inttoptr(values[0], jit.ENTRY_TYPE.as_pointer()), values[1:])
 
-    return types.void(*[types.intp] * 5), emit
+    return types.void(*[types.intp] * 4), emit
 
 
 @intrinsic

@@ -24,7 +24,7 @@ SQUARE = 8
 """The side of what `transpose` turns."""
 
 Rows = tuple[Pointer, Any]
-"""A pointer and a row stride. For `multiply`'s b and `ahead`, the stride may be an offset table."""
+"""A pointer and a row stride. For `multiply`'s b, the stride may be an offset table."""
 
 _INDEX = ir.IntType(64)
 _ROW = ir.VectorType(FLOAT, PANEL)
@@ -90,7 +90,7 @@ def _emit_tile(
             # Packed panels follow each other. With a table, they are side by side.
             size = builder.mul(depth, spacing) if spacing.type == _INDEX else _INDEX(PANEL)
             start = builder.mul(_INDEX(panel), size)
-            _prefetch(builder, ahead, builder.add(start, _row_offset(builder, pace, loop.index)))
+            _prefetch(builder, ahead, builder.add(start, builder.mul(pace, loop.index)))
             start = builder.add(start, _row_offset(builder, spacing, loop.index))
             right = _vector_at(builder, b, start, PANEL)
             right = _load_row(context, builder, right, stored)
@@ -137,31 +137,25 @@ def multiply(
     prefetches `depth` rows of `ahead`, starting `share` elements further on than the last tile.
     """
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    height = (rows + tiles - 1) // tiles
-    for row in range(0, rows, height):
+    height, taller, row = rows // tiles, rows % tiles, 0
+    for tile in range(tiles):
         sums, left = (c[0] + row * c[1], c[1]), (a[0] + row * a[1], a[1])
-        _tile(min(height, rows - row), sums, left, b, ahead, depth, add)
+        _tile(height + (tile < taller), sums, left, b, ahead, depth, add)
+        row += height + (tile < taller)
         ahead = ahead[0] + share, ahead[1]
 
 
 def _emit_dots(
     context: Any, builder: ir.IRBuilder, stored: types.Type, rows: int, values: Any
 ) -> None:
-    (c, c_stride), (a, dim), (b, table), (ahead, ahead_table) = (
-        cgutils.unpack_tuple(builder, operand) for operand in values
-    )
+    (c, c_stride), (a, dim), (b, table) = (cgutils.unpack_tuple(builder, one) for one in values[:3])
     lanes = ir.VectorType(FLOAT, SQUARE)
     sums = [
         [cgutils.alloca_once_value(builder, lanes(None)) for _ in range(DOTS)] for _ in range(rows)
     ]
-    starts, later = (
-        [_row_offset(builder, one, _INDEX(column)) for column in range(DOTS)]
-        for one in (table, ahead_table)
-    )
-    with cgutils.for_range_slice(builder, _INDEX(0), dim, _INDEX(4 * SQUARE)) as (line, _):
-        for start in later:
-            _prefetch(builder, ahead, builder.add(start, line))
+    starts = [_row_offset(builder, table, _INDEX(column)) for column in range(DOTS)]
     with cgutils.for_range_slice(builder, _INDEX(0), dim, _INDEX(SQUARE)) as (i, _):
+        _prefetch(builder, values[3], builder.mul(i, _INDEX(DOTS)))
         places = (builder.add(builder.mul(_INDEX(row), dim), i) for row in range(rows))
         lefts = [builder.load(_vector_at(builder, a, place, SQUARE), align=4) for place in places]
         for column, start in enumerate(starts):
@@ -185,9 +179,9 @@ def _emit_dots(
 
 @intrinsic
 def dots(typing: Any, rows: Any, c: Any, a: Any, b: Any, ahead: Any) -> Any:
-    """c[rows, DOTS] = a[rows, dim] times the transpose of b[DOTS, dim], prefetching `ahead`.
+    """c[rows, DOTS] = a[rows, dim] times the transpose of b[DOTS, dim], prefetching as much.
 
-    dim is a's stride, and a multiple of SQUARE. b and `ahead` have offset tables.
+    dim is a's stride, and a multiple of SQUARE. b has an offset table.
     """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
