@@ -12,8 +12,6 @@ from ray.serve._private.application_state import ApplicationState
 from ray.serve._private.controller import ServeController
 from ray.serve._private.deployment_state import DeploymentState
 
-from deploy import doze
-
 REST_SECONDS = 5
 
 
@@ -33,7 +31,6 @@ def install() -> None:
         woken.clear()
         await step(self, *arguments)
         checks = _open_checks(self)
-        doze.allow(bool(checks))
         for check in checks:
             check.future().add_done_callback(lambda _: loop.call_soon_threadsafe(woken.set))
         if checks:

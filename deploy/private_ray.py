@@ -99,10 +99,7 @@ def start(folder: Path, cores: int, gpus: int) -> None:
         object_store_memory=ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES,
         include_dashboard=False,
         logging_level=logging.ERROR,
-        runtime_env={
-            "env_vars": {"HOME": real_home},
-            "worker_process_setup_hook": "deploy.doze.install",
-        },
+        runtime_env={"env_vars": {"HOME": real_home}},
         _temp_dir=str(folder),
     )
     # Ray's agent logs an error each second until it has a dashboard's address. This has no host.

@@ -17,7 +17,7 @@ from ray.serve._private import replica as serve_replica
 from baton.errors import SetupError
 from baton.hub import fetch_model, fetch_tokenizer
 from baton.settings import RoleName, Settings
-from deploy import doze, logs, watchdog
+from deploy import logs, watchdog
 from deploy.control.controller import replica_name
 from deploy.control.fleet import ManagedFleet
 from deploy.control.manager import Manager, listing
@@ -48,7 +48,6 @@ class Replica:
         if self._watchdog.done() and not self._watchdog.cancelled():
             self._watchdog.result()  # Raises what ended it.
         if self._checked:  # The first check is part of the start.
-            doze.allow(True)
             await asyncio.sleep(HEALTH_HOLD_SECONDS)
         self._checked = True
 
