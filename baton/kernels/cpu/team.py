@@ -80,6 +80,8 @@ class Team:
 
     def _start(self, jobs: Jobs, address: int, shared: bool) -> None:
         threads = self._allowed() if shared else 1
+        if threads > 1 and torch.get_num_threads() not in (1, threads):
+            torch.set_num_threads(threads)  # Or OpenMP ends and starts threads at every switch.
         jobs[:, : DONE + 1] = 0
         self._order[: _JOBS + 1] = 0, threads, address, len(jobs)
         _IN_PARALLEL(self._work, self._order_address, threads, 0)

@@ -67,6 +67,22 @@ for threads in 1, 2:
         assert started <= set(psutil.Process().threads()), "a thread used CPU time while idle"
 """
 
+BORROW = """
+import os
+
+import torch
+
+from baton.kernels.cpu import CpuKernels
+
+torch.set_num_threads(2)
+kernels, x, seen = CpuKernels(4), torch.ones(300, 300), []
+matrix = kernels.pack(x)
+for _ in range(5):
+    kernels.linear(x + x, matrix)
+    seen.append(set(os.listdir("/proc/self/task")))
+assert seen[-1] == seen[-2], seen
+"""
+
 SILU = """
 import sys
 
@@ -117,6 +133,10 @@ def test_kernels_and_torch_share_their_threads_which_sleep_when_idle():
     python("-c", THREADS)
 
 
+def test_borrowed_threads_outlast_torchs_operations():
+    python("-c", BORROW)
+
+
 def test_threads_must_be_positive():
     with pytest.raises(ValueError, match="at least 1, not 0"):
         CpuKernels(0)
@@ -149,7 +169,7 @@ def test_a_package_that_cant_be_written_to_is_cached_elsewhere_or_not_at_all(che
 
 
 def test_the_kernels_are_right_on_the_architecture_s_oldest_cpu():
-    """On x86-64 that has no AVX, FMA or F16C."""
+    """On x86-64 that has no AVX, FMA or F16C, and the narrow tiles."""
     tests = Path(__file__).with_name("test_cpu.py")
-    chosen = "widens_exactly or (test_attention and dtype1)"
+    chosen = "widens_exactly or ((test_attention or test_linear) and dtype1)"
     python("-m", "pytest", tests, "-k", chosen, NUMBA_CPU_NAME="generic")
