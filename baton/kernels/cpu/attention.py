@@ -22,7 +22,6 @@ from baton.kernels.cpu.vectors import (
     ONE,
     PANEL,
     SQUARE,
-    TILE_ROWS,
     ZERO,
     Rows,
     dots,
@@ -35,13 +34,13 @@ from baton.kernels.cpu.vectors import (
 )
 from baton.kernels.interface import AttentionShape, Batch, LatentShape
 
-_QUERIES = 16 * TILE_ROWS
+_QUERIES = 96
 """The most in a task."""
-_CHUNK = 8 * PANEL
+_CHUNK = 128
 """Keys between updates of the softmax."""
 _FEW_QUERIES = 3 * FEW_ROWS
 """For so few, turning the keys into columns would cost more than it saves."""
-_RUN = 2 * PANEL
+_RUN = 32
 """Values that few queries mix at a time, so that memory is read nearly in order."""
 _LOWEST = np.finfo(np.float32).min
 

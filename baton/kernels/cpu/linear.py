@@ -28,7 +28,7 @@ from baton.kernels.interface import Matrix
 
 _BLOCK_ELEMENTS = 2**16
 """Activations that stay in a core's L2 cache while the panels pass."""
-_FEWEST_BLOCK_ROWS = 8 * TILE_ROWS
+_FEWEST_BLOCK_ROWS = 48
 """With fewer, a prefill would wait for weights from memory."""
 _STRIP = 512
 """A matrix with fewer inputs has more panels in a task, so that it is worth a thread's while."""

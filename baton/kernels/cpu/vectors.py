@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.registry import cpu_target
 
 from baton.kernels.cpu.jit import helper, inline, intrinsic
 from baton.kernels.cpu.memory import BF16, FLOAT, WORD, Pointer, widen
 
-PANEL = 16
+_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+PANEL = 32 if _AVX512 else 16
 """A tile's columns."""
-TILE_ROWS = 6
-"""A tile's most rows. Its sums take 12 of AVX2's 16 registers, or 24 of NEON's 32."""
+TILE_ROWS = 12 if _AVX512 else 6
+"""A tile's most rows. Its sums take 12 of AVX2's 16 registers, or 24 of AVX-512's or NEON's 32."""
 WIDE_ROWS, WIDE_PANELS = 2, 3
 """So few rows would wait for their own sums, and for memory, with only one panel at a time."""
 FEW_ROWS, DOTS = 3, 4
