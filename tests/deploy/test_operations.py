@@ -44,18 +44,16 @@ def status(service):
     return json.loads(service.get("/admin/status"))
 
 
-def test_rays_actors_come_to_rest(service):
-    """It fails if a new Ray slips out of deploy/pacing.py or deploy/doze.py."""
-    actors = [each for each in service.processes() if each.name().startswith("ray::Serve")]
-    assert len(actors) == 4
-
-    def wakes():
-        return [actor.num_ctx_switches().voluntary for actor in actors]  # Of the main threads.
+def test_serves_controller_comes_to_rest(service):
+    """It fails if a new Ray slips out of deploy/pacing.py."""
+    (controller,) = [each for each in service.processes() if "ray::ServeContr" in each.name()]
+    others = [thread for thread in controller.threads() if thread.id != controller.pid]
+    event_loop = psutil.Process(max(others, key=lambda thread: thread.user_time).id)
 
     def resting():
-        before = wakes()
+        before = event_loop.num_ctx_switches().voluntary
         time.sleep(2)
-        return all(now - was < 80 for now, was in zip(wakes(), before, strict=True))  # Else 200.
+        return event_loop.num_ctx_switches().voluntary - before < 10  # Serve turns 20 times.
 
     wait_until(resting, 60)
 
