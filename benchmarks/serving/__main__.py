@@ -78,7 +78,6 @@ def describe(options: argparse.Namespace, contenders: Mapping[str, Contender]) -
         "contenders": list(contenders),
         "seed": options.seed,
         "rates": sorted(set(options.rates)),
-        "throughput_requests": 32 if options.rounds == 1 else 16,
     }
 
 
@@ -92,6 +91,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         try:
             turns.run(options.rows, options.rounds)
         except (BenchmarkError, aiohttp.ClientError) as error:
+            if results.measurements:
+                print(report(results))
             sys.exit(f"The benchmark failed. {error}")
     results = Results.load(path)
     print(report(results))

@@ -1,6 +1,7 @@
 """What was measured, and the rules that pick a server's best setting from it."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from benchmarks.serving.rows import PASSING_SHARE
 
 FIRST_TOKEN_ALLOWANCE = 1.3  # Smaller batches shorten the stalls, but only by slowing the prompts.
-CLOSE = 1.1
+CLOSE = 1.3
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,11 @@ def best(tried: Sequence[Measurement]) -> Measurement:
 
 def worth_repeating(tried: Sequence[Measurement]) -> set[str]:
     """The settings that could be best in another round, or that decide which are eligible."""
+    if tried[0].row in ("stream", "prefill"):  # One request is too little to judge by, and cheap.
+        return {one.setting for one in tried}
     limit = CLOSE * _cost(best(tried))
-    close = [one for one in _eligible(tried, CLOSE * FIRST_TOKEN_ALLOWANCE) if _cost(one) <= limit]
+    eligible = _eligible(tried, CLOSE * FIRST_TOKEN_ALLOWANCE)
+    close = [one for one in eligible if _cost(one) <= limit]
     quickest = _eligible(tried, 1) if tried[0].row == "interference" else []
     return {one.setting for one in close + quickest}
 
@@ -78,26 +82,29 @@ def passes(one: Measurement) -> bool:
 
 
 class Goodput(NamedTuple):
-    """Orders from worst to best."""
+    """A sweep only brackets it. Orders from worst to best."""
 
-    rate: float
-    bound: int
-    """-1 if even this rate failed, 1 if no rate failed, and otherwise 0."""
+    passed: float
+    """The highest rate that did, or 0."""
+    failed: float
+    """The next rate, or infinity."""
 
     @classmethod
     def of(cls, sweep: Sequence[Measurement]) -> Self:
-        """The highest rate that passes along with every lower one."""
-        rates = [one.rate or 0.0 for one in sweep]
-        failed = next((index for index, one in enumerate(sweep) if not passes(one)), None)
-        if failed is None:
-            return cls(rates[-1], 1)
-        return cls(rates[failed - 1], 0) if failed else cls(rates[0], -1)
+        passed = max((one.rate or 0.0 for one in sweep if passes(one)), default=0.0)
+        higher = (one.rate for one in sweep if one.rate and one.rate > passed)
+        return cls(passed, min(higher, default=math.inf))
 
     def __str__(self) -> str:
-        return {-1: "under {:g}", 0: "{:g}", 1: "{:g} or more"}[self.bound].format(self.rate)
+        return _bracket(*self, "{:g}")
 
     def over(self, other: "Goodput") -> str:
-        if self.bound and self.bound == other.bound:
-            return "unknown"
-        ratio, lean = f"{self.rate / other.rate:.2g}", self.bound - other.bound
-        return f"{ratio} or more" if lean > 0 else f"{ratio} or less" if lean < 0 else ratio
+        """All that the two brackets allow."""
+        highest = self.failed / other.passed if other.passed else math.inf
+        return _bracket(self.passed / other.failed, highest, "{:.2g}")
+
+
+def _bracket(low: float, high: float, form: str) -> str:
+    if high == math.inf:
+        return f"{form.format(low)} or more" if low else "unknown"
+    return f"{form.format(low)} to {form.format(high)}" if low else f"under {form.format(high)}"

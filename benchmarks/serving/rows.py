@@ -32,8 +32,8 @@ async def one_stream(client: Client, prompts: Prompts) -> Outcome:
     return await _output_rate(client, [Stream(prompts.draw(32), 256)])
 
 
-async def throughput(client: Client, prompts: Prompts, requests: int) -> Outcome:
-    return await _output_rate(client, [Stream(prompts.draw(256), 192) for _ in range(requests)])
+async def throughput(client: Client, prompts: Prompts) -> Outcome:
+    return await _output_rate(client, [Stream(prompts.draw(256), 192) for _ in range(32)])
 
 
 async def _output_rate(client: Client, streams: list[Stream], at_once: int = 16) -> Outcome:

@@ -41,11 +41,11 @@ class Turns:
                 self._sweep(name, setting)
 
     def _take_turn(self, name: str, short_rows: Sequence[str], round_: int) -> None:
-        contender, requests = self.contenders[name], self.results.about["throughput_requests"]
+        contender = self.contenders[name]
         works: dict[str, Work] = {
             "stream": rows.one_stream,
             "prefill": rows.prefill,
-            "throughput": functools.partial(rows.throughput, requests=requests),
+            "throughput": rows.throughput,
             "interference": rows.interference,
         }
         jobs = [(row, setting) for row in short_rows for setting in self._settings(name, row)]

@@ -23,7 +23,6 @@ ABOUT = {
     "contenders": ["ours", "theirs"],
     "seed": 0,
     "rates": rows.RATES,
-    "throughput_requests": 16,
 }
 
 
@@ -92,7 +91,7 @@ def test_servers_take_turns_at_the_same_unique_prompts(servers, tmp_path, capsys
     turns = [m.contender for m in Results.load(path).measurements if m.row == "stream"]
     assert turns == ["one", "two", "two", "one"]
     table = capsys.readouterr().out
-    assert "16 requests, 16 at a time" in table
+    assert "32 requests, 16 at a time" in table
     main(["--report", str(path)])
     assert capsys.readouterr().out == table
 
@@ -149,7 +148,7 @@ def test_a_sweep_skips_idle_time_and_stops_after_two_failures(servers, tmp_path,
         ["goodput"], 1
     )
     assert [one.rate for one in results.measurements] == rows.RATES[:5]
-    assert str(Goodput.of(results.measurements)) == "0.05"
+    assert str(Goodput.of(results.measurements)) == "0.15 to 0.2"
     assert len({prompt[0] for prompt in servers[0].prompts}) == len(servers[0].prompts)
 
 
@@ -173,14 +172,15 @@ def sweep(contender, setting, shares):
 @pytest.mark.parametrize(
     ("ours", "theirs", "cells"),
     [
-        ([1, 1, 0.9, 0.85], [1, 0.5], "| 0.15 | 3 |"),
-        ([1] * 6, [1, 1, 0.5], "| 0.4 or more | 4 or more |"),
-        ([1, 1, 0.5], [0.5, 1], "| 0.1 | 2 or more |"),
-        ([0.5], [1, 1, 0.5], "| under 0.05 | 0.5 or less |"),
+        ([1, 1, 0.9, 0.85], [1, 0.5], "| 0.15 to 0.2 | 1.5 to 4 |"),
+        ([1] * 6, [1, 1, 0.5], "| 0.4 or more | 2.7 or more |"),
+        ([1, 1, 0.5], [0.5], "| 0.1 to 0.15 | 2 or more |"),
+        ([0.5], [1, 1, 0.5], "| under 0.05 | under 0.5 |"),
+        ([1] * 6, [0.85, 0.9, 0.9, 0.6], "| 0.4 or more | 2 or more |"),
         ([1] * 6, [1] * 6, "| 0.4 or more | unknown |"),
     ],
 )
-def test_goodput_at_the_ends_of_the_sweep_is_a_bound(ours, theirs, cells):
+def test_goodput_claims_no_more_than_the_sweep_brackets(ours, theirs, cells):
     sweeps = sweep("ours", "", ours) + sweep("theirs", "-x", [0]) + sweep("theirs", "", theirs)
     assert f"| ours | default {cells}" in report(Results(ABOUT, sweeps))
 
