@@ -1,8 +1,7 @@
 """Whole steps of SmolLM2-135M against what the machine's memory and arithmetic allow.
 
 Run `python -m benchmarks.limits` from a checkout. Each round measures both limits and then the
-steps, so a change in the machine's speed affects both sides. A step runs from `Engine.launch`
-until its samples have landed.
+steps, so a change in the machine's speed affects both sides.
 """
 
 import argparse
@@ -11,59 +10,17 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from itertools import pairwise
 
 import torch
 
 from baton.engine.config import EngineConfig
-from baton.engine.engine import Engine
 from baton.model_config import Config
-from baton.sampling import Sampling
-from baton.scheduler.plan import Plan, Row, RowKind
+from baton.scheduler.plan import Row
+from benchmarks.steps import CONTEXT, decode_rows, load, prefill_rows, step_seconds
 from tests.support.models import smollm
 
-CONTEXT, PAGE_SIZE = 512, 16
 BATCHES = (1, 8, 32)
-GREEDY = Sampling(temperature=0)
-
-
-def decode_rows(batch: int) -> list[Row]:
-    """Rows whose pages are scattered over the pool, as they are in a busy worker."""
-    pages = 1 + torch.randperm(max(BATCHES) * CONTEXT // PAGE_SIZE).view(max(BATCHES), -1)
-    return [
-        Row(
-            request_id=str(index),
-            kind=RowKind.DECODE,
-            offset=CONTEXT - 1,
-            length=1,
-            known=1,
-            tokens=(1000 + index,),
-            successors=(),
-            produces=1,
-            seat=1 + index,
-            slot=None,
-            new_pages=held,
-            held_pages=len(held),
-        )
-        for index, held in enumerate(pages[:batch].tolist())
-    ]
-
-
-def prefill_rows() -> list[Row]:
-    prompt = dict(offset=0, length=CONTEXT, known=CONTEXT, tokens=range(1000, 1000 + CONTEXT))
-    return [replace(decode_rows(1)[0], kind=RowKind.PREFILL, **prompt)]
-
-
-def load(threads: int) -> Engine:
-    pages = 1 + max(BATCHES) * CONTEXT // PAGE_SIZE
-    config = EngineConfig(threads=threads, block_size=PAGE_SIZE, num_blocks=pages)
-    engine = Engine(smollm(), config)
-    engine.warm_up()
-    # A step's cost doesn't depend on what the cache holds, so noise stands in for a prefill.
-    for pool in engine.pools.tensors.values():
-        pool.copy_(torch.randn(pool.shape[1:]))
-    return engine
 
 
 def demand(rows: list[Row]) -> tuple[int, int]:
@@ -79,7 +36,7 @@ def demand(rows: list[Row]) -> tuple[int, int]:
     return 2 * (body + head + cached * layers * 2 * kv_width), operations
 
 
-def seconds(work: Callable[[], object], times: int = 1) -> list[float]:
+def seconds(work: Callable[[], object], times: int) -> list[float]:
     clock = [time.perf_counter()]
     for _ in range(times):
         work()
@@ -112,17 +69,15 @@ def measure(threads: int, rounds: int) -> None:
     limits = Limits()
     steps = {f"Decode, batch {batch}": decode_rows(batch) for batch in BATCHES}
     steps[f"Prefill, {CONTEXT} tokens"] = prefill_rows()
-    settings = {str(index): GREEDY for index in range(max(BATCHES))}
     rates, times = [], {name: [] for name in steps}
-    with closing(load(threads)) as engine:
+    with closing(load(smollm(), EngineConfig(threads=threads))) as engine:
         for _ in range(rounds):
             rates.append((limits.bytes_per_second(), limits.operations_per_second()))
             time.sleep(0.05)  # Until this thread's helpers have stopped polling.
             for name, rows in steps.items():
-                repeats = seconds(
-                    lambda rows=rows: engine.launch(Plan(0, rows), settings).result(),
-                    5 if rows[0].length == 1 else 1,
-                )
+                repeats = [
+                    step_seconds(engine, rows) for _ in range(5 if rows[0].length == 1 else 1)
+                ]
                 times[name].append(statistics.median(repeats))
 
     bandwidth, gemm = (statistics.median(each) / 1e9 for each in zip(*rates, strict=True))
