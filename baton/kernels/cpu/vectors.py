@@ -18,7 +18,7 @@ PANEL = 32 if _AVX512 else 16
 """A tile's columns."""
 TILE_ROWS = 12 if _AVX512 else 6
 """A tile's most rows. Its sums take 12 of AVX2's 16 registers, or 24 of AVX-512's or NEON's 32."""
-WIDE_ROWS, WIDE_PANELS = 2, 3
+WIDE_ROWS, WIDE_PANELS = TILE_ROWS // 3, 3
 """So few rows would wait for their own sums, and for memory, with only one panel at a time."""
 FEW_ROWS, DOTS = 3, 4
 """The rows of `paired_tile` and `dots`, and the columns of `dots`."""
@@ -28,6 +28,8 @@ SQUARE = 8
 Rows = tuple[Pointer, Any]
 """A pointer and a row stride. For `multiply`'s b, the stride may be an offset table."""
 
+_STREAMS = 4
+"""Places in a panel that are prefetched side by side. Memory serves a single run more slowly."""
 _INDEX = ir.IntType(64)
 _ROW = ir.VectorType(FLOAT, PANEL)
 
@@ -46,9 +48,15 @@ def _shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: list[int]) 
     return builder.shuffle_vector(a, b, ir.VectorType(WORD, len(lanes))(lanes))
 
 
-def _prefetch(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) -> None:
+def _prefetch(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, level: int = 2) -> None:
     address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, WORD(0), WORD(2), WORD(1))
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, WORD(0), WORD(4 - level), WORD(1))
+
+
+def _interleave(builder: ir.IRBuilder, index: ir.Value, count: ir.Value, parts: int) -> ir.Value:
+    """Goes through `count` places as that many parts, side by side."""
+    place, part = builder.udiv(index, _INDEX(parts)), builder.urem(index, _INDEX(parts))
+    return builder.add(builder.mul(part, builder.udiv(count, _INDEX(parts))), place)
 
 
 def _row_offset(builder: ir.IRBuilder, spacing: ir.Value, row: ir.Value) -> ir.Value:
@@ -87,12 +95,15 @@ def _emit_tile(
         for place, result in results.items():
             earlier = builder.load(result, align=4)
             builder.store(_shuffle(builder, earlier, earlier, order), sums[place])
+    waits_for_memory = spacing.type == _INDEX and rows <= 2 * TILE_ROWS // 3
+    streams = _STREAMS if waits_for_memory and panels == 1 else 1
     with cgutils.for_range(builder, depth) as loop:
+        fetched = builder.mul(pace, _interleave(builder, loop.index, depth, streams))
         for panel in range(panels):
             # Packed panels follow each other. With a table, they are side by side.
             size = builder.mul(depth, spacing) if spacing.type == _INDEX else _INDEX(PANEL)
             start = builder.mul(_INDEX(panel), size)
-            _prefetch(builder, ahead, builder.add(start, builder.mul(pace, loop.index)))
+            _prefetch(builder, ahead, builder.add(start, fetched), 1 if waits_for_memory else 2)
             start = builder.add(start, _row_offset(builder, spacing, loop.index))
             right = _vector_at(builder, b, start, PANEL)
             right = _load_row(context, builder, right, stored)
