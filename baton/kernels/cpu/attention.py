@@ -40,8 +40,10 @@ _CHUNK = 128
 """Keys between updates of the softmax."""
 _FEW_QUERIES = 3 * FEW_ROWS
 """For so few, turning the keys into columns would cost more than it saves."""
-_RUN = 32
+_RUN = 8
 """Values that few queries mix at a time, so that memory is read nearly in order."""
+_LINE = 32
+"""16-bit numbers in a cache line."""
 _LOWEST = np.finfo(np.float32).min
 
 
@@ -238,6 +240,15 @@ def _locate(offsets: Pointer, paging: tuple[Any, ...], task: int, first: int) ->
 
 
 @helper
+def _fetch(entries: Rows, depth: int, dim: int, done: int, count: int) -> None:
+    """Prefetch `count` more of a chunk's entries, far apart: memory serves one run more slowly."""
+    for part in range(count):
+        entry = entries[0] + entries[1][(part * depth + done) // count]
+        for i in range(0, dim, _LINE):
+            prefetch(entry + i)
+
+
+@helper
 def _pack_keys(panel: Pointer, cache: Pointer, keys: Pointer, dim: int) -> None:
     """Turn PANEL keys into columns."""
     whole = dim - dim % SQUARE
@@ -262,10 +273,10 @@ def _score_keys(
     (cache, offsets), (count, depth, dim) = keys, sizes
     if count <= _FEW_QUERIES and dim % SQUARE == 0:
         for key in range(0, depth, DOTS):
+            _fetch((cache, upcoming), depth, dim, key, DOTS)
             for q in range(0, count, FEW_ROWS):
                 target, left = (scores + q * _CHUNK + key, _CHUNK), (queries + q * dim, dim)
-                right, ahead = (cache, offsets + key), cache + upcoming[key]
-                dots(min(FEW_ROWS, count - q), target, left, right, ahead)
+                dots(min(FEW_ROWS, count - q), target, left, (cache, offsets + key))
         return
     for key in range(0, depth, PANEL):
         _pack_keys(panel, cache, offsets + key, dim)
@@ -308,17 +319,20 @@ def _mix_values(
     (sums, width), (cache, offsets), (count, depth, dim) = mixed, values, sizes
     whole = dim - dim % PANEL
     paired = dim - dim % (2 * PANEL) if count <= FEW_ROWS else 0
-    step = _RUN if count <= _FEW_QUERIES else depth
+    few = count <= _FEW_QUERIES
+    step = _RUN if few else depth
     for key in range(0, depth, step):
         left, run = (weights[0] + key, weights[1]), min(step, depth - key)
+        if few:
+            _fetch((cache, upcoming), depth, dim, key, _RUN)
         for i in range(0, whole, PANEL):
-            # Each pass fetches a share of the values whole. Memory is slow to give parts of them.
-            ahead = cache + upcoming[key + i * run // dim]
+            # Or each pass fetches a share of the values whole. Memory is slow to give parts.
+            ahead = (cache, 0) if few else (cache + upcoming[i * run // dim], PANEL)
             target, right = (sums + i, width), (cache + i, offsets + key)
             if i >= paired:
-                multiply(target, left, right, count, run, True, (ahead, PANEL), 0)
+                multiply(target, left, right, count, run, True, ahead, 0)
             elif i % (2 * PANEL) == 0:
-                paired_tile(count, target, left, right, (ahead, 2 * PANEL), run, True)
+                paired_tile(count, target, left, right, ahead, run, True)
     if whole < dim:
         # A whole panel would read past the end of each value.
         for key in range(depth):

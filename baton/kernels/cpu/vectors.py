@@ -161,14 +161,13 @@ def multiply(
 def _emit_dots(
     context: Any, builder: ir.IRBuilder, stored: types.Type, rows: int, values: Any
 ) -> None:
-    (c, c_stride), (a, dim), (b, table) = (cgutils.unpack_tuple(builder, one) for one in values[:3])
+    (c, c_stride), (a, dim), (b, table) = (cgutils.unpack_tuple(builder, one) for one in values)
     lanes = ir.VectorType(FLOAT, SQUARE)
     sums = [
         [cgutils.alloca_once_value(builder, lanes(None)) for _ in range(DOTS)] for _ in range(rows)
     ]
     starts = [_row_offset(builder, table, _INDEX(column)) for column in range(DOTS)]
     with cgutils.for_range_slice(builder, _INDEX(0), dim, _INDEX(SQUARE)) as (i, _):
-        _prefetch(builder, values[3], builder.mul(i, _INDEX(DOTS)))
         places = (builder.add(builder.mul(_INDEX(row), dim), i) for row in range(rows))
         lefts = [builder.load(_vector_at(builder, a, place, SQUARE), align=4) for place in places]
         for column, start in enumerate(starts):
@@ -191,8 +190,8 @@ def _emit_dots(
 
 
 @intrinsic
-def dots(typing: Any, rows: Any, c: Any, a: Any, b: Any, ahead: Any) -> Any:
-    """c[rows, DOTS] = a[rows, dim] times the transpose of b[DOTS, dim], prefetching as much.
+def dots(typing: Any, rows: Any, c: Any, a: Any, b: Any) -> Any:
+    """c[rows, DOTS] = a[rows, dim] times the transpose of b[DOTS, dim].
 
     dim is a's stride, and a multiple of SQUARE. b has an offset table.
     """
@@ -202,13 +201,13 @@ def dots(typing: Any, rows: Any, c: Any, a: Any, b: Any, ahead: Any) -> Any:
             with builder.if_then(builder.icmp_signed("==", values[0], _INDEX(height))):
                 _emit_dots(context, builder, b[0].stored, height, values[1:])
 
-    return types.void(types.intp, c, a, b, ahead), emit
+    return types.void(types.intp, c, a, b), emit
 
 
 @intrinsic
 def prefetch(typing: Any, pointer: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        _prefetch(builder, values[0], _INDEX(0))
+        _prefetch(builder, values[0], _INDEX(0), level=1)
 
     return types.void(pointer), emit
 
