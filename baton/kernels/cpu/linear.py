@@ -17,6 +17,7 @@ from baton.kernels.cpu.team import Team
 from baton.kernels.cpu.vectors import (
     PANEL,
     TILE_ROWS,
+    WIDE_LEAD,
     WIDE_PANELS,
     WIDE_ROWS,
     ZERO,
@@ -30,8 +31,6 @@ _BLOCK_ELEMENTS = 2**16
 """Activations that stay in a core's L2 cache while the panels pass."""
 _FEWEST_BLOCK_ROWS = 48
 """With fewer, a prefill would wait for weights from memory."""
-_LEAD = 1024
-"""How many weights ahead a wide tile prefetches. The next strip may fall to another thread."""
 _STRIP = 512
 """A matrix with fewer inputs has more panels in a task, so that it is worth a thread's while."""
 
@@ -83,7 +82,7 @@ def _multiply_strip(
     first, end = part * strip, min(panels, (part + 1) * strip)
     while rows <= WIDE_ROWS and first + WIDE_PANELS <= end:
         right = weights + first * inputs * PANEL
-        c, ahead = (sums[0] + first * PANEL, sums[1]), (right + _LEAD, PANEL)
+        c, ahead = (sums[0] + first * PANEL, sums[1]), (right + WIDE_LEAD, PANEL)
         wide_tile(rows, c, x, (right, PANEL), ahead, inputs, False)
         first += WIDE_PANELS
     # The tiles share out the prefetching of the next panel, so that memory is busy throughout.

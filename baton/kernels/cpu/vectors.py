@@ -20,6 +20,8 @@ TILE_ROWS = 12 if _AVX512 else 6
 """A tile's most rows. Its sums take 12 of AVX2's 16 registers, or 24 of AVX-512's or NEON's 32."""
 WIDE_ROWS, WIDE_PANELS = TILE_ROWS // 3, 3
 """So few rows would wait for their own sums, and for memory, with only one panel at a time."""
+WIDE_LEAD = 8192
+"""How many weights ahead a wide tile prefetches. The panels after it may fall to another thread."""
 FEW_ROWS, DOTS = 3, 4
 """The rows of `paired_tile` and `dots`, and the columns of `dots`."""
 SQUARE = 8
@@ -28,8 +30,6 @@ SQUARE = 8
 Rows = tuple[Pointer, Any]
 """A pointer and a row stride. For `multiply`'s b, the stride may be an offset table."""
 
-_STREAMS = 4
-"""Places in a panel that are prefetched side by side. Memory serves a single run more slowly."""
 _INDEX = ir.IntType(64)
 _ROW = ir.VectorType(FLOAT, PANEL)
 
@@ -57,6 +57,15 @@ def _interleave(builder: ir.IRBuilder, index: ir.Value, count: ir.Value, parts: 
     """Goes through `count` places as that many parts, side by side."""
     place, part = builder.udiv(index, _INDEX(parts)), builder.urem(index, _INDEX(parts))
     return builder.add(builder.mul(part, builder.udiv(count, _INDEX(parts))), place)
+
+
+def _fetch_order(builder: ir.IRBuilder, index: ir.Value, depth: ir.Value, panels: int) -> ir.Value:
+    """The row of weights to prefetch. Memory serves several runs faster than one."""
+    if panels == 1:
+        return _interleave(builder, index, depth, 4)
+    block = _INDEX(WIDE_LEAD // PANEL)
+    within = builder.urem(index, block)
+    return builder.add(builder.sub(index, within), _interleave(builder, within, block, 4))
 
 
 def _row_offset(builder: ir.IRBuilder, spacing: ir.Value, row: ir.Value) -> ir.Value:
@@ -96,9 +105,11 @@ def _emit_tile(
             earlier = builder.load(result, align=4)
             builder.store(_shuffle(builder, earlier, earlier, order), sums[place])
     waits_for_memory = spacing.type == _INDEX and rows <= 2 * TILE_ROWS // 3
-    streams = _STREAMS if waits_for_memory and panels == 1 else 1
     with cgutils.for_range(builder, depth) as loop:
-        fetched = builder.mul(pace, _interleave(builder, loop.index, depth, streams))
+        fetched = (
+            _fetch_order(builder, loop.index, depth, panels) if waits_for_memory else loop.index
+        )
+        fetched = builder.mul(pace, fetched)
         for panel in range(panels):
             # Packed panels follow each other. With a table, they are side by side.
             size = builder.mul(depth, spacing) if spacing.type == _INDEX else _INDEX(PANEL)
