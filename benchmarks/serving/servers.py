@@ -48,12 +48,20 @@ class Baton(Contender):
 
 
 # -b caps a step's tokens. Flash attention is on by default, but is slow below 64 tokens a step.
-# -kvu keeps every slot's KV in one buffer. For goodput, -b 32 is about where both limits can hold:
-# at -b 16 no long prompt gets its first token in time.
+# -kvu keeps every slot's KV in one buffer. For goodput, one stall is forgiven, which suits the
+# default, and -b 32 to 48 is about where both limits can hold with no stall.
 LLAMA_SETTINGS = {
-    "interference": ["", "-b 128", "-b 96 -fa off", "-b 64 -fa off", "-b 64 -kvu"],
+    "interference": [
+        "",
+        "-b 128",
+        "-b 100",
+        "-b 68",
+        "-b 96 -fa off",
+        "-b 64 -fa off",
+        "-b 64 -kvu",
+    ],
     "throughput": ["", "-fa off", "-kvu"],
-    "goodput": ["", "-b 128", "-b 32 -fa off"],
+    "goodput": ["", "-b 48 -fa off", "-b 32 -fa off", "-b 32 -kvu -fa off"],
     "stream": ["", "-fa off"],
     "prefill": ["", "-ub 2048", "-ub 128", "-fa off"],
 }
