@@ -89,7 +89,7 @@ def test_linear(cpu, dtype, outputs, inputs):
     values, bias = weight(outputs, inputs, dtype=dtype), torch.randn(outputs)
     packed, plain = cpu.pack(values), REFERENCE.pack(values)
     assert packed.data.dtype == dtype
-    for tokens in [0, 1, 2, 3, 4, 5, 6, 7, 13, 101]:
+    for tokens in [*range(14), 101]:
         x = strided(tokens, inputs)
         assert_close(cpu.linear(x, packed), REFERENCE.linear(x, plain), **CLOSE)
         assert_close(cpu.linear(x, packed, bias), REFERENCE.linear(x, plain, bias), **CLOSE)
@@ -99,7 +99,7 @@ def test_linear(cpu, dtype, outputs, inputs):
 
 
 def test_linear_gives_a_row_the_same_bits_in_any_batch(cpu):
-    packed, x = cpu.pack(weight(70, 300, dtype=torch.bfloat16)), torch.randn(20, 300)
+    packed, x = cpu.pack(weight(140, 300, dtype=torch.bfloat16)), torch.randn(20, 300)
     x[3] = torch.nan
     alone = torch.cat([cpu.linear(row[None], packed) for row in x])
     assert_close(cpu.linear(x, packed), alone, rtol=0, atol=0, equal_nan=True)
