@@ -72,16 +72,20 @@ class Line:
                 pb.Commands(commands=[pb.Command(request_id=request_id, **kind)])
             )
 
-    async def expect(self, request_id, kind):
+    async def expect(self, request_id, *kinds):
         update = await asyncio.wait_for(self._inboxes[request_id].get(), 60)
-        assert update.WhichOneof("kind") == kind, update
-        return getattr(update, kind)
+        assert update.WhichOneof("kind") in kinds, update
+        return getattr(update, update.WhichOneof("kind"))
 
-    async def outputs(self, request_id):
+    async def outputs(self, request_id, on_eviction=None):
         """The tokens and log-probabilities up to the request's end."""
         tokens, logprobs = [], []
+        kinds = ["output", "reserved"] if on_eviction else ["output"]
         while True:
-            output = await self.expect(request_id, "output")
+            output = await self.expect(request_id, *kinds)
+            if isinstance(output, pb.Reserved):
+                await on_eviction(tokens)
+                continue
             tokens += output.token_ids
             logprobs += [entry.logprob for entry in output.logprobs]
             if output.finish_reason:
@@ -138,9 +142,14 @@ class Pair:
 
     async def generate(self, prompt, count):
         request_id = await self.reserve(prompt, count)
-        if len(prompt) == 1:
-            return await self.decode.outputs(request_id)
-        return await self.resume(request_id, await self.compute(request_id, prompt))
+
+        async def hand_off(output):
+            handoff = await self.compute(request_id, [*prompt, *output])
+            await self.decode.send(request_id, pull=handoff)
+
+        if len(prompt) > 1:
+            await hand_off([])
+        return await self.decode.outputs(request_id, on_eviction=hand_off)
 
     async def until_idle(self):
         await self.prefill.until_idle()
