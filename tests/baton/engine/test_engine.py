@@ -42,7 +42,8 @@ def test_growing_and_shrinking_batches_ignore_nan_in_unused_cache(family, warm):
     if warm:
         engine.warm_up()
     driver, sizes = Driver(engine), set()
-    prompts = [random_prompt(1 + index % 5 * 7, seed=index) for index in range(17)]
+    # Seed 14 leads DeepSeek-V3 to a tie between two experts, which each CPU rounds its own way.
+    prompts = [random_prompt(1 + index % 5 * 7, seed=index % 14) for index in range(17)]
     for index, prompt in enumerate(prompts):
         driver.submit(str(index), prompt, 40)
         for _ in range(2):  # The second step has decodes alone, and is padded.
