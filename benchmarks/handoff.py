@@ -26,6 +26,7 @@ from baton.cache.handoff import Handoff
 from baton.scheduler.plan import Extent, Receive
 from baton.settings import Settings
 from baton.worker.server import WorkerServer
+from benchmarks.spread import spread
 from kv_transfer.endpoint import Endpoint
 from kv_transfer.pull import Pull
 from tests.support.models import SMOLLM, smollm
@@ -90,11 +91,6 @@ def memcpy_seconds(target: torch.Tensor, source: torch.Tensor, in_one_run: bool)
     for here, there in pairs:
         ctypes.memmove(here, there, size)
     return time.perf_counter() - started
-
-
-def spread(values: list[float]) -> str:
-    low, middle, high = statistics.quantiles(values)
-    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
 
 
 async def measure(folder: Path, pipe: Connection) -> None:

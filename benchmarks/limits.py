@@ -17,6 +17,7 @@ import torch
 from baton.engine.config import EngineConfig
 from baton.model_config import Config
 from baton.scheduler.plan import Row
+from benchmarks.spread import spread
 from benchmarks.steps import CONTEXT, decode_rows, load, prefill_rows, step_seconds
 from tests.support.models import smollm
 
@@ -87,9 +88,8 @@ def measure(threads: int, rounds: int) -> None:
         size, operations = demand(rows)
         floors = [max(size / read, operations / compute) for read, compute in rates]
         ratios = [taken / floor for taken, floor in zip(times[name], floors, strict=True)]
-        low, middle, high = statistics.quantiles(ratios)
         taken, floor = (1000 * statistics.median(each) for each in (times[name], floors))
-        print(f"{name:<22}{taken:>8.1f}{floor:>8.1f}{middle:>8.2f} ({low:.2f} to {high:.2f})")
+        print(f"{name:<22}{taken:>8.1f}{floor:>8.1f}    {spread(ratios)}")
 
 
 def main() -> None:

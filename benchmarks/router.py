@@ -17,7 +17,6 @@ import json
 import multiprocessing
 import os
 import resource
-import statistics
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -34,6 +33,7 @@ from baton.settings import Settings
 from baton.v1 import inference_pb2 as pb
 from baton.v1 import inference_pb2_grpc, worker_pb2, worker_pb2_grpc
 from baton.worker.wire import HEARTBEAT_SECONDS, open_channel
+from benchmarks.spread import spread
 from router.server import Router, calm_collector
 from router.tokenizer import load_tokenizer
 from tests.support.service import free_ports
@@ -238,11 +238,6 @@ class Subject:
         async for line in reader:
             if line.startswith(b"data: "):
                 self.tally.count(len(json.loads(line[6:])["choices"][0]["token_ids"]))
-
-
-def spread(values: list[float], digits: int) -> str:
-    low, middle, high = (f"{value:.{digits}f}" for value in statistics.quantiles(values))
-    return f"{middle} ({low} to {high})"
 
 
 def report(subjects: dict[tuple[str, int], Subject]) -> None:
