@@ -79,3 +79,7 @@ class Group:
         """From rank 0, in place."""
         if self.size > 1:
             self.backend.broadcast([x]).wait()
+
+    def abort(self) -> None:
+        if self.backend is not None:
+            self.backend.abort()

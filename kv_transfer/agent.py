@@ -23,6 +23,12 @@ os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")  # It is read on import.
 import nixl
 
 _IDLE_WAKE_MICROSECONDS = 100_000
+_UCX_GPU_DEFAULTS = {
+    # Otherwise reads of GPU memory go over TCP wherever there is no NVLink, even on one card.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+    # The cache would keep a dead peer's pool mapped, and so allocated, until this process ends.
+    "UCX_CUDA_IPC_CACHE": "n",
+}
 
 
 def _quiet_agent(name: str) -> Any:
@@ -72,6 +78,9 @@ class Agent:
         self._rank, self._regions = rank, regions_of(pools)
         self._remotes: dict[str, _Remote] = {}
         self._select_gpu()
+        if self._regions[0].gpu is not None:  # Without a GPU, UCX warns that they are unused.
+            for variable, value in _UCX_GPU_DEFAULTS.items():
+                os.environ.setdefault(variable, value)
         self._nixl = _quiet_agent(f"{name}/{rank}")
         self._nixl.register_memory(self._pools)
         metadata = base64.b64encode(self._nixl.get_agent_metadata()).decode()

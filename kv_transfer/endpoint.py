@@ -1,7 +1,6 @@
 """A worker's end of all its transfers: the caches that it lends, and its links to other workers."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -12,8 +11,6 @@ from kv_transfer.agents import Agents
 from kv_transfer.handshake import Card
 from kv_transfer.leases import Leases
 from kv_transfer.source import Control, Source
-
-_IDLE_SECONDS = 600
 
 
 class Terms(Protocol):
@@ -41,25 +38,28 @@ class Endpoint:
         self.terms = terms
         self._dial = dial
         self._sources: dict[str, Source] = {}
+        self._watchers: dict[str, asyncio.Task[None]] = {}
 
     def checksum(self, card: bytes, extent: Extent) -> int:
         """Of what the worker with this card reads of the extent. Blocks."""
         return self.agents.checksum_lent(Card.decode(card), extent)
 
-    async def source_of(self, handoff: Handoff) -> Source:
-        if handoff.source_id not in self._sources:
-            # A new peer often replaces a dead one, whose link nothing else would close.
-            await self.close(idle_seconds=_IDLE_SECONDS)
-        if handoff.source_id not in self._sources:
-            source = Source(handoff.source_id, self.agents, self._dial(handoff.source_address))
-            self._sources[handoff.source_id] = source
-            self.traffic.peers[handoff.source_id] = source.traffic
-        return self._sources[handoff.source_id]
+    def source_of(self, handoff: Handoff) -> Source:
+        peer = handoff.source_id
+        if peer not in self._sources:
+            self._sources[peer] = Source(peer, self.agents, self._dial(handoff.source_address))
+            self._watchers[peer] = asyncio.create_task(self._close_when_lost(peer))
+            self.traffic.peers[peer] = self._sources[peer].traffic
+        return self._sources[peer]
 
-    async def close(self, idle_seconds: float = 0) -> None:
-        """Close the links that have been unused for this long."""
-        horizon = time.monotonic() - idle_seconds
-        idle = [key for key, s in self._sources.items() if not s.pulls and s.last_used <= horizon]
-        for key in idle:
-            del self.traffic.peers[key]
-        await asyncio.gather(*(self._sources.pop(key).close() for key in idle))
+    async def close(self) -> None:
+        for watcher in self._watchers.values():
+            watcher.cancel()
+        await asyncio.gather(*(source.close() for source in self._sources.values()))
+
+    async def _close_when_lost(self, peer: str) -> None:
+        source = self._sources[peer]
+        await source.control.until_lost()
+        await source.disconnect_when_unused()
+        del self._sources[peer], self._watchers[peer], self.traffic.peers[peer]
+        await source.close()

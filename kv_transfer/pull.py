@@ -1,7 +1,6 @@
 """One request's cache arriving: each chunk as it is published, then the lease's confirmation."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -55,7 +54,7 @@ class Pull:
 
     async def _run(self) -> None:
         handoff = await self._handoffs.get()
-        self._source = source = await self._endpoint.source_of(handoff)
+        self._source = source = self._endpoint.source_of(handoff)
         source.pulls += 1
         async with asyncio.TaskGroup() as tasks:
             renewing = tasks.create_task(self._renew(source, handoff))
@@ -116,7 +115,6 @@ class Pull:
         def end() -> None:
             if self._source is not None:
                 self._source.pulls -= 1
-                self._source.last_used = time.monotonic()
             self._on_end(error is None and not task.cancelled())
 
         if self._reading is None or not self.writing:

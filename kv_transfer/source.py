@@ -13,6 +13,8 @@ from kv_transfer.agents import Agents
 from kv_transfer.handshake import Card, TransferError
 from kv_transfer.transport import LEAST_BYTES
 
+_POLL_SECONDS = 0.1
+
 
 class Control(Protocol):
     """The messages that go beside the data. They raise ConnectionError if the peer is lost."""
@@ -25,6 +27,8 @@ class Control(Protocol):
 
     async def release(self, lease_id: str) -> bool: ...
 
+    async def until_lost(self) -> None: ...
+
     async def close(self) -> None: ...
 
 
@@ -35,7 +39,6 @@ class Source:
         self.control = control
         self.traffic = PeerTraffic()
         self.pulls = 0
-        self.last_used = time.monotonic()
         self._name, self._agents = name, agents
         self._thread = ThreadPoolExecutor(1, "baton-pull")
         self._card: Card | None = None
@@ -57,6 +60,14 @@ class Source:
         there = self.control.checksum(self._agents.card.encode(), source)
         if len(set(await asyncio.gather(asyncio.wrap_future(here), there))) > 1:
             raise TransferError("the checksums at the two ends differ")
+
+    async def disconnect_when_unused(self) -> None:
+        """A peer that was only cut off may be pulled from meanwhile, which connects it again."""
+        while self.pulls or self._connected:
+            if self.pulls:
+                await asyncio.sleep(_POLL_SECONDS)
+            else:
+                await asyncio.wrap_future(self._thread.submit(self._disconnect))
 
     async def close(self) -> None:
         self._thread.submit(self._disconnect)

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from baton.engine.rank import Lane, Rank
 
 T = TypeVar("T")
+_ABORT_SECONDS = 2
 
 
 class RankLost(RuntimeError):
@@ -98,13 +99,15 @@ class Crew:
 
     def give_up(self, cause: RankLost) -> None:
         """Without one of the ranks, the rest are of no use. Every call fails, now and later."""
-        with contextlib.suppress(InvalidStateError):
+        try:
             self.lost.set_exception(cause)
-            self.first.abort()
+        except InvalidStateError:  # Another thread is giving up.
+            return
         self.close()  # This also ends a send that is blocked.
         with self._lock:
             while self._calls:
-                self._calls.popitem()[1].set_exception(self.lost.exception())
+                self._calls.popitem()[1].set_exception(cause)
+        self.first.abort()
 
     def _listen(self, rank: int, connection: Connection) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -143,7 +146,7 @@ def follow(rank: Rank, address: tuple[str, int], secret: str) -> None:
             number, lane, function, arguments = connection.recv()
             future = rank.lanes[lane].submit(function, rank, *arguments)
             future.add_done_callback(partial(answer, number, lane))
-    rank.abort()
+    rank.abort().join(_ABORT_SECONDS)
 
 
 def _as_socket(connection: Connection) -> socket.socket:

@@ -101,10 +101,15 @@ class Rank:
         """The CPU time of the thread that runs the steps."""
         return time.clock_gettime(self._feeder_clock)
 
-    def abort(self) -> None:
-        """End any collective. NCCL would wait for ever for a rank that is gone."""
-        if self.group.backend is not None:
-            self.group.backend.abort()
+    def abort(self) -> threading.Thread:
+        """End any collective. NCCL would wait for ever for a rank that is gone.
+
+        The thread may never end: NCCL then waits until every graph with a collective is freed.
+        One of those may still be running, so they are left to the end of the process.
+        """
+        thread = threading.Thread(target=self.group.abort, name="baton-abort", daemon=True)
+        thread.start()
+        return thread
 
     def close(self) -> None:
         for lane in self.lanes.values():

@@ -33,6 +33,13 @@ class PeerClient:
         request = pb.Reading(reader=pb.Peer(card=card), handoff=handoff)
         return (await self._call(self._stub.Checksum, request)).value
 
+    async def until_lost(self) -> None:
+        """Returns when the connection has failed or ended. gRPC ends one after 30 idle minutes."""
+        self._channel.get_state(try_to_connect=True)
+        states = grpc.ChannelConnectivity
+        for passing in (states.IDLE, states.CONNECTING, states.READY):
+            await self._channel.wait_for_state_change(passing)
+
     async def close(self) -> None:
         await self._channel.close()
 

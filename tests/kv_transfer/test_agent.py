@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch
 from baton.cache.layout import Field, Layout
 from baton.cache.pools import Pools
 from baton.scheduler.plan import Extent
+from kv_transfer import agent
 from kv_transfer.agent import Agent
 from kv_transfer.handshake import Card, TransferError
 
@@ -55,3 +57,27 @@ def test_pools_of_equal_size_but_another_dtype_do_not_pair():
 def test_another_protocol_version_is_refused():
     with pytest.raises(TransferError, match="protocol version"):
         Card.decode(Card([], {}, version=0).encode())
+
+
+@pytest.mark.parametrize(
+    ("gpu", "given", "expected"),
+    [
+        (0, {}, {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on", "UCX_CUDA_IPC_CACHE": "n"}),
+        (0, {"UCX_CUDA_IPC_CACHE": "y"}, {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}),
+        (0, {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "off"}, {"UCX_CUDA_IPC_CACHE": "n"}),
+        (None, {}, {}),
+    ],
+)
+def test_a_gpus_agent_reads_by_cuda_ipc_and_keeps_no_mapping(monkeypatch, gpu, given, expected):
+    seen = {}
+
+    def nixl_agent(*_):
+        seen.update(os.environ)
+        return mock.Mock(get_agent_metadata=bytes)
+
+    monkeypatch.setattr(os, "environ", dict(given))
+    monkeypatch.setattr(agent, "nixl", mock.Mock(nixl_agent=nixl_agent))
+    monkeypatch.setattr(agent, "regions_of", lambda _: [mock.Mock(gpu=gpu)])
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    agent_and_pools(2, 2)
+    assert seen == given | expected

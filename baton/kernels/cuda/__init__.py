@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.errors import SetupError
+from baton.kernels import toolchain
 from baton.kernels.interface import (
     Activation,
     Attention,
@@ -25,8 +26,8 @@ try:
     from baton.kernels.cuda import attention, experts, norms, recurrent
 except ModuleNotFoundError as error:
     raise SetupError(
-        f"Serving on a GPU needs {error.name}: start with `make serve`, install "
-        "requirements/cuda.txt or the `cuda` extra, or pass --device cpu."
+        f"Serving on a GPU needs {error.name}: start with `make serve`, run "
+        "`pip install --no-deps -r requirements/cuda.txt` in Baton's source, or pass --device cpu."
     ) from error
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,9 @@ class CudaKernels(ReferenceKernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._capability = torch.cuda.get_device_capability(device)
+        flashinfer = dtype != torch.float32 and self._capability >= (8, 0)
+        if missing := toolchain.missing_tools(flashinfer, hopper=self._capability == (9, 0)):
+            raise SetupError(f"Building the GPU's kernels needs {'; '.join(missing)}.")
         self._capturable = True
         self._recurrence = recurrent.Recurrence()
         if dtype == torch.float32:

@@ -8,9 +8,6 @@ fresh pinned memory, which torch doesn't reuse before the copy is done, and land
 """
 
 import logging
-import os
-import shutil
-import sysconfig
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -127,8 +124,6 @@ class _Planner(ABC):
     def _compile(self) -> None:
         """A wrapper's first plan builds its kernels, which no request should wait for."""
         logger.info("Loading FlashInfer's kernels. The first start compiles them, for minutes.")
-        if shutil.which("ninja") is None:  # It is beside Python, in an environment not activated.
-            os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
         zero_one = np.arange(2, dtype=np.int32)
         padding = RowTable(zero_one, zero_one[1:], zero_one[None, :1], zero_one[:1])
         try:
@@ -138,9 +133,7 @@ class _Planner(ABC):
         except (RuntimeError, FileNotFoundError) as error:
             logger.error("%s", error)
             cause = str(error).partition("\n")[0]
-            raise SetupError(
-                f"FlashInfer couldn't build its kernels (is CUDA_HOME a CUDA toolkit?): {cause}"
-            ) from error
+            raise SetupError(f"FlashInfer couldn't build its kernels: {cause}") from error
 
     def _eager_parts(self, decodes: bool, start: int, stop: int) -> Iterator[tuple[Any, slice]]:
         """These tokens in as few plans as hold them, each with a wrapper of its own."""

@@ -27,6 +27,5 @@ def device(monkeypatch, capability):
     with warnings.catch_warnings(action="ignore"):
         import fla.ops  # noqa: F401
     monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
-    monkeypatch.setenv("PATH", os.environ["PATH"])
     simulator.install(monkeypatch, capability)
     return torch.device("cpu")

@@ -1,8 +1,5 @@
 """Which kernels serve which GPU, dtype and shape."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -124,9 +121,3 @@ def test_a_failed_build_is_one_line(device, monkeypatch):
     monkeypatch.setattr(flashinfer_modules.PagedModule, "build_and_load", build)
     with pytest.raises(SetupError, match=r"\AFlashInfer .*Could not find nvcc\Z"):
         CudaKernels(device, torch.bfloat16).attention(SHAPE)
-
-
-def test_a_missing_package_names_the_extra():
-    code = "import sys; sys.modules['flashinfer'] = None; import baton.kernels.cuda"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "SetupError: Serving on a GPU needs flashinfer: start with `make serve`" in result.stderr

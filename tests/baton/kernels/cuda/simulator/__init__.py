@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import torch
 
 from baton.engine import device
+from baton.kernels import toolchain
 from baton.kernels.cuda import CudaKernels
 from baton.kernels.reference import ReferenceKernels
 from tests.baton.kernels.cuda.simulator import flashinfer_modules, graphs, triton_launches
@@ -41,6 +42,7 @@ def install(monkeypatch, capability):
         shared_memory_per_multiprocessor=167_936 if capability == AMPERE else 233_472,
         shared_memory_per_block_optin=166_912 if capability == AMPERE else 232_448,
     )
+    monkeypatch.setattr(toolchain, "missing_tools", lambda *args, **kwargs: [])
     triton_launches.install(monkeypatch)
     flashinfer_modules.install(monkeypatch, capability, properties)
     graphs.install(monkeypatch, capability)
