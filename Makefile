@@ -6,13 +6,15 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' 2>/dev/null \
 	&& echo $$python && break; done)
 
+HOST_PYTHON = $(or $(PYTHON),python3)
+
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
 PROTO_OUT ?= .
 
-.PHONY: install serve test test-cluster test-gpu bench bench-gpu lint proto
+.PHONY: install serve test test-cluster test-gpu gpu-kit bench bench-gpu lint proto
 
 serve: install
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -26,14 +28,17 @@ test-cluster: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/cluster $(ARGS)
 
 test-gpu:
-	python3 -m pytest tests/gpu -s $(ARGS)
+	@exec $(HOST_PYTHON) -m tests.gpu $(ARGS)
+
+gpu-kit: $(VENV)/.cuda-checks
+	$(BIN)/python -m tests.gpu.harness.build_kit $(ARGS)
 
 bench: install $(VENV)/.bench
 	$(BIN)/python -m benchmarks.serving --model $(MODEL) \
 		$(if $(LLAMA_SERVER),--llama-server $(LLAMA_SERVER)) $(if $(GGUF),--gguf $(GGUF)) $(ARGS)
 
 bench-gpu:
-	python3 -m benchmarks.gpu $(ARGS)
+	$(HOST_PYTHON) -m tests.gpu.harness.kit -m benchmarks.gpu $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -73,7 +78,7 @@ $(VENV)/.cuda: requirements/cuda.txt $(VENV)/.base
 	$(PIP) --no-deps -r $<
 	@touch $@
 
-$(VENV)/.cuda-checks: requirements/cuda-checks.txt $(VENV)/.base
+$(VENV)/.cuda-checks: requirements/cuda-checks.txt requirements/cuda.txt $(VENV)/.base
 	@rm -f $(VENV)/.cuda
 	$(PIP) --quiet --no-deps -r $<
 	@touch $@

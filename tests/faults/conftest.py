@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.faults.rig import Rig
+from tests.faults.rig import Platform, Rig
 from tests.router.cluster import Loop
 from tests.support.models import tiny
 
@@ -23,7 +23,8 @@ def loop():
 @pytest.fixture(scope="package", params=SETUPS)
 def shared_rig(request, loop):
     transports, family, sizes = SETUPS[request.param]
-    rig = Rig(loop, tiny(family, text=True, hidden_size=32, **sizes), transports)
+    folder = tiny(family, text=True, hidden_size=32, **sizes)
+    rig = Rig(loop, folder, Platform(transports=transports))
     yield rig
     rig.reset(keep=False)
     rig.stop()

@@ -2,28 +2,40 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import socket
 import threading
 import time
 from collections import Counter
+from dataclasses import replace
 
 import psutil
+import torch
 
+from baton.worker import server as worker_server
 from baton.worker.link import Link
 from baton.worker.server import Seat, WorkerServer
 from tests.support.workers import ROLES, SECRET
 
 _gate = threading.Event()
+_replayed = []
 
 
-def main(pipe, role, name, folder, settings, transports):
+def main(pipe, role, name, folder, settings, platform):
     """Serve, and run the functions that come down the pipe, until it closes."""
-    os.environ["UCX_TLS"] = transports
+    if platform.transports:
+        os.environ["UCX_TLS"] = platform.transports
+    if platform.gpu is not None:
+        from tests.gpu.tuning import set_tuning  # It needs Triton.
+
+        set_tuning(platform.tune)
+    configure = worker_server.engine_config
+    worker_server.engine_config = lambda *args: replace(configure(*args), kernels=platform.kernels)
 
     async def serve():
-        seat = Seat(name, "127.0.0.1", threads=1, sharers=2, gpu=None, secret=SECRET)
+        seat = Seat(name, "127.0.0.1", threads=1, sharers=2, gpu=platform.gpu, secret=SECRET)
         server = await WorkerServer.start(ROLES[role], folder, settings, seat)
         pipe.send(server.address)
         while True:
@@ -37,6 +49,47 @@ def main(pipe, role, name, folder, settings, transports):
 
 def requests(server):
     return len(server.role.links)
+
+
+def peers(server):
+    """Those that it has a link to, and those that its NIXL agent is connected to."""
+    agent = server.role.loop.engine.crew.first.agent
+    return set(server.role.transfers.traffic.peers), set(agent._remotes)
+
+
+def link_to(server, peer):
+    return server.role.transfers.traffic.peers[peer]
+
+
+def pool_devices(server):
+    return {str(pool.device) for pool in server.role.loop.engine.pools.tensors.values()}
+
+
+def count_replays(_):
+    replay = torch.cuda.CUDAGraph.replay
+
+    def counting(graph):
+        _replayed.append(graph)
+        replay(graph)
+
+    torch.cuda.CUDAGraph.replay = counting
+
+
+def replays(_):
+    return len(_replayed)
+
+
+def graph_wrappers(_):
+    """The kinds of FlashInfer wrapper that the graphs were captured with."""
+    from baton.kernels.cuda.attention import _Planner
+
+    gc.unfreeze()
+    planners = [each for each in gc.get_objects() if issubclass(type(each), _Planner)]
+    return {type(wrapper).__name__ for each in planners for wrapper in each._static.values()}
+
+
+def is_reading(server):
+    return any(job.pull and job.pull.writing for job in server.role._jobs.values())
 
 
 def fault(server):

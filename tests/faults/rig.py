@@ -5,10 +5,10 @@ import multiprocessing
 import os
 import signal
 import uuid
+from dataclasses import dataclass
 
 import psutil
 
-from baton.settings import Settings
 from tests.faults import host
 from tests.router import cluster
 from tests.router.cluster import Service, open_channel, wait_until
@@ -19,9 +19,20 @@ from tests.support.service import START_SECONDS
 SETTINGS = dict(max_model_len=512, num_blocks=80, num_state_slots=9, hang_seconds=120)
 GREEDY = dict(temperature=0, logprobs=0, ignore_eos=True)
 
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload([host.__name__, "baton.kernels.cpu"])
+multiprocessing.set_forkserver_preload([host.__name__, "baton.kernels.cpu"])
 _numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Platform:
+    """What the workers run on."""
+
+    gpu: int | None = None
+    kernels: str = "tuned"
+    tune: bool = False
+    transports: str | None = None
+    """For UCX_TLS."""
+    start_method: str = "forkserver"
 
 
 def new_prompt(length=40):
@@ -32,12 +43,13 @@ def new_prompt(length=40):
 class Worker(cluster.Worker):
     """Starts at once. Call `connect` before using it."""
 
-    def __init__(self, role, folder, transports, **changes):
-        self.role, self.changed = role, bool(changes)
-        settings = Settings(**cluster.SETTINGS | SETTINGS | changes)
-        self._pipe, theirs = _forks.Pipe()
-        arguments = theirs, role, f"{role}-{next(_numbers)}", folder, settings, transports
-        self._process = _forks.Process(target=host.main, args=arguments, daemon=True)
+    def __init__(self, role, folder, platform, settings):
+        self.role, self.settings = role, settings
+        context = multiprocessing.get_context(platform.start_method)
+        self._pipe, theirs = context.Pipe()
+        self.name = f"{role}-{next(_numbers)}"
+        arguments = theirs, role, self.name, folder, settings, platform
+        self._process = context.Process(target=host.main, args=arguments, daemon=True)
         self._process.start()
         theirs.close()
         self.pid, self._channel = self._process.pid, None
@@ -83,9 +95,9 @@ class Worker(cluster.Worker):
 class Rig(Service):
     """Workers that a test leaves alive are kept for the next, since a start takes a while."""
 
-    def __init__(self, loop, folder, transports):
-        super().__init__(loop, folder, **SETTINGS)
-        self.folder, self.transports = folder, transports
+    def __init__(self, loop, folder, platform, **changes):
+        super().__init__(loop, folder, **SETTINGS | changes)
+        self.folder, self.platform = folder, platform
         self._started = []
 
     def staff(self, *roles):
@@ -153,7 +165,7 @@ class Rig(Service):
 
     def reset(self, keep):
         for worker in list(self._started):
-            if worker.changed or not (keep and worker.alive):
+            if worker.settings != self.settings or not (keep and worker.alive):
                 self._started.remove(worker)
                 worker.stop()
         self.unlink()
@@ -161,5 +173,6 @@ class Rig(Service):
         self.router.fleet.retries.clear()
 
     def _start(self, role, **changes):
-        self._started.append(worker := Worker(role, self.folder, self.transports, **changes))
+        settings = self.settings.model_copy(update=changes)
+        self._started.append(worker := Worker(role, self.folder, self.platform, settings))
         return worker

@@ -56,7 +56,7 @@ def test_bytes_that_land_after_a_cancel_harm_nobody(rig):
     first = next(stream)
     prefill.resume()
     rig.check(prompt, [first, *stream])
-    assert kept or rig.transports != "tcp"
+    assert kept or rig.platform.transports != "tcp"
 
 
 def test_a_reader_that_outslept_its_lease_uses_no_foreign_pages(rig, pool, shorten_leases):
@@ -200,3 +200,23 @@ def test_prompts_up_to_the_limit_are_served_and_a_longer_one_is_refused(rig):
     with pytest.raises(openai.BadRequestError, match="no room for output"):
         rig.openai.completions.create(model=MODEL, prompt=new_prompt(limit + 1), stream=True)
     assert prefill.computed() - computed == (limit - 2) + (limit - 1)
+
+
+def test_a_dead_peers_link_is_closed_but_not_under_a_read(rig, pool):
+    idle, busy, decode = rig.staff("prefill", "prefill", "decode")
+    for prefill in (idle, busy):
+        rig.list(prefill, decode)
+        rig.exact()
+    assert decode.call(host.peers) == ({idle.name, busy.name},) * 2
+    idle.kill()
+    wait_until(lambda: decode.call(host.peers) == ({busy.name},) * 2)
+
+    decode.call(host.hold_next_read)
+    request = pool.submit(rig.exact)
+    wait_until(lambda: decode.call(host.is_reading))
+    busy.kill()
+    request.result()
+    time.sleep(0.5)
+    assert decode.call(host.peers) == ({busy.name},) * 2
+    decode.call(host.let_read_go)
+    wait_until(lambda: decode.call(host.peers) == (set(), set()))

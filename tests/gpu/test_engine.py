@@ -36,6 +36,15 @@ def decoding(engine, rows, steps):
 
 
 @EVERY_FAMILY
+def test_a_checkpoint_made_on_this_host_serves(family):
+    """On the CPU, so that a rehearsal finds what another release of transformers breaks."""
+    with gpu_engine(family, gpu=None, kernels="reference") as engine:
+        ((tokens, logprobs),) = serve(engine, [(5, 3)])
+    assert len(tokens) == 3
+    assert all(-20 < logprob <= 0 for logprob in logprobs)
+
+
+@EVERY_FAMILY
 def test_graphs_equal_the_static_step_in_every_bucket(device, family, monkeypatch):
     with gpu_engine(family, warm=False, **LARGE) as engine:
         expected = serve(engine, STAGGERED)
@@ -70,8 +79,8 @@ def test_a_decode_step_never_waits_for_the_gpu(device, family):
 
 
 @EVERY_FAMILY
-def test_step_times(device, family):
-    """Printed, not judged. These models are tiny, so the times are nearly all launch overhead."""
+def test_step_times(device, family, record_property):
+    """Recorded, not judged. These models are tiny, so the times are nearly all launch overhead."""
     milliseconds = {}
     for mode in ("graph", "eager"):
         with gpu_engine(family, enforce_eager=mode == "eager", **LARGE) as engine:
@@ -85,8 +94,4 @@ def test_step_times(device, family):
                 driver.drain()
     for rows in (1, 32, 256):
         graph, eager = milliseconds["graph", rows], milliseconds["eager", rows]
-        print(
-            f"\n{family}, {rows} rows: graph {graph:.2f} ms, eager {eager:.2f} ms a step "
-            f"({eager / graph:.1f} times)",
-            end="",
-        )
+        record_property(f"{family}, {rows} rows", f"graph {graph:.2f} ms, eager {eager:.2f} ms")

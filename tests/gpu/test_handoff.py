@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from baton.scheduler.events import TransferDone
+from kv_transfer import transport
 from kv_transfer.agent import Agent
 from tests.baton.kernels.cuda.engines import FAMILIES, assert_same, gpu_engine, serve
 from tests.gpu.tuning import set_tuning
@@ -43,7 +44,7 @@ def publish(engine):
 
 
 @pytest.fixture(scope="module")
-def prefill_process(pytestconfig):
+def prefill_process(gpu, pytestconfig):
     spawn, tune = multiprocessing.get_context("spawn"), pytestconfig.getoption("tune")
     with ProcessPoolExecutor(1, spawn, set_tuning, (tune,)) as process:
         yield process
@@ -63,11 +64,14 @@ def test_split_serving_equals_unsplit(device, prefill_process, family):
 
         card, extent = prefill_process.submit(prefill, family).result()
         agent.connect("prefill", [card])
+        tcp_bytes = transport.tcp_bytes_received()
         moved = agent.read("prefill", extent, reserved.extent)
+        carrier = transport.name_transport(tcp_bytes, moved, same_host=True)
         driver.scheduler.report(TransferDone("0", success=True))
         driver.drain()
         agent.disconnect("prefill")
 
     layout = engine.model.layout
     assert moved == 3 * layout.entry_bytes("kv") + layout.entry_bytes("state")
+    assert carrier == "local"
     assert_same([driver.result("0")], expected)

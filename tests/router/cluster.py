@@ -1,6 +1,8 @@
 """A router and real workers on an event loop in a thread, so that tests can block on clients."""
 
 import asyncio
+import contextlib
+import functools
 import json
 import threading
 import time
@@ -8,7 +10,6 @@ import urllib.error
 import urllib.request
 
 import grpc
-import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 import baton
@@ -68,11 +69,15 @@ class Worker:
         self.address = self._server.address
         self._channel = open_channel(self.address)
 
-    def total(self, *names):
+    def total(self, *names, **labels):
         """Asked directly, since the router may have lost its link."""
         stub = worker_pb2_grpc.WorkerStub(self._channel)
         text = stub.Scrape(worker_pb2.Empty(), metadata=credentials(SECRET)).text
-        found = [sample.value for sample in samples(text) if sample.name in names]
+        found = [
+            sample.value
+            for sample in samples(text)
+            if sample.name in names and labels.items() <= sample.labels.items()
+        ]
         assert found, f"no series named {names}"
         return sum(found)
 
@@ -145,10 +150,15 @@ class Service:
         self.url, self.address = f"http://127.0.0.1:{port}", f"127.0.0.1:{grpc_port}"
         self.client = baton.Client(self.address)
         self.channel = open_channel(self.address)
+        self._clients = contextlib.ExitStack()
+
+    @functools.cached_property
+    def openai(self):
+        import openai  # An offline GPU host lacks it.
+
         http = openai.DefaultHttpxClient(trust_env=False)
-        self.openai = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="unused", max_retries=0, http_client=http
-        )
+        options = dict(api_key="unused", max_retries=0, http_client=http)
+        return self._clients.enter_context(openai.OpenAI(base_url=f"{self.url}/v1", **options))
 
     def set_workers(self, *workers):
         self.loop.run(self.router.set_workers([worker.address for worker in workers]))
@@ -174,5 +184,5 @@ class Service:
     def stop(self):
         self.client.close()
         self.channel.close()
-        self.openai.close()
+        self._clients.close()
         self.loop.run(self.router.stop())
