@@ -203,11 +203,12 @@ def test_prompts_up_to_the_limit_are_served_and_a_longer_one_is_refused(rig):
 
 
 def test_a_dead_peers_link_is_closed_but_not_under_a_read(rig, pool):
-    idle, busy, decode = rig.staff("prefill", "prefill", "decode")
+    idle, busy = rig.staff("prefill", "prefill")
+    decode = rig.add("decode", max_num_seqs=2)  # A new one has no other links.
     for prefill in (idle, busy):
         rig.list(prefill, decode)
         rig.exact()
-    assert decode.call(host.peers) == ({idle.name, busy.name},) * 2
+    wait_until(lambda: decode.call(host.peers) == ({idle.name, busy.name},) * 2)
     idle.kill()
     wait_until(lambda: decode.call(host.peers) == ({busy.name},) * 2)
 
@@ -215,8 +216,8 @@ def test_a_dead_peers_link_is_closed_but_not_under_a_read(rig, pool):
     request = pool.submit(rig.exact)
     wait_until(lambda: decode.call(host.is_reading))
     busy.kill()
-    request.result()
-    time.sleep(0.5)
+    time.sleep(1)
     assert decode.call(host.peers) == ({busy.name},) * 2
     decode.call(host.let_read_go)
+    request.result()
     wait_until(lambda: decode.call(host.peers) == (set(), set()))
