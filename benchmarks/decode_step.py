@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from transformers.utils import logging
 
-from baton.engine.config import EngineConfig
+from baton.engine_config import EngineConfig
 from benchmarks.steps import CONTEXT, decode_rows, load, step_seconds
 from tests.support.models import smollm, smollm_mla
 

@@ -13,7 +13,7 @@ from tests.support.service import Service
 
 SETTLE_SECONDS, IDLE_SECONDS = 5, 20
 NAMES = re.compile(
-    r"(?<=:)(prefill|decode|router)\b|ServeController|(?<=deploy\.)(keeper|driver)"
+    r"(?<=:)(prefill|decode|router)\b|ServeController|(?<=launch\.)(supervisor|driver)"
     r"|gcs_server|raylet|log_monitor|(Dashboard|RuntimeEnv)Agent"
 )
 

@@ -26,7 +26,7 @@ from baton.kernels.cpu import CpuKernels
 from baton.kernels.interface import Batch, RowTable
 from baton.layers.basic import Mixer, Step
 from baton.layers.builder import Builder, Use
-from baton.layers.decoder import Rope
+from baton.layers.causal_lm import Rope
 from baton.layers.delta_attention import DeltaAttention
 from baton.layers.latent_attention import LatentAttention
 from baton.layers.mamba import Mamba2, MambaConfig

@@ -14,7 +14,7 @@ from itertools import pairwise
 
 import torch
 
-from baton.engine.config import EngineConfig
+from baton.engine_config import EngineConfig
 from baton.model_config import Config
 from baton.scheduler.plan import Row
 from benchmarks.spread import spread

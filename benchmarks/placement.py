@@ -18,7 +18,7 @@ from baton.scheduler.events import LeaseEnded, StepLanded
 from baton.scheduler.plan import Publish
 from baton.scheduler.scheduler import Scheduler
 from baton.v1 import worker_pb2 as pb
-from router import placement
+from router.dispatch import placement
 
 PAGE, BLOCK, WORKERS, BUDGET = 4, 512, 4, 64
 Trace = list[tuple[float, list[int]]]

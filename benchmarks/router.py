@@ -35,7 +35,7 @@ from baton.v1 import inference_pb2_grpc, worker_pb2, worker_pb2_grpc
 from baton.worker.wire import HEARTBEAT_SECONDS, open_channel
 from benchmarks.spread import spread
 from router.server import Router, calm_collector
-from router.tokenizer import load_tokenizer
+from router.text.tokenizer import load_tokenizer
 from tests.support.service import free_ports
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

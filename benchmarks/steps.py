@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
-from baton.sampling import Sampling
+from baton.engine_config import EngineConfig
+from baton.sampling.params import Sampling
 from baton.scheduler.plan import Plan, Row, RowKind
 
 CONTEXT, PAGE_SIZE, MOST_ROWS = 512, 16, 32

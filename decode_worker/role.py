@@ -12,8 +12,8 @@ from prometheus_client.core import CounterMetricFamily
 
 from baton.cache.handoff import Handoff
 from baton.engine.engine import Mode
-from baton.grammar import GrammarError, Grammars
-from baton.sampling import Sample, Sampling
+from baton.sampling.grammar import GrammarError, Grammars
+from baton.sampling.params import Sample, Sampling
 from baton.scheduler.events import Abort, Finish, TokensProduced, TransferDone
 from baton.scheduler.plan import Publish, Receive
 from baton.scheduler.scheduler import Refused

@@ -9,7 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
 from baton.v1 import worker_pb2 as pb
-from baton.worker.tally import seconds_histogram
+from baton.worker.stats import seconds_histogram
 
 logger = logging.getLogger(__name__)
 _STAGES = {

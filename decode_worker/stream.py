@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from baton.grammar import GrammarError, Matcher
-from baton.sampling import Sample, Sampling
-from baton.shaping import Rules, Shaper
+from baton.sampling.grammar import GrammarError, Matcher
+from baton.sampling.logits_processor import Rules, Shaper
+from baton.sampling.params import Sample, Sampling
 from baton.v1 import worker_pb2 as pb
 from baton.worker.messages import logprobs_message
 

@@ -14,8 +14,8 @@ from ray.serve.config import GangSchedulingConfig
 from baton.hub import pin_revision
 from baton.settings import RoleName, Settings
 from deploy.config import settings_from_arguments
-from deploy.replicas import HEALTH_HOLD_SECONDS, RouterReplica, WorkerReplica
-from deploy.seats import ROLE_LABEL, Share, divide_cluster
+from deploy.resources import ROLE_LABEL, Share, divide_cluster
+from deploy.serve.replicas import HEALTH_HOLD_SECONDS, RouterReplica, WorkerReplica
 
 ENVIRONMENT = {
     # Serve runs a grpc.aio server on each replica's main loop, and grpc.aio doesn't work from two

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from baton.cache.handoff import Handoff
-from baton.sampling import Sampling
+from baton.sampling.params import Sampling
 from baton.scheduler.events import Abort, LeaseEnded, TransferDone
 from baton.scheduler.plan import Publish, Receive
 from baton.scheduler.scheduler import Refused

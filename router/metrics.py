@@ -15,8 +15,8 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
 from baton.settings import Settings
-from router.fleet import Fleet
-from router.request import Delta
+from router.dispatch.fleet import Fleet
+from router.protocol.request import Delta
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7)]
 _BOUNDS = [*map(floatToGoString, _SECONDS), "+Inf"]

@@ -11,19 +11,19 @@ from typing import Any, Self, TypeVar
 
 from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
-from router.constraints import build_grammar
-from router.conversation import Chat
-from router.defaults import Defaults, load_defaults
-from router.errors import InvalidRequest, Overloaded, Unavailable, UnknownModel
-from router.fleet import Fleet
-from router.jobs import Limits, build_jobs, check_token_ids
+from router.dispatch.dispatcher import Relay
+from router.dispatch.fleet import Fleet
+from router.dispatch.jobs import Limits, build_jobs, check_token_ids
 from router.metrics import Metrics, Stopwatch
-from router.relay import Relay
-from router.request import MAX_CHOICES, Delta, Echo, Prompt, Request, Usage
-from router.splitter import Layout, Splitter
-from router.template import Template
-from router.tokenizer import Tokenizer, load_tokenizer
-from router.transcript import Transcript
+from router.protocol.conversation import Chat
+from router.protocol.defaults import Defaults, load_defaults
+from router.protocol.errors import InvalidRequest, Overloaded, Unavailable, UnknownModel
+from router.protocol.request import MAX_CHOICES, Delta, Echo, Prompt, Request, Usage
+from router.text.constraints import build_grammar
+from router.text.detokenizer import Transcript
+from router.text.output_parser import Layout, Splitter
+from router.text.template import Template
+from router.text.tokenizer import Tokenizer, load_tokenizer
 
 T = TypeVar("T")
 

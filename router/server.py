@@ -12,11 +12,11 @@ from pathlib import Path
 
 from baton.errors import SetupError
 from baton.settings import Settings
-from router.access import load_certificate
-from router.admin import worker_routes
-from router.fleet import Fleet
-from router.grpc_door import GrpcDoor
-from router.http_door import HttpDoor
+from router.api.access import load_certificate
+from router.api.admin import worker_routes
+from router.api.grpc_server import GrpcDoor
+from router.api.http_server import HttpDoor
+from router.dispatch.fleet import Fleet
 from router.pipeline import Checkpoint, Pipeline
 
 logger = logging.getLogger(__name__)

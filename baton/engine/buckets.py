@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.engine.config import EngineConfig
+from baton.engine_config import EngineConfig
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.engine.config import EngineConfig
 from baton.engine.cores import Cores
+from baton.engine_config import EngineConfig
 from baton.kernels.interface import Kernels
 from baton.kernels.reference import ReferenceKernels
 

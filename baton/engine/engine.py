@@ -11,18 +11,18 @@ from typing import Any, Literal
 import torch
 
 from baton.cache.pools import Pools
-from baton.drafts import Drafts
 from baton.engine import sizing
 from baton.engine.batch import PADDING, Batcher
-from baton.engine.config import EngineConfig
-from baton.engine.crew import Crew, Muster, results
+from baton.engine.executor import Crew, Muster, results
+from baton.engine.model_runner import Runner
 from baton.engine.rank import Rank
-from baton.engine.runner import Runner
 from baton.engine.step import Results, Step
+from baton.engine_config import EngineConfig
 from baton.errors import SetupError
-from baton.sampling import Sampling
+from baton.sampling.params import Sampling
 from baton.scheduler.config import SchedulerConfig
 from baton.scheduler.plan import Copy, Plan, Row, RowKind
+from baton.spec_decode.ngram import Drafts
 
 Mode = Literal["graph", "static", "eager"]
 

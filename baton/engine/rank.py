@@ -17,11 +17,11 @@ from baton.cache.pools import Pools
 from baton.engine import device, sizing
 from baton.engine.batch import HostBatch
 from baton.engine.buckets import Buckets
-from baton.engine.config import EngineConfig
 from baton.engine.cores import Cores
-from baton.engine.recipe import Recipe
-from baton.engine.runner import Runner
-from baton.engine.work import Reader, Work
+from baton.engine.load_plan import Recipe
+from baton.engine.model_input import Reader, Work
+from baton.engine.model_runner import Runner
+from baton.engine_config import EngineConfig
 from baton.parallel import Group
 from baton.scheduler.plan import Copy
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from baton.engine.device import to_device
 from baton.kernels.interface import Draws, Kernels
-from baton.sampling import Fault, Sample, Sampling
-from baton.shaping import Shaper
+from baton.sampling.logits_processor import Shaper
+from baton.sampling.params import Fault, Sample, Sampling
 
 _COLDEST = 1e-6  # Below this a temperature is greedy in all but name, and its inverse overflows.
 _NOT_FINITE = Fault("model", "the model's logits for this request aren't finite")

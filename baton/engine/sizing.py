@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from baton.cache.layout import Layout
-from baton.engine.config import EngineConfig
+from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 
 GIB = 2**30

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from torch import Tensor
 
-from baton.engine import device, drafting, sampler
+from baton.engine import device, sampler
 from baton.engine.batch import Batcher, HostBatch, is_decode
-from baton.engine.config import EngineConfig
-from baton.engine.runner import Runner
-from baton.engine.work import Work
-from baton.sampling import Sample, Sampling
+from baton.engine.model_input import Work
+from baton.engine.model_runner import Runner
+from baton.engine_config import EngineConfig
+from baton.sampling.params import Sample, Sampling
 from baton.scheduler.plan import Plan, Row
+from baton.spec_decode import proposal
 
 _SCORED_AT_ONCE = 256  # Logits for a whole chunk can take gigabytes.
 
@@ -60,7 +61,7 @@ class Step:
         rows = plan.rows if config.width == 1 else sorted(plan.rows, key=is_decode, reverse=True)
         self._sampling = [(row, settings[row.request_id]) for row in rows if row.produces]
         self._proposal = (
-            drafting.propose(config, rows, self._sampling) if config.width > 1 else None
+            proposal.propose(config, rows, self._sampling) if config.width > 1 else None
         )
         self._width = width = self._proposal.width if self._proposal else 1
         self._spans: list[_Span] = []
@@ -104,7 +105,7 @@ class Step:
         if self._width > 1:
             drafts = self._drafts() if any(one.shaper for one in settings) else [[]] * len(settings)
             pairs = zip(settings, drafts, strict=True)
-            settings = [one for pair in pairs for one in drafting.at_each_draft(*pair, self._width)]
+            settings = [one for pair in pairs for one in proposal.at_each_draft(*pair, self._width)]
         tokens, self._sampled = sampler.sample(self._kernels, logits, settings, self._draws)
         return tokens
 
@@ -156,7 +157,7 @@ class Step:
         return spans
 
 
-def _add_drafts(work: Work, batch: HostBatch, proposal: drafting.Proposal) -> None:
+def _add_drafts(work: Work, batch: HostBatch, proposal: proposal.Proposal) -> None:
     work.limits = 1 + np.array(proposal.counts)
     tokens, _, _, _, seats = batch.per_token.reshape(5, -1, batch.width)
     seats[:, 1:] = 0  # Only a row's first token is the last sample.

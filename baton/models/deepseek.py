@@ -2,7 +2,7 @@
 
 from baton.layers.basic import MLP, Mixer
 from baton.layers.builder import Builder
-from baton.layers.decoder import Decoder
+from baton.layers.causal_lm import Decoder
 from baton.layers.latent_attention import LatentAttention
 from baton.layers.moe import Routing
 from baton.model_config import Config

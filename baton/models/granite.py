@@ -3,7 +3,7 @@
 from baton.layers.attention import Attention
 from baton.layers.basic import MLP, Form, Mixer
 from baton.layers.builder import Builder
-from baton.layers.decoder import Decoder
+from baton.layers.causal_lm import Decoder
 from baton.layers.mamba import Mamba2, MambaConfig
 from baton.layers.moe import Experts, MoE, Router, Routing
 from baton.model_config import Config

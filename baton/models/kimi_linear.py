@@ -2,7 +2,7 @@
 
 from baton.layers.basic import MLP, Form, Mixer
 from baton.layers.builder import Builder
-from baton.layers.decoder import Decoder
+from baton.layers.causal_lm import Decoder
 from baton.layers.delta_attention import DeltaAttention
 from baton.layers.latent_attention import LatentAttention
 from baton.model_config import Config

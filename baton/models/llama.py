@@ -3,7 +3,7 @@
 from baton.layers.attention import Attention
 from baton.layers.basic import MLP, Mixer
 from baton.layers.builder import Builder
-from baton.layers.decoder import Decoder
+from baton.layers.causal_lm import Decoder
 from baton.model_config import Config
 from baton.models import parts
 from baton.models.rope import RopeSettings

@@ -14,7 +14,7 @@ from baton.errors import SetupError
 from baton.kernels.interface import Kernels, Matrix, Quantized
 from baton.kernels.reference import ReferenceKernels
 from baton.layers.builder import Builder, Rule, Source, Use
-from baton.layers.decoder import Decoder
+from baton.layers.causal_lm import Decoder
 from baton.model_config import Config
 from baton.models.checkpoint import Checkpoint
 from baton.models.deepseek import deepseek_v2, deepseek_v3

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from baton.layers.attention import Attention
 from baton.layers.basic import MLP, RELU2, Linear, Mixer, RMSNorm
 from baton.layers.builder import Builder
-from baton.layers.decoder import Decoder, Predictor, Stack
+from baton.layers.causal_lm import Decoder, Predictor, Stack
 from baton.layers.mamba import Mamba2, MambaConfig
 from baton.layers.moe import Experts, MoE, Router
 from baton.model_config import Config

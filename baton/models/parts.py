@@ -7,7 +7,7 @@ from typing import Literal
 
 from baton.layers.basic import MLP, SWIGLU, Form, Mixer, RMSNorm
 from baton.layers.builder import Builder
-from baton.layers.decoder import Block, Decoder, Predictor, Rope, Stack, Vocabulary
+from baton.layers.causal_lm import Block, Decoder, Predictor, Rope, Stack, Vocabulary
 from baton.layers.latent_attention import LatentSizes
 from baton.layers.moe import Experts, MoE, Router, Routing
 from baton.model_config import Config, T

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from baton.layers.decoder import Rope
+from baton.layers.causal_lm import Rope
 from baton.model_config import Config
 
 _ORIGINAL = "original_max_position_embeddings"

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from functools import partial
 
 from baton.scheduler.cache import Hit
-from baton.scheduler.ledger import Ledger
 from baton.scheduler.plan import Copy, Extent, Load, Receive
 from baton.scheduler.pool import Place, release
 from baton.scheduler.request import (
@@ -17,6 +16,7 @@ from baton.scheduler.request import (
     Waiting,
     prefill_end,
 )
+from baton.scheduler.state import Ledger
 
 MAX_OVERTAKES = 8
 """How often a waiting request may be passed, and how far past the queue's head a plan looks."""

@@ -5,10 +5,10 @@ from functools import partial
 from operator import attrgetter
 
 from baton.scheduler.admission import Admission
-from baton.scheduler.ledger import Ledger
 from baton.scheduler.plan import Copy, Plan, Row, RowKind, row_kind
 from baton.scheduler.request import Decoding, Prefilled, Prefilling, Request, Room, prefill_end
 from baton.scheduler.snapshots import Snapshots
+from baton.scheduler.state import Ledger
 
 _DECODABLE = (Decoding, Prefilled)
 _DECODE = RowKind.DECODE

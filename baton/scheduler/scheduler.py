@@ -22,7 +22,6 @@ from baton.scheduler.events import (
     TransferDone,
 )
 from baton.scheduler.keys import Chain
-from baton.scheduler.ledger import Ledger
 from baton.scheduler.plan import Plan
 from baton.scheduler.planner import Planner
 from baton.scheduler.pool import release
@@ -42,6 +41,7 @@ from baton.scheduler.request import (
     Waiting,
     prefill_end,
 )
+from baton.scheduler.state import Ledger
 
 
 class Refused(ValueError):

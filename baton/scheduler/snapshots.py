@@ -5,10 +5,10 @@ None is worth a victim, so each is skipped when no page or slot is to be had.
 
 from functools import partial
 
-from baton.scheduler.ledger import Ledger
 from baton.scheduler.plan import Copy
 from baton.scheduler.pool import Place, release
 from baton.scheduler.request import Request, Room
+from baton.scheduler.state import Ledger
 
 
 class Snapshots:

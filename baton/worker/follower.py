@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from baton.engine import crew
+from baton.engine import executor
 from baton.engine.rank import Rank
 from baton.settings import RoleName, Settings
 from baton.worker.preflight import Seat, engine_config
@@ -13,4 +13,4 @@ def follow(
 ) -> None:
     """Blocks until the worker has ended. `first` is the address of its first rank's `Muster`."""
     config = engine_config(settings, role, seat)
-    crew.follow(Rank(folder, config, rank, seat.ip), first, seat.secret)
+    executor.follow(Rank(folder, config, rank, seat.ip), first, seat.secret)

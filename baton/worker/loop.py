@@ -10,11 +10,11 @@ from typing import Any, Protocol
 
 from baton.engine.engine import Engine
 from baton.engine.step import Results, Scores
-from baton.sampling import Sample, Sampling
+from baton.sampling.params import Sample, Sampling
 from baton.scheduler.events import Event, OffloadDone, StepLanded, TransferDone
 from baton.scheduler.plan import Load, Offload, Plan, Publish, Receive
 from baton.scheduler.scheduler import Refused, Scheduler
-from baton.worker.tally import Tally
+from baton.worker.stats import Tally
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """Between the workers' protocol and the types that know no protobuf."""
 
 from baton.cache.handoff import Handoff
-from baton.sampling import Sample
+from baton.sampling.params import Sample
 from baton.scheduler.plan import Extent
 from baton.v1 import worker_pb2 as pb
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from baton.engine import sizing
-from baton.engine.config import EngineConfig
-from baton.engine.recipe import Recipe
+from baton.engine.load_plan import Recipe
+from baton.engine_config import EngineConfig
 from baton.settings import RoleName, Settings
 
 

@@ -10,7 +10,7 @@ from prometheus_client import Metric
 
 from baton.cache.handoff import Traffic
 from baton.engine.step import Scores
-from baton.sampling import Sample
+from baton.sampling.params import Sample
 from baton.scheduler.plan import Extent, Publish, Receive
 from baton.settings import RoleName, Settings
 from baton.v1 import worker_pb2 as pb

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import grpc
 
-from baton.engine.crew import Muster, RankLost
 from baton.engine.engine import Engine
+from baton.engine.executor import Muster, RankLost
 from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc

@@ -5,7 +5,7 @@ import math
 
 import psutil
 
-from baton.engine.crew import Crew, RankLost
+from baton.engine.executor import Crew, RankLost
 from baton.worker.loop import StepLoop
 from baton.worker.wire import HEARTBEAT_SECONDS
 

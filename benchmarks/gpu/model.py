@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from baton.cache.layout import Layout
-from baton.engine import recipe
-from baton.engine.config import EngineConfig
+from baton.engine import load_plan
 from baton.engine.engine import Engine
+from baton.engine_config import EngineConfig
 from baton.parallel import Size, held
 from benchmarks.gpu.workload import PAGE_SIZE, Workload
 
@@ -48,7 +48,7 @@ def _folder(work: Workload) -> Iterator[Path]:
 def cache_layout(work: Workload) -> Layout:
     config = EngineConfig(gpu=0, block_size=PAGE_SIZE)
     with _folder(work) as folder:
-        return recipe.Recipe.read(folder, config, weights=False).survey.layout
+        return load_plan.Recipe.read(folder, config, weights=False).survey.layout
 
 
 @contextmanager

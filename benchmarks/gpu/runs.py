@@ -5,7 +5,7 @@ import time
 import torch
 
 from baton.engine.engine import Engine
-from baton.sampling import Sampling
+from baton.sampling.params import Sampling
 from baton.scheduler.events import TransferDone
 from tests.support.engine import Driver
 

@@ -24,7 +24,7 @@ from benchmarks.serving.results import Results
 from benchmarks.serving.rows import RATES
 from benchmarks.serving.servers import Baton, Contender, Llama, Running
 from benchmarks.serving.turns import ROWS, Turns
-from deploy.seats import usable_cores
+from deploy.resources import usable_cores
 
 
 def parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, Contender]]:

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from benchmarks.serving.client import BenchmarkError
 from benchmarks.serving.rows import BACKGROUND_TOKENS, RATE_REQUESTS, SHORT_TOKENS
-from deploy.seats import usable_cores
+from deploy.resources import usable_cores
 from tests.support.service import Service, free_ports, wait_until
 
 

@@ -5,8 +5,8 @@ import contextlib
 import logging
 
 from baton.settings import RoleName, Settings
-from router.errors import Unavailable
-from router.fleet import Fleet
+from router.dispatch.fleet import Fleet
+from router.protocol.errors import Unavailable
 
 logger = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from baton.settings import RoleName, Settings
 from deploy.control import autoscale, rollout
-from deploy.control.controller import Changes, Controller, Deployment, has_room
 from deploy.control.fleet import ManagedFleet
 from deploy.control.meter import Meter, load_of
-from deploy.control.store import Store
+from deploy.ray_compat.controller import Changes, Controller, Deployment, has_room
+from deploy.ray_compat.store import Store
 
 logger = logging.getLogger(__name__)
 DISCOVERY_SECONDS = 0.25

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from deploy.control.controller import Replica
 from deploy.control.manager import Manager, Snapshot
 from deploy.control.meter import Meter
+from deploy.ray_compat.controller import Replica
 from deploy.remote import WILDCARDS, endpoint
 
 

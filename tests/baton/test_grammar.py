@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
-from baton.grammar import GrammarError, Grammars
+from baton.sampling.grammar import GrammarError, Grammars
 from baton.vocabulary import Vocabulary
 from tests.support.models import smollm
 

@@ -7,8 +7,8 @@ import torch
 import torch._dynamo  # Recording a graph imports it, which fails once torch.cuda is patched.
 from torch.autograd import DeviceType
 
-from baton.engine.config import EngineConfig
-from baton.engine.recipe import Recipe
+from baton.engine.load_plan import Recipe
+from baton.engine_config import EngineConfig
 from benchmarks.gpu import decode, mla, prefill, report
 from benchmarks.gpu.__main__ import PARTS
 from benchmarks.gpu.workload import V2_LITE, Workload

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from baton.scheduler import planner
-from baton.scheduler.ledger import Ledger
+from baton.scheduler.state import Ledger
 from baton.v1 import worker_pb2 as pb
 from tests.support.models import tiny
 from tests.support.oracle import TOLERANCE, assert_exact, random_prompt, reference_logprobs

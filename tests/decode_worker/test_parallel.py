@@ -8,8 +8,8 @@ import psutil
 import pytest
 import torch
 
-from baton.engine.config import EngineConfig
-from baton.engine.recipe import Recipe
+from baton.engine.load_plan import Recipe
+from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.kernels.cpu import CpuKernels
 from baton.models.checkpoint import Checkpoint

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor
 
-from router.errors import RequestError
+from router.protocol.errors import RequestError
 from tests.support.fleet import cluster, job
 from tests.support.models import tiny
 from tests.support.oracle import (

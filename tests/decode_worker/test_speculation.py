@@ -8,7 +8,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from baton.drafts import Drafts
+from baton.spec_decode.ngram import Drafts
 from tests.support.fleet import cluster, job
 from tests.support.mtp import reference_draft_logits, with_mtp
 from tests.support.oracle import TOLERANCE, random_prompt

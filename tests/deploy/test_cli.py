@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from baton.settings import Settings
-from deploy import private_ray
 from deploy.config import OVERRIDES, flag
+from deploy.ray_compat import local_cluster
 from tests.support.models import tiny
 from tests.support.service import BATON, Service, free_ports
 
@@ -44,7 +44,7 @@ def test_every_setting_is_a_flag_and_is_documented():
 @pytest.mark.parametrize(
     ("module", "heavy"),
     [
-        ("deploy.cli", {"huggingface_hub", "ray", "torch", "transformers"}),
+        ("deploy.cli.commands", {"huggingface_hub", "ray", "torch", "transformers"}),
         ("deploy.app", {"torch", "transformers"}),
     ],
 )
@@ -85,7 +85,7 @@ def test_a_busy_port_gets_one_line(option):
 
 def test_an_absent_cluster_gets_one_line():
     address = f"127.0.0.1:{free_ports(1)[0]}"
-    line = refusal("./absent", "--address", address, env=private_ray.ENVIRONMENT)
+    line = refusal("./absent", "--address", address, env=local_cluster.ENVIRONMENT)
     assert line == f"error: can't join Ray at {address}: Connection refused"
 
 

@@ -12,9 +12,9 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 from typer.main import get_command
 
-from deploy.cli import app
+from deploy.cli.commands import app
 from deploy.config import load_settings, settings_from_arguments
-from deploy.seats import ROLE_LABEL
+from deploy.resources import ROLE_LABEL
 
 FOLDER = Path(__file__).parents[2] / "deploy/cluster"
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from baton.errors import SetupError
 from baton.settings import Settings
-from deploy.dry_run import report
+from deploy.cli.dry_run import report
 from tests.support.engine import make_engine
 from tests.support.models import tiny
 from tests.support.service import BATON

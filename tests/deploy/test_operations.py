@@ -45,7 +45,7 @@ def status(service):
 
 
 def test_serves_controller_comes_to_rest(service):
-    """It fails if a new Ray slips out of deploy/pacing.py."""
+    """It fails if a new Ray slips out of deploy/ray_compat/pacing.py."""
     (controller,) = [each for each in service.processes() if "ray::ServeContr" in each.name()]
     others = [thread for thread in controller.threads() if thread.id != controller.pid]
     event_loop = psutil.Process(max(others, key=lambda thread: thread.user_time).id)

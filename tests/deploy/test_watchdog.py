@@ -6,7 +6,7 @@ import pytest
 
 PROGRAM = """
 import asyncio, os, signal, time
-from deploy.watchdog import watch
+from deploy.serve.watchdog import watch
 
 async def main():
     faults = []

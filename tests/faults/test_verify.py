@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 from baton.settings import Settings
-from deploy.verify import checks
-from deploy.verify.subject import Answer, Subject
+from deploy.cli.verify import checks
+from deploy.cli.verify.subject import Answer, Subject
 from tests.faults import host
 
 

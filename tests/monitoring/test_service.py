@@ -12,8 +12,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from deploy.control import report
-from deploy.control.controller import Deployment, Replica
 from deploy.monitoring import dashboards
+from deploy.ray_compat.controller import Deployment, Replica
 from tests.monitoring.prometheus import ROOT, Prometheus, alerts, discovery, program, promtool
 from tests.router.cluster import MODEL, PATIENCE_SECONDS, Loop, Service, Worker, samples, wait_until
 from tests.support.models import tiny

@@ -21,8 +21,9 @@ from starlette.routing import Route
 import baton
 from baton.errors import SetupError
 from baton.settings import Settings
-from router import admin, server
-from router.transcript import Transcript
+from router import server
+from router.api import admin
+from router.text.detokenizer import Transcript
 from tests.router.cluster import MODEL, wait_until
 
 HELLO = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from baton.errors import SetupError
-from deploy.chat import chat
+from deploy.cli.chat import chat
 from tests.router.cluster import free_ports, wait_until
 
 
@@ -51,7 +51,7 @@ def test_ctrl_c_cuts_an_answer_short_and_ctrl_d_leaves(service, decode, cleanup)
     cleanup.callback(os.close, terminal)
     code = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
-        f"from deploy.chat import chat; chat({service.url!r})"
+        f"from deploy.cli.chat import chat; chat({service.url!r})"
     )
     pipes = dict(stdin=terminal, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     process = cleanup.enter_context(subprocess.Popen([sys.executable, "-c", code], **pipes))

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from baton.errors import SetupError
-from router.defaults import Defaults, load_defaults
+from router.protocol.defaults import Defaults, load_defaults
 
 
 def test_generation_config_comes_first(tmp_path):

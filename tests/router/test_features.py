@@ -14,8 +14,8 @@ from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
 from baton.vocabulary import Vocabulary
 from tests.router.cluster import MODEL, Service, Worker, wait_until
-from tests.router.test_http_door import MESSAGES, complete, tokens_of
-from tests.router.test_splitter import save_tokenizer_with_tags
+from tests.router.test_http_server import MESSAGES, complete, tokens_of
+from tests.router.test_output_parser import save_tokenizer_with_tags
 from tests.support.oracle import TOLERANCE, assert_exact, random_prompt, reference_logprobs
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")

@@ -9,19 +9,20 @@ import pytest
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
-from baton.grammar import GrammarError, Grammars
+from baton.sampling.grammar import GrammarError, Grammars
 from baton.v1 import inference_pb2 as pb
-from router import http_door, server
-from router.constraints import build_grammar
-from router.conversation import Function
-from router.errors import InvalidRequest, Unavailable
-from router.formats import TOOL_FORMATS
-from router.grpc_messages import read_generate
-from router.openai_requests import ChatBody
+from router import server
+from router.api import http_server
+from router.api.grpc_messages import read_generate
+from router.api.openai_requests import ChatBody
 from router.pipeline import MAX_PROMPT_CHARS
-from router.schema import MAX_VALUES
-from router.splitter import Layout
-from router.tokenizer import Tokenizer
+from router.protocol.conversation import Function
+from router.protocol.errors import InvalidRequest, Unavailable
+from router.protocol.schema import MAX_VALUES
+from router.text.constraints import build_grammar
+from router.text.output_parser import Layout
+from router.text.tokenizer import Tokenizer
+from router.text.tool_formats import TOOL_FORMATS
 from tests.router.cluster import MODEL, PATIENCE_SECONDS
 
 
@@ -95,7 +96,7 @@ def test_the_tokenizers_queue_is_bounded(new_service, monkeypatch):
 
 
 def test_a_large_answer_is_written_off_the_loop_choice_by_choice(service, monkeypatch):
-    encode, pieces = http_door._encode, []
+    encode, pieces = http_server._encode, []
 
     def watched(content):
         pieces.append((threading.current_thread().name, len(text := encode(content))))

@@ -10,9 +10,9 @@ import pytest
 from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import WorkerStub
 from baton.worker.wire import credentials, open_channel
-from router import relay
-from router.attempt import Setback
-from router.errors import RequestError
+from router.dispatch import dispatcher
+from router.dispatch.attempt import Setback
+from router.protocol.errors import RequestError
 from tests.support.fleet import Answer, cluster, job, until
 from tests.support.models import tiny
 from tests.support.oracle import assert_exact, random_prompt
@@ -104,12 +104,12 @@ async def test_a_poisonous_request_is_given_up_and_its_neighbour_is_not():
         (answer,), error = await asyncio.gather(
             innocent, service.run(job([3, 2, 3])), return_exceptions=True
         )
-        await until(lambda: len(deaths) >= relay.MAX_STRIKES and service.fleet.whole)
+        await until(lambda: len(deaths) >= dispatcher.MAX_STRIKES and service.fleet.whole)
         replacing.cancel()
         assert len(answer.tokens) == 200
         assert isinstance(error, RequestError)
         assert "won't be tried again" in str(error)
-        assert len(deaths) == relay.MAX_STRIKES
+        assert len(deaths) == dispatcher.MAX_STRIKES
 
 
 async def test_the_last_try_gives_up_on_a_hand_off_that_keeps_failing():

@@ -8,8 +8,8 @@ import pytest
 from transformers import AutoTokenizer, dynamic_module_utils
 
 from baton.errors import SetupError
-from baton.grammar import Grammars
-from router.tokenizer import load_tokenizer
+from baton.sampling.grammar import Grammars
+from router.text.tokenizer import load_tokenizer
 from tests.baton.test_grammar import allowed
 from tests.router.test_tokenizer import encode_chat
 from tests.support.models import smollm

@@ -5,13 +5,13 @@ import pytest
 
 from baton.errors import SetupError
 from baton.settings import Settings
-from router.conversation import ChatFields
-from router.errors import InvalidRequest
-from router.formats import TOOL_FORMATS
+from router.protocol.conversation import ChatFields
+from router.protocol.errors import InvalidRequest
 from router.server import check
-from router.template import Template
-from router.tokenizer import load_tokenizer
-from tests.router.test_splitter import WRITTEN
+from router.text.template import Template
+from router.text.tokenizer import load_tokenizer
+from router.text.tool_formats import TOOL_FORMATS
+from tests.router.test_output_parser import WRITTEN
 from tests.support.models import smollm
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -5,10 +5,10 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from baton.errors import SetupError
-from router.conversation import ChatFields
-from router.errors import InvalidRequest
-from router.template import Template
-from router.tokenizer import load_tokenizer
+from router.protocol.conversation import ChatFields
+from router.protocol.errors import InvalidRequest
+from router.text.template import Template
+from router.text.tokenizer import load_tokenizer
 from tests.support.models import smollm
 
 START = 0

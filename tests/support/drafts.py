@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from baton.drafts import Drafts
+from baton.spec_decode.ngram import Drafts
 from tests.support.engine import GREEDY, Driver
 
 SPOILED = {"all accepted": lambda _: False, "all rejected": lambda _: True}

@@ -3,9 +3,9 @@
 from collections import defaultdict, deque
 from concurrent.futures import Future
 
-from baton.engine.config import EngineConfig
 from baton.engine.engine import Engine
-from baton.sampling import Sampling
+from baton.engine_config import EngineConfig
+from baton.sampling.params import Sampling
 from baton.scheduler.events import Finish, OffloadDone, StepLanded, TokensProduced, TransferDone
 from baton.scheduler.plan import Load, Offload, Plan
 from baton.scheduler.scheduler import Scheduler

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from baton.v1 import worker_pb2 as pb
 from baton.worker.metrics import WorkerMetrics
-from router.fleet import Fleet
-from router.relay import Relay
+from router.dispatch.dispatcher import Relay
+from router.dispatch.fleet import Fleet
 from tests.support.oracle import assert_exact
 from tests.support.workers import SECRET, exact_settings, start_worker
 

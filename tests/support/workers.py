@@ -9,7 +9,7 @@ from collections import defaultdict
 import grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.engine.crew import Muster
+from baton.engine.executor import Muster
 from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from baton.kernels.cpu import linear, pointwise, recurrent, sampling
 from baton.kernels.cpu.attention import PagedAttention, PagedLatentAttention
+from baton.kernels.cpu.graphs import Tapes
 from baton.kernels.cpu.memory import view
-from baton.kernels.cpu.tapes import Tapes
-from baton.kernels.cpu.team import Team
+from baton.kernels.cpu.thread_pool import Team
 from baton.kernels.interface import (
     Activation,
     Attention,

@@ -15,7 +15,7 @@ from torch import Tensor
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present, stride, view
 from baton.kernels.cpu.pointwise import TOKEN_GRAIN, copy
-from baton.kernels.cpu.team import Team
+from baton.kernels.cpu.thread_pool import Team
 from baton.kernels.cpu.vectors import (
     DOTS,
     FEW_ROWS,

@@ -13,7 +13,7 @@ from torch import Tensor
 from baton import huge_pages
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, stride, view
-from baton.kernels.cpu.team import Team
+from baton.kernels.cpu.thread_pool import Team
 from baton.kernels.cpu.vectors import (
     PANEL,
     TILE_ROWS,

@@ -9,7 +9,7 @@ from torch import Tensor
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present, view
 from baton.kernels.cpu.pointwise import copy
-from baton.kernels.cpu.team import Team
+from baton.kernels.cpu.thread_pool import Team
 from baton.kernels.cpu.vectors import ZERO, exp, silu
 from baton.kernels.interface import Batch
 

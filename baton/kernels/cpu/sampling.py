@@ -13,7 +13,7 @@ from torch import Tensor
 
 from baton.kernels.cpu.jit import helper, inline, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, view
-from baton.kernels.cpu.team import Team
+from baton.kernels.cpu.thread_pool import Team
 from baton.kernels.cpu.vectors import ZERO, exp
 from baton.kernels.interface import Draws
 from baton.kernels.reference.sampling import LARGEST_UNIFORM, MIX

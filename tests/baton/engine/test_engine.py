@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from baton.sampling import Sampling
+from baton.sampling.params import Sampling
 from tests.support.engine import Driver, generate, make_engine
 from tests.support.models import tiny
 from tests.support.oracle import TOLERANCE, assert_exact, random_prompt, reference_logprobs

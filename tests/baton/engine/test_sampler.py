@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from baton.engine.config import EngineConfig
 from baton.engine.cores import Cores
 from baton.engine.device import make_kernels
 from baton.engine.sampler import make_draws
-from baton.sampling import Sampling
+from baton.engine_config import EngineConfig
+from baton.sampling.params import Sampling
 
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
 DRAWS = 20_000

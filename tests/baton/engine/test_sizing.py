@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from baton.cache.layout import Field, Layout
-from baton.engine.config import EngineConfig
 from baton.engine.sizing import GIB, PoolSizes, size_pools, spare_memory
+from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 
 MIB = 2**20

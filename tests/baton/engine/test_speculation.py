@@ -2,10 +2,10 @@
 
 import pytest
 
-from baton.drafts import Drafts
 from baton.errors import SetupError
-from baton.sampling import Sampling
-from baton.shaping import Rules, Shaper
+from baton.sampling.logits_processor import Rules, Shaper
+from baton.sampling.params import Sampling
+from baton.spec_decode.ngram import Drafts
 from tests.support.drafts import SPOILED, run_scripted
 from tests.support.engine import Driver, generate, make_engine
 from tests.support.models import tiny

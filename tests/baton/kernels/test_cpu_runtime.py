@@ -23,7 +23,7 @@ from pathlib import Path
 from numba.core.dispatcher import Dispatcher
 
 from baton.kernels import cpu
-from baton.sampling import Sampling
+from baton.sampling.params import Sampling
 from tests.support.engine import generate, make_engine
 
 def compiled():

@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 
-from baton.engine.config import EngineConfig
-from baton.engine.recipe import Recipe
+from baton.engine.load_plan import Recipe
+from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.models import loader
 from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint, quantize

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.drafts import Drafts
+from baton.spec_decode.ngram import Drafts
 from tests.baton.kernels.cuda.engines import FAMILIES, assert_same, gpu_engine, serve
 from tests.support.checkpoints import quantize
 from tests.support.drafts import run_scripted

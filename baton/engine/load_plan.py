@@ -1,0 +1,97 @@
+"""A model and the precision to run it in, before anything is loaded."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from baton.engine_config import DtypeName, EngineConfig
+from baton.kernels.interface import Kernels
+from baton.layers.causal_lm import Decoder
+from baton.model_config import Config
+from baton.models.checkpoint import Checkpoint
+from baton.models.loader import Blueprint, Survey, context_length, family_of
+from baton.models.quantization import fp8_block_size
+from baton.parallel import Group
+
+_HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def _named(name: DtypeName, auto: torch.dtype) -> torch.dtype:
+    return auto if name == "auto" else getattr(torch, name)
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    blueprint: Blueprint
+    survey: Survey
+    """Of the whole model."""
+    share: Survey
+    """Of the rank that has the most."""
+    checkpoint: Checkpoint | None
+    activation_dtype: torch.dtype
+    matrix_dtype: torch.dtype
+    keeps_fp8: bool
+
+    @classmethod
+    def read(cls, folder: Path, config: EngineConfig, weights: bool = True) -> "Recipe":
+        """With `weights`, check their files against the config. Without, read the config alone."""
+        model = Config.read(folder)
+        family, fp8_block = family_of(model), fp8_block_size(folder, model)
+        published = _HALVES.get(model.text(model.spelling("dtype", "torch_dtype"), ""))
+        matrix_dtype = _named(config.dtype, auto=published or torch.bfloat16)
+        on_cpu = config.gpu is None
+        # A CPU computes in fp32 whatever it stores. Keys need fp16's precision more than range.
+        activation_dtype = torch.float32 if on_cpu else matrix_dtype
+        kv_dtype = _named(config.dtype, auto=torch.float16 if on_cpu else matrix_dtype)
+        kv_dtype = _named(config.kv_cache_dtype, auto=kv_dtype)
+
+        length = context_length(model, config.max_model_len)
+        blueprint = Blueprint(
+            family, model, length, config.block_size, kv_dtype, config.speculative == "mtp"
+        )
+        survey = share = blueprint.survey(activation_dtype, Group())
+        if config.ranks > 1:
+            survey.check_ranks(config.ranks)
+            share = blueprint.survey(activation_dtype, Group(config.ranks - 1, config.ranks))
+        checkpoint, stored = None, {published if published and not fp8_block else torch.float32}
+        if weights:
+            checkpoint = Checkpoint(folder, fp8_block)
+            checkpoint.check(survey.shapes, model)
+            stored = {
+                checkpoint.dtype(name) for name, (_, use) in survey.tensors.items() if use != "fp32"
+            }
+        if on_cpu and config.dtype == "float32" and len(stored) == 1:
+            (matrix_dtype,) = stored  # The kernels widen 16-bit weights exactly, as they read them.
+        keeps_fp8 = fp8_block is not None and not on_cpu
+        return cls(blueprint, survey, share, checkpoint, activation_dtype, matrix_dtype, keeps_fp8)
+
+    @property
+    def weight_bytes(self) -> int:
+        """On one rank."""
+
+        def is_fp8(name: str) -> bool:
+            return self.keeps_fp8 and (self.checkpoint is None or self.checkpoint.is_fp8(name))
+
+        return self.share.weight_bytes(self.matrix_dtype, is_fp8)
+
+    def identity(self) -> dict[str, str]:
+        """What two workers must agree on, beside the cache's layout, for one to use the other's."""
+        assert self.checkpoint is not None
+        config = json.dumps(self.blueprint.config.values, sort_keys=True)
+        return {
+            "config.json": hashlib.sha256(config.encode()).hexdigest()[:16],
+            "weights' fingerprint": self.checkpoint.fingerprint()[:16],
+            "weights' dtype": str(self.matrix_dtype),
+            "arithmetic's dtype": str(self.activation_dtype),
+            "context length": str(self.blueprint.max_model_len),
+        }
+
+    def load(self, kernels: Kernels, group: Group) -> Decoder:
+        assert self.checkpoint is not None
+        precision = self.matrix_dtype, self.keeps_fp8
+        return self.blueprint.load(
+            self.checkpoint, kernels, group, *precision, self.share.parameters
+        )

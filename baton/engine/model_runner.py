@@ -1,0 +1,192 @@
+"""Puts one batch through the model. Nothing here waits for the device."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.cache.pools import Pools, copy_entries
+from baton.engine.batch import HostBatch
+from baton.engine.buckets import Buckets
+from baton.engine.device import to_device
+from baton.engine.graphs import Graphs
+from baton.engine.model_input import Indices, Reader, Work
+from baton.kernels.interface import Batch
+from baton.layers.causal_lm import Decoder
+from baton.scheduler.plan import Copy
+
+
+class Runner:
+    """A static step has up to three parts, each a graph: `_forward`, `_commit` and `_predict`."""
+
+    def __init__(
+        self, model: Decoder, pools: Pools, host: Pools, seats: int, buckets: Buckets
+    ) -> None:
+        self.model, self.pools, self.host, self.buckets = model, pools, host, buckets
+        self.graphs: Graphs | None = None
+        self._device = model.kernels.device
+        indices = partial(torch.zeros, dtype=torch.int64, device=self._device)
+        activations = partial(torch.zeros, dtype=model.kernels.dtype, device=self._device)
+        self._last_samples = indices(1 + seats)
+        # The static path's inputs, for each token and for each row, and its outputs.
+        tokens = max(map(math.prod, buckets.shapes), default=0)
+        self._per_token, self._slots, self._kept = (
+            indices(4, tokens),
+            indices(seats),
+            indices(seats),
+        )
+        self._picks_and_seats = indices(2, seats)
+        self._logits = torch.empty(tokens, model.vocab_size, device=self._device)
+        self._hidden = activations(tokens, model.hidden_size)
+        self._recurrences: dict[int, list[Callable[[], object]]] = {}
+        # For each seat, the predictor's guess at the token after the last sample, and its reasons.
+        self._guesses = indices(1 + seats)
+        self._guess_hidden = activations(1 + seats, model.hidden_size)
+
+    def run(self, work: Work, reader: Reader | None) -> None:
+        """Only rank 0 has a reader."""
+        self.copy(work.before)
+        if work.batch is not None:
+            self._compute(work, work.batch, reader)
+        self.copy(work.after)
+
+    def copy(self, copies: Sequence[Copy]) -> None:
+        copy_entries(copies, self.pools, self.host)
+
+    def capture(self, padding: Sequence[HostBatch]) -> None:
+        """Capture on padding alone: a real row would advance its state once more."""
+        graphs = Graphs()
+        for host in padding:
+            batch = self._stage(host)
+            self._picks_and_seats.zero_()
+            parts = [self._forward]
+            parts += [self._commit] * (
+                host.width > 1 and self.model.layout.entry_bytes("state") > 0
+            )
+            parts += [self._predict] * (self.model.predictor is not None)
+            for part in parts:
+                part(batch)
+                graphs.capture((part.__name__, host.decodes, host.width), partial(part, batch))
+        self.graphs = graphs
+
+    def _compute(self, work: Work, host: HostBatch, reader: Reader | None) -> None:
+        model, rows = self.model, len(work.seats)
+        seats, picks = to_device(work.seats, self._device), to_device(work.sampled, self._device)
+        guesses = self._draft(work, seats) if model.predictor and rows else None
+        batch = self._stage(host)
+        if guesses is not None and host.width > 1:
+            batch.tokens.view(-1, host.width)[:rows, 1:] = guesses
+        hidden = self._hidden[: len(batch.tokens)]
+        if batch.static:
+            self._play(self._forward, batch)
+        else:
+            hidden = self._run_model(batch)
+
+        sampled, tokens = picks, torch.empty_like(picks)
+        if rows:
+            logits = self._logits_at(work.sampled, picks, hidden, batch)
+            tokens = reader.choose(logits, guesses) if reader else tokens
+            model.group.broadcast(tokens)
+            if host.width > 1:
+                picks = self._accept(batch, tokens, to_device(work.limits, self._device))
+            self._last_samples[seats] = tokens[picks] if host.width > 1 else tokens
+        for span, (start, stop) in enumerate(work.scored):
+            logits = model.logits(hidden[start:stop]).float()
+            if reader:
+                reader.score(span, logits)
+        if model.predictor:
+            batch.tokens.copy_(to_device(work.successors, self._device))
+            batch.tokens[sampled] = tokens
+            self._guess(batch, hidden, picks, seats)
+
+    def _stage(self, host: HostBatch) -> Batch:
+        """Move a batch to the device and let the kernels plan it: all that a graph can't hold."""
+        tokens, positions, pages, offsets, seats = to_device(host.per_token, self._device)
+        tokens = torch.where(seats > 0, self._last_samples[seats], tokens)
+        slots = to_device(host.rows.slots.astype(np.int64), self._device)
+        if host.static:
+            inputs = self._per_token[:, : len(tokens)]
+            inputs.copy_(torch.stack([tokens, positions, pages, offsets]))
+            tokens, positions, pages, offsets = inputs
+            slots = self._slots[: len(slots)].copy_(slots)
+        kept = self._kept[: len(slots)].zero_() if host.width > 1 else None
+        shape = host.rows, host.decodes, host.static, host.width
+        self.model.prepare(batch := Batch(tokens, positions, pages, offsets, slots, *shape, kept))
+        return batch
+
+    def _logits_at(self, places: Indices, picks: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
+        """In fp32, and good until the next step."""
+        if not batch.static:
+            return self.model.logits(hidden[picks]).float()
+        return self._logits[: len(places)] if places[-1] < len(places) else self._logits[picks]
+
+    def _accept(self, batch: Batch, tokens: Tensor, limits: Tensor) -> Tensor:
+        """Move the states on by the accepted tokens. Returns where each row's last one is."""
+        assert batch.kept is not None
+        rows, width = len(limits), batch.width
+        agreed = batch.tokens.view(-1, width)[:rows, 1:] == tokens.view(rows, width)[:, :-1]
+        counts = torch.minimum(1 + agreed.cumprod(1).sum(1), limits)
+        batch.kept[:rows] = counts
+        if self._recurrences[len(batch.slots)]:
+            self._play(self._commit, batch)
+        return torch.arange(-1, rows * width - 1, width, device=self._device) + counts
+
+    def _draft(self, work: Work, seats: Tensor) -> Tensor:
+        """[rows, drafts]. The step before left the first. Each further one takes a short pass."""
+        drafts, picks = [self._guesses[seats]], torch.arange(len(seats), device=self._device)
+        for host in work.draft_batches:
+            batch = self._stage(host)
+            batch.tokens[: len(seats)] = drafts[-1]
+            hidden = self._guess_hidden[seats]
+            if batch.static:
+                self._hidden[: len(seats)] = hidden
+            self._guess(batch, hidden, picks, seats)
+            drafts.append(self._guesses[seats])
+        return torch.stack(drafts, dim=1)
+
+    def _guess(self, batch: Batch, hidden: Tensor, picks: Tensor, seats: Tensor) -> None:
+        """Fill the predictor's cache for the batch, and keep its guess after each pick."""
+        if batch.static:
+            self._picks_and_seats.zero_()[:, : len(seats)] = torch.stack([picks, seats])
+            self._play(self._predict, batch)
+        else:
+            self._run_predictor(batch, hidden, picks, seats)
+
+    def _play(self, part: Callable[[Batch], None], batch: Batch) -> None:
+        if batch.static and self.graphs is not None:
+            self.graphs.replay((part.__name__, len(batch.slots), batch.width))
+        elif batch.static and self.model.group.size == 1:  # A CPU can't replay a collective.
+            shape = len(batch.slots), batch.width
+            self.model.kernels.play(part.__name__, shape, partial(part, batch))
+        else:
+            part(batch)
+
+    def _forward(self, batch: Batch) -> None:
+        hidden = self._run_model(batch)
+        self._logits[: len(hidden)].copy_(self.model.logits(hidden))
+        if self.model.predictor:
+            self._hidden[: len(hidden)].copy_(hidden)
+
+    def _commit(self, batch: Batch) -> None:
+        for recurrence in self._recurrences[len(batch.slots)]:
+            recurrence()
+
+    def _predict(self, batch: Batch) -> None:
+        picks, seats = self._picks_and_seats[:, : len(batch.slots)]
+        self._run_predictor(batch, self._hidden[: len(batch.tokens)], picks, seats)
+
+    def _run_model(self, batch: Batch) -> Tensor:
+        step = self.model.step(batch, self.pools.views)
+        if batch.width > 1:
+            self._recurrences[len(batch.slots)] = step.recurrences
+        return self.model.forward(step)
+
+    def _run_predictor(self, batch: Batch, hidden: Tensor, picks: Tensor, seats: Tensor) -> None:
+        hidden = self.model.predict(hidden, self.model.step(batch, self.pools.views))
+        if len(seats):
+            hidden = hidden[picks]
+            self._guess_hidden[seats] = hidden
+            self._guesses[seats] = self.model.logits(hidden).argmax(-1)

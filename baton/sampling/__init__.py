@@ -1,0 +1,1 @@
+"""Internal. Sampling parameters, logits processors and grammars."""

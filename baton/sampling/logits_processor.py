@@ -1,0 +1,88 @@
+"""What a request's own tokens do to its next logits: biases, penalties and a grammar.
+
+All of it follows from the tokens, so a request that moves to another worker rebuilds it there.
+"""
+
+import copy
+from array import array
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:  # The engine runs on hosts without a grammar library.
+    from baton.sampling.grammar import Matcher
+
+BANNED = -1e30
+"""Finite, so that where a grammar leaves only banned tokens the grammar wins."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rules:
+    bias: Mapping[int, float] = field(default_factory=dict)
+    presence: float = 0.0
+    frequency: float = 0.0
+    repetition: float = 1.0
+    min_tokens: int = 0
+    stop_tokens: Collection[int] = ()
+
+    @property
+    def penalizes(self) -> bool:
+        return (self.presence, self.frequency, self.repetition) != (0, 0, 1)
+
+    @property
+    def neutral(self) -> bool:
+        return not (self.bias or self.penalizes or (self.min_tokens and self.stop_tokens))
+
+
+class Shaper:
+    def __init__(self, rules: Rules, prompt: Sequence[int], matcher: "Matcher | None") -> None:
+        self.matcher = matcher
+        self._rules = rules
+        self._generated = 0
+        self._seen: set[int] = set()
+        self._places: dict[int, int] = {}
+        self._tokens = array("q")
+        self._edits = array("f")  # For each of those tokens: bias, repetition, penalty.
+        for token, bias in rules.bias.items():
+            self._edits[self._place(token)] = bias
+        for token in rules.stop_tokens if rules.min_tokens else ():
+            self._edits[self._place(token)] = BANNED
+        for token in set(prompt) if rules.repetition != 1 else ():
+            self._edits[self._place(token) + 1] = rules.repetition
+
+    def edits(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """Tokens, and [tokens, 3]: add the first, shrink by the second, subtract the third."""
+        return np.array(self._tokens, np.int64), np.array(self._edits, np.float32).reshape(-1, 3)
+
+    def push(self, token: int) -> bool:
+        """Take the next generated token. False, and nothing changes, if the grammar refuses it."""
+        if self.matcher is not None and not self.matcher.advance(token):
+            return False
+        rules = self._rules
+        if rules.penalizes:
+            place = self._place(token)
+            self._edits[place + 1] = rules.repetition
+            self._edits[place + 2] += rules.frequency + rules.presence * (token not in self._seen)
+            self._seen.add(token)
+        self._generated += 1
+        if self._generated == rules.min_tokens:
+            for stop in rules.stop_tokens:
+                self._edits[self._place(stop)] = rules.bias.get(stop, 0.0)
+        return True
+
+    def copy(self) -> "Shaper":
+        other = copy.copy(self)
+        other.matcher = self.matcher and self.matcher.copy()
+        other._seen, other._places = self._seen.copy(), self._places.copy()
+        other._tokens, other._edits = self._tokens[:], self._edits[:]
+        return other
+
+    def _place(self, token: int) -> int:
+        if token not in self._places:
+            self._places[token] = len(self._edits)
+            self._tokens.append(token)
+            self._edits.extend((0.0, 1.0, 0.0))
+        return self._places[token]

@@ -1,0 +1,1 @@
+"""Internal. Speculative decoding: where drafts come from, and whether to try them."""

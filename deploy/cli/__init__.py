@@ -1,0 +1,5 @@
+"""The `baton` command."""
+
+from deploy.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""Internal. From `baton serve` to a service that runs, and to its end."""

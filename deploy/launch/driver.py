@@ -1,0 +1,159 @@
+"""The Ray driver of `baton serve`. It runs under the keeper, in the keeper's folder.
+
+It reads the settings from the first line of stdin, and stops the service when stdin closes.
+"""
+
+import asyncio
+import importlib
+import logging
+import multiprocessing
+import os
+import shlex
+import shutil
+import socket
+import sys
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from baton.errors import SetupError
+from baton.settings import Settings
+from deploy.failures import describe
+from deploy.launch.check import check
+from deploy.ray_compat import local_cluster
+from deploy.remote import WILDCARDS, endpoint, reason
+from deploy.resources import Share, has_gangs, usable_cores
+
+if TYPE_CHECKING:
+    from deploy.launch.service import Service
+
+
+class Interrupt(threading.Event):
+    """Set when stdin closes. Until there is something to stop in good order, that ends us."""
+
+    orderly = False
+
+    def watch(self) -> None:
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        os.read(sys.stdin.fileno(), 1)
+        if not self.orderly:
+            _exit()
+        self.set()
+
+
+def main() -> NoReturn:
+    line = sys.stdin.readline()
+    if not line:
+        _exit()
+    interrupt = Interrupt()
+    try:
+        settings = Settings.model_validate_json(line)
+        share = (_join_ray if settings.address else _start_ray)(settings, interrupt)
+        asyncio.run(_serve(settings, share, interrupt))
+    except SetupError as error:
+        _exit(str(error))
+    except Exception as error:
+        _exit(describe(error))
+    _exit()
+
+
+def _exit(error: str | None = None) -> NoReturn:
+    """Leave at once: the keeper cleans up, and faster than Ray's exit handlers."""
+    if error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+    os._exit(1 if error else 0)
+
+
+def _start_ray(settings: Settings, interrupt: Interrupt) -> Share:
+    local_cluster.prepare_environment()
+    print(f"Checking {settings.served_model_name} ...", flush=True)
+    # In a process that ends, so that torch and its CUDA context don't stay in this one.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        checking = pool.submit(check, settings)
+        interrupt.watch()
+        importlib.import_module("deploy.launch.service")  # Slow, so do it while waiting.
+        gpus, share = checking.result()
+    threads = f"{share.threads} CPU thread{'s' * (share.threads > 1)}"
+    gpu = "a GPU" if share.sharers == 1 else f"1/{share.sharers} of a GPU"
+    each = gpu if share.gpus else threads
+    whose = "for each rank" if has_gangs(settings) else "each"
+    print(f"Starting {_workers(settings)}, with {each} {whose} ...", flush=True)
+    local_cluster.start(Path.cwd(), usable_cores(), gpus)
+    return share
+
+
+def _join_ray(settings: Settings, interrupt: Interrupt) -> Share:
+    assert settings.address
+    interrupt.watch()
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    import ray
+    from ray._private.services import canonicalize_bootstrap_address_or_die
+
+    from deploy.app import cluster_share
+
+    print(f"Joining the Ray cluster at {settings.address} ...", flush=True)
+    try:
+        address = canonicalize_bootstrap_address_or_die(settings.address)
+        host, _, port = address.rpartition(":")
+        socket.create_connection(
+            (host.strip("[]"), int(port)), 10
+        ).close()  # Ray tries for minutes.
+        # Ray would send us the output of every service on the cluster, or of none.
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise SetupError(f"can't join Ray at {settings.address}: {reason(error)}") from None
+    share = cluster_share(settings)
+    print(f"Starting {_workers(settings)}, on {'GPUs' if share.gpus else 'CPUs'} ...", flush=True)
+    return share
+
+
+async def _serve(settings: Settings, share: Share, interrupt: Interrupt) -> None:
+    from deploy.launch.service import Service
+
+    service = Service(settings)
+    await service.claim_name()
+    interrupt.orderly = bool(settings.address)  # A private Ray simply goes with us.
+    try:
+        service.deploy(share)
+        if await service.await_ready(interrupt):
+            interrupt.orderly = True
+            print(await _welcome(settings, service), flush=True)
+            if settings.detach:
+                _exit()
+            await service.watch(interrupt)
+    finally:
+        if interrupt.orderly:
+            await service.remove()
+
+
+def _workers(settings: Settings) -> str:
+    counts = settings.worker_counts()
+    listed = " and ".join(f"{count} {role}" for role, count in counts.items())
+    return f"{listed} worker{'s' * (counts['decode'] > 1)}"
+
+
+async def _welcome(settings: Settings, service: "Service") -> str:
+    host = WILDCARDS.get(settings.host, settings.host)
+    if settings.address and settings.host in WILDCARDS:
+        host = await service.router_node()
+    url = f"{'https' if settings.ssl_certfile else 'http'}://{endpoint(host, settings.port)}"
+    beside_python = Path(sys.executable).with_name("baton")
+    on_path = shutil.which("baton") == str(beside_python) or not beside_python.exists()
+    command = "baton" if on_path else shlex.quote(str(beside_python))
+    option = "" if url == "http://127.0.0.1:8000" else f" --url {shlex.quote(url)}"
+    stop = f"`{command} stop{option}`" if settings.detach else "Ctrl-C"
+    return (
+        f"\nBaton is serving {settings.served_model_name}. {stop} stops it.\n"
+        f"  OpenAI API  {url}/v1\n"
+        f"  gRPC        {endpoint(host, settings.grpc_port)}\n"
+        f"  Metrics     {url}/metrics\n"
+        f"  Logs        {service.logs}\n"
+        f"\nTry it{'' if settings.detach else ' from another terminal'}:\n  {command} chat{option}"
+    )
+
+
+if __name__ == "__main__":
+    main()

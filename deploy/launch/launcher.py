@@ -1,0 +1,94 @@
+"""`baton serve`.
+
+    launcher (this process) -> keeper -> driver -> Ray -> the router and the workers
+
+The launcher holds one end of a pipe, and the service runs while it stays open. So Ctrl-C, SIGTERM
+and SIGKILL all stop it the same way.
+"""
+
+import errno
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+
+from baton.errors import SetupError
+from baton.settings import Settings
+from deploy.config import flag
+
+GRACE_SECONDS = 15  # What a stop may take beyond the drain.
+
+
+def launch(settings: Settings) -> int:
+    """Serve until told to stop, and return the exit status."""
+    _on_stop(signal.default_int_handler)
+    try:
+        if not settings.address:
+            if settings.routers > 1:
+                raise SetupError("--routers needs --address, since each router takes a node.")
+            _check_port(settings.host, settings.port, "--port")
+            _check_port(settings.host, settings.grpc_port, "--grpc-port")
+        return _run(_with_fixed_paths(settings))
+    except KeyboardInterrupt:
+        return 0
+
+
+def _run(settings: Settings) -> int:
+    # -P keeps the working directory, where a user may have a router.py, off the import path. In a
+    # session of its own, nothing below the keeper gets the terminal's Ctrl-C.
+    python = [sys.executable, "-P", "-m"]
+    grace = str(settings.drain_seconds + GRACE_SECONDS)
+    keeper = subprocess.Popen(
+        [*python, "deploy.launch.supervisor", grace, *python, "deploy.launch.driver"],
+        # The keeper moves TMPDIR, where `--address auto` would look for a cluster.
+        env={"RAY_TMPDIR": tempfile.gettempdir(), **os.environ},
+        stdin=subprocess.PIPE,
+        bufsize=0,
+        start_new_session=True,
+    )
+    assert keeper.stdin is not None
+    try:
+        keeper.stdin.write(settings.model_dump_json().encode() + b"\n")
+        return keeper.wait()
+    finally:
+        _on_stop(lambda *_: keeper.terminate())  # A second Ctrl-C skips the grace period.
+        keeper.stdin.close()
+        keeper.wait()
+
+
+def _on_stop(handler: "signal._HANDLER") -> None:
+    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGTERM, handler)
+
+
+def _check_port(host: str, port: int, option: str) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except (OSError, TypeError) as error:  # TypeError: a name that can't be encoded.
+        reasons = {
+            errno.EADDRINUSE: f"Port {port} is in use: choose another with {option}.",
+            errno.EACCES: f"Port {port} needs privileges: choose another with {option}.",
+        }
+        otherwise = f"--host {host} isn't an address of this machine."
+        raise SetupError(reasons.get(getattr(error, "errno", 0), otherwise)) from None
+
+
+def _with_fixed_paths(settings: Settings) -> Settings:
+    """Paths that hold in any working directory. On a cluster, each node reads its own files."""
+    from baton.hub import fetch_model, pin_revision
+
+    paths = {}
+    for name in ("chat_template", "ssl_certfile", "ssl_keyfile", "download_dir"):
+        if given := getattr(settings, name):
+            paths[name] = given.expanduser().absolute()
+            if not (settings.address or name == "download_dir" or paths[name].is_file()):
+                raise SetupError(f"{flag(name)}: there is no file {given}.")
+    settings = settings.model_copy(update=paths)
+    if settings.address:
+        return pin_revision(settings)
+    name = settings.served_model_name or settings.model
+    model = {"model": str(fetch_model(settings)), "served_model_name": name}
+    return settings.model_copy(update=model)

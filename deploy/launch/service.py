@@ -1,0 +1,126 @@
+"""A named service on the Ray cluster that the driver is connected to, from start to removal."""
+
+import asyncio
+import logging
+import sys
+import threading
+import time
+
+from ray import serve
+from ray.serve._private.application_state import StatusOverview
+from ray.serve.context import _get_global_client
+
+from baton.errors import SetupError
+from baton.settings import Settings
+from deploy.app import assemble, new_generation
+from deploy.failures import explain_status
+from deploy.ray_compat import logs
+from deploy.ray_compat.controller import Changes, Controller
+from deploy.ray_compat.store import Store
+from deploy.resources import ROLE_LABEL, Share
+
+# For Serve's own logs. Its reports of failed replicas are tracebacks; we print one line for those.
+QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
+POLL_SECONDS = 0.25
+PLACEMENT_SECONDS = 20
+REST_SECONDS = 5
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._name = settings, settings.name
+        self._generation = new_generation()
+        self.logs = logs.folder()
+        logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
+        # A shared cluster's controller keeps its logs. If Serve is running, this changes nothing.
+        serve.start(proxy_location="Disabled", logging_config=None if settings.address else QUIET)
+        self._controller = Controller(self._name)
+
+    async def claim_name(self) -> None:
+        """Serve would replace an application of the same name without a word."""
+        while app := self._status():
+            if app.app_status.status != "DELETING":
+                raise SetupError(
+                    f"This cluster already runs {self._name!r}: choose another --name, "
+                    "or end that one with `baton stop`."
+                )
+            await asyncio.sleep(POLL_SECONDS)
+
+    def deploy(self, share: Share) -> None:
+        app = assemble(self._settings, share, self._generation)
+        target = serve.RunTarget(
+            app, self._name, route_prefix=None, logging_config=QUIET, external_scaler_enabled=True
+        )
+        serve.run_many(
+            [target],
+            wait_for_ingress_deployment_creation=False,
+            wait_for_applications_running=False,
+        )
+
+    async def await_ready(self, interrupt: threading.Event) -> bool:
+        """False if it was interrupted or removed first. Raises SetupError."""
+        store, explain_at = Store(self._name), time.monotonic() + PLACEMENT_SECONDS
+        while not interrupt.is_set() and (app := self._staying()):
+            if failure := _failure(app):
+                raise SetupError(failure)
+            if app.app_status.status == "RUNNING" and await store.get(f"{self._generation}/up"):
+                return True
+            if self._settings.address and time.monotonic() > explain_at:
+                explain_at = float("inf")
+                await self._explain_wait(app)
+            await asyncio.sleep(POLL_SECONDS)
+        return False
+
+    async def watch(self, interrupt: threading.Event) -> None:
+        """Report failures, until interrupted or until `baton stop`."""
+        reported, rest_until = None, 0.0
+        changes = Changes(self._name, ["router", *self._settings.worker_counts()])
+        while not interrupt.wait(1):
+            if not changes.take() and time.monotonic() < rest_until:
+                continue
+            if not (app := self._staying()):
+                return
+            healthy = all(each.status == "HEALTHY" for each in app.deployment_statuses)
+            rest_until = time.monotonic() + REST_SECONDS if healthy else 0
+            failure = _failure(app)
+            router = app.get_deployment_status("router")
+            if router and router.status == "UNHEALTHY":  # A lost worker is the router's to report.
+                failure = failure or "A router died."
+            if failure and failure != reported:
+                print(f"warning: {failure} Starting another.", file=sys.stderr, flush=True)
+            reported = failure
+
+    async def remove(self) -> None:
+        """Returns once the replicas have drained."""
+        await self._controller.delete()
+        while (app := self._status()) and app.app_status.status == "DELETING":
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def router_node(self) -> str:
+        routers = await self._controller.deployment("router")
+        return min(router.node for router in routers.replicas if router.node)
+
+    async def _explain_wait(self, app: StatusOverview) -> None:
+        for name in (each.name for each in app.deployment_statuses):
+            deployment = await self._controller.deployment(name)
+            if deployment.ids("pending"):
+                gpus = "a free GPU" if deployment.ranks == 1 else f"{deployment.ranks} free GPUs"
+                room = f" and {gpus}" if deployment.gpus else ""
+                print(f"Waiting for a node with {ROLE_LABEL}={name}{room} ...", flush=True)
+
+    def _status(self) -> StatusOverview | None:
+        """`serve.status()` fetches every detail of every service, for 50 ms of CPU or more."""
+        app = _get_global_client().get_serve_status(self._name)  # type: ignore[union-attr]
+        return None if app.app_status.status == "NOT_STARTED" else app
+
+    def _staying(self) -> StatusOverview | None:
+        app = self._status()
+        return app if app and app.app_status.status != "DELETING" else None
+
+
+def _failure(app: StatusOverview) -> str | None:
+    for deployment in app.deployment_statuses:
+        if failure := explain_status(deployment.name, deployment.message):
+            return failure
+    whole = app.app_status
+    return " ".join(whole.message.split()) if whole.status == "DEPLOY_FAILED" else None

@@ -1,0 +1,1 @@
+"""Internal. All that uses or patches Ray's internals."""

@@ -1,0 +1,138 @@
+"""One service as Serve's controller has it.
+
+Serve's public routes for this go through the dashboard, which a local start leaves out.
+"""
+
+import asyncio
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.serve._private.common import DeploymentID
+from ray.serve._private.long_poll import LongPollNamespace, LongPollState
+from ray.serve.context import _get_global_client
+
+from deploy.failures import explain_status
+from deploy.ray_compat.store import Store
+from deploy.resources import ROLE_LABEL
+
+TIMEOUT_SECONDS = 10
+
+State = Literal["pending", "starting", "running", "stopping"]
+
+
+@dataclass(frozen=True, slots=True)
+class Replica:
+    id: str
+    state: State
+    """A pending one has no node yet."""
+    node: str | None = None
+    pid: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Deployment:
+    """A gang counts as one replica here: its first."""
+
+    target: int
+    replicas: list[Replica]
+    gpus: float
+    """For each rank."""
+    ranks: int
+    failure: str | None
+    """Why a replica couldn't start."""
+
+    def ids(self, *states: State) -> list[str]:
+        return sorted(replica.id for replica in self.replicas if replica.state in states)
+
+
+def replica_name(deployment: str, tag: str) -> str:
+    """One name for Serve's replica and for the worker or router in it."""
+    return f"{deployment}-{tag}"
+
+
+class Controller:
+    def __init__(self, service: str) -> None:
+        self._service = service
+        self._actor: Any = _get_global_client()._controller  # type: ignore[union-attr]
+
+    async def deployment(self, name: str) -> Deployment:
+        details = await self._call("get_deployment_details", self._service, name)
+        replicas = [
+            Replica(replica_name(name, each.replica_id), _state(each), each.node_ip, each.pid)
+            for each in details.replicas
+        ]
+        gpus = details.required_resources.get("GPU", 0)
+        failure = explain_status(name, details.message)
+        gang = details.deployment_config.gang_scheduling_config
+        ranks = gang["gang_size"] if isinstance(gang, dict) else 1
+        if ranks > 1:
+            replicas = first_ranks(replicas, await Store(self._service).under("gang"), ranks)
+        return Deployment(details.target_num_replicas // ranks, replicas, gpus, ranks, failure)
+
+    async def can_scale(self) -> bool:
+        return await self._call("get_external_scaler_enabled", self._service)
+
+    async def scale(self, name: str, count: int) -> None:
+        await self._call("update_deployment_replicas", DeploymentID(name, self._service), count)
+
+    async def delete(self) -> None:
+        """Returns at once. The replicas then drain."""
+        await self._call("delete_apps", [self._service])
+
+    async def _call(self, method: str, *arguments: object) -> Any:
+        async with asyncio.timeout(TIMEOUT_SECONDS):
+            return await getattr(self._actor, method).remote(*arguments)
+
+
+class Changes:
+    """A long poll on which replicas run. It costs nothing while they stay the same."""
+
+    def __init__(self, service: str, deployments: list[str]) -> None:
+        self._actor: Any = _get_global_client()._controller  # type: ignore[union-attr]
+        topic = LongPollNamespace.DEPLOYMENT_TARGETS
+        self._seen = {(topic, DeploymentID(name, service)): -1 for name in deployments}
+        self._poll: Future[Any] | None = None
+
+    def take(self) -> bool:
+        """Whether they may have changed since the last call. It says so at least once a minute."""
+        if self._poll:
+            if not self._poll.done():
+                return False
+            if not self._poll.exception() and self._poll.result() != LongPollState.TIME_OUT:
+                self._seen |= {key: new.snapshot_id for key, new in self._poll.result().items()}
+        self._poll = self._actor.listen_for_change.remote(self._seen).future()
+        return True
+
+
+def first_ranks(replicas: list[Replica], gangs: dict[str, str], ranks: int) -> list[Replica]:
+    """Serve doesn't say who is in a gang. Until the gang does, any replica stands for it."""
+    known = {member for members in gangs.values() for member in members.split()}
+    unknown = sorted((each for each in replicas if each.id not in known), key=lambda each: each.id)
+    return [each for each in replicas if each.id in gangs] + unknown[::ranks]
+
+
+def has_room(role: str, gpus: float, ranks: int) -> bool:
+    """Whether Ray could place one more worker now. Blocks."""
+    if not gpus:
+        return True
+    labels = {
+        node["NodeID"]: node["Labels"].get(ROLE_LABEL) for node in ray.nodes() if node["Alive"]
+    }
+    label = role if role in labels.values() else None
+    return ranks <= sum(
+        free.get("GPU", 0) // gpus
+        for node, free in available_resources_per_node().items()
+        if labels.get(node, "gone") == label
+    )
+
+
+def _state(details: Any) -> State:
+    match details.state:
+        case "STARTING" | "RECOVERING":
+            return "starting" if details.node_ip else "pending"
+        case "STOPPING":
+            return "stopping"
+    return "running"

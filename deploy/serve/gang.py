@@ -1,0 +1,56 @@
+"""A worker of several ranks is a Serve gang: a replica for each rank, started and ended together.
+
+The worker has its first rank's name. Only that rank lists itself, and only it counts as a worker.
+"""
+
+import asyncio
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ray import serve
+
+from baton.errors import SetupError
+from deploy.ray_compat.controller import replica_name
+from deploy.ray_compat.store import Store
+
+POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Gang:
+    store: Store
+    worker: str
+    rank: int
+
+    @classmethod
+    async def join(cls, store: Store) -> "Gang | None":
+        """This replica's gang, if it has one."""
+        context = serve.get_replica_context()
+        if (gang := context.gang_context) is None:
+            return None
+        members = [replica_name(context.deployment, tag) for tag in gang.member_replica_ids]
+        await store.put(f"gang/{members[0]}", " ".join(members))
+        return cls(store, members[0], gang.rank)
+
+    async def call(self, address: tuple[str, int]) -> None:
+        """Tell the other ranks where the first waits for them."""
+        await self.store.put(f"muster/{self.worker}", json.dumps(address))
+
+    async def follow(
+        self, follow: Callable[[tuple[str, int]], None], patience: float
+    ) -> asyncio.Task[None]:
+        """Returns once the worker serves, with a task that ends when the worker does.
+
+        Until then this replica counts as starting, so that Serve ends the gang if any rank fails.
+        """
+        while not (address := await self.store.get(f"muster/{self.worker}")):
+            await asyncio.sleep(POLL_SECONDS)
+        following = asyncio.create_task(asyncio.to_thread(follow, tuple(json.loads(address))))
+        while not await self.store.get(f"worker/{self.worker}"):
+            if following.done():
+                await asyncio.sleep(patience)  # The first rank knows the cause: let it report.
+                following.result()
+                raise SetupError(f"{self.worker} ended while its rank {self.rank} was starting.")
+            await asyncio.sleep(POLL_SECONDS)
+        return following

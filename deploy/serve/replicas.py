@@ -1,0 +1,192 @@
+"""What runs in each replica's process: a worker's server, or a router and its manager."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import pkgutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import ray
+from ray import serve
+from ray.serve._private import replica as serve_replica
+
+from baton.errors import SetupError
+from baton.hub import fetch_model, fetch_tokenizer
+from baton.settings import RoleName, Settings
+from deploy.control.fleet import ManagedFleet
+from deploy.control.manager import Manager, listing
+from deploy.control.routes import control_routes
+from deploy.failures import describe
+from deploy.ray_compat import logs
+from deploy.ray_compat.controller import replica_name
+from deploy.ray_compat.store import Store
+from deploy.resources import ROLE_LABEL, Share, gpu_ordinal, has_gangs, on_node
+from deploy.serve import watchdog
+from deploy.serve.gang import Gang
+
+if TYPE_CHECKING:
+    from baton.worker.preflight import Seat
+
+logger = logging.getLogger(__name__)
+
+ROLES = {"prefill": "prefill_worker.role:PrefillRole", "decode": "decode_worker.role:DecodeRole"}
+THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
+ROUTER_HANG_SECONDS = 30
+HEALTH_HOLD_SECONDS = 10
+ORDERS_SECONDS = 2
+
+
+class Replica:
+    _watchdog: asyncio.Task[NoReturn]
+    _checked = False
+
+    async def check_health(self) -> None:
+        """Answers late: with a check always open, Serve sees a death without asking often."""
+        if self._watchdog.done() and not self._watchdog.cancelled():
+            self._watchdog.result()  # Raises what ended it.
+        if self._checked:  # The first check is part of the start.
+            await asyncio.sleep(HEALTH_HOLD_SECONDS)
+        self._checked = True
+
+
+class WorkerReplica(Replica):
+    """A worker, or one rank of one."""
+
+    async def __init__(self, role: RoleName, settings: Settings, share: Share) -> None:  # type: ignore[misc]
+        self._settings = settings
+        with _starting() as (service, self._id):
+            self._store = Store(service)
+            gang = await Gang.join(self._store)
+            share, cores = _on_this_node(share, role, settings)
+            os.environ.update(dict.fromkeys(THREAD_POOLS, str(share.threads)))
+            # Imported here, so that the driver, the controller and the router load no model code.
+            from baton.worker.preflight import Seat
+
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            gpu = gpu_ordinal(ray.get_gpu_ids()[0], visible) if share.gpus else None
+            ip, secret = ray.util.get_node_ip_address(), await self._store.secret()
+            lends = not (share.gpus or has_gangs(settings))
+            place = share.threads, share.sharers, gpu
+            seat = Seat(self._id, ip, *place, secret, cores if lends else None)
+            folder = await asyncio.to_thread(fetch_model, settings)
+            if gang and gang.rank:
+                await self._follow(role, folder, seat, gang)
+            else:
+                await self._serve(role, folder, seat, gang)
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_following"):
+            await asyncio.wait([self._following])  # The first rank needs this one for its drain.
+        if hasattr(self, "_retirement"):
+            self._retirement.cancel()
+            await self._server.drain(self._settings.drain_seconds)
+            self._watchdog.cancel()
+            await self._server.stop()
+
+    async def _serve(self, role: RoleName, folder: Path, seat: "Seat", gang: Gang | None) -> None:
+        from baton.engine.executor import Muster
+        from baton.worker.server import WorkerServer
+
+        settings, muster = self._settings, None
+        if gang:
+            muster = Muster(seat.ip, seat.secret)
+            await gang.call(muster.address)
+        role_class = pkgutil.resolve_name(ROLES[role])
+        self._server = server = await WorkerServer.start(role_class, folder, settings, seat, muster)
+        await self._store.put(f"worker/{self._id}", listing(settings, server.address))
+        logger.info("Serving at %s, with %d CPU threads", server.address, seat.threads)
+        self._watchdog = asyncio.create_task(
+            watchdog.watch(settings.hang_seconds, server.check_health)
+        )
+        self._retirement = asyncio.create_task(self._retire_when_told())
+
+    async def _follow(self, role: RoleName, folder: Path, seat: "Seat", gang: Gang) -> None:
+        from baton.worker.follower import follow
+
+        settings = self._settings
+        work = functools.partial(follow, role, folder, settings, seat, gang.rank)
+        self._following = await gang.follow(work, settings.hang_seconds)
+        logger.info("Rank %d of %s, with %d CPU threads", gang.rank, gang.worker, seat.threads)
+        # Any other fault is the first rank's to find. It then ends, and Serve ends the gang.
+        self._watchdog = asyncio.create_task(watchdog.watch(settings.hang_seconds, lambda: None))
+
+    async def _retire_when_told(self) -> None:
+        order = None
+        while order != "now":
+            await asyncio.sleep(ORDERS_SECONDS)
+            with contextlib.suppress(ray.exceptions.RayError):
+                order = await self._store.get(f"replace/{self._id}")
+        await self._server.drain(self._settings.drain_seconds)
+        os._exit(0)  # Serve can't be asked to remove one replica, but it replaces one that ends.
+
+
+class RouterReplica(Replica):
+    async def __init__(self, settings: Settings, generation: str, *_roles: object) -> None:  # type: ignore[misc]
+        """The roles are arguments only because Serve deploys what its entry point depends on."""
+        with _starting() as (service, router_id):
+            from router.api.admin import worker_routes
+            from router.server import Router
+
+            # Serve logs an application's arguments, so a Serve config leaves the key to the node.
+            key = settings.api_key or os.environ.get("BATON_API_KEY") or None
+            settings = settings.model_copy(update={"api_key": key})
+            secret = await Store(service).secret()
+            router = Router(await asyncio.to_thread(fetch_tokenizer, settings), settings, secret)
+            router.fleet = self._fleet = ManagedFleet(settings, secret)
+            manager = Manager(service, generation, router_id, self._fleet)
+            router.admin_routes = [*worker_routes(self._fleet), *control_routes(manager)]
+            await router.start()
+        self._router = router
+        self._watchdog = asyncio.create_task(watchdog.watch(ROUTER_HANG_SECONDS, lambda: None))
+        self._managing = asyncio.create_task(manager.run())
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_managing"):
+            await self._fleet.finish(self._fleet.settings.drain_seconds)
+            self._managing.cancel()  # Only now, since its streams may need to find new workers.
+            await self._router.stop()
+
+
+def _on_this_node(share: Share, role: RoleName, settings: Settings) -> tuple[Share, int]:
+    """This rank's share, and the node's cores."""
+    nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+    here = nodes[ray.get_runtime_context().get_node_id()]
+    label = here["Labels"].get(ROLE_LABEL)
+    alike = sum(node["Labels"].get(ROLE_LABEL) == label for node in nodes.values())
+    cores = int(here["Resources"].get("CPU", 1))
+    ranks = settings.most_ranks(role if label == role else None)
+    return on_node(share, ranks, alike, cores, together=settings.ranks(role)), cores
+
+
+@contextlib.contextmanager
+def _starting() -> Iterator[tuple[str, str]]:
+    """Prepare this process, and give its service's name and its own.
+
+    Any failure to start becomes one line for the driver to find.
+    """
+    context = serve.get_replica_context()
+    name = replica_name(context.deployment, context.replica_tag)
+    logs.configure(name)
+    _confine_serve_port()
+    node = ray.util.get_node_ip_address()
+    where = "" if node == "127.0.0.1" else f"On {node}, {name} can't start: "
+    try:
+        yield context.app_name, name
+    except SetupError as error:
+        raise SetupError(f"{where}{error}") from error
+    except Exception as error:
+        raise SetupError(f"{where or f'{name} failed to start: '}{describe(error)}") from error
+
+
+def _confine_serve_port() -> None:
+    """Serve opens a port in each replica on all interfaces, and has no setting to stop it."""
+    add_port = serve_replica.add_port_to_grpc_server
+
+    def add_port_on_node(server: Any, address: str) -> int:
+        return add_port(server, address.replace("[::]", ray.util.get_node_ip_address()))
+
+    serve_replica.add_port_to_grpc_server = add_port_on_node

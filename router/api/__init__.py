@@ -1,0 +1,1 @@
+"""Internal. The HTTP and gRPC servers, and each API's messages."""

@@ -1,0 +1,284 @@
+"""The HTTP front door: OpenAI's API, the tokenizer's routes, health and metrics."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from typing import TypeVar
+
+import uvicorn
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Mount, Route, Router
+from starlette.types import Message, Receive, Scope, Send
+
+from router.api.access import Certificate, check_key
+from router.api.openai_replies import ChatReply, CompletionReply, Json, Reply, error_object
+from router.api.openai_requests import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    GenerationBody,
+    TokenizeBody,
+)
+from router.dispatch.fleet import Fleet
+from router.pipeline import Pipeline, new_request_id, offload
+from router.protocol.errors import (
+    Forbidden,
+    InvalidRequest,
+    RequestError,
+    TooLarge,
+    Unavailable,
+    for_client,
+)
+from router.protocol.request import Delta
+from router.protocol.schema import MAX_REQUEST_BYTES
+
+B = TypeVar("B", bound=Body)
+
+_OPEN_PATHS = ("/health", "/metrics")
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+# ASCII only: some clients split an event stream at U+2028 and its kin.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class HttpDoor:
+    def __init__(self, pipeline: Pipeline, fleet: Fleet, admin: Sequence[Route] | None) -> None:
+        """With None, /admin is closed."""
+        self._pipeline = pipeline
+        self._fleet = fleet
+        self._admin = None if admin is None else Router(admin)
+        self._created = int(time.time())
+        completions = _Generation(pipeline, CompletionBody, CompletionReply)
+        chat = _Generation(pipeline, ChatBody, ChatReply)
+        self._routes = Router(
+            [
+                Route("/v1/completions", completions, methods=["POST"]),
+                Route("/v1/chat/completions", chat, methods=["POST"]),
+                Route("/v1/models", self._models),
+                Route("/v1/models/{name:path}", self._model),
+                Route("/tokenize", self._tokenize, methods=["POST"]),
+                Route("/detokenize", self._detokenize, methods=["POST"]),
+                Route("/tokenizer_info", self._tokenizer_info),
+                Route("/health", self._health),
+                Route("/metrics", self._metrics),
+                Mount("/admin", self._guard_admin),
+            ]
+        )
+
+    def start(self, listener: socket.socket, certificate: Certificate | None) -> None:
+        config = uvicorn.Config(
+            self._serve,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            # Longer than clients keep an idle connection, so none is closed under a new request.
+            timeout_keep_alive=75,
+            ssl_context_factory=(lambda *_: certificate.context) if certificate else None,
+        )
+        self._server = _Server(config)
+        self._serving = asyncio.create_task(self._server.serve([listener]))
+
+    async def stop(self, grace_seconds: int) -> None:
+        self._server.config.timeout_graceful_shutdown = grace_seconds
+        self._server.should_exit = True
+        await self._serving
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Every request passes here, so no route can lack the key or the shape of errors."""
+        scope["app"] = self  # With one, Starlette raises its 404 and 405 instead of sending them.
+        scope["request_id"] = request_id = new_request_id()
+        streaming = False
+
+        def stamp(message: Message) -> Awaitable[None]:
+            nonlocal streaming
+            if not streaming:
+                streaming = True
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            return send(message)
+
+        try:
+            if scope["path"] not in _OPEN_PATHS:
+                given = dict(scope["headers"]).get(b"authorization", b"")
+                check_key(self._fleet.settings.api_key, given)
+            await self._routes(scope, receive, stamp)
+        except ClientDisconnect:
+            pass
+        except HTTPException as refusal:
+            await _refusal(scope, refusal)(scope, receive, stamp)
+        except Exception as cause:
+            error = for_client(cause, request_id)
+            self._pipeline.metrics.failures[error.http_status] += 1
+            if streaming:
+                await _end_stream(_event(error_object(error)), send)
+            else:
+                await _error(error)(scope, receive, stamp)
+
+    async def _guard_admin(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._admin is None:
+            raise Forbidden("/admin is closed: beyond loopback, the service needs an --api-key")
+        # Any web page can make its visitor's browser post to loopback.
+        if b"origin" in dict(scope["headers"]) and not self._fleet.settings.api_key:
+            raise Forbidden("/admin doesn't answer web pages")
+        await self._admin(scope, receive, send)
+
+    def _card(self) -> Json:
+        limits = self._pipeline.limits
+        return {
+            "id": self._pipeline.model_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "baton",
+            "max_model_len": limits and limits.max_model_len,
+        }
+
+    async def _models(self, _: Request) -> Response:
+        return _json({"object": "list", "data": [self._card()]})
+
+    async def _model(self, request: Request) -> Response:
+        self._pipeline.check_model(request.path_params["name"])
+        return _json(self._card())
+
+    async def _tokenize(self, request: Request) -> Response:
+        body = await _read(request, TokenizeBody)
+        self._pipeline.check_model(body.model)
+        special = body.add_special_tokens is not False
+        tokens = await self._pipeline.tokenize(body.to_prompt(), special)
+        context = self._card()["max_model_len"]
+        return _json({"tokens": tokens, "count": len(tokens), "max_model_len": context})
+
+    async def _detokenize(self, request: Request) -> Response:
+        body = await _read(request, DetokenizeBody)
+        self._pipeline.check_model(body.model)
+        return _json({"prompt": await self._pipeline.detokenize(body.tokens, "tokens")})
+
+    async def _tokenizer_info(self, _: Request) -> Response:
+        return _json(self._pipeline.tokenizer.describe())
+
+    async def _health(self, _: Request) -> Response:
+        if self._fleet.ready:
+            return _json({"status": "ok"})
+        return _error(Unavailable("waiting for workers"))
+
+    async def _metrics(self, _: Request) -> Response:
+        page = await self._pipeline.metrics.page(self._fleet)
+        return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> contextlib.nullcontext[None]:  # type: ignore[override]
+        """Signals belong to the process that hosts the router."""
+        return contextlib.nullcontext()
+
+
+class _Generation:
+    """An ASGI endpoint that answers for only as long as its client stays, streamed or not."""
+
+    def __init__(self, pipeline: Pipeline, body: type[GenerationBody], reply: type[Reply]) -> None:
+        self._pipeline = pipeline
+        self._body_class = body
+        self._reply_class = reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = await _read(Request(scope, receive), self._body_class)
+        answer = asyncio.create_task(self._answer(body, scope, receive, send))
+        # With the body read, the next event is the end of the response or of the connection.
+        departure = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            departure.cancel()
+            answer.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await answer
+
+    async def _answer(
+        self, body: GenerationBody, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        request, request_id = body.to_request(), scope["request_id"]
+        reply = self._reply_class(body, request, request_id, self._pipeline)
+        async with contextlib.aclosing(self._pipeline.generate(request, request_id)) as deltas:
+            if body.stream:
+                # The status waits for the first token, so that it can still tell of an error.
+                await _stream(await anext(deltas), deltas, reply, send)
+                return
+            whole = [delta async for delta in deltas]
+        content = await offload(len(whole) + sum(map(_size, whole)), _write_whole, reply, whole)
+        await Response(content, media_type="application/json")(scope, receive, send)
+
+
+def _write_whole(reply: Reply, deltas: Sequence[Delta]) -> bytes:
+    """Choice by choice, since the encoder holds the GIL until it returns."""
+    content = reply.whole(deltas)
+    choices = ",".join([_encode(choice) for choice in content.pop("choices")])
+    return f'{_encode(content)[:-1]},"choices":[{choices}]}}'.encode()
+
+
+async def _read(request: Request, body_class: type[B]) -> B:
+    too_large = TooLarge("body", f"is larger than {MAX_REQUEST_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
+        raise too_large
+    content = bytearray()
+    async for piece in request.stream():
+        content += piece
+        if len(content) > MAX_REQUEST_BYTES:
+            raise too_large
+    # Parsing is far quicker than tokenizing.
+    return await offload(len(content) // 50, body_class.from_json, bytes(content))
+
+
+async def _stream(delta: Delta, rest: AsyncIterator[Delta], reply: Reply, send: Send) -> None:
+    def write(delta: Delta) -> bytes:
+        return b"".join(map(_event, reply.chunks(delta)))
+
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    while True:
+        events = await offload(_size(delta), write, delta) if delta.echo else write(delta)
+        if delta.last:
+            return await _end_stream(events, send)
+        await send({"type": "http.response.body", "body": events, "more_body": True})
+        delta = await anext(rest)
+
+
+async def _end_stream(events: bytes, send: Send) -> None:
+    await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
+
+
+def _size(delta: Delta) -> int:
+    return len(delta.logprobs) + (len(delta.echo.tokens) if delta.echo else 0)
+
+
+def _event(content: object) -> bytes:
+    return f"data: {_encode(content)}\n\n".encode()
+
+
+def _json(content: object, status: int = 200) -> Response:
+    return Response(_encode(content), status, _ERROR_HEADERS.get(status), "application/json")
+
+
+def _error(error: RequestError) -> Response:
+    return _json(error_object(error), error.http_status)
+
+
+def _refusal(scope: Scope, refusal: HTTPException) -> Response:
+    content = error_object(InvalidRequest(f"{scope['method']} {scope['path']}", refusal.detail))
+    content["error"] |= {"param": None, "code": None}
+    if refusal.status_code >= 500:
+        content["error"]["type"] = RequestError.openai_type
+    response = _json(content, refusal.status_code)
+    response.headers.update(refusal.headers or {})
+    return response

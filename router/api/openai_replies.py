@@ -1,0 +1,202 @@
+"""Deltas, written as OpenAI's completion and chat objects."""
+
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from baton.v1.worker_pb2 import Logprobs
+from router.api.openai_requests import GenerationBody
+from router.pipeline import Pipeline
+from router.protocol.errors import RequestError
+from router.protocol.request import CallDelta, Delta, Request, Usage
+
+Json = dict[str, Any]
+
+LOWEST_LOGPROB = -9999.0
+"""JSON has no infinity."""
+
+
+class Reply(ABC):
+    """One request's answer: call `chunks` for each delta, or `whole` once."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(
+        self, body: GenerationBody, request: Request, request_id: str, pipeline: Pipeline
+    ) -> None:
+        self._body, self._request = body, request
+        self._tokenizer = pipeline.tokenizer
+        self._head = {
+            "id": f"{self.id_prefix}-{request_id}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": pipeline.model_name,
+        }
+        self._begun: set[int] = set()
+        self._offsets = Counter[int]()
+
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        by_choice: dict[int, list[Delta]] = {}
+        for delta in deltas:
+            by_choice.setdefault(delta.index, []).append(delta)
+        choices = [self._choice(_join(by_choice[index])) for index in sorted(by_choice)]
+        return self._head | {"choices": choices, "usage": _usage(deltas[-1].usage)}
+
+    def chunks(self, delta: Delta) -> Iterator[Json]:
+        options = self._body.stream_options
+        chunk: Json = self._head | {"choices": [self._choice(delta)]}
+        if options.include_usage:
+            chunk["usage"] = _usage(delta.usage) if options.continuous_usage_stats else None
+        yield chunk
+        if options.include_usage and delta.last:
+            yield self._head | {"choices": [], "usage": _usage(delta.usage)}
+
+    def _choice(self, delta: Delta) -> Json:
+        choice = {"index": delta.index, **self._output(delta), "finish_reason": delta.finish_reason}
+        if self._body.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+        return choice
+
+    @abstractmethod
+    def _output(self, delta: Delta) -> Json: ...
+
+
+class CompletionReply(Reply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def _output(self, delta: Delta) -> Json:
+        echoed = ""
+        if delta.echo:
+            given = self._request.prompts[delta.index // self._body.n]
+            echoed = given if isinstance(given, str) else self._tokenizer.decode(delta.echo.tokens)
+        logprobs = None if self._request.logprobs is None else self._logprobs(delta, len(echoed))
+        return {"text": echoed + delta.text, "logprobs": logprobs}
+
+    def _logprobs(self, delta: Delta, echoed_chars: int) -> Json:
+        tokenizer, label = self._tokenizer, self._tokenizer.label
+        tokens: Sequence[int] = delta.token_ids
+        entries: Sequence[Logprobs | None] = delta.logprobs
+        offsets = []
+        if delta.echo:
+            tokens, entries = [*delta.echo.tokens, *tokens], [None, *delta.echo.logprobs, *entries]
+            # From the end, since a start token that the tokenizer added isn't in the text.
+            offset = self._offsets[delta.index] = echoed_chars
+            for token in reversed(delta.echo.tokens):
+                offsets.append(offset := max(0, offset - _characters(tokenizer.spell(token))))
+            offsets.reverse()
+        for token in delta.token_ids:
+            offsets.append(self._offsets[delta.index])
+            self._offsets[delta.index] += _characters(tokenizer.text_bytes(token))
+        return {
+            "tokens": [label(token) for token in tokens],
+            "token_logprobs": [entry and _finite(entry.logprob) for entry in entries],
+            # As in OpenAI's, the chosen token is always among the candidates.
+            "top_logprobs": [
+                entry and {label(t): _finite(p) for t, p in [*_top(entry), (token, entry.logprob)]}
+                for token, entry in zip(tokens, entries, strict=True)
+            ],
+            "text_offset": offsets,
+        }
+
+
+class ChatReply(Reply):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def _output(self, delta: Delta) -> Json:
+        streamed, message = self._body.stream, Json()
+        if delta.index not in self._begun:  # Clients join the chunks field by field.
+            self._begun.add(delta.index)
+            message["role"] = "assistant"
+        message["content"] = delta.text or (None if delta.calls or delta.reasoning else "")
+        if delta.reasoning:  # Some clients read vLLM's name, and some DeepSeek's.
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = [_call(call, streamed) for call in delta.calls]
+        logprobs = self._logprobs(delta) if delta.logprobs else None
+        return {"delta" if streamed else "message": message, "logprobs": logprobs}
+
+    def _logprobs(self, delta: Delta) -> Json:
+        return {
+            "content": [
+                self._candidate(token, entry.logprob)
+                | {"top_logprobs": [self._candidate(*pair) for pair in _top(entry)]}
+                for token, entry in zip(delta.token_ids, delta.logprobs, strict=True)
+            ]
+        }
+
+    def _candidate(self, token: int, logprob: float) -> Json:
+        return {
+            "token": self._tokenizer.label(token),
+            "logprob": _finite(logprob),
+            "bytes": list(self._tokenizer.text_bytes(token)),
+        }
+
+
+def error_object(error: RequestError) -> Json:
+    return {
+        "error": {
+            "message": str(error),
+            "type": error.openai_type,
+            "param": error.field,
+            "code": error.grpc_status.name.lower(),
+        }
+    }
+
+
+def _join(deltas: Sequence[Delta]) -> Delta:
+    return Delta(
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        logprobs=[entry for delta in deltas for entry in delta.logprobs],
+        finish_reason=deltas[-1].finish_reason,
+        index=deltas[0].index,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        calls=_join_calls(piece for delta in deltas for piece in delta.calls),
+        echo=deltas[0].echo,
+    )
+
+
+def _join_calls(pieces: Iterable[CallDelta]) -> list[CallDelta]:
+    calls: list[CallDelta] = []
+    for piece in pieces:
+        if piece.id:
+            calls.append(CallDelta(piece.index, piece.id, piece.name))
+        calls[-1].arguments += piece.arguments
+    return calls
+
+
+def _call(call: CallDelta, streamed: bool) -> Json:
+    place = {"index": call.index} if streamed else {}
+    if not call.id:
+        return place | {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return place | {"id": call.id, "type": "function", "function": function}
+
+
+def _characters(spelling: bytes) -> int:
+    """Each has one byte that isn't a continuation byte, 10xxxxxx."""
+    return sum(byte >> 6 != 2 for byte in spelling)
+
+
+def _top(entry: Logprobs) -> Iterator[tuple[int, float]]:
+    return zip(entry.top_token_ids, entry.top_logprobs, strict=True)
+
+
+def _finite(logprob: float) -> float:
+    return max(LOWEST_LOGPROB, logprob)
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,1 @@
+"""Internal. Which workers get a request, and its retries and migration."""

@@ -1,0 +1,217 @@
+"""A request's choices, each carried to its end through as many attempts as that takes.
+
+A choice is its tokens. So whatever ends an attempt, the next starts from the prompt and the output
+received so far, and gives what the first would have.
+"""
+
+import asyncio
+import itertools
+import logging
+from collections import deque
+from collections.abc import AsyncGenerator, Sequence
+
+from baton.v1 import worker_pb2 as pb
+from router.dispatch import placement
+from router.dispatch.attempt import Attempt, Setback
+from router.dispatch.fleet import Fleet
+from router.protocol.errors import RequestError, Unavailable
+
+logger = logging.getLogger(__name__)
+
+MAX_HANDOFFS = 2
+"""After this many have failed, the decode worker computes the prompt."""
+MAX_STRIKES = 3
+"""Workers lost under a choice with no token between them. The last try is made alone."""
+MAX_DEATHS = 10
+"""Workers lost under a choice in all."""
+MAX_UNREAD = 1024
+"""Outputs kept for each choice of a slow reader. Past that, its workers let go of it."""
+
+
+class Choice:
+    def __init__(
+        self, relay: "Relay", index: int, job: pb.Generate, leader: "Choice | None"
+    ) -> None:
+        self.index, self.job = index, job
+        self.tokens: list[int] = []
+        self.attempt: Attempt | None = None
+        self.forks: list[Choice] = []
+        self.failed_prefills: list[str] = []
+        self.strikes = self.deaths = 0
+        self.moved_on = asyncio.Event()
+        """Its attempt has given a token, or has ended."""
+        self._relay = relay
+        self._scores: list[pb.Logprobs] = [] if leader is None else leader._scores
+
+    def take_output(self, output: pb.Output) -> None:
+        if not self.tokens:
+            output.prompt_logprobs.extend(self._scores)
+        self.tokens += output.token_ids[:]
+        self.strikes = 0
+        self.moved_on.set()
+        if output.finish_reason:
+            self.end()
+        self._relay.pass_on(self, output)
+
+    def take_scores(self, scores: pb.Scores) -> None:
+        # A prompt that is computed again is scored again.
+        self._scores += scores.logprobs[len(self._scores) + 1 - scores.position :]
+
+    def fail(self, cause: Setback | RequestError) -> None:
+        self._relay.recover(self, cause)
+
+    def close_attempt(self) -> None:
+        if self.attempt is not None:
+            self.attempt.close()
+        self.attempt = None
+        self.moved_on.set()
+
+    def end(self) -> None:
+        self._relay.unfinished.discard(self)
+        self.close_attempt()
+
+    @property
+    def done(self) -> bool:
+        return self not in self._relay.unfinished
+
+    @property
+    def family(self) -> list["Choice"]:
+        """Those that start together: until a leader has a token, its forks wait for its cache."""
+        forks = [] if self.tokens else self.forks
+        return [self, *(fork for fork in forks if not (fork.done or fork.tokens))]
+
+
+class Relay:
+    def __init__(self, fleet: Fleet, request_id: str, jobs: Sequence[pb.Generate]) -> None:
+        """Neighbouring jobs with the same prompt have it computed once."""
+        self._fleet, self._id = fleet, request_id
+        self._choices: list[Choice] = []
+        self._leaders: list[Choice] = []
+        for index, job in enumerate(jobs):
+            if self._leaders and (leader := self._leaders[-1]).job.prompt == job.prompt:
+                leader.forks.append(choice := Choice(self, index, job, leader))
+            else:
+                self._leaders.append(choice := Choice(self, index, job, None))
+            self._choices.append(choice)
+        self.unfinished = set(self._choices)
+        self._attempts = itertools.count()
+        self._unread: deque[tuple[int, pb.Output]] = deque()
+        self._stopped: set[int] = set()
+        self._parked: list[Choice] = []
+        self._error: RequestError | None = None
+        self._news = asyncio.Event()
+        self._waits: set[asyncio.Task[None]] = set()
+
+    async def outputs(self) -> AsyncGenerator[tuple[int, pb.Output]]:
+        """Each job's outputs, with its index. Closing the generator frees every worker."""
+        try:
+            for leader in self._leaders:
+                self._start(leader)
+            while True:
+                while self._unread:
+                    index, output = self._unread.popleft()
+                    if index not in self._stopped:
+                        yield index, output
+                if self._error:
+                    raise self._error
+                if not self.unfinished:
+                    return
+                while self._parked:
+                    self._resume(self._parked.pop())
+                self._news.clear()
+                if not self._error:
+                    await self._news.wait()
+        finally:
+            self._end_all()
+
+    def stop(self, index: int) -> None:
+        """End one job, after an output of its own. No more of them will come."""
+        self._stopped.add(index)
+        self._choices[index].end()
+
+    def pass_on(self, choice: Choice, output: pb.Output) -> None:
+        self._unread.append((choice.index, output))
+        self._news.set()
+        if len(self._unread) > MAX_UNREAD * len(self._choices) and not choice.done:
+            choice.close_attempt()
+            self._parked.append(choice)
+
+    def recover(self, choice: Choice, cause: Setback | RequestError) -> None:
+        if isinstance(cause, RequestError):
+            self._give_up(cause)
+            return
+        assert choice.attempt is not None
+        level = logging.WARNING if cause.stage == "handoff" else logging.INFO
+        logger.log(level, "request %s: %s %s", choice.attempt.id, cause.worker_id, cause.reason)
+        for member in reversed(choice.family):
+            member.close_attempt()
+        choice.strikes += cause.died
+        choice.deaths += cause.died
+        if choice.strikes >= MAX_STRIKES or choice.deaths >= MAX_DEATHS:
+            problem = f"{choice.deaths} workers were lost while serving this request"
+            self._give_up(RequestError(f"{problem}, so it won't be tried again"))
+            return
+        if cause.stage == "handoff":
+            choice.failed_prefills.append(cause.worker_id)
+        if cause.died and choice.strikes == MAX_STRIKES - 1:
+            choice.failed_prefills = []  # The last try is for a prefill worker.
+        self._fleet.retries[cause.stage] += 1
+        self._resume(choice)
+
+    def _resume(self, choice: Choice) -> None:
+        task = asyncio.create_task(self._start_when_possible(choice))
+        self._waits.add(task)
+        task.add_done_callback(self._waits.discard)
+
+    async def _start_when_possible(self, choice: Choice) -> None:
+        fleet = self._fleet
+        try:
+            if choice.strikes < MAX_STRIKES - 1:
+                await fleet.until(lambda: fleet.has("decode"))
+                self._start(choice)
+                return
+            # One suspect at a time, so that the innocent aren't with the guilty one again. And on
+            # a prefill worker if there should be one, where a death interrupts no stream.
+            await fleet.roll_call()  # Workers that die together are found one by one.
+            async with fleet.probation:
+                await fleet.until(lambda: fleet.whole)
+                self._start(choice)
+                await choice.moved_on.wait()
+        except Unavailable as error:
+            self._give_up(error)
+
+    def _start(self, choice: Choice) -> None:
+        """Raises Unavailable."""
+        if choice.done or choice.attempt is not None:  # Its leader may have restarted it.
+            return
+        fleet, job = self._fleet, choice.job
+        if fleet.closed:
+            raise Unavailable("the service is stopping")
+        scoring = job.HasField("prompt_logprobs") and not choice.tokens and choice in self._leaders
+        tokens = [*job.prompt, *choice.tokens]
+        prompt = placement.Prompt(tokens, job.cache_salt, fleet.settings.block_size, not scoring)
+        decode, avoid = fleet.pick_decode(prompt), choice.failed_prefills
+        for member in choice.family:
+            member.close_attempt()  # With two, it would get each token twice.
+            sent = pb.Generate(output=member.tokens)
+            sent.MergeFrom(member.job)
+            sent.receive = len(avoid) < MAX_HANDOFFS and bool(fleet.prefills(avoid))
+            if member is not choice:
+                assert choice.attempt is not None
+                sent.fork_of = choice.attempt.id
+            if member is not choice or not scoring:
+                sent.ClearField("prompt_logprobs")
+            attempt_id = f"{self._id}.{next(self._attempts)}"
+            member.moved_on.clear()
+            member.attempt = Attempt(fleet, attempt_id, sent, prompt, decode, avoid, member)
+
+    def _give_up(self, error: RequestError) -> None:
+        self._error = self._error or error
+        self._end_all()
+        self._news.set()
+
+    def _end_all(self) -> None:
+        for task in self._waits:
+            task.cancel()
+        for choice in reversed(self._choices):  # A fork that outlived its leader would start.
+            choice.end()

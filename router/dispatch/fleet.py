@@ -1,0 +1,186 @@
+"""Which workers are in service."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from baton.settings import RoleName, Settings
+from baton.worker.wire import HEARTBEAT_SECONDS
+from router.dispatch import placement
+from router.dispatch.link import Link, Loss
+from router.protocol.errors import Unavailable
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Member:
+    link: Link
+    task: asyncio.Task[None]
+    listed: bool = True
+
+    @property
+    def in_service(self) -> bool:
+        return self.listed and not self.link.status.draining
+
+
+class Fleet:
+    def __init__(self, settings: Settings, secret: str) -> None:
+        self.settings = settings
+        self.changed = asyncio.Event()
+        self.closed = False
+        self.open_requests = 0
+        """From their arrival to their last output, also while they are on no worker."""
+        self.retries = Counter[Literal["migration", "handoff"]]()
+        self.probation = asyncio.Lock()
+        """Held by the one request that is being tried although it may be what kills workers."""
+        self._secret = secret
+        self._came_up = False
+        self._members: dict[str, Member] = {}
+        self._updating = asyncio.Lock()
+        self._next_change = asyncio.Event()
+        self._lost_at = time.monotonic()
+
+    @property
+    def ready(self) -> bool:
+        return self._came_up and self.has("decode")
+
+    @property
+    def whole(self) -> bool:
+        """Whether no role is without a worker."""
+        return all(map(self.has, self.settings.worker_counts()))
+
+    @property
+    def members(self) -> list[Member]:
+        return list(self._members.values())
+
+    def has(self, role: RoleName) -> bool:
+        return bool(self._candidates(role))
+
+    def limits(self) -> tuple[int, int]:
+        """The context length and vocabulary size that hold on every decode worker."""
+        workers = [link.worker for link in self._decoders()]
+        return min(w.max_model_len for w in workers), min(w.vocab_size for w in workers)
+
+    def pick_decode(self, prompt: placement.Prompt) -> Link:
+        links = {link.view: link for link in _liveliest(self._decoders())}
+        prefills = [link.view for link in self._candidates("prefill")]
+        return links[placement.pick_decode(list(links), prefills, prompt)]
+
+    def prefills(self, avoid: Collection[str]) -> list[Link]:
+        links = self._candidates("prefill")
+        return _liveliest([link for link in links if link.worker.id not in avoid])
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """Returns when it holds, when the time for a recovery is up, or when the router stops.
+
+        That time runs from the latest loss, so that callers who queue don't each wait it out.
+        """
+        left = self._lost_at + self.settings.recovery_seconds - time.monotonic()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(left):
+                while not (self.closed or condition()):
+                    await self._next_change.wait()
+
+    async def roll_call(self) -> None:
+        """Returns when each worker has either spoken again or been given up."""
+        now = time.monotonic()
+        while any(member.link.heard_at < now for member in self._members.values()):
+            await asyncio.sleep(HEARTBEAT_SECONDS / 5)
+
+    async def set_workers(self, addresses: Iterable[str]) -> None:
+        """Link the new workers. An unlisted one takes no more requests, and loses its streams."""
+        listed = set(addresses)
+        async with self._updating:
+            if self.closed:
+                return
+            for address, member in self._members.items():
+                member.listed = address in listed
+            await asyncio.gather(*map(self._join, listed - self._members.keys()))
+            self._came_up |= all(
+                len(self._candidates(role)) >= count
+                for role, count in self.settings.worker_counts().items()
+            )
+            self._announce()
+            for member in self._members.values():
+                if not member.listed and not member.link.requests:
+                    member.task.cancel()
+            self._evacuate()
+
+    async def close(self) -> None:
+        self.closed = True
+        async with self._updating:
+            tasks = [member.task for member in self._members.values()]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        self._announce()
+
+    def metrics(self) -> Iterator[Metric]:
+        yield CounterMetricFamily(
+            "baton_migrations", "Choices moved to another worker.", self.retries["migration"]
+        )
+        yield CounterMetricFamily(
+            "baton_handoff_retries",
+            "Hand-offs that failed and were redone.",
+            self.retries["handoff"],
+        )
+        workers = GaugeMetricFamily("baton_workers", "Workers in service.", labels=["pool"])
+        for role in get_args(RoleName):
+            workers.add_metric([role], len(self._serving(role)))
+        yield workers
+
+    async def _join(self, address: str) -> None:
+        link = await Link.connect(address, self._secret)
+        if link is None:
+            return
+
+        def leave() -> None:
+            if self._members.pop(address).in_service and not task.cancelling():
+                logger.warning("Lost the link to %s worker %s", link.worker.role, link.worker.id)
+            self._lost_at = time.monotonic()
+            self._announce()
+
+        task = asyncio.create_task(link.run(self.settings.hang_seconds, self._evacuate, leave))
+        self._members[address] = Member(link, task)
+        await asyncio.sleep(0)  # A task that is cancelled before it starts would never leave.
+        self._announce()  # Now, since a hung worker may hold up the others' joining.
+
+    def _announce(self) -> None:
+        self.changed.set()
+        self._next_change.set()
+        self._next_change = asyncio.Event()
+
+    def _evacuate(self) -> None:
+        """A stream stays on a draining worker until there is somewhere else to go."""
+        if self._serving("decode"):
+            for member in self.members:
+                if member.link.worker.role == "decode" and not member.in_service:
+                    member.link.tell_all(Loss.LEAVING)
+
+    def _serving(self, role: RoleName) -> list[Link]:
+        members = self._members.values()
+        return [m.link for m in members if m.in_service and m.link.worker.role == role]
+
+    def _candidates(self, role: RoleName) -> list[Link]:
+        if (links := self._serving(role)) or role == "prefill":
+            return links
+        return [m.link for m in self._members.values() if m.listed and m.link.worker.role == role]
+
+    def _decoders(self) -> list[Link]:
+        if links := self._candidates("decode"):
+            return links
+        raise Unavailable("no decode worker is in service")
+
+
+def _liveliest(links: list[Link]) -> list[Link]:
+    """A machine that fails silences all of its workers, and none is a refuge from another."""
+    return [link for link in links if not link.quiet] or links

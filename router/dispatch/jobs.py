@@ -1,0 +1,105 @@
+"""A request as its workers are told it. They trust this, so every range is checked here."""
+
+import hashlib
+import secrets
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from baton.v1 import worker_pb2 as pb
+from router.protocol.defaults import Defaults
+from router.protocol.errors import InvalidRequest
+from router.protocol.request import Request
+
+NEGLIGIBLE = 1e-6
+"""Workers hold temperature and top-p in fp32, where smaller values overflow or round to zero."""
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_model_len: int
+    vocab_size: int
+
+
+def build_jobs(
+    request: Request,
+    prompts: Sequence[Sequence[int]],
+    grammar: str,
+    defaults: Defaults,
+    limits: Limits,
+) -> list[pb.Generate]:
+    """One for each choice, prompt by prompt."""
+    shared, seed, jobs = _shared(request, grammar, defaults, limits), request.sampling.seed, []
+    for prompt in prompts:
+        max_tokens = _max_tokens(request, len(prompt), limits.max_model_len)
+        check_token_ids(prompt, limits.vocab_size, request.prompt_field)
+        first = pb.Generate(prompt=prompt, max_tokens=max_tokens)
+        first.MergeFrom(shared)
+        first.seed = secrets.randbits(64) if seed is None else seed % 2**64
+        jobs.append(first)
+        for choice in range(1, request.sampling.n):
+            jobs.append(job := pb.Generate())
+            job.CopyFrom(first)
+            # Hashed, so that no choice repeats one of a request with a neighbouring seed.
+            digest = hashlib.blake2b(f"{first.seed}/{choice}".encode(), digest_size=8).digest()
+            job.seed = int.from_bytes(digest)
+    return jobs
+
+
+def check_token_ids(tokens: Collection[int], vocab_size: int, field: str) -> None:
+    if tokens and (min(tokens) < 0 or max(tokens) >= vocab_size):
+        raise InvalidRequest(field, f"token ids must be from 0 to {vocab_size - 1}")
+
+
+def _shared(request: Request, grammar: str, defaults: Defaults, limits: Limits) -> pb.Generate:
+    asked, vocab_size = request.sampling, limits.vocab_size
+    for name in ("logit_bias", "stop_token_ids"):
+        check_token_ids(getattr(asked, name), vocab_size, request.sampling_prefix + name)
+    end_tokens = [token for token in defaults.end_tokens if token < vocab_size]
+    if grammar and not end_tokens:
+        field = request.constraint.field if request.constraint else "tools"
+        raise InvalidRequest(field, "needs an end token, and this model names none")
+    stop_tokens = {*asked.stop_token_ids, *(end_tokens if grammar or not asked.ignore_eos else ())}
+    temperature = defaults.temperature if asked.temperature is None else asked.temperature
+    top_k = defaults.top_k if asked.top_k is None else asked.top_k
+    repetition_penalty = asked.repetition_penalty or defaults.repetition_penalty
+    logprobs, prompt_logprobs = (
+        count and min(count, vocab_size) for count in (request.logprobs, request.prompt_logprobs)
+    )
+    return pb.Generate(
+        min_tokens=asked.min_tokens,
+        stop_token_ids=sorted(stop_tokens),
+        temperature=temperature if temperature >= NEGLIGIBLE else 0.0,
+        top_k=top_k if 0 < top_k < vocab_size else None,
+        top_p=max(asked.top_p or defaults.top_p, NEGLIGIBLE),
+        min_p=defaults.min_p if asked.min_p is None else asked.min_p,
+        presence_penalty=asked.presence_penalty,
+        frequency_penalty=asked.frequency_penalty,
+        repetition_penalty=None if repetition_penalty == 1 else repetition_penalty,
+        logit_bias=asked.logit_bias,
+        grammar=grammar,
+        end_token_ids=end_tokens if grammar else (),
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+        cache_salt=request.cache_salt.encode(),
+    )
+
+
+def _max_tokens(request: Request, prompt_tokens: int, max_model_len: int) -> int:
+    if prompt_tokens == 0:
+        raise InvalidRequest(request.prompt_field, "must not be empty")
+    room = max_model_len - prompt_tokens
+    context = f"the maximum context length is {max_model_len} tokens"
+    if room < 1:
+        problem = f"{prompt_tokens} tokens leave no room for output: {context}"
+        raise InvalidRequest(request.prompt_field, problem)
+    asked, prefix = request.sampling.max_tokens, request.sampling_prefix
+    if asked is None:
+        asked = min(request.default_max_tokens or room, room)
+    if asked == 0 and not request.echo:
+        raise InvalidRequest(prefix + request.max_tokens_field, "must be at least 1")
+    if asked > room:
+        problem = f"{asked} is too many after a prompt of {prompt_tokens} tokens: {context}"
+        raise InvalidRequest(prefix + request.max_tokens_field, problem)
+    if request.sampling.min_tokens > asked:
+        raise InvalidRequest(prefix + "min_tokens", f"must be at most max_tokens, which is {asked}")
+    return max(asked, 1)  # The prompt's last score comes with the first token, which is dropped.

@@ -1,0 +1,1 @@
+"""Internal. A request and its answer, whichever API they came through."""

@@ -1,0 +1,62 @@
+"""What a checkpoint says about generating from it."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton.errors import SetupError
+from baton.model_config import Config
+from router.protocol.errors import InvalidRequest
+from router.protocol.request import Sampling
+
+logger = logging.getLogger(__name__)
+_APPLIED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_UNAPPLIED = {
+    "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1, "suppress_tokens": [],
+    "bad_words_ids": [],
+}  # fmt: skip
+"""Settings that would change the tokens, with the values at which they don't."""
+
+
+@dataclass(frozen=True, slots=True)
+class Defaults:
+    end_tokens: tuple[int, ...]
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+def load_defaults(folder: Path, tokenizer_end_token: int | None) -> Defaults:
+    generation = Config.optional(folder / "generation_config.json")
+    values = generation.values
+    try:
+        given = Sampling.parse({name: values.get(name) for name in _APPLIED})
+    except InvalidRequest as error:
+        raise SetupError(f"{generation.where}: {error}") from None
+    for name, neutral in _UNAPPLIED.items():
+        if values.get(name, neutral) != neutral:
+            logger.warning("%s sets %s, which Baton doesn't apply", generation.where, name)
+    end_tokens = _end_tokens(generation)
+    if not end_tokens:
+        end_tokens = _end_tokens(Config.optional(folder / "config.json"))
+        if tokenizer_end_token is not None:
+            end_tokens.add(tokenizer_end_token)
+    temperature = 1.0 if given.temperature is None else given.temperature
+    return Defaults(
+        end_tokens=tuple(sorted(end_tokens)),
+        temperature=temperature if generation.flag("do_sample", True) else 0.0,
+        top_p=given.top_p or 1.0,
+        top_k=given.top_k or 0,
+        min_p=given.min_p or 0.0,
+        repetition_penalty=given.repetition_penalty or 1.0,
+    )
+
+
+def _end_tokens(config: Config) -> set[int]:
+    value = config.values.get("eos_token_id", [])
+    tokens = value if isinstance(value, list) else [value]
+    if not all(isinstance(token, int) and 0 <= token < 2**32 for token in tokens):
+        raise config.error("eos_token_id", "it must be a token id or a list of them")
+    return set(tokens)

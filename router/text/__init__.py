@@ -1,0 +1,1 @@
+"""Internal. Text in and out: templates, tokens, tool calls and grammars."""

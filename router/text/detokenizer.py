@@ -1,0 +1,63 @@
+"""One choice's output tokens, turned into text as they come."""
+
+import codecs
+from collections.abc import Collection, Sequence
+
+from baton.v1 import worker_pb2 as pb
+from router.protocol.request import Delta, FinishReason
+from router.text.output_parser import Splitter
+from router.text.scanner import unsettled_from
+from router.text.tokenizer import Tokenizer
+
+_REASONS: dict[int, FinishReason] = {pb.STOP: "stop", pb.LENGTH: "length"}
+
+
+class Transcript:
+    """The text depends on the tokens alone, never on how they were grouped into outputs."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        min_tokens: int = 0,
+        splitter: Splitter | None = None,
+    ) -> None:
+        self._spell = tokenizer.spell
+        self._stops, self._min_tokens = stops, min_tokens
+        self._splitter = splitter
+        self._silent: Collection[int] = tokenizer.special
+        if splitter is not None:  # Its markers can be special tokens.
+            self._silent = tokenizer.special - set(map(tokenizer.added.get, splitter.layout.tags()))
+        self.length = 0
+        # It is never flushed: a character that `max_tokens` cuts short is left out.
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unsent = ""
+
+    def extend(self, output: pb.Output) -> Delta:
+        """Take a worker's output, up to the token that completes a stop string."""
+        tokens = output.token_ids[:]
+        reason = _REASONS.get(output.finish_reason)
+        by_end_token = reason == "stop"
+        for count, token in enumerate(tokens[:-1] if by_end_token else tokens, start=1):
+            if token in self._silent:
+                continue
+            searched = len(self._unsent)
+            self._unsent += self._utf8.decode(self._spell(token))
+            may_stop = self._stops and self.length + count > self._min_tokens
+            if may_stop and (stop_at := self._find_stop(searched)) is not None:
+                self._unsent, tokens = self._unsent[:stop_at], tokens[:count]
+                reason, by_end_token = "stop", False
+                break
+        settled = len(self._unsent) if reason else unsettled_from(self._unsent, self._stops)
+        text, self._unsent = self._unsent[:settled], self._unsent[settled:]
+        self.length += len(tokens)
+        delta = Delta(text, tokens, output.logprobs[: len(tokens)], reason)
+        if self._splitter is not None:
+            self._splitter.split(delta, by_end_token)
+        return delta
+
+    def _find_stop(self, searched: int) -> int | None:
+        """The start of a stop string that ends after the first `searched` characters."""
+        text = self._unsent
+        starts = [text.find(s, max(0, searched + 1 - len(s))) for s in self._stops if s in text]
+        return min((start for start in starts if start >= 0), default=None)

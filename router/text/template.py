@@ -1,0 +1,133 @@
+"""A conversation, written as the model's prompt. transformers runs the template in a sandbox."""
+
+import contextlib
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from router.protocol.conversation import Chat, Message
+from router.protocol.errors import InvalidRequest
+from router.protocol.schema import check_object
+from router.text.output_parser import Layout
+from router.text.tokenizer import Tokenizer
+from router.text.tool_formats import END_THINK, THINK, pick_tool_format, splits_reasoning
+
+Json = dict[str, Any]
+CallStyle = Literal["object", "string", "content"]
+"""How a template takes earlier calls' arguments. One that takes none gets them in the content."""
+
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe_tool",
+        "description": "A probe.",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
+_CALL = {"id": "012345678", "function": {"name": "probe_tool", "arguments": '{"probe_key": 1}'}}
+_TURNS: list[Json] = [
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "tool_calls": [_CALL]},
+    {"role": "tool", "tool_call_id": "012345678", "content": "probe_result"},
+]
+
+
+class Template:
+    def __init__(self, tokenizer: Tokenizer, tool_call_parser: str, reasoning_parser: str) -> None:
+        """Raises SetupError."""
+        self._loaded = loaded = tokenizer.loaded
+        sources = loaded.chat_template or ""
+        source = "".join(sources.values()) if isinstance(sources, dict) else sources
+        self._format = pick_tool_format(tool_call_parser, source)
+        self._reasons = splits_reasoning(reasoning_parser, source)
+        # As variables, these would reach transformers itself: `chat_template` is a program.
+        self._reserved = {"self", "messages", "conversations"} | {
+            name
+            for kind in type(loaded).__mro__
+            if "apply_chat_template" in vars(kind)
+            for name in inspect.signature(vars(kind)["apply_chat_template"]).parameters
+            if name != "documents"
+        }
+        # Many templates pass over tools in silence, so see what this one does.
+        self._shows_tools = "probe_tool" in self._try(_TURNS[:1], [_TOOL])
+        self._call_style = self._find_call_style()
+
+    def render(self, chat: Chat) -> str:
+        if not self._loaded.chat_template:
+            raise InvalidRequest(
+                "messages", "this model has no chat template; serve it with --chat-template"
+            )
+        if clash := self._reserved & chat.variables.keys():
+            raise InvalidRequest("chat_template_kwargs", f"{min(clash)} can't be set here")
+        turns = [self._turn(message, self._call_style) for message in chat.messages]
+        tools = [tool.model_dump(exclude_none=True) for tool in chat.tools]
+        if tools and not self._shows_tools:
+            turns, tools = self._describe(tools, turns), []
+        try:
+            return self._apply(turns, tools, chat.variables)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InvalidRequest("messages", f"the chat template refused them: {error}") from None
+
+    def layout(self, chat: Chat, prompt: str, constrained: bool) -> Layout | None:
+        """None if the answer is all content."""
+        ending = prompt[-100:].rstrip()
+        reasoning: Literal["never", "maybe", "begun"] = "never"
+        if self._reasons and not ending.endswith(END_THINK):
+            reasoning = "begun" if ending.endswith(THINK) else "maybe"
+        if reasoning == "never" and not chat.tools:
+            return None
+        functions = {tool.function.name: tool.function for tool in chat.tools}
+        earlier = sum(len(message.tool_calls) for message in chat.messages)
+        return Layout(reasoning, self._format, functions, chat.parallel_calls, constrained, earlier)
+
+    def _apply(self, turns: Sequence[Json], tools: list[Json], variables: Mapping[str, Any]) -> str:
+        return self._loaded.apply_chat_template(
+            turns, tools=tools or None, add_generation_prompt=True, tokenize=False, **variables
+        )
+
+    def _try(self, turns: Sequence[Json], tools: list[Json]) -> str:
+        try:
+            return self._apply(turns, tools, {})
+        except Exception:
+            return ""
+
+    def _find_call_style(self) -> CallStyle:
+        for style in ("object", "string"):
+            text = self._try([self._turn(Message.parse(turn), style) for turn in _TURNS], [_TOOL])
+            # An object printed by Python has single quotes.
+            if "probe_key" in text and "'probe_key'" not in text and "probe_result" in text:
+                return style
+        return "content"
+
+    def _turn(self, message: Message, style: CallStyle) -> Json:
+        # "developer" is OpenAI's newer name, which few templates know.
+        role = "system" if message.role == "developer" else message.role
+        turn: Json = {"role": role, "content": message.content or ""}
+        if message.name is not None:
+            turn["name"] = message.name
+        if reasoning := message.reasoning or message.reasoning_content:
+            turn["reasoning"] = turn["reasoning_content"] = reasoning
+        if role == "tool" and style == "content":
+            result = f"<tool_response>\n{turn['content']}\n</tool_response>"
+            return {"role": "user", "content": result}
+        if message.tool_call_id is not None:
+            turn["tool_call_id"] = message.tool_call_id
+        if message.tool_calls and style == "content":
+            calls = [call.function for call in message.tool_calls]
+            turn["content"] += self._format.write((c.name, c.arguments or "{}") for c in calls)
+        elif message.tool_calls:
+            turn["tool_calls"] = [call.model_dump() for call in message.tool_calls]
+            for function in (call["function"] for call in turn["tool_calls"] if style == "object"):
+                with contextlib.suppress(ValueError):
+                    function["arguments"] = check_object(function["arguments"] or "{}")
+        return turn
+
+    def _describe(self, tools: list[Json], turns: list[Json]) -> list[Json]:
+        """Put the tools in the system message."""
+        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        example = self._format.write([("tool_name", '{"parameter": "value"}')])
+        text = f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
+        if turns[0]["role"] == "system":
+            return [turns[0] | {"content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]
+        return [{"role": "system", "content": text}, *turns]

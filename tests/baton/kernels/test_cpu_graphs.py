@@ -1,0 +1,106 @@
+"""Recording a step on the CPU, and replaying it. The engine's tests do so with every family."""
+
+import os
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from baton.kernels.cpu import CpuKernels
+from baton.kernels.cpu.jit import REPEATABLE, kernel
+from baton.kernels.cpu.thread_pool import _add, _doze, _read
+
+
+def test_a_replay_follows_its_inputs_and_runs_none_of_the_step():
+    threads = [1]
+    kernels, weight = CpuKernels(3, lambda: threads[0]), torch.randn(200, 200) / 14
+    matrix, x, result, runs = kernels.pack(weight), torch.empty(40, 200), torch.empty(40, 200), []
+
+    def step(rows):
+        runs.append(rows)
+        values, _ = kernels.linear(kernels.linear(x[:rows], matrix), matrix).sort()
+        result[:rows] = kernels.linear(values.add_(1).tanh(), matrix)
+
+    # The larger shape outgrows the memory that it shares with the smaller.
+    for rows, threads[0] in (2, 1), (40, 2), (2, 3), (40, 1), (40, 3):
+        x.normal_()
+        kernels.play("step", rows, lambda rows=rows: step(rows))
+        expected = ((x[:rows] @ weight.T @ weight.T).sort().values + 1).tanh() @ weight.T
+        assert_close(result[:rows], expected, rtol=2e-5, atol=2e-5)
+    assert runs == [2, 40]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.tolist(),
+        lambda x: x.numpy(),
+        lambda x: x[x > 0],
+        lambda x: x + torch.tensor([1.0]),
+    ],
+)
+def test_a_step_that_a_replay_would_get_wrong_is_refused(step):
+    x = torch.ones(2)
+    with pytest.raises(RuntimeError, match="a static step can't use"):
+        CpuKernels(1).play("step", 1, lambda: step(x))
+
+
+@kernel(repeatable=True)
+def _meet(task, thread, arrivals, done):
+    """The first thread to reach task 0 stays there, until something sets `done`."""
+    if task == 0 and _add(arrivals, 0, 1) == 0:
+        for _ in range(100_000):
+            if _read(done, 0) == 0:
+                _doze()
+
+
+@kernel()
+def _finish(task, thread, arrivals, done):
+    _add(done, 0, 1)
+
+
+def test_a_thread_that_is_held_up_in_a_task_doesnt_hold_up_the_step():
+    kernels, (arrivals, done) = CpuKernels(2), torch.ones(2, 1, dtype=torch.int64)
+
+    def step():
+        for job, count in (_meet, 2), (_finish, 1):
+            kernels.team.run(job, count, arrivals.data_ptr(), done.data_ptr())
+
+    kernels.play("step", 1, step)
+    arrivals[0] = done[0] = 0
+    kernels.play("step", 1, step)
+    assert (arrivals.item(), done.item()) == (2, 1)
+
+
+def test_a_product_isnt_repeated_if_its_result_is_changed_later(monkeypatch):
+    kernels, x, played = CpuKernels(2), torch.ones(1, 16), []
+    matrix = kernels.pack(torch.ones(16, 16))
+    monkeypatch.setattr(kernels.team, "player", played.append)
+
+    def step():
+        residual, addend = kernels.linear(x, matrix), kernels.linear(x, matrix)
+        kernels.add_rms_norm(residual, addend, x, 1e-5)
+
+    kernels.play("step", 1, step)
+    assert [jobs[:, REPEATABLE].tolist() for jobs in played] == [[0, 1, 0]]
+
+
+def test_replays_stay_exact_with_more_threads_than_cores():
+    """Threads then lose their cores all the time, and come back to tasks that are long over."""
+    crowd, alone = CpuKernels(4 * os.cpu_count()), CpuKernels(1)
+    matrix, scale = alone.pack(torch.randn(512, 512).bfloat16()), torch.ones(512)
+    x, result = torch.empty(2, 3, 512)
+
+    def step(kernels):
+        stream = hidden = x.clone()
+        for _ in range(40):
+            hidden = kernels.add_rms_norm(stream, kernels.linear(hidden, matrix), scale, 1e-5)
+        return result.copy_(hidden)
+
+    for _ in range(100):
+        x.normal_()
+        expected = step(alone).clone()
+        result.zero_()
+        crowd.play("step", 1, lambda: step(crowd))
+        assert torch.equal(result, expected)

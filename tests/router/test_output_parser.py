@@ -1,0 +1,275 @@
+"""Each family's reasoning and tool calls: read, written and forced."""
+
+import json
+import random
+
+import jsonschema
+import pytest
+from transformers import AddedToken
+
+from baton.sampling.grammar import Grammars
+from baton.v1 import worker_pb2 as pb
+from baton.vocabulary import Vocabulary
+from router.protocol.conversation import Function
+from router.protocol.request import Constraint
+from router.text.constraints import build_grammar
+from router.text.output_parser import Layout, Splitter
+from router.text.tokenizer import load_tokenizer
+from router.text.tool_formats import END_THINK, THINK, TOOL_FORMATS
+from tests.baton.test_grammar import allowed
+from tests.router.test_detokenizer import transcribe
+from tests.support.models import smollm
+
+END, VOCAB_SIZE = 2, 49_280
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 30},
+        "zip": {"anyOf": [{"type": "string", "maxLength": 5}, {"type": "null"}]},
+        "days": {"type": "array", "items": {"$ref": "#/$defs/day"}, "maxItems": 2},
+        "hourly": {"type": "boolean"},
+    },
+    "required": ["city"],
+    "additionalProperties": False,
+    "$defs": {"day": {"type": "integer", "minimum": 0, "maximum": 6}},
+}
+FUNCTIONS = {
+    "weather": Function(name="weather", parameters=SCHEMA),
+    "weather_now": Function(name="weather_now"),
+}
+ARGUMENTS = {"city": 'a "}</tool_call>\\ 🦀', "zip": "123", "days": [1, 2], "hourly": True}
+JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
+CALLS = [("weather", ARGUMENTS), ("weather_now", {})]
+
+
+def deepseek(text):
+    return text.replace("|", "\uff5c").replace("~", "\u2581")
+
+
+# As each family's chat template writes the two calls.
+WRITTEN = {
+    "hermes": f'<tool_call>\n{{"name": "weather", "arguments": {JSON}}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "weather_now", "arguments": {}}\n</tool_call>',
+    "nemotron_json": f'<TOOLCALL>[{{"name": "weather", "arguments": {JSON}}}, '
+    '{"name": "weather_now", "arguments": {}}]</TOOLCALL>',
+    "llama3_json": f'{{"name": "weather", "parameters": {JSON}}}; '
+    '{"name": "weather_now", "parameters": {}}',
+    "deepseek_v3": deepseek(
+        f"<|tool~calls~begin|><|tool~call~begin|>function<|tool~sep|>weather\n```json\n{JSON}\n```"
+        "<|tool~call~end|>\n<|tool~call~begin|>function<|tool~sep|>weather_now\n```json\n{}\n```"
+        "<|tool~call~end|><|tool~calls~end|>"
+    ),
+    "deepseek_v31": deepseek(
+        f"<|tool~calls~begin|><|tool~call~begin|>weather<|tool~sep|>{JSON}<|tool~call~end|>"
+        "<|tool~call~begin|>weather_now<|tool~sep|>{}<|tool~call~end|><|tool~calls~end|>"
+    ),
+    "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0"
+    f"<|tool_call_argument_begin|>{JSON}<|tool_call_end|><|tool_call_begin|>functions.weather_now:1"
+    "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+    "qwen3_coder": f"<tool_call>\n<function=weather>\n<parameter=city>\n{ARGUMENTS['city']}\n"
+    "</parameter>\n<parameter=zip>\n123\n</parameter>\n<parameter=days>\n[1, 2]\n</parameter>\n"
+    "<parameter=hourly>\nTrue\n</parameter>\n</function>\n</tool_call>\n"
+    "<tool_call>\n<function=weather_now>\n</function>\n</tool_call>",
+}
+
+
+def save_tokenizer_with_tags(folder):
+    """SmolLM2's, with a token for each marker. As in real ones, only some are special."""
+    loaded = Vocabulary(smollm(), trust_remote_code=False).loaded
+    tags = {tag for format in TOOL_FORMATS.values() for tag in format.tags() if "=" not in tag}
+    for tag in sorted(tags - {"</function>"} | {THINK, END_THINK}):
+        loaded.add_tokens(AddedToken(tag, special="|" in tag, normalized=False))
+    loaded.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["markers as text", "markers as tokens"])
+def checkpoint(request, tmp_path_factory):
+    if request.param == "markers as text":
+        return smollm()
+    return save_tokenizer_with_tags(tmp_path_factory.mktemp("tags"))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(checkpoint):
+    return load_tokenizer(checkpoint)
+
+
+@pytest.fixture(scope="module")
+def grammars(checkpoint):
+    return Grammars(checkpoint, VOCAB_SIZE, trust_remote_code=False)
+
+
+def layout_of(name="hermes", reasoning="maybe", functions=FUNCTIONS, **options):
+    return Layout(reasoning, TOOL_FORMATS[name], functions, **options)
+
+
+def read(tokenizer, output, layout, stops=(), ended=True):
+    """Reasoning, content, calls and finish reason, the same however the tokens are grouped."""
+    tokens = tokenizer.encode(output) if isinstance(output, str) else output
+    tokens, reason = ([*tokens, END], pb.STOP) if ended else (tokens, pb.LENGTH)
+    results = []
+    for group in (1, 2, 7, len(tokens)):
+        deltas = transcribe(tokenizer, tokens, stops, group, reason, splitter=Splitter(layout, "x"))
+        calls = []
+        for piece in (piece for delta in deltas for piece in delta.calls):
+            if piece.name:
+                calls.append([piece.name, ""])
+            assert (piece.index, bool(piece.id)) == (len(calls) - 1, bool(piece.name))
+            calls[-1][1] += piece.arguments
+        reasoning, text = (
+            "".join(getattr(d, key) for d in deltas) for key in ("reasoning", "text")
+        )
+        results.append((reasoning, text, list(map(tuple, calls)), deltas[-1].finish_reason))
+    assert results[1:] == results[:-1]
+    return results[0]
+
+
+def parsed(calls):
+    return [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_every_format_reads_the_same_with_1_2_or_7_tokens_a_chunk(tokenizer, name):
+    preface = "" if name == "llama3_json" else "Let me look."
+    output = f"<think>\nThe user < wants\n\nit.\n</think>\n\n{preface}\n{WRITTEN[name]}\n"
+    reasoning, text, calls, reason = read(tokenizer, output, layout_of(name))
+    assert (reasoning, text, reason) == ("The user < wants\n\nit.", preface, "tool_calls")
+    assert parsed(calls) == CALLS
+    _, _, calls, reason = read(tokenizer, output, layout_of(name, parallel_calls=False))
+    assert (parsed(calls), reason) == (CALLS[:1], "tool_calls")
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_an_answer_that_is_cut_anywhere_gives_a_start_of_the_whole(tokenizer, name):
+    tokens, layout = tokenizer.encode(WRITTEN[name]), layout_of(name)
+    whole = read(tokenizer, tokens, layout)[2]
+    for end in range(1, len(tokens), 3):
+        _, text, calls, reason = read(tokenizer, tokens[:end], layout, ended=False)
+        assert reason == "length"
+        written = tokenizer.decode(tokens[:end]).rstrip("\ufffd")
+        if calls:  # Only a second section that has no name yet can be content.
+            second = written.partition(layout.format.closing + "\n")[2]
+            assert text == (second.rstrip() if len(calls) == 1 else "")
+        else:
+            assert text == written
+        for (name, arguments), expected in zip(calls, whole, strict=False):
+            assert name == expected[0]
+            # A marker that is cut short can't be told from the value before it.
+            assert expected[1].startswith(arguments.partition("\\n")[0])
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_text_after_calls_is_content(tokenizer, name):
+    output = f"{WRITTEN[name]}\n\nThat is < all.\n"
+    _, text, calls, reason = read(tokenizer, output, layout_of(name))
+    assert (text, parsed(calls), reason) == ("That is < all.", CALLS, "tool_calls")
+
+
+def test_text_around_calls_is_joined_by_line_breaks(tokenizer):
+    call = '<tool_call>{"name": "weather_now"}</tool_call>'
+    _, text, calls, _ = read(tokenizer, f"One.{call}Two. {call}\n\n{call} Three.", layout_of())
+    assert (text, len(calls)) == ("One.\nTwo.\nThree.", 3)
+
+
+def test_a_stop_string_inside_a_half_written_call(tokenizer):
+    _, text, calls, reason = read(tokenizer, WRITTEN["hermes"], layout_of(), ['3", "da'])
+    assert (text, calls, reason) == ("", [("weather", JSON[: JSON.index('3", "da')])], "stop")
+    assert read(tokenizer, WRITTEN["hermes"], layout_of(), ["ther"])[1:] == (
+        '<tool_call>\n{"name": "wea', [], "stop",
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "expected"),
+    [
+        ("hermes", '<tool_call>{"arguments":{"a":1},"name":"f"}</tool_call>', '{"a":1}'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', '{"a": 1}'),
+        ("hermes", '<tool_call> { "name" : "f" } </tool_call>', "{}"),
+        ("hermes", '<tool_call>{"name": "f", "arguments": "\\ud800"}', "?"),
+        ("llama3_json", '<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', "{}"),
+    ],
+)
+def test_calls_as_models_also_write_them(tokenizer, name, output, expected):
+    layout = layout_of(name, functions={"f": Function(name="f")})
+    assert read(tokenizer, output, layout) == ("", "", [("f", expected)], "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("layout", "output"),
+    [
+        (layout_of(), "  Plain < text, then <think> and a space "),
+        (layout_of(), "<thin"),
+        (layout_of(), "Use <tool_call> like so</tool_call>, or <tool_call>{1: 2} and so on"),
+        (layout_of(reasoning="never"), "<think>Not split</think>"),
+        (layout_of(functions={}), WRITTEN["hermes"]),
+        (layout_of(calls_first=True), json.dumps({"example": WRITTEN["hermes"]})),
+        (layout_of("llama3_json"), ' {"name": "Ada", "age": 36}'),
+        (layout_of("llama3_json"), "For example: " + WRITTEN["llama3_json"]),
+    ],
+)
+def test_what_is_no_call_stays_content(tokenizer, layout, output):
+    assert read(tokenizer, output, layout) == ("", output, [], "stop")
+
+
+def test_a_broken_call_is_not_reported_as_finished(tokenizer):
+    output = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"</tool_call>'
+    assert read(tokenizer, output, layout_of()) == (
+        "",
+        "",
+        [("weather", '{"city": "Oslo"')],
+        "stop",
+    )
+
+
+def test_reasoning_that_the_template_began(tokenizer):
+    layout = layout_of(reasoning="begun")
+    assert read(tokenizer, "Hm.\n</think>\n\nYes.", layout) == ("Hm.", "Yes.", [], "stop")
+    assert read(tokenizer, "Hm <tool_call>", layout, ended=False)[:2] == ("Hm <tool_call>", "")
+
+
+def accepts(grammars, tokenizer, grammar, text):
+    matcher = grammars.matcher(grammar, [END])
+    return all(map(matcher.advance, [*tokenizer.encode(text), END]))
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_whatever_a_forced_call_allows_is_read_as_valid_calls(tokenizer, grammars, name):
+    layout, rng = layout_of(name, reasoning="begun"), random.Random(name)
+    grammar = build_grammar(None, layout, list(FUNCTIONS.values()), tokenizer.added)
+    for _ in range(3):
+        matcher, tokens = grammars.matcher(grammar, [END]), tokenizer.encode("Hm</think>")
+        assert all(map(matcher.advance, tokens))
+        while END not in (options := allowed(matcher, VOCAB_SIZE)):
+            tokens.append(rng.choice(list(options)))
+            assert matcher.advance(tokens[-1])
+        reasoning, text, calls, reason = read(tokenizer, tokens, layout)
+        assert (reasoning, text, reason) == ("Hm", "", "tool_calls")
+        for function, arguments in parsed(calls):
+            jsonschema.validate(arguments, FUNCTIONS[function].parameters or {"const": {}})
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_a_grammar_allows_the_models_own_way_and_no_wrong_arguments(tokenizer, grammars, name):
+    format, functions = TOOL_FORMATS[name], list(FUNCTIONS.values())
+    if name != "qwen3_coder":
+        assert format.write([("weather", JSON), ("weather_now", "{}")]) == WRITTEN[name]
+    good = format.write([("weather", '{"city": "Oslo"}'), ("weather_now", "{}")])
+    bad = good.replace('"Oslo"', "5")
+
+    def verdicts(layout, required, *texts, constraint=None):
+        grammar = build_grammar(constraint, layout, required, tokenizer.added)
+        return [accepts(grammars, tokenizer, grammar, text) for text in texts]
+
+    thought = "<think>\nHm.\n</think>\n\n"
+    assert verdicts(layout_of(name), functions, good, thought + good, bad, "No.", thought) == [
+        True, True, False, False, False,
+    ]  # fmt: skip
+    assert verdicts(layout_of(name, parallel_calls=False), functions, good) == [False]
+    strict = {key: each.model_copy(update={"strict": True}) for key, each in FUNCTIONS.items()}
+    layout, preface = layout_of(name, "never", strict), "" if format.bare else "Sure.\n"
+    assert verdicts(layout, [], "No.", preface + good, preface + bad) == [True, True, False]
+    yes = Constraint("choice", "choice", ["Yes."])
+    assert verdicts(layout_of(name), [], thought + "Yes.", good, "No.", constraint=yes) == [
+        True, True, False,
+    ]  # fmt: skip
