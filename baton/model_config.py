@@ -26,7 +26,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-class Config:
+class ModelConfig:
     """Typed access to keys. A null counts as absent; a wrong value is an error that names it."""
 
     def __init__(self, values: Mapping[str, Any], where: str = "config.json") -> None:
@@ -34,11 +34,11 @@ class Config:
         self.where = where
 
     @classmethod
-    def read(cls, folder: Path) -> "Config":
+    def read(cls, folder: Path) -> "ModelConfig":
         return cls(_read_json(folder / "config.json"))
 
     @classmethod
-    def optional(cls, file: Path) -> "Config":
+    def optional(cls, file: Path) -> "ModelConfig":
         """Empty if there is no such file."""
         return cls(_read_json(file) if file.exists() else {}, file.name)
 
@@ -87,8 +87,8 @@ class Config:
     def items(self, key: str, default: list[Any] = _REQUIRED) -> list[Any]:
         return self._get(key, default, list, "a list")
 
-    def section(self, key: str) -> "Config":
-        return Config(self._get(key, {}, dict, "an object"), f"{self.where}'s {key}")
+    def section(self, key: str) -> "ModelConfig":
+        return ModelConfig(self._get(key, {}, dict, "an object"), f"{self.where}'s {key}")
 
     def choice(self, key: str, *supported: Any) -> Any:
         """Refuse any other value, since it would change the result. The first is the default."""

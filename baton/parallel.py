@@ -8,15 +8,15 @@ from torch import Tensor
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class Shard:
     """The ranges that one rank holds of an axis of `total` entries."""
 
     total: int
     ranges: tuple[range, ...]
 
     @classmethod
-    def of(cls, size: "Size") -> "Part":
-        return size if isinstance(size, Part) else cls(size, (range(size),))
+    def of(cls, size: "Size") -> "Shard":
+        return size if isinstance(size, Shard) else cls(size, (range(size),))
 
     @property
     def size(self) -> int:
@@ -26,21 +26,21 @@ class Part:
     def start(self) -> int:
         return self.ranges[0].start
 
-    def __mul__(self, width: int) -> "Part":
+    def __mul__(self, width: int) -> "Shard":
         """Each entry becomes `width` of them, as a head becomes its dimensions."""
         ranges = tuple(range(run.start * width, run.stop * width) for run in self.ranges)
-        return Part(self.total * width, ranges)
+        return Shard(self.total * width, ranges)
 
-    def __add__(self, other: "Part") -> "Part":
+    def __add__(self, other: "Shard") -> "Shard":
         """Two axes side by side."""
         ranges = list(self.ranges)
         for run in other.ranges:
             start, stop = run.start + self.total, run.stop + self.total
             ranges.append(range(ranges.pop().start if ranges[-1].stop == start else start, stop))
-        return Part(self.total + other.total, tuple(ranges))
+        return Shard(self.total + other.total, tuple(ranges))
 
 
-Size = int | Part
+Size = int | Shard
 """A plain number is an axis that every rank holds whole."""
 
 

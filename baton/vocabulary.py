@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import SetupError
-from baton.model_config import Config
+from baton.model_config import ModelConfig
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -70,7 +70,7 @@ class Vocabulary:
 def _loader(folder: Path, trust_remote_code: bool) -> Any:
     import transformers  # It takes seconds, and a worker needs it only for grammars.
 
-    code = "auto_map" in Config.optional(folder / "tokenizer_config.json")
+    code = "auto_map" in ModelConfig.optional(folder / "tokenizer_config.json")
     if code and trust_remote_code:
         return transformers.AutoTokenizer
     if (folder / "tokenizer.json").is_file():

@@ -67,7 +67,7 @@ async def stream_gaps(service: Cluster, prompts: list[list[int]]) -> tuple[float
 
     async def stream() -> None:
         jobs = [job(random_prompt(200, seed), 4000, logprobs=None) for seed in range(4)]
-        async with contextlib.aclosing(service.relay(*jobs).outputs()) as outputs:
+        async with contextlib.aclosing(service.dispatcher(*jobs).outputs()) as outputs:
             last = time.perf_counter()
             async for index, _ in outputs:
                 if index == 3:

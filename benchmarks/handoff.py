@@ -55,11 +55,11 @@ def lend(folder: Path, pipe: Connection) -> None:
 
     async def serve() -> None:
         server, _ = await start("prefill", folder)
-        post, leases = server.role.post, server.role.transfers.leases
+        context, leases = server.role.context, server.role.transfers.leases
 
         while extent := await asyncio.to_thread(pipe.recv):
             lease = leases.grant(), leases.seconds
-            handoff = Handoff(post.worker_id, post.address, *lease, extent)
+            handoff = Handoff(context.worker_id, context.address, *lease, extent)
             pipe.send((handoff, time.process_time()))
 
     uvloop.run(serve())

@@ -24,13 +24,13 @@ from transformers.utils import logging
 from baton.cache.pools import Pools
 from baton.kernels.cpu import CpuKernels
 from baton.kernels.interface import Batch, RowTable
-from baton.layers.basic import Mixer, Step
+from baton.layers.basic import ForwardContext, Mixer
 from baton.layers.builder import Builder, Use
 from baton.layers.causal_lm import Rope
 from baton.layers.delta_attention import DeltaAttention
 from baton.layers.latent_attention import LatentAttention
 from baton.layers.mamba import Mamba2, MambaConfig
-from baton.model_config import Config
+from baton.model_config import ModelConfig
 from baton.models import parts
 from baton.parallel import Group, Size
 
@@ -67,14 +67,17 @@ class Layer:
 
 def mla() -> Layer:
     config = DEEPSEEK_V2_LITE
-    sizes = parts.latent_sizes(Config(config.to_dict()))
+    sizes = parts.latent_sizes(ModelConfig(config.to_dict()))
     module = deepseek.DeepseekV2Attention(config, 0)
     rotary = deepseek.DeepseekV2RotaryEmbedding(config)
     return Layer(config, module, lambda build: LatentAttention(build, sizes), rotary=rotary)
 
 
 def moe() -> Layer:
-    module, config = deepseek.DeepseekV2Moe(DEEPSEEK_V2_LITE), Config(DEEPSEEK_V2_LITE.to_dict())
+    module, config = (
+        deepseek.DeepseekV2Moe(DEEPSEEK_V2_LITE),
+        ModelConfig(DEEPSEEK_V2_LITE.to_dict()),
+    )
     routing = parts.routing(config, "softmax", grouped=False)
     stacks = (*module.experts.gate_up_proj.chunk(2, dim=1), module.experts.down_proj)
     published = {
@@ -157,7 +160,7 @@ class Baton:
         rows, length, _ = x.shape
         batch, tokens = make_batch(rows, length, offset), x.flatten(0, 1)
         cache = [torch.cat([view] * rows) for view in self.history] if offset else self.history
-        step = Step(batch, cache, self.rope and self.rope(batch.positions))
+        step = ForwardContext(batch, cache, self.rope and self.rope(batch.positions))
         for kernel in self.planned:
             kernel.prepare(batch)
         return lambda: self.mixer(tokens, step)

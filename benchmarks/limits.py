@@ -15,7 +15,7 @@ from itertools import pairwise
 import torch
 
 from baton.engine_config import EngineConfig
-from baton.model_config import Config
+from baton.model_config import ModelConfig
 from baton.scheduler.plan import Row
 from benchmarks.spread import spread
 from benchmarks.steps import CONTEXT, decode_rows, load, prefill_rows, step_seconds
@@ -26,7 +26,7 @@ BATCHES = (1, 8, 32)
 
 def demand(rows: list[Row]) -> tuple[int, int]:
     """The bytes that a step must read, and the operations that it must do."""
-    size = Config.read(smollm()).values
+    size = ModelConfig.read(smollm()).values
     hidden, layers = size["hidden_size"], size["num_hidden_layers"]
     kv_width = hidden // size["num_attention_heads"] * size["num_key_value_heads"]
     body = layers * hidden * (2 * hidden + 2 * kv_width + 3 * size["intermediate_size"])

@@ -14,7 +14,7 @@ import json
 from pathlib import Path
 
 from baton.scheduler.config import SchedulerConfig
-from baton.scheduler.events import LeaseEnded, StepLanded
+from baton.scheduler.events import LeaseEnded, StepCompleted
 from baton.scheduler.plan import Publish
 from baton.scheduler.scheduler import Scheduler
 from baton.v1 import worker_pb2 as pb
@@ -40,14 +40,14 @@ class Worker:
         self.scheduler = Scheduler(
             SchedulerConfig(**limits, prefill_only=True, prefix_caching=True)
         )
-        self.view = placement.View(pb.Description(page_size=PAGE, page_bytes=1))
+        self.view = placement.WorkerView(pb.Description(page_size=PAGE, page_bytes=1))
         self.loads: dict[str, int] = {}
         self.step: int | None = None
         self.hits = self.computed = self.requests = 0
 
-    def land(self) -> None:
+    def complete(self) -> None:
         assert self.step is not None
-        self.scheduler.report(StepLanded(self.step))
+        self.scheduler.report(StepCompleted(self.step))
         self.step, changes = None, self.scheduler.cache_changes().pages
         stored = [key for key, there in changes.items() if there]
         removed = changes.keys() - stored
@@ -87,7 +87,7 @@ def replay(trace: Trace, count: int, pages: int, rate: float, by_cache: bool) ->
     while events:
         now, index, worker = heapq.heappop(events)
         if worker is not None:
-            worker.land()
+            worker.complete()
         else:
             prompt = placement.Prompt(trace[index][1], b"", PAGE, hits=True)
             worker, work = next(turns), prompt.to_cover

@@ -8,7 +8,7 @@ import statistics
 import time
 
 from baton.scheduler.config import SchedulerConfig
-from baton.scheduler.events import Finish, StepLanded, TokensProduced
+from baton.scheduler.events import Finish, StepCompleted, TokensProduced
 from baton.scheduler.scheduler import Scheduler
 
 RUNNING, PAGE, STEPS, TURN = 256, 16, 400, 40
@@ -53,7 +53,7 @@ class Worker:
                     del self._left[row.request_id]
                     if replace:
                         self._submit(256, RUNNING)
-        scheduler.report(StepLanded(plan.step))
+        scheduler.report(StepCompleted(plan.step))
         scheduler.cache_changes()
         return seconds
 

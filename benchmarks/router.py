@@ -39,7 +39,7 @@ from router.text.tokenizer import load_tokenizer
 from tests.support.service import free_ports
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DOORS = ("bare", "gRPC", "HTTP")
+PROTOCOLS = ("bare", "gRPC", "HTTP")
 STEPS_A_TURN = {1: 40, 256: 12, 2560: 2}
 STEP_SECONDS = 1 / 75
 """At least."""
@@ -49,12 +49,12 @@ TEXT = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
 CHAT = [{"role": "user", "content": TEXT[-500:]}]
 
 
-def host(door: str, settings: Settings, worker_address: str, pipe: Connection) -> None:
+def host(protocol: str, settings: Settings, worker_address: str, pipe: Connection) -> None:
     """A server's process. It answers "cpu" with its CPU time, and "step" with a bare step."""
 
     async def serve() -> None:
         bare, router = BareServer(), Router(fetch_tokenizer(settings), settings, "secret")
-        if door == "bare":
+        if protocol == "bare":
             await bare.start(settings.grpc_port)
         else:
             await router.start()
@@ -167,8 +167,8 @@ class Tally:
 class Subject:
     """One server, with its worker and its clients."""
 
-    def __init__(self, door: str, streams: int, tokens: list[int]) -> None:
-        self.door, self.streams, self.tally = door, streams, Tally()
+    def __init__(self, protocol: str, streams: int, tokens: list[int]) -> None:
+        self.protocol, self.streams, self.tally = protocol, streams, Tally()
         self.microseconds: list[float] = []
         """Of CPU time for each token, turn by turn."""
         port, grpc_port = free_ports(2)
@@ -176,7 +176,7 @@ class Subject:
         self._worker, self._readers = ScriptedWorker(tokens), list[asyncio.Task[None]]()
         spawn = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawn.Pipe()
-        arguments = door, self._settings, self._worker.address, theirs
+        arguments = protocol, self._settings, self._worker.address, theirs
         self._process = spawn.Process(target=host, args=arguments, daemon=True)
 
     async def start(self) -> None:
@@ -201,7 +201,7 @@ class Subject:
         steps, before = STEPS_A_TURN[self.streams], await self._cpu_seconds()
         for _ in range(steps):
             due = time.monotonic() + STEP_SECONDS
-            if self.door == "bare":
+            if self.protocol == "bare":
                 self._pipe.send("step")
             else:
                 self._worker.step()
@@ -221,7 +221,7 @@ class Subject:
         return await asyncio.to_thread(self._pipe.recv)
 
     async def _open(self, count: int) -> None:
-        read = self._read_http if self.door == "HTTP" else self._read_grpc
+        read = self._read_http if self.protocol == "HTTP" else self._read_grpc
         self._readers += [asyncio.create_task(read()) for _ in range(count)]
         await self.tally.expect(count)
 
@@ -246,27 +246,33 @@ def report(subjects: dict[tuple[str, int], Subject]) -> None:
         return spread([a / b for a, b in pairs], 2)
 
     print(f"{'Streams':>7}  {'Server':<8}{'CPU us a token':<24}Tokens a message  KiB a stream")
-    for (door, streams), subject in subjects.items():
+    for (protocol, streams), subject in subjects.items():
         cost, sharing = (
             spread(subject.microseconds, 0),
             subject.tally.tokens / subject.tally.messages,
         )
         memory = f"{subject.bytes_per_stream / 1024:.0f}" if streams > 1 else ""
-        print(f"{streams:>7}  {door:<8}{cost:<24}{sharing:<18.2f}{memory}")
+        print(f"{streams:>7}  {protocol:<8}{cost:<24}{sharing:<18.2f}{memory}")
     counts = sorted({streams for _, streams in subjects})
     for streams in counts:
-        bare, over_grpc, over_http = ((door, streams) for door in DOORS)
+        bare, over_grpc, over_http = ((protocol, streams) for protocol in PROTOCOLS)
         print(
             f"At {streams}: gRPC over bare {ratio(over_grpc, bare)}, "
             f"HTTP over gRPC {ratio(over_http, over_grpc)}"
         )
-    for door in DOORS if {256, 2560} <= set(counts) else ():
-        print(f"{door} at 2560 over {door} at 256: {ratio((door, 2560), (door, 256))}")
+    for protocol in PROTOCOLS if {256, 2560} <= set(counts) else ():
+        print(
+            f"{protocol} at 2560 over {protocol} at 256: {ratio((protocol, 2560), (protocol, 256))}"
+        )
 
 
 async def measure(counts: list[int], turns: int) -> None:
     tokens = load_tokenizer(fetch_tokenizer(Settings(model=MODEL))).encode(TEXT)
-    subjects = {(door, count): Subject(door, count, tokens) for count in counts for door in DOORS}
+    subjects = {
+        (protocol, count): Subject(protocol, count, tokens)
+        for count in counts
+        for protocol in PROTOCOLS
+    }
     swept = np.ones(SWEPT_BYTES // 8, np.int64)
     try:
         await asyncio.gather(*(subject.start() for subject in subjects.values()))

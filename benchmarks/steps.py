@@ -8,7 +8,7 @@ import torch
 
 from baton.engine.engine import Engine
 from baton.engine_config import EngineConfig
-from baton.sampling.params import Sampling
+from baton.sampling.params import SamplingParams
 from baton.scheduler.plan import Plan, Row, RowKind
 
 CONTEXT, PAGE_SIZE, MOST_ROWS = 512, 16, 32
@@ -28,7 +28,7 @@ def decode_rows(batch: int) -> list[Row]:
             tokens=(1000 + index,),
             successors=(),
             produces=1,
-            seat=1 + index,
+            req_index=1 + index,
             slot=None,
             new_pages=held,
             held_pages=len(held),
@@ -53,7 +53,7 @@ def load(folder: Path, config: EngineConfig) -> Engine:
 
 def step_seconds(engine: Engine, rows: list[Row]) -> float:
     """From the launch until the samples have landed."""
-    settings = {row.request_id: Sampling(temperature=0) for row in rows}
+    settings = {row.request_id: SamplingParams(temperature=0) for row in rows}
     start = time.perf_counter()
     engine.launch(Plan(0, rows), settings).result()
     return time.perf_counter() - start

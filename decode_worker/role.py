@@ -13,16 +13,16 @@ from prometheus_client.core import CounterMetricFamily
 from baton.cache.handoff import Handoff
 from baton.engine.engine import Mode
 from baton.sampling.grammar import GrammarError, Grammars
-from baton.sampling.params import Sample, Sampling
+from baton.sampling.params import Sample, SamplingParams
 from baton.scheduler.events import Abort, Finish, TokensProduced, TransferDone
 from baton.scheduler.plan import Publish, Receive
 from baton.scheduler.scheduler import Refused
 from baton.v1 import worker_pb2 as pb
-from baton.worker.link import Link
+from baton.worker.link import RouterLink
 from baton.worker.loop import StepLoop
 from baton.worker.messages import handoff_message, handoff_of
 from baton.worker.metrics import labelled_counter
-from baton.worker.role import Post, Role
+from baton.worker.role import Role, WorkerContext
 from decode_worker.stages import Progress, Stages
 from decode_worker.stream import Stream, sampling_of
 from kv_transfer.endpoint import Endpoint
@@ -43,17 +43,17 @@ class _Job:
 class DecodeRole(Role):
     name = "decode"
 
-    def __init__(self, loop: StepLoop, post: Post) -> None:
-        super().__init__(loop, post)
-        self._endpoint = Endpoint(post.worker_id, loop.engine, post.dial, post.settings)
+    def __init__(self, loop: StepLoop, context: WorkerContext) -> None:
+        super().__init__(loop, context)
+        self._endpoint = Endpoint(context.worker_id, loop.engine, context.dial, context.settings)
         self.transfers = self._endpoint
         vocab_size = loop.engine.model.vocab_size
-        self._grammars = Grammars(post.folder, vocab_size, post.settings.trust_remote_code)
+        self._grammars = Grammars(context.folder, vocab_size, context.settings.trust_remote_code)
         self._jobs: dict[str, _Job] = {}
         self._compiling: dict[str, tuple[asyncio.Task[None], list[str]]] = {}
         self._stages = Stages()
 
-    def command(self, command: pb.Command, link: Link) -> None:
+    def command(self, command: pb.Command, link: RouterLink) -> None:
         match command.WhichOneof("kind"):
             case "generate":
                 self._accept(command.request_id, command.generate, link)
@@ -82,7 +82,7 @@ class DecodeRole(Role):
         request_id, job, offer = operation.request_id, self._jobs[operation.request_id], None
         if operation.offer:
             job.lease_id = self._endpoint.leases.grant()
-            where = self.post.worker_id, self.post.address, job.lease_id
+            where = self.context.worker_id, self.context.address, job.lease_id
             offer = handoff_message(Handoff(*where, None, operation.offer))
 
         def fail(reason: str) -> None:
@@ -101,7 +101,7 @@ class DecodeRole(Role):
             if job.progress:
                 self._start(request_id, job, job.progress, output)
             self.links[request_id].send(pb.Update(request_id=request_id, output=output))
-            self.loop.tally.generated_tokens += len(output.token_ids)
+            self.loop.stats.generated_tokens += len(output.token_ids)
             self.loop.report(TokensProduced(request_id, tuple(output.token_ids)))
         if output.finish_reason:
             self._forget(request_id)
@@ -126,7 +126,7 @@ class DecodeRole(Role):
         )
         yield from self._stages.metrics()
 
-    def _accept(self, request_id: str, request: pb.Generate, link: Link) -> None:
+    def _accept(self, request_id: str, request: pb.Generate, link: RouterLink) -> None:
         if request_id in self._jobs:
             raise Refused(f"request {request_id!r} is already here")
         named = [*request.logit_bias, *(request.stop_token_ids if request.min_tokens else ())]
@@ -150,7 +150,7 @@ class DecodeRole(Role):
     async def _compile(self, leader_id: str) -> None:
         """Off the step loop, since a schema can take long."""
         family = self._compiling[leader_id][1]
-        ready: dict[str, Sampling] = {}
+        ready: dict[str, SamplingParams] = {}
         for request_id in family:  # It may grow meanwhile.
             if job := self._jobs.get(request_id):
                 try:
@@ -164,10 +164,10 @@ class DecodeRole(Role):
             if request_id in self._jobs:
                 self._submit(request_id, sampling)
 
-    def _with_grammar(self, request: pb.Generate) -> Sampling:
+    def _with_grammar(self, request: pb.Generate) -> SamplingParams:
         return sampling_of(request, self._grammars.matcher(request.grammar, request.end_token_ids))
 
-    def _submit(self, request_id: str, sampling: Sampling) -> None:
+    def _submit(self, request_id: str, sampling: SamplingParams) -> None:
         job = self._jobs[request_id]
         request, tokens = job.request, [*job.request.prompt, *job.request.output]
         try:

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from baton.sampling.grammar import GrammarError, Matcher
-from baton.sampling.logits_processor import Rules, Shaper
-from baton.sampling.params import Sample, Sampling
+from baton.sampling.logits_processor import LogitsParams, LogitsProcessor
+from baton.sampling.params import Sample, SamplingParams
 from baton.v1 import worker_pb2 as pb
 from baton.worker.messages import logprobs_message
 
 
-def sampling_of(request: pb.Generate, matcher: Matcher | None) -> Sampling:
+def sampling_of(request: pb.Generate, matcher: Matcher | None) -> SamplingParams:
     """As it stands after the output that the request already has. Raises GrammarError."""
-    rules = Rules(
+    params = LogitsParams(
         bias=dict(request.logit_bias),
         presence=request.presence_penalty,
         frequency=request.frequency_penalty,
@@ -19,10 +19,12 @@ def sampling_of(request: pb.Generate, matcher: Matcher | None) -> Sampling:
         min_tokens=request.min_tokens,
         stop_tokens=tuple(request.stop_token_ids),
     )
-    shaper = None if rules.neutral and not matcher else Shaper(rules, request.prompt, matcher)
-    if shaper and not all(map(shaper.push, request.output)):
+    processor = (
+        None if params.neutral and not matcher else LogitsProcessor(params, request.prompt, matcher)
+    )
+    if processor and not all(map(processor.push, request.output)):
         raise GrammarError("the grammar refuses the output so far")
-    return Sampling(
+    return SamplingParams(
         temperature=request.temperature,
         top_k=request.top_k or None,
         top_p=request.top_p if request.HasField("top_p") else 1.0,
@@ -31,7 +33,7 @@ def sampling_of(request: pb.Generate, matcher: Matcher | None) -> Sampling:
         logprobs=request.logprobs if request.HasField("logprobs") else None,
         prompt_logprobs=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
         prompt_length=len(request.prompt),
-        shaper=shaper,
+        processor=processor,
     )
 
 

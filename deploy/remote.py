@@ -13,7 +13,7 @@ WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 NETWORK_ERRORS = (OSError, ValueError, http.client.HTTPException)
 
 
-class Refused(SetupError):
+class ServiceError(SetupError):
     """The service is there, and said no."""
 
 
@@ -39,12 +39,14 @@ class Remote:
             return self._opener.open(request, timeout=timeout)
         except urllib.error.HTTPError as error:
             if error.code == 401:
-                raise Refused("the service needs its key: use --api-key or BATON_API_KEY") from None
+                raise ServiceError(
+                    "the service needs its key: use --api-key or BATON_API_KEY"
+                ) from None
             try:
                 message = json.load(error)["error"]["message"]
             except (*NETWORK_ERRORS, LookupError, TypeError):
                 message = f"{self.url}{path} answered {error.code} {error.reason}"
-            raise Refused(message) from None
+            raise ServiceError(message) from None
 
     def call(self, path: str, body: Any = None) -> Any:
         """The JSON answer. Raises SetupError."""

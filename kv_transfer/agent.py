@@ -16,7 +16,7 @@ import torch
 
 from baton.cache.pools import Pools
 from baton.scheduler.plan import Extent
-from kv_transfer.handshake import RankCard, Region, TransferError, regions_of
+from kv_transfer.handshake import RankMetadata, Region, TransferError, regions_of
 from kv_transfer.plan import Move, Route
 
 os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")  # It is read on import.
@@ -84,9 +84,9 @@ class Agent:
         self._nixl = _quiet_agent(f"{name}/{rank}")
         self._nixl.register_memory(self._pools)
         metadata = base64.b64encode(self._nixl.get_agent_metadata()).decode()
-        self.card = RankCard(metadata, socket.gethostname(), self._regions)
+        self.metadata = RankMetadata(metadata, socket.gethostname(), self._regions)
 
-    def connect(self, peer: str, ranks: Sequence[RankCard]) -> None:
+    def connect(self, peer: str, ranks: Sequence[RankMetadata]) -> None:
         route = Route(self._rank, self._regions, [rank.regions for rank in ranks])
         self._select_gpu()
         with _as_transfer_error():
@@ -94,14 +94,14 @@ class Agent:
                 "", self._regions, route, enumerate(p.offset for p in route.pieces)
             )
             self._remotes[peer] = remote = _Remote(route, ours, {})
-            for rank, card in enumerate(ranks):
+            for rank, metadata in enumerate(ranks):
                 held = [
                     (n, at) for n, p in enumerate(route.pieces) for r, at in p.sources if r == rank
                 ]
                 if held:
-                    name = self._nixl.add_remote_agent(base64.b64decode(card.agent_metadata))
+                    name = self._nixl.add_remote_agent(base64.b64decode(metadata.agent_metadata))
                     name = name.decode() if isinstance(name, bytes) else name
-                    remote.theirs[rank] = name, self._describe(name, card.regions, route, held)
+                    remote.theirs[rank] = name, self._describe(name, metadata.regions, route, held)
 
     def disconnect(self, peer: str) -> None:
         if remote := self._remotes.pop(peer, None):

@@ -11,7 +11,7 @@ from baton.engine.rank import Rank
 from baton.scheduler.plan import Extent
 from kv_transfer import transport
 from kv_transfer.agent import Agent
-from kv_transfer.handshake import Card, RankCard
+from kv_transfer.handshake import AgentMetadata, RankMetadata
 from kv_transfer.plan import Route
 
 T = TypeVar("T")
@@ -21,11 +21,13 @@ class Agents:
     """Its methods block."""
 
     def __init__(self, name: str, engine: Engine) -> None:
-        self._crew = engine.crew
-        self.card = Card(self._crew.everywhere("any", _start, name), engine.identity)
+        self._executor = engine.executor
+        self.metadata = AgentMetadata(
+            self._executor.everywhere("any", _start, name), engine.identity
+        )
 
-    def connect(self, peer: str, card: Card) -> None:
-        self._on_all(_call, Agent.connect, peer, card.ranks)
+    def connect(self, peer: str, metadata: AgentMetadata) -> None:
+        self._on_all(_call, Agent.connect, peer, metadata.ranks)
 
     def disconnect(self, peer: str) -> None:
         self._on_all(_call, Agent.disconnect, peer)
@@ -38,32 +40,32 @@ class Agents:
     def measure(self, extent: Extent) -> Counter[Kind]:
         """Its bytes, over all the ranks."""
         total = Counter[Kind]()
-        for region in self.card.ranks[0].regions:
+        for region in self.metadata.ranks[0].regions:
             entries = len(extent.pages) if region.kind == "kv" else extent.slot is not None
-            total[region.kind] += entries * region.entry_bytes * len(self.card.ranks)
+            total[region.kind] += entries * region.entry_bytes * len(self.metadata.ranks)
         return total
 
     def checksum_read(self, peer: str, source: Extent, target: Extent) -> int:
         return sum(self._on_all(_call, Agent.checksum_read, peer, source, target))
 
-    def checksum_lent(self, reader: Card, source: Extent) -> int:
-        ours = [rank.regions for rank in self.card.ranks]
+    def checksum_lent(self, reader: AgentMetadata, source: Extent) -> int:
+        ours = [rank.regions for rank in self.metadata.ranks]
         routes = [Route(number, rank.regions, ours) for number, rank in enumerate(reader.ranks)]
         return sum(self._on_all(_call, Agent.checksum_lent, routes, source))
 
     def _on_all(self, function: Callable[..., T], *arguments: Any) -> list[T]:
         """Even after a failure on one rank, this waits for the rest, which may still be writing."""
-        others = self._crew.tell_others("any", function, *arguments)
+        others = self._executor.tell_others("any", function, *arguments)
         try:
-            own = function(self._crew.first, *arguments)
+            own = function(self._executor.first, *arguments)
         finally:
             wait(others)
         return [own, *(future.result() for future in others)]
 
 
-def _start(rank: Rank, name: str) -> RankCard:
+def _start(rank: Rank, name: str) -> RankMetadata:
     rank.agent = Agent(name, rank.runner.pools, rank.number)
-    return rank.agent.card
+    return rank.agent.metadata
 
 
 def _call(rank: Rank, method: Callable[..., Any], *arguments: Any) -> Any:
@@ -76,4 +78,4 @@ def _read(rank: Rank, peer: str, source: Extent, target: Extent, hosts: Sequence
     moved = agent.read(peer, source, target)
     if not hosts:
         return ""
-    return transport.name_transport(tcp_bytes, moved, same_host=set(hosts) == {agent.card.host})
+    return transport.name_transport(tcp_bytes, moved, same_host=set(hosts) == {agent.metadata.host})

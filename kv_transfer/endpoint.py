@@ -8,12 +8,12 @@ from baton.cache.handoff import Handoff, Traffic
 from baton.engine.engine import Engine
 from baton.scheduler.plan import Extent
 from kv_transfer.agents import Agents
-from kv_transfer.handshake import Card
-from kv_transfer.leases import Leases
+from kv_transfer.handshake import AgentMetadata
+from kv_transfer.leases import LeaseManager
 from kv_transfer.source import Control, Source
 
 
-class Terms(Protocol):
+class TransferConfig(Protocol):
     """The settings that bear on transfers."""
 
     @property
@@ -28,21 +28,21 @@ class Terms(Protocol):
 
 class Endpoint:
     def __init__(
-        self, name: str, engine: Engine, dial: Callable[[str], Control], terms: Terms
+        self, name: str, engine: Engine, dial: Callable[[str], Control], config: TransferConfig
     ) -> None:
         """Blocks."""
         self.agents = Agents(name, engine)
-        self.card = self.agents.card.encode()
-        self.leases = Leases(terms.lease_seconds)
+        self.metadata = self.agents.metadata.encode()
+        self.leases = LeaseManager(config.lease_seconds)
         self.traffic = Traffic()
-        self.terms = terms
+        self.config = config
         self._dial = dial
         self._sources: dict[str, Source] = {}
         self._watchers: dict[str, asyncio.Task[None]] = {}
 
-    def checksum(self, card: bytes, extent: Extent) -> int:
+    def checksum(self, metadata: bytes, extent: Extent) -> int:
         """Of what the worker with this card reads of the extent. Blocks."""
-        return self.agents.checksum_lent(Card.decode(card), extent)
+        return self.agents.checksum_lent(AgentMetadata.decode(metadata), extent)
 
     def source_of(self, handoff: Handoff) -> Source:
         peer = handoff.source_id

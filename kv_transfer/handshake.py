@@ -47,7 +47,7 @@ def regions_of(pools: Pools) -> list[Region]:
 
 
 @dataclass(frozen=True, slots=True)
-class RankCard:
+class RankMetadata:
     agent_metadata: str
     """NIXL's, in base64."""
     host: str
@@ -55,8 +55,8 @@ class RankCard:
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
-    ranks: list[RankCard]
+class AgentMetadata:
+    ranks: list[RankMetadata]
     identity: Mapping[str, str]
     version: int = PROTOCOL_VERSION
 
@@ -64,16 +64,16 @@ class Card:
         return json.dumps(asdict(self)).encode()
 
     @classmethod
-    def decode(cls, data: bytes) -> "Card":
-        card = json.loads(data)
-        _agree("protocol version", card.get("version"), PROTOCOL_VERSION)
+    def decode(cls, data: bytes) -> "AgentMetadata":
+        metadata = json.loads(data)
+        _agree("protocol version", metadata.get("version"), PROTOCOL_VERSION)
         ranks = [
-            RankCard(**rank | {"regions": [Region(**region) for region in rank["regions"]]})
-            for rank in card["ranks"]
+            RankMetadata(**rank | {"regions": [Region(**region) for region in rank["regions"]]})
+            for rank in metadata["ranks"]
         ]
-        return cls(ranks, card["identity"])
+        return cls(ranks, metadata["identity"])
 
-    def check_pairs_with(self, ours: "Card") -> None:
+    def check_pairs_with(self, ours: "AgentMetadata") -> None:
         sides = self.ranks[0].regions, ours.ranks[0].regions
         _agree("cache layout", *([region.layout for region in side] for side in sides))
         _agree("cache's dtype", *([region.dtype for region in side] for side in sides))

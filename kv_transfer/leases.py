@@ -14,7 +14,7 @@ class _Lease:
     timer: asyncio.TimerHandle | None = None
 
 
-class Leases:
+class LeaseManager:
     """Each lease ends once: when it is released, or when a term passes with no renewal."""
 
     def __init__(self, seconds: float) -> None:

@@ -87,7 +87,7 @@ class Pull:
         part = Extent(theirs.tokens, theirs.pages[new], theirs.slot)
         self._reading = source.read(part, target)
         size = self._endpoint.agents.measure(target).total()
-        patience = self._endpoint.terms.hang_seconds + size / _SLOWEST_BYTES_PER_SECOND
+        patience = self._endpoint.config.hang_seconds + size / _SLOWEST_BYTES_PER_SECOND
         reading, headway = asyncio.wrap_future(self._reading), None
         try:
             while not reading.done():  # Waiting behind reads that do end is no fault.
@@ -100,7 +100,7 @@ class Pull:
         self._pages = max(self._pages, count)
         self._endpoint.traffic.bytes += moved
         self._endpoint.traffic.seconds += seconds
-        if self._endpoint.terms.checksum_transfers:
+        if self._endpoint.config.checksum_transfers:
             await source.check(part, target)
             self._endpoint.traffic.checked_bytes += size
 

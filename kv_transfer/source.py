@@ -10,7 +10,7 @@ from baton.cache.handoff import PeerTraffic
 from baton.cache.layout import Kind
 from baton.scheduler.plan import Extent
 from kv_transfer.agents import Agents
-from kv_transfer.handshake import Card, TransferError
+from kv_transfer.handshake import AgentMetadata, TransferError
 from kv_transfer.transport import LEAST_BYTES
 
 _POLL_SECONDS = 0.1
@@ -21,7 +21,7 @@ class Control(Protocol):
 
     async def handshake(self) -> bytes: ...
 
-    async def checksum(self, card: bytes, extent: Extent) -> int: ...
+    async def checksum(self, metadata: bytes, extent: Extent) -> int: ...
 
     async def renew(self, lease_id: str) -> bool: ...
 
@@ -41,14 +41,14 @@ class Source:
         self.pulls = 0
         self._name, self._agents = name, agents
         self._thread = ThreadPoolExecutor(1, "baton-pull")
-        self._card: Card | None = None
+        self._metadata: AgentMetadata | None = None
         self._connected = False
 
     async def shake_hands(self) -> None:
-        if self._card is None:
-            card = Card.decode(await self.control.handshake())
-            card.check_pairs_with(self._agents.card)
-            self._card = card
+        if self._metadata is None:
+            metadata = AgentMetadata.decode(await self.control.handshake())
+            metadata.check_pairs_with(self._agents.metadata)
+            self._metadata = metadata
 
     def read(self, source: Extent, target: Extent) -> Future[tuple[Counter[Kind], float]]:
         """The bytes and seconds. Until the future is done or cancelled, the target is in use."""
@@ -57,7 +57,7 @@ class Source:
     async def check(self, source: Extent, target: Extent) -> None:
         """That what was read is what is there."""
         here = self._thread.submit(self._agents.checksum_read, self._name, source, target)
-        there = self.control.checksum(self._agents.card.encode(), source)
+        there = self.control.checksum(self._agents.metadata.encode(), source)
         if len(set(await asyncio.gather(asyncio.wrap_future(here), there))) > 1:
             raise TransferError("the checksums at the two ends differ")
 
@@ -75,16 +75,16 @@ class Source:
         await self.control.close()
 
     def _read(self, source: Extent, target: Extent) -> tuple[Counter[Kind], float]:
-        assert self._card is not None
+        assert self._metadata is not None
         moved, traffic = self._agents.measure(target), self.traffic
         probing = not traffic.transport and moved.total() >= LEAST_BYTES * len(
-            self._agents.card.ranks
+            self._agents.metadata.ranks
         )
-        hosts = [rank.host for rank in self._card.ranks if probing]
+        hosts = [rank.host for rank in self._metadata.ranks if probing]
         try:
             if not self._connected:
                 self._connected = True
-                self._agents.connect(self._name, self._card)
+                self._agents.connect(self._name, self._metadata)
             started = time.monotonic()
             found = self._agents.read(self._name, source, target, hosts)
         except TransferError:

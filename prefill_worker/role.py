@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from baton.cache.handoff import Handoff
-from baton.sampling.params import Sampling
+from baton.sampling.params import SamplingParams
 from baton.scheduler.events import Abort, LeaseEnded, TransferDone
 from baton.scheduler.plan import Publish, Receive
 from baton.scheduler.scheduler import Refused
 from baton.v1 import worker_pb2 as pb
-from baton.worker.link import Link
+from baton.worker.link import RouterLink
 from baton.worker.loop import StepLoop
 from baton.worker.messages import handoff_message, handoff_of
-from baton.worker.role import Post, Role
+from baton.worker.role import Role, WorkerContext
 from kv_transfer.endpoint import Endpoint
 from kv_transfer.pull import Pull
 
@@ -35,13 +35,13 @@ class _Job:
 class PrefillRole(Role):
     name = "prefill"
 
-    def __init__(self, loop: StepLoop, post: Post) -> None:
-        super().__init__(loop, post)
-        self._endpoint = Endpoint(post.worker_id, loop.engine, post.dial, post.settings)
+    def __init__(self, loop: StepLoop, context: WorkerContext) -> None:
+        super().__init__(loop, context)
+        self._endpoint = Endpoint(context.worker_id, loop.engine, context.dial, context.settings)
         self.transfers = self._endpoint
         self._jobs: dict[str, _Job] = {}
 
-    def command(self, command: pb.Command, link: Link) -> None:
+    def command(self, command: pb.Command, link: RouterLink) -> None:
         if not command.HasField("prefill"):
             raise Refused(f"a prefill worker doesn't take {command.WhichOneof('kind')}")
         request_id, request = command.request_id, command.prefill
@@ -49,7 +49,7 @@ class PrefillRole(Role):
         options = dict(salt=request.cache_salt, cold=scored, offered=request.offer.computed_tokens)
         self.loop.submit(request_id, request.prompt, max_tokens=None, **options)
         if scored:
-            self.loop.sampling[request_id] = Sampling(
+            self.loop.sampling[request_id] = SamplingParams(
                 prompt_logprobs=request.prompt_logprobs, prompt_length=len(request.prompt)
             )
         self._jobs[request_id] = _Job(
@@ -96,10 +96,10 @@ class PrefillRole(Role):
             self.fail(request_id, pb.Failure(message=reason, cause="TRANSFER"))
 
     def _publish(self, operation: Publish, job: _Job) -> None:
-        request_id, post, leases = operation.request_id, self.post, self._endpoint.leases
+        request_id, context, leases = operation.request_id, self.context, self._endpoint.leases
         job.lease_id = job.lease_id or leases.grant(partial(self._lease_ended, request_id))
         job.held = not operation.partial
-        where = post.worker_id, post.address, job.lease_id, leases.seconds
+        where = context.worker_id, context.address, job.lease_id, leases.seconds
         message = handoff_message(Handoff(*where, operation.extent, operation.partial))
         message.cached_tokens = self.loop.scheduler.cached_tokens(request_id)
         message.queue_seconds = job.queue_seconds or 0

@@ -85,7 +85,7 @@ class Metrics:
         yield _counters("slo_requests", "Requests, by target met.", ["slo", "met"], judged)
 
 
-class Stopwatch:
+class RequestTimer:
     """Counts one request's deltas."""
 
     def __init__(self, metrics: Metrics) -> None:

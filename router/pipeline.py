@@ -11,17 +11,17 @@ from typing import Any, Self, TypeVar
 
 from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
-from router.dispatch.dispatcher import Relay
+from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.fleet import Fleet
 from router.dispatch.jobs import Limits, build_jobs, check_token_ids
-from router.metrics import Metrics, Stopwatch
+from router.metrics import Metrics, RequestTimer
 from router.protocol.conversation import Chat
 from router.protocol.defaults import Defaults, load_defaults
 from router.protocol.errors import InvalidRequest, Overloaded, Unavailable, UnknownModel
-from router.protocol.request import MAX_CHOICES, Delta, Echo, Prompt, Request, Usage
+from router.protocol.request import MAX_CHOICES, Delta, Echo, GenerationRequest, Prompt, Usage
 from router.text.constraints import build_grammar
-from router.text.detokenizer import Transcript
-from router.text.output_parser import Layout, Splitter
+from router.text.detokenizer import Detokenizer
+from router.text.output_parser import OutputFormat, OutputParser
 from router.text.template import Template
 from router.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -34,7 +34,7 @@ MAX_PROMPT_CHARS = 2**23
 
 
 @dataclass(frozen=True, slots=True)
-class Checkpoint:
+class ModelAssets:
     """The parts of it that the router reads."""
 
     tokenizer: Tokenizer
@@ -52,7 +52,7 @@ class Checkpoint:
 class Pipeline:
     """Its methods raise RequestError."""
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, fleet: Fleet) -> None:
+    def __init__(self, settings: Settings, checkpoint: ModelAssets, fleet: Fleet) -> None:
         self.model_name = settings.served_model_name or settings.model
         self.tokenizer = checkpoint.tokenizer
         self.metrics = Metrics(self.model_name, settings)
@@ -78,7 +78,7 @@ class Pipeline:
             problem = f"the model served here is {self.model_name!r}, not {name!r}"
             raise UnknownModel("model", problem)
 
-    async def generate(self, request: Request, request_id: str) -> AsyncGenerator[Delta]:
+    async def generate(self, request: GenerationRequest, request_id: str) -> AsyncGenerator[Delta]:
         """Close the generator to abort the request."""
         self.check_model(request.model)
         if self._waiting >= self._max_waiting:
@@ -87,27 +87,27 @@ class Pipeline:
         if count * n > MAX_CHOICES:
             problem = f"{count} prompts with n = {n} make more than {MAX_CHOICES} choices"
             raise InvalidRequest(request.prompt_field, problem)
-        stopwatch, waiting = Stopwatch(self.metrics), set(range(count))
+        timer, waiting = RequestTimer(self.metrics), set(range(count))
         self._waiting += count
         self._fleet.open_requests += 1
-        relay = None
+        dispatcher = None
         try:
             size = sum(map(_size, request.prompts)) * n + bool(request.constraint) * INLINE_SIZE
             jobs, layout = await offload(size, self._plan, request, Limits(*self._fleet.limits()))
             answer = _Answer(request, request_id, jobs, layout, self.tokenizer)
-            relay = Relay(self._fleet, request_id, jobs)
-            async with contextlib.aclosing(relay.outputs()) as outputs:
+            dispatcher = Dispatcher(self._fleet, request_id, jobs)
+            async with contextlib.aclosing(dispatcher.outputs()) as outputs:
                 async for index, output in outputs:
                     if waiting and index // n in waiting:
                         waiting.remove(index // n)
                         self._waiting -= 1
                     delta = answer.extend(index, output)
-                    stopwatch.record(delta)
+                    timer.record(delta)
                     if delta.finish_reason and not output.finish_reason:
-                        relay.stop(index)
+                        dispatcher.stop(index)
                     yield delta
         except InvalidRequest as error:
-            if relay is None:
+            if dispatcher is None:
                 raise
             # A worker can fault only the grammar, and doesn't know which field that came from.
             field = request.constraint.field if request.constraint else "tools"
@@ -115,7 +115,7 @@ class Pipeline:
         finally:
             self._waiting -= len(waiting)
             self._fleet.open_requests -= 1
-            stopwatch.close()
+            timer.close()
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
         """As `generate` would, but also past the context length."""
@@ -146,7 +146,9 @@ class Pipeline:
         finally:
             self._unbounded_jobs -= 1
 
-    def _plan(self, request: Request, limits: Limits) -> tuple[list[pb.Generate], Layout | None]:
+    def _plan(
+        self, request: GenerationRequest, limits: Limits
+    ) -> tuple[list[pb.Generate], OutputFormat | None]:
         def fitting(text: str) -> str:
             if len(text) > limits.max_model_len * self.tokenizer.max_token_chars:
                 problem = f"can't fit the context of {limits.max_model_len} tokens"
@@ -175,32 +177,32 @@ class _Answer:
 
     def __init__(
         self,
-        request: Request,
+        request: GenerationRequest,
         request_id: str,
         jobs: Sequence[pb.Generate],
-        layout: Layout | None,
+        layout: OutputFormat | None,
         tokenizer: Tokenizer,
     ) -> None:
         self._request, self._jobs, self._unfinished = request, jobs, len(jobs)
         sampling = request.sampling
         self._usage = Usage(sum(len(job.prompt) for job in jobs[:: sampling.n]))
-        self._transcripts = [
-            Transcript(
+        self._detokenizers = [
+            Detokenizer(
                 tokenizer,
                 sampling.stop,
                 sampling.min_tokens,
-                Splitter(layout, f"{request_id[:16]}_{index}") if layout else None,
+                OutputParser(layout, f"{request_id[:16]}_{index}") if layout else None,
             )
             for index in range(len(jobs))
         ]
 
     def extend(self, index: int, output: pb.Output) -> Delta:
-        request, transcript, usage = self._request, self._transcripts[index], self._usage
-        first = transcript.length == 0
+        request, detokenizer, usage = self._request, self._detokenizers[index], self._usage
+        first = detokenizer.length == 0
         if request.sampling.max_tokens == 0:
             delta = Delta("", [], [], "length")
         else:
-            delta = transcript.extend(output)
+            delta = detokenizer.extend(output)
         if first and index % request.sampling.n == 0:
             usage.cached_tokens += output.cached_tokens
         if first and request.echo:

@@ -14,10 +14,10 @@ from baton.errors import SetupError
 from baton.settings import Settings
 from router.api.access import load_certificate
 from router.api.admin import worker_routes
-from router.api.grpc_server import GrpcDoor
-from router.api.http_server import HttpDoor
+from router.api.grpc_server import GrpcServer
+from router.api.http_server import HttpServer
 from router.dispatch.fleet import Fleet
-from router.pipeline import Checkpoint, Pipeline
+from router.pipeline import ModelAssets, Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ GRACE_SECONDS = 2
 def check(folder: Path, settings: Settings) -> None:
     """Raise the SetupError that a router would, without a port or a worker. Blocks."""
     load_certificate(settings)
-    Checkpoint.load(folder, settings)
+    ModelAssets.load(folder, settings)
 
 
 def calm_collector() -> None:
@@ -66,7 +66,7 @@ class Router:
         """Open both front doors. Raises SetupError, and then holds no port."""
         settings = self._settings
         certificate = load_certificate(settings)
-        checkpoint = await asyncio.to_thread(Checkpoint.load, self._folder, settings)
+        checkpoint = await asyncio.to_thread(ModelAssets.load, self._folder, settings)
         pipeline = Pipeline(settings, checkpoint, self.fleet)
         calm_collector()
         async with contextlib.AsyncExitStack() as stack:
@@ -77,13 +77,13 @@ class Router:
             exposed = not (settings.api_key or ipaddress.ip_address(ip).is_loopback)
             if exposed:
                 logger.warning(_EXPOSED, settings.host)
-            grpc_door = GrpcDoor(pipeline, self.fleet)
+            grpc_server = GrpcServer(pipeline, self.fleet)
             address = f"{f'[{ip}]' if ':' in ip else ip}:{settings.grpc_port}"
-            await grpc_door.start(address, certificate)
-            stack.push_async_callback(grpc_door.stop, GRACE_SECONDS)
-            http_door = HttpDoor(pipeline, self.fleet, None if exposed else self.admin_routes)
-            http_door.start(listener, certificate)
-            stack.push_async_callback(http_door.stop, GRACE_SECONDS)
+            await grpc_server.start(address, certificate)
+            stack.push_async_callback(grpc_server.stop, GRACE_SECONDS)
+            http_server = HttpServer(pipeline, self.fleet, None if exposed else self.admin_routes)
+            http_server.start(listener, certificate)
+            stack.push_async_callback(http_server.stop, GRACE_SECONDS)
             self._running = stack.pop_all()
 
     async def set_workers(self, addresses: Iterable[str]) -> None:

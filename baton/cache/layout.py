@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from baton.parallel import Part, Size, held, whole
+from baton.parallel import Shard, Size, held, whole
 
 Kind = Literal["kv", "state"]
 """Pages hold `kv`, which grows with the tokens. Slots hold `state`, one for each request."""
@@ -53,9 +53,9 @@ class Layout:
     def entry_runs(self, field: Field) -> tuple[range, ...]:
         """The bytes of that whole entry that this rank's entry consists of, in order."""
         *outer, _ = self.whole_shape(field)
-        line = Part.of(field.shape[-1]) * field.dtype.itemsize
+        line = Shard.of(field.shape[-1]) * field.dtype.itemsize
         if line.size == line.total:
-            return (Part.of(field.heads) * (math.prod(outer[1:]) * line.total)).ranges
+            return (Shard.of(field.heads) * (math.prod(outer[1:]) * line.total)).ranges
         return sum([line] * (math.prod(outer) - 1), start=line).ranges
 
     def entry_bytes(self, kind: Kind) -> int:

@@ -18,7 +18,7 @@ PADDING = Row(
     tokens=(0,),
     successors=(),
     produces=0,
-    seat=0,
+    req_index=0,
     slot=None,
     new_pages=(),
     held_pages=0,
@@ -43,9 +43,9 @@ class HostBatch:
 class Batcher:
     """Keeps each seat's page table, so that a row costs the same however long its request is."""
 
-    def __init__(self, seats: int, page_size: int, most_tokens: int) -> None:
+    def __init__(self, req_indices: int, page_size: int, most_tokens: int) -> None:
         self._page_size = page_size
-        self._tables = np.zeros((1 + seats, 1 + most_tokens // page_size), np.int32)
+        self._tables = np.zeros((1 + req_indices, 1 + most_tokens // page_size), np.int32)
 
     def batch(self, rows: Sequence[Row], bucket: int | None, width: int = 1) -> HostBatch:
         """With a bucket, the rows are padded to it, for the static path.
@@ -61,9 +61,10 @@ class Batcher:
                 tokens += [0] * (width - 1)
             if row.new_pages:
                 first = row.held_pages - len(row.new_pages)
-                self._tables[row.seat, first : row.held_pages] = row.new_pages
-        offsets, widths, seats, slots, sampled = np.array(
-            [(r.offset, r.known, r.seat, r.slot or 0, r.tokens is None) for r in rows], np.int32
+                self._tables[row.req_index, first : row.held_pages] = row.new_pages
+        offsets, widths, req_indices, slots, sampled = np.array(
+            [(r.offset, r.known, r.req_index, r.slot or 0, r.tokens is None) for r in rows],
+            np.int32,
         ).T.copy()
 
         widths += width - 1
@@ -71,13 +72,13 @@ class Batcher:
         np.cumsum(widths, out=starts[1:])
         lengths = offsets + widths
         used = -(-lengths // self._page_size)
-        tables = self._tables[seats, : used.max()]
+        tables = self._tables[req_indices, : used.max()]
         tables *= np.arange(tables.shape[1]) < used[:, None]  # Drop what a past owner left.
 
         owners = np.repeat(np.arange(len(rows)), widths)
         positions = np.arange(len(tokens)) + (offsets - starts[:-1])[owners]
         index, place = np.divmod(positions, self._page_size)
-        columns = [tokens, positions, tables[owners, index], place, (seats * sampled)[owners]]
+        columns = [tokens, positions, tables[owners, index], place, (req_indices * sampled)[owners]]
         return HostBatch(
             np.array(columns, np.int64),
             RowTable(starts, lengths, tables, slots),

@@ -13,35 +13,37 @@ import torch
 from baton.cache.pools import Pools
 from baton.engine import sizing
 from baton.engine.batch import PADDING, Batcher
-from baton.engine.executor import Crew, Muster, results
-from baton.engine.model_runner import Runner
+from baton.engine.executor import Executor, Rendezvous, results
+from baton.engine.model_runner import ModelRunner
 from baton.engine.rank import Rank
-from baton.engine.step import Results, Step
+from baton.engine.step import Step, StepOutput
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
-from baton.sampling.params import Sampling
+from baton.sampling.params import SamplingParams
 from baton.scheduler.config import SchedulerConfig
 from baton.scheduler.plan import Copy, Plan, Row, RowKind
-from baton.spec_decode.ngram import Drafts
+from baton.spec_decode.ngram import Drafter
 
 Mode = Literal["graph", "static", "eager"]
 
 _DEPTH = 2  # One step runs while the next is prepared and queued behind it.
 _HEAD_START_SECONDS = 0.002
-_REHEARSED = Sampling(temperature=1.0, top_k=50, top_p=0.9, logprobs=1)
+_REHEARSED = SamplingParams(temperature=1.0, top_k=50, top_p=0.9, logprobs=1)
 
 
 class Engine:
-    def __init__(self, folder: Path, config: EngineConfig, muster: Muster | None = None) -> None:
-        """With several ranks, this process is the first, and waits at `muster` for the others."""
+    def __init__(
+        self, folder: Path, config: EngineConfig, rendezvous: Rendezvous | None = None
+    ) -> None:
+        """With several ranks, this process is the first. The others come to `rendezvous`."""
         self.config = config
         self.decode_steps = Counter[Mode]()
-        self._rank = Rank(folder, config, ip=muster.ip if muster else "")
-        self.crew = Crew(self._rank, muster)
-        self._latest: Future[Results] = self._rank.lanes["lander"].submit(Results)
+        self._rank = Rank(folder, config, ip=rendezvous.ip if rendezvous else "")
+        self.executor = Executor(self._rank, rendezvous)
+        self._latest: Future[StepOutput] = self._rank.lanes["completion"].submit(StepOutput)
         self._latest_is_wide = False
         try:
-            self._load(muster)
+            self._load(rendezvous)
         except torch.OutOfMemoryError:
             raise SetupError(
                 "the GPU ran out of memory while loading: free it of other programs, lower "
@@ -49,7 +51,7 @@ class Engine:
             ) from None
 
     @property
-    def runner(self) -> Runner:
+    def runner(self) -> ModelRunner:
         return self._rank.runner
 
     @property
@@ -72,9 +74,9 @@ class Engine:
             prefill_only=self.config.prefill_only,
         )
 
-    def with_drafts(self, settings: Sampling, tokens: Sequence[int]) -> Sampling:
+    def with_drafts(self, settings: SamplingParams, tokens: Sequence[int]) -> SamplingParams:
         """A request's settings as `launch` needs them."""
-        return replace(settings, drafts=Drafts(tokens)) if self.config.width > 1 else settings
+        return replace(settings, drafts=Drafter(tokens)) if self.config.width > 1 else settings
 
     def next_width(self, running: int, in_flight: int) -> int | None:
         """The width to plan the next step with, or None if it is too soon.
@@ -85,12 +87,12 @@ class Engine:
         width = self.config.width if running <= self.config.drafting_rows else 1
         return width if in_flight < (1 if width > 1 or self._latest_is_wide else _DEPTH) else None
 
-    def launch(self, plan: Plan, settings: Mapping[str, Sampling]) -> Future[Results]:
+    def launch(self, plan: Plan, settings: Mapping[str, SamplingParams]) -> Future[StepOutput]:
         """Queue a step. The future is done when its samples and its cache writes have landed."""
         step = self._prepare(plan, settings)
         if self.config.width > 1:
             self._latest_is_wide = any(row.length > row.known for row in plan.rows)
-        if (batch := step.work.batch) and batch.decodes and not self.config.prefill_only:
+        if (batch := step.inputs.batch) and batch.decodes and not self.config.prefill_only:
             static: Mode = "static" if self.runner.graphs is None else "graph"
             self.decode_steps[static if batch.static else "eager"] += 1
         return self._launch(step)
@@ -101,18 +103,18 @@ class Engine:
 
         def run() -> None:
             earlier.result()
-            others = self.crew.tell_others("copier", Rank.copy, copies)
+            others = self.executor.tell_others("copy", Rank.copy, copies)
             self._rank.copy(copies)
             results(others)
 
-        return self._rank.lanes["copier"].submit(run)
+        return self._rank.lanes["copy"].submit(run)
 
     def set_busy(self, busy: bool) -> None:
         """While it isn't, other workers on this machine may use its cores."""
         self._rank.cores.set_busy(busy)
 
-    def feeder_seconds(self) -> float:
-        return self._rank.feeder_seconds()
+    def step_thread_seconds(self) -> float:
+        return self._rank.step_thread_seconds()
 
     def warm_up(self) -> None:
         """Compile every kernel and capture the graphs, on scratch, before any request."""
@@ -123,21 +125,21 @@ class Engine:
         shapes = self.runner.buckets.shapes
         if self.config.gpu is not None and shapes and self.model.kernels.capturable:
             padding = [self._batcher.batch([], *shape) for shape in shapes]
-            self.crew.everywhere("feeder", Rank.capture, padding)
+            self.executor.everywhere("step", Rank.capture, padding)
 
     def close(self) -> None:
         self._rank.close()
-        self.crew.close()
+        self.executor.close()
 
-    def _prepare(self, plan: Plan, settings: Mapping[str, Sampling]) -> Step:
+    def _prepare(self, plan: Plan, settings: Mapping[str, SamplingParams]) -> Step:
         return Step(self.config, self.runner, self._batcher, plan, settings, self._latest.result)
 
-    def _launch(self, step: Step) -> Future[Results]:
+    def _launch(self, step: Step) -> Future[StepOutput]:
         def feed() -> tuple[Callable[[], None], list[Future[None]]]:
-            others = self.crew.tell_others("feeder", Rank.feed_and_land, step.work)
-            return self._rank.feed(step.work, step), others
+            others = self.executor.tell_others("step", Rank.feed_and_complete, step.inputs)
+            return self._rank.feed(step.inputs, step), others
 
-        def land() -> Results:
+        def complete() -> StepOutput:
             began = time.monotonic()
             await_device, others = fed.result()
             await_device()
@@ -146,34 +148,34 @@ class Engine:
                 time.sleep(min(_HEAD_START_SECONDS, (time.monotonic() - began) / 5))
             for other in others:
                 other.result()
-            return step.land()
+            return step.complete()
 
         self._newest = step
-        fed = self._rank.lanes["feeder"].submit(feed)
-        self._latest = self._rank.lanes["lander"].submit(land)
+        fed = self._rank.lanes["step"].submit(feed)
+        self._latest = self._rank.lanes["completion"].submit(complete)
         return self._latest
 
-    def _load(self, muster: Muster | None) -> None:
-        config, crew = self.config, self.crew
-        if muster:
-            crew.everywhere("feeder", Rank.join, muster.store_address)
-        identities, spares = zip(*crew.everywhere("feeder", Rank.load), strict=True)
+    def _load(self, rendezvous: Rendezvous | None) -> None:
+        config, executor = self.config, self.executor
+        if rendezvous:
+            executor.everywhere("step", Rank.join, rendezvous.store_address)
+        identities, spares = zip(*executor.everywhere("step", Rank.load), strict=True)
         self.model, self.identity = self._rank.model, identities[0]
         for name, value in self.identity.items():
             if any(other[name] != value for other in identities):
                 raise SetupError(f"the ranks of one worker differ in their {name}")
-        context = self._rank.recipe.blueprint.max_model_len
+        context = self._rank.load_plan.spec.max_model_len
         self._batcher = Batcher(config.max_rows, config.block_size, context + config.width)
         if config.gpu is not None:  # Run the largest step on scratch alone, and see what is left.
-            crew.everywhere("feeder", Rank.allocate, sizing.PoolSizes(1, 1, context))
+            executor.everywhere("step", Rank.allocate, sizing.PoolSizes(1, 1, context))
             decodes = config.max_rows - 1
             length = min(config.token_budget - decodes, context)
             self._rehearse(decodes, length, prompts=(config.token_budget - decodes) // length)
             # As many states as prompts can start with, and as many samples as drafts can ask for.
             self._rehearse(0, 1, prompts=max(config.max_rows, config.drafting_rows * config.width))
-            spares = tuple(crew.everywhere("feeder", Rank.spare_gpu_memory))
+            spares = tuple(executor.everywhere("step", Rank.spare_gpu_memory))
         self.sizes = sizing.size_pools(config, self.model.layout, context, min(spares))
-        crew.everywhere("feeder", Rank.allocate, self.sizes)
+        executor.everywhere("step", Rank.allocate, self.sizes)
 
     def _rehearse(self, decodes: int, length: int, prompts: int = 1) -> None:
         """Run decode rows and prompts on scratch."""

@@ -27,7 +27,7 @@ class RankLost(RuntimeError):
     pass
 
 
-class Muster:
+class Rendezvous:
     """Where a worker's other ranks find its first. Tell them the `address`."""
 
     def __init__(self, ip: str, secret: str) -> None:
@@ -54,15 +54,15 @@ class Muster:
         return [joined[number] for number in sorted(joined)]
 
 
-class Crew:
+class Executor:
     """All the ranks, as the first sees them. Any thread may call."""
 
-    def __init__(self, first: Rank, muster: Muster | None) -> None:
+    def __init__(self, first: Rank, rendezvous: Rendezvous | None) -> None:
         self.first = first
         self.lost = Future[None]()
         """Fails when another rank is gone. It never succeeds."""
-        self._muster = muster  # Its store serves the process group.
-        self._others = muster.gather(first.config.ranks - 1) if muster else []
+        self._rendezvous = rendezvous  # Its store serves the process group.
+        self._others = rendezvous.gather(first.config.ranks - 1) if rendezvous else []
         self._calls: dict[int, Future[Any]] = {}
         self._numbers, self._lock = itertools.count(), threading.Lock()
         for rank, connection in enumerate(self._others, start=1):
@@ -136,7 +136,7 @@ def follow(rank: Rank, address: tuple[str, int], secret: str) -> None:
             return
         with lock, contextlib.suppress(OSError):
             connection.send((number, error, None if error else future.result()))
-            if error and lane == "feeder":  # The others may be waiting for it in a collective.
+            if error and lane == "step":  # The others may be waiting for it in a collective.
                 with _as_socket(connection) as each:
                     each.shutdown(socket.SHUT_RDWR)
 

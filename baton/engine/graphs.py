@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 import torch
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(self) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         # Graphs never run at the same time, so they share memory. Capture the largest first.

@@ -9,10 +9,10 @@ import torch
 
 from baton.engine_config import DtypeName, EngineConfig
 from baton.kernels.interface import Kernels
-from baton.layers.causal_lm import Decoder
-from baton.model_config import Config
+from baton.layers.causal_lm import CausalLM
+from baton.model_config import ModelConfig
 from baton.models.checkpoint import Checkpoint
-from baton.models.loader import Blueprint, Survey, context_length, family_of
+from baton.models.loader import ModelSpec, WeightManifest, context_length, family_of
 from baton.models.quantization import fp8_block_size
 from baton.parallel import Group
 
@@ -24,11 +24,11 @@ def _named(name: DtypeName, auto: torch.dtype) -> torch.dtype:
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
-    blueprint: Blueprint
-    survey: Survey
+class LoadPlan:
+    spec: ModelSpec
+    manifest: WeightManifest
     """Of the whole model."""
-    share: Survey
+    share: WeightManifest
     """Of the rank that has the most."""
     checkpoint: Checkpoint | None
     activation_dtype: torch.dtype
@@ -36,9 +36,9 @@ class Recipe:
     keeps_fp8: bool
 
     @classmethod
-    def read(cls, folder: Path, config: EngineConfig, weights: bool = True) -> "Recipe":
+    def read(cls, folder: Path, config: EngineConfig, weights: bool = True) -> "LoadPlan":
         """With `weights`, check their files against the config. Without, read the config alone."""
-        model = Config.read(folder)
+        model = ModelConfig.read(folder)
         family, fp8_block = family_of(model), fp8_block_size(folder, model)
         published = _HALVES.get(model.text(model.spelling("dtype", "torch_dtype"), ""))
         matrix_dtype = _named(config.dtype, auto=published or torch.bfloat16)
@@ -49,24 +49,26 @@ class Recipe:
         kv_dtype = _named(config.kv_cache_dtype, auto=kv_dtype)
 
         length = context_length(model, config.max_model_len)
-        blueprint = Blueprint(
+        spec = ModelSpec(
             family, model, length, config.block_size, kv_dtype, config.speculative == "mtp"
         )
-        survey = share = blueprint.survey(activation_dtype, Group())
+        manifest = share = spec.manifest(activation_dtype, Group())
         if config.ranks > 1:
-            survey.check_ranks(config.ranks)
-            share = blueprint.survey(activation_dtype, Group(config.ranks - 1, config.ranks))
+            manifest.check_ranks(config.ranks)
+            share = spec.manifest(activation_dtype, Group(config.ranks - 1, config.ranks))
         checkpoint, stored = None, {published if published and not fp8_block else torch.float32}
         if weights:
             checkpoint = Checkpoint(folder, fp8_block)
-            checkpoint.check(survey.shapes, model)
+            checkpoint.check(manifest.shapes, model)
             stored = {
-                checkpoint.dtype(name) for name, (_, use) in survey.tensors.items() if use != "fp32"
+                checkpoint.dtype(name)
+                for name, (_, use) in manifest.tensors.items()
+                if use != "fp32"
             }
         if on_cpu and config.dtype == "float32" and len(stored) == 1:
             (matrix_dtype,) = stored  # The kernels widen 16-bit weights exactly, as they read them.
         keeps_fp8 = fp8_block is not None and not on_cpu
-        return cls(blueprint, survey, share, checkpoint, activation_dtype, matrix_dtype, keeps_fp8)
+        return cls(spec, manifest, share, checkpoint, activation_dtype, matrix_dtype, keeps_fp8)
 
     @property
     def weight_bytes(self) -> int:
@@ -80,18 +82,16 @@ class Recipe:
     def identity(self) -> dict[str, str]:
         """What two workers must agree on, beside the cache's layout, for one to use the other's."""
         assert self.checkpoint is not None
-        config = json.dumps(self.blueprint.config.values, sort_keys=True)
+        config = json.dumps(self.spec.config.values, sort_keys=True)
         return {
             "config.json": hashlib.sha256(config.encode()).hexdigest()[:16],
             "weights' fingerprint": self.checkpoint.fingerprint()[:16],
             "weights' dtype": str(self.matrix_dtype),
             "arithmetic's dtype": str(self.activation_dtype),
-            "context length": str(self.blueprint.max_model_len),
+            "context length": str(self.spec.max_model_len),
         }
 
-    def load(self, kernels: Kernels, group: Group) -> Decoder:
+    def load(self, kernels: Kernels, group: Group) -> CausalLM:
         assert self.checkpoint is not None
         precision = self.matrix_dtype, self.keeps_fp8
-        return self.blueprint.load(
-            self.checkpoint, kernels, group, *precision, self.share.parameters
-        )
+        return self.spec.load(self.checkpoint, kernels, group, *precision, self.share.parameters)

@@ -19,13 +19,13 @@ def _none() -> Indices:
 
 
 @dataclass(slots=True)
-class Work:
+class ModelInput:
     before: Sequence[Copy]
     after: Sequence[Copy]
     batch: HostBatch | None = None
     sampled: Indices = field(default_factory=_none)
     """The tokens after which to sample: each sampling row's last, or with drafts all of them."""
-    seats: Indices = field(default_factory=_none)
+    req_indices: Indices = field(default_factory=_none)
     """Of the sampling rows."""
     limits: Indices = field(default_factory=_none)
     """With drafts, the most tokens that each row may produce."""
@@ -37,10 +37,10 @@ class Work:
     """For the predictor to make each draft after the first."""
 
 
-class Reader(Protocol):
+class LogitsReader(Protocol):
     """What rank 0 does with the logits. Nothing here may keep the tensors that it is given."""
 
-    def choose(self, logits: Tensor, guesses: Tensor | None) -> Tensor:
+    def choose(self, logits: Tensor, mtp_drafts: Tensor | None) -> Tensor:
         """A token for each row of logits. The guesses are the predictor's, for each request."""
 
     def score(self, span: int, logits: Tensor) -> None: ...

@@ -12,73 +12,76 @@ from baton.cache.pools import Pools, copy_entries
 from baton.engine.batch import HostBatch
 from baton.engine.buckets import Buckets
 from baton.engine.device import to_device
-from baton.engine.graphs import Graphs
-from baton.engine.model_input import Indices, Reader, Work
+from baton.engine.graphs import CudaGraphs
+from baton.engine.model_input import Indices, LogitsReader, ModelInput
 from baton.kernels.interface import Batch
-from baton.layers.causal_lm import Decoder
+from baton.layers.causal_lm import CausalLM
 from baton.scheduler.plan import Copy
 
 
-class Runner:
+class ModelRunner:
     """A static step has up to three parts, each a graph: `_forward`, `_commit` and `_predict`."""
 
     def __init__(
-        self, model: Decoder, pools: Pools, host: Pools, seats: int, buckets: Buckets
+        self, model: CausalLM, pools: Pools, host: Pools, req_indices: int, buckets: Buckets
     ) -> None:
         self.model, self.pools, self.host, self.buckets = model, pools, host, buckets
-        self.graphs: Graphs | None = None
+        self.graphs: CudaGraphs | None = None
         self._device = model.kernels.device
         indices = partial(torch.zeros, dtype=torch.int64, device=self._device)
         activations = partial(torch.zeros, dtype=model.kernels.dtype, device=self._device)
-        self._last_samples = indices(1 + seats)
+        self._last_samples = indices(1 + req_indices)
         # The static path's inputs, for each token and for each row, and its outputs.
         tokens = max(map(math.prod, buckets.shapes), default=0)
         self._per_token, self._slots, self._kept = (
             indices(4, tokens),
-            indices(seats),
-            indices(seats),
+            indices(req_indices),
+            indices(req_indices),
         )
-        self._picks_and_seats = indices(2, seats)
+        self._picks_and_indices = indices(2, req_indices)
         self._logits = torch.empty(tokens, model.vocab_size, device=self._device)
         self._hidden = activations(tokens, model.hidden_size)
         self._recurrences: dict[int, list[Callable[[], object]]] = {}
         # For each seat, the predictor's guess at the token after the last sample, and its reasons.
-        self._guesses = indices(1 + seats)
-        self._guess_hidden = activations(1 + seats, model.hidden_size)
+        self._mtp_drafts = indices(1 + req_indices)
+        self._draft_hidden = activations(1 + req_indices, model.hidden_size)
 
-    def run(self, work: Work, reader: Reader | None) -> None:
+    def run(self, inputs: ModelInput, reader: LogitsReader | None) -> None:
         """Only rank 0 has a reader."""
-        self.copy(work.before)
-        if work.batch is not None:
-            self._compute(work, work.batch, reader)
-        self.copy(work.after)
+        self.copy(inputs.before)
+        if inputs.batch is not None:
+            self._compute(inputs, inputs.batch, reader)
+        self.copy(inputs.after)
 
     def copy(self, copies: Sequence[Copy]) -> None:
         copy_entries(copies, self.pools, self.host)
 
     def capture(self, padding: Sequence[HostBatch]) -> None:
         """Capture on padding alone: a real row would advance its state once more."""
-        graphs = Graphs()
+        graphs = CudaGraphs()
         for host in padding:
             batch = self._stage(host)
-            self._picks_and_seats.zero_()
+            self._picks_and_indices.zero_()
             parts = [self._forward]
             parts += [self._commit] * (
                 host.width > 1 and self.model.layout.entry_bytes("state") > 0
             )
-            parts += [self._predict] * (self.model.predictor is not None)
+            parts += [self._predict] * (self.model.mtp is not None)
             for part in parts:
                 part(batch)
                 graphs.capture((part.__name__, host.decodes, host.width), partial(part, batch))
         self.graphs = graphs
 
-    def _compute(self, work: Work, host: HostBatch, reader: Reader | None) -> None:
-        model, rows = self.model, len(work.seats)
-        seats, picks = to_device(work.seats, self._device), to_device(work.sampled, self._device)
-        guesses = self._draft(work, seats) if model.predictor and rows else None
+    def _compute(self, inputs: ModelInput, host: HostBatch, reader: LogitsReader | None) -> None:
+        model, rows = self.model, len(inputs.req_indices)
+        req_indices, picks = (
+            to_device(inputs.req_indices, self._device),
+            to_device(inputs.sampled, self._device),
+        )
+        mtp_drafts = self._draft(inputs, req_indices) if model.mtp and rows else None
         batch = self._stage(host)
-        if guesses is not None and host.width > 1:
-            batch.tokens.view(-1, host.width)[:rows, 1:] = guesses
+        if mtp_drafts is not None and host.width > 1:
+            batch.tokens.view(-1, host.width)[:rows, 1:] = mtp_drafts
         hidden = self._hidden[: len(batch.tokens)]
         if batch.static:
             self._play(self._forward, batch)
@@ -87,30 +90,30 @@ class Runner:
 
         sampled, tokens = picks, torch.empty_like(picks)
         if rows:
-            logits = self._logits_at(work.sampled, picks, hidden, batch)
-            tokens = reader.choose(logits, guesses) if reader else tokens
+            logits = self._logits_at(inputs.sampled, picks, hidden, batch)
+            tokens = reader.choose(logits, mtp_drafts) if reader else tokens
             model.group.broadcast(tokens)
             if host.width > 1:
-                picks = self._accept(batch, tokens, to_device(work.limits, self._device))
-            self._last_samples[seats] = tokens[picks] if host.width > 1 else tokens
-        for span, (start, stop) in enumerate(work.scored):
+                picks = self._accept(batch, tokens, to_device(inputs.limits, self._device))
+            self._last_samples[req_indices] = tokens[picks] if host.width > 1 else tokens
+        for span, (start, stop) in enumerate(inputs.scored):
             logits = model.logits(hidden[start:stop]).float()
             if reader:
                 reader.score(span, logits)
-        if model.predictor:
-            batch.tokens.copy_(to_device(work.successors, self._device))
+        if model.mtp:
+            batch.tokens.copy_(to_device(inputs.successors, self._device))
             batch.tokens[sampled] = tokens
-            self._guess(batch, hidden, picks, seats)
+            self._advance_mtp(batch, hidden, picks, req_indices)
 
     def _stage(self, host: HostBatch) -> Batch:
         """Move a batch to the device and let the kernels plan it: all that a graph can't hold."""
-        tokens, positions, pages, offsets, seats = to_device(host.per_token, self._device)
-        tokens = torch.where(seats > 0, self._last_samples[seats], tokens)
+        tokens, positions, pages, offsets, req_indices = to_device(host.per_token, self._device)
+        tokens = torch.where(req_indices > 0, self._last_samples[req_indices], tokens)
         slots = to_device(host.rows.slots.astype(np.int64), self._device)
         if host.static:
-            inputs = self._per_token[:, : len(tokens)]
-            inputs.copy_(torch.stack([tokens, positions, pages, offsets]))
-            tokens, positions, pages, offsets = inputs
+            static = self._per_token[:, : len(tokens)]
+            static.copy_(torch.stack([tokens, positions, pages, offsets]))
+            tokens, positions, pages, offsets = static
             slots = self._slots[: len(slots)].copy_(slots)
         kept = self._kept[: len(slots)].zero_() if host.width > 1 else None
         shape = host.rows, host.decodes, host.static, host.width
@@ -134,26 +137,33 @@ class Runner:
             self._play(self._commit, batch)
         return torch.arange(-1, rows * width - 1, width, device=self._device) + counts
 
-    def _draft(self, work: Work, seats: Tensor) -> Tensor:
+    def _draft(self, inputs: ModelInput, req_indices: Tensor) -> Tensor:
         """[rows, drafts]. The step before left the first. Each further one takes a short pass."""
-        drafts, picks = [self._guesses[seats]], torch.arange(len(seats), device=self._device)
-        for host in work.draft_batches:
+        drafts, picks = (
+            [self._mtp_drafts[req_indices]],
+            torch.arange(len(req_indices), device=self._device),
+        )
+        for host in inputs.draft_batches:
             batch = self._stage(host)
-            batch.tokens[: len(seats)] = drafts[-1]
-            hidden = self._guess_hidden[seats]
+            batch.tokens[: len(req_indices)] = drafts[-1]
+            hidden = self._draft_hidden[req_indices]
             if batch.static:
-                self._hidden[: len(seats)] = hidden
-            self._guess(batch, hidden, picks, seats)
-            drafts.append(self._guesses[seats])
+                self._hidden[: len(req_indices)] = hidden
+            self._advance_mtp(batch, hidden, picks, req_indices)
+            drafts.append(self._mtp_drafts[req_indices])
         return torch.stack(drafts, dim=1)
 
-    def _guess(self, batch: Batch, hidden: Tensor, picks: Tensor, seats: Tensor) -> None:
+    def _advance_mtp(
+        self, batch: Batch, hidden: Tensor, picks: Tensor, req_indices: Tensor
+    ) -> None:
         """Fill the predictor's cache for the batch, and keep its guess after each pick."""
         if batch.static:
-            self._picks_and_seats.zero_()[:, : len(seats)] = torch.stack([picks, seats])
+            self._picks_and_indices.zero_()[:, : len(req_indices)] = torch.stack(
+                [picks, req_indices]
+            )
             self._play(self._predict, batch)
         else:
-            self._run_predictor(batch, hidden, picks, seats)
+            self._run_mtp(batch, hidden, picks, req_indices)
 
     def _play(self, part: Callable[[Batch], None], batch: Batch) -> None:
         if batch.static and self.graphs is not None:
@@ -167,7 +177,7 @@ class Runner:
     def _forward(self, batch: Batch) -> None:
         hidden = self._run_model(batch)
         self._logits[: len(hidden)].copy_(self.model.logits(hidden))
-        if self.model.predictor:
+        if self.model.mtp:
             self._hidden[: len(hidden)].copy_(hidden)
 
     def _commit(self, batch: Batch) -> None:
@@ -175,18 +185,18 @@ class Runner:
             recurrence()
 
     def _predict(self, batch: Batch) -> None:
-        picks, seats = self._picks_and_seats[:, : len(batch.slots)]
-        self._run_predictor(batch, self._hidden[: len(batch.tokens)], picks, seats)
+        picks, req_indices = self._picks_and_indices[:, : len(batch.slots)]
+        self._run_mtp(batch, self._hidden[: len(batch.tokens)], picks, req_indices)
 
     def _run_model(self, batch: Batch) -> Tensor:
-        step = self.model.step(batch, self.pools.views)
+        step = self.model.context(batch, self.pools.views)
         if batch.width > 1:
             self._recurrences[len(batch.slots)] = step.recurrences
         return self.model.forward(step)
 
-    def _run_predictor(self, batch: Batch, hidden: Tensor, picks: Tensor, seats: Tensor) -> None:
-        hidden = self.model.predict(hidden, self.model.step(batch, self.pools.views))
-        if len(seats):
+    def _run_mtp(self, batch: Batch, hidden: Tensor, picks: Tensor, req_indices: Tensor) -> None:
+        hidden = self.model.predict(hidden, self.model.context(batch, self.pools.views))
+        if len(req_indices):
             hidden = hidden[picks]
-            self._guess_hidden[seats] = hidden
-            self._guesses[seats] = self.model.logits(hidden).argmax(-1)
+            self._draft_hidden[req_indices] = hidden
+            self._mtp_drafts[req_indices] = self.model.logits(hidden).argmax(-1)

@@ -18,16 +18,16 @@ from baton.engine import device, sizing
 from baton.engine.batch import HostBatch
 from baton.engine.buckets import Buckets
 from baton.engine.cores import Cores
-from baton.engine.load_plan import Recipe
-from baton.engine.model_input import Reader, Work
-from baton.engine.model_runner import Runner
+from baton.engine.load_plan import LoadPlan
+from baton.engine.model_input import LogitsReader, ModelInput
+from baton.engine.model_runner import ModelRunner
 from baton.engine_config import EngineConfig
 from baton.parallel import Group
 from baton.scheduler.plan import Copy
 
-Lane = Literal["feeder", "lander", "copier", "any"]
+Lane = Literal["step", "completion", "copy", "any"]
 """One thread feeds the device and another waits for it, so that the caller does neither."""
-_THREADS: dict[Lane, int] = {"feeder": 1, "lander": 1, "copier": 1, "any": 64}
+_THREADS: dict[Lane, int] = {"step": 1, "completion": 1, "copy": 1, "any": 64}
 _PATIENCE = timedelta(minutes=30)  # Ranks load at their own pace. A hang is the watchdog's to find.
 
 
@@ -55,14 +55,14 @@ class Rank:
 
     def load(self) -> tuple[dict[str, str], int]:
         """Returns what identifies the model, and the memory that is left for pools."""
-        self._feeder_clock = time.pthread_getcpuclockid(threading.get_ident())
-        self.recipe = recipe = Recipe.read(self.folder, self.config)
-        spare = sizing.spare_memory(self.config, recipe.weight_bytes)
-        kernels = device.make_kernels(self.config, recipe.activation_dtype, self.cores)
-        self.model = recipe.load(kernels, self.group)
+        self._step_thread_clock = time.pthread_getcpuclockid(threading.get_ident())
+        self.load_plan = load_plan = LoadPlan.read(self.folder, self.config)
+        spare = sizing.spare_memory(self.config, load_plan.weight_bytes)
+        kernels = device.make_kernels(self.config, load_plan.activation_dtype, self.cores)
+        self.model = load_plan.load(kernels, self.group)
         with contextlib.suppress(AttributeError):  # glibc keeps what loading has freed.
             ctypes.CDLL(None).malloc_trim(0)
-        return recipe.identity(), spare
+        return load_plan.identity(), spare
 
     def allocate(self, sizes: sizing.PoolSizes) -> None:
         layout, where = self.model.layout, self.model.kernels.device
@@ -71,7 +71,9 @@ class Rank:
         host = Pools(
             layout, 1 + sizes.host_pages, 1 + sizes.host_slots, torch.device("cpu"), pinned
         )
-        self.runner = Runner(self.model, pools, host, self.config.max_rows, Buckets.of(self.config))
+        self.runner = ModelRunner(
+            self.model, pools, host, self.config.max_rows, Buckets.of(self.config)
+        )
         if self.config.gpu is not None:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
@@ -85,21 +87,21 @@ class Rank:
     def capture(self, padding: Sequence[HostBatch]) -> None:
         self.runner.capture(padding)
 
-    def feed(self, work: Work, reader: Reader | None = None) -> Callable[[], None]:
+    def feed(self, inputs: ModelInput, reader: LogitsReader | None = None) -> Callable[[], None]:
         """Returns a function that waits for the device to finish it."""
-        self.runner.run(work, reader)
+        self.runner.run(inputs, reader)
         return device.fence(self.model.kernels.device)
 
-    def feed_and_land(self, work: Work) -> Future[None]:
-        return self.lanes["lander"].submit(self.feed(work))
+    def feed_and_complete(self, inputs: ModelInput) -> Future[None]:
+        return self.lanes["completion"].submit(self.feed(inputs))
 
     def copy(self, copies: Sequence[Copy]) -> None:
         with device.beside_the_steps(self.model.kernels.device):
             self.runner.copy(copies)
 
-    def feeder_seconds(self) -> float:
+    def step_thread_seconds(self) -> float:
         """The CPU time of the thread that runs the steps."""
-        return time.clock_gettime(self._feeder_clock)
+        return time.clock_gettime(self._step_thread_clock)
 
     def abort(self) -> threading.Thread:
         """End any collective. NCCL would wait for ever for a rank that is gone.

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from baton.engine.device import to_device
-from baton.kernels.interface import Draws, Kernels
-from baton.sampling.logits_processor import Shaper
-from baton.sampling.params import Fault, Sample, Sampling
+from baton.kernels.interface import Kernels, SamplingBatch
+from baton.sampling.logits_processor import LogitsProcessor
+from baton.sampling.params import Fault, Sample, SamplingParams
 
 _COLDEST = 1e-6  # Below this a temperature is greedy in all but name, and its inverse overflows.
 _NOT_FINITE = Fault("model", "the model's logits for this request aren't finite")
@@ -26,11 +26,13 @@ def _scramble(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return words ^ words >> np.uint64(31)
 
 
-def make_draws(settings: Sequence[Sampling], positions: ArrayLike, vocab_size: int) -> Draws:
+def make_draws(
+    settings: Sequence[SamplingParams], positions: ArrayLike, vocab_size: int
+) -> SamplingBatch:
     seeds = np.array([one.seed for one in settings], np.uint64)
     keys = _scramble(_scramble(seeds) ^ np.array(positions, np.uint64))
     temperature = np.array([one.temperature for one in settings], np.float32)
-    return Draws(
+    return SamplingBatch(
         temperature=np.where(temperature < _COLDEST, np.float32(0), temperature),
         top_k=np.array([min(one.top_k or vocab_size, vocab_size) for one in settings], np.int64),
         top_p=np.array([one.top_p for one in settings], np.float32).clip(min=1e-30),
@@ -79,15 +81,17 @@ def report(
 
 
 def sample(
-    kernels: Kernels, logits: Tensor, settings: Sequence[Sampling], draws: Draws
+    kernels: Kernels, logits: Tensor, settings: Sequence[SamplingParams], draws: SamplingBatch
 ) -> tuple[Tensor, Sampled]:
     """Returns the tokens on the device too, where the next step finds them."""
     shaped, faults = logits, dict[int, Fault]()
-    shapers = {row: one.shaper for row, one in enumerate(settings) if one.shaper is not None}
-    if shapers:
+    processors = {
+        row: one.processor for row, one in enumerate(settings) if one.processor is not None
+    }
+    if processors:
         shaped = logits.clone()
-        _edit(shaped, shapers)
-        faults = _mask(shaped, shapers)
+        _edit(shaped, processors)
+        faults = _mask(shaped, processors)
     if any(one.min_p for one in settings):
         gaps = [
             one.temperature * math.log(one.min_p) if one.min_p else -math.inf for one in settings
@@ -98,8 +102,8 @@ def sample(
     return tokens, report(logits, tokens, [one.logprobs for one in settings], faults)
 
 
-def _edit(logits: Tensor, shapers: dict[int, Shaper]) -> None:
-    tables = [(row, *shaper.edits()) for row, shaper in shapers.items()]
+def _edit(logits: Tensor, processors: dict[int, LogitsProcessor]) -> None:
+    tables = [(row, *processor.edits()) for row, processor in processors.items()]
     places = np.concatenate([row * logits.shape[1] + tokens for row, tokens, _ in tables])
     if len(places):
         index = to_device(places, logits.device)
@@ -110,8 +114,8 @@ def _edit(logits: Tensor, shapers: dict[int, Shaper]) -> None:
         logits.view(-1)[index] = (values - penalty).nan_to_num()
 
 
-def _mask(logits: Tensor, shapers: dict[int, Shaper]) -> dict[int, Fault]:
-    matchers = {row: one.matcher for row, one in shapers.items() if one.matcher is not None}
+def _mask(logits: Tensor, processors: dict[int, LogitsProcessor]) -> dict[int, Fault]:
+    matchers = {row: one.matcher for row, one in processors.items() if one.matcher is not None}
     faults: dict[int, Fault] = {}
     if not matchers:
         return faults

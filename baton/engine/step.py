@@ -8,10 +8,10 @@ from torch import Tensor
 
 from baton.engine import device, sampler
 from baton.engine.batch import Batcher, HostBatch, is_decode
-from baton.engine.model_input import Work
-from baton.engine.model_runner import Runner
+from baton.engine.model_input import ModelInput
+from baton.engine.model_runner import ModelRunner
 from baton.engine_config import EngineConfig
-from baton.sampling.params import Sample, Sampling
+from baton.sampling.params import Sample, SamplingParams
 from baton.scheduler.plan import Plan, Row
 from baton.spec_decode import proposal
 
@@ -28,7 +28,7 @@ class Scores:
 
 
 @dataclass(slots=True)
-class Results:
+class StepOutput:
     samples: dict[str, Sequence[Sample]] = field(default_factory=dict)
     scores: list[Scores] = field(default_factory=list)
     drafted: int = 0
@@ -50,10 +50,10 @@ class Step:
     def __init__(
         self,
         config: EngineConfig,
-        runner: Runner,
+        runner: ModelRunner,
         batcher: Batcher,
         plan: Plan,
-        settings: Mapping[str, Sampling],
+        settings: Mapping[str, SamplingParams],
         await_earlier_steps: Callable[[], object],
     ) -> None:
         """`settings` has an entry for each request that samples or is scored."""
@@ -66,44 +66,46 @@ class Step:
         self._width = width = self._proposal.width if self._proposal else 1
         self._spans: list[_Span] = []
         self._sampled: sampler.Sampled | None = None
-        self._guesses: Tensor | None = None
-        self.work = work = Work(plan.before, plan.after)
+        self._mtp_drafts: Tensor | None = None
+        self.inputs = inputs = ModelInput(plan.before, plan.after)
         if not rows:
             return
 
         scored = {i: one for i, row in enumerate(rows) if (one := _scoring(row, settings))}
         bucket = runner.buckets.fit(len(rows)) if all(map(is_decode, rows)) and not scored else None
-        work.batch = batch = batcher.batch(rows, bucket, width)
-        work.scored = [
+        inputs.batch = batch = batcher.batch(rows, bucket, width)
+        inputs.scored = [
             span for i, one in scored.items() for span in self._cut(batch, i, rows[i], one)
         ]
         ends = batch.rows.starts[1:][[i for i, row in enumerate(rows) if row.produces]]
-        work.sampled = (ends[:, None] + np.arange(-width, 0)).ravel()
-        work.seats = np.array([row.seat for row, _ in self._sampling], np.int64)
+        inputs.sampled = (ends[:, None] + np.arange(-width, 0)).ravel()
+        inputs.req_indices = np.array([row.req_index for row, _ in self._sampling], np.int64)
         each = [one for _, one in self._sampling for _ in range(width)]
-        positions = batch.per_token[1, work.sampled] + 1
+        positions = batch.per_token[1, inputs.sampled] + 1
         self._draws = sampler.make_draws(each, positions, runner.model.vocab_size)
         if self._proposal and width > 1:
-            _add_drafts(work, batch, self._proposal)
-        if runner.model.predictor:
-            work.successors = np.zeros_like(batch.per_token[0])
+            _add_drafts(inputs, batch, self._proposal)
+        if runner.model.mtp:
+            inputs.successors = np.zeros_like(batch.per_token[0])
             for row, start in zip(rows, batch.rows.starts, strict=False):
-                work.successors[start : start + len(row.successors)] = row.successors
+                inputs.successors[start : start + len(row.successors)] = row.successors
             later = (
                 [replace(row, offset=row.offset + n) for row in rows] for n in range(width - 2)
             )
-            work.draft_batches = [batcher.batch(each, bucket) for each in later]
+            inputs.draft_batches = [batcher.batch(each, bucket) for each in later]
 
-    def choose(self, logits: Tensor, guesses: Tensor | None) -> Tensor:
+    def choose(self, logits: Tensor, mtp_drafts: Tensor | None) -> Tensor:
         settings = [one for _, one in self._sampling]
-        if guesses is not None:
-            self._guesses = guesses.to("cpu", non_blocking=True)
-        if any(one.shaper for one in settings):
+        if mtp_drafts is not None:
+            self._mtp_drafts = mtp_drafts.to("cpu", non_blocking=True)
+        if any(one.processor for one in settings):
             self._await_earlier_steps()  # Their tokens shape these logits. The device has work.
-            if guesses is not None and self._width > 1:
+            if mtp_drafts is not None and self._width > 1:
                 device.fence(logits.device)()
         if self._width > 1:
-            drafts = self._drafts() if any(one.shaper for one in settings) else [[]] * len(settings)
+            drafts = (
+                self._drafts() if any(one.processor for one in settings) else [[]] * len(settings)
+            )
             pairs = zip(settings, drafts, strict=True)
             settings = [one for pair in pairs for one in proposal.at_each_draft(*pair, self._width)]
         tokens, self._sampled = sampler.sample(self._kernels, logits, settings, self._draws)
@@ -114,9 +116,9 @@ class Step:
         tokens = device.to_device(np.array(wanted.tokens), logits.device)
         wanted.report = sampler.report(logits, tokens, [wanted.alternatives] * len(tokens), {})
 
-    def land(self) -> Results:
+    def complete(self) -> StepOutput:
         """Call once the device has finished the step."""
-        results, width, drafts = Results(), self._width, self._drafts()
+        results, width, drafts = StepOutput(), self._width, self._drafts()
         samples = self._sampled.read() if self._sampled else []
         for index, (row, settings) in enumerate(self._sampling):
             accepted = 0
@@ -129,24 +131,24 @@ class Step:
             results.samples[row.request_id] = new = samples[
                 index * width : index * width + accepted + 1
             ]
-            if settings.shaper:
+            if settings.processor:
                 for sample in new:
-                    settings.shaper.push(sample.token)
+                    settings.processor.push(sample.token)
             if settings.drafts:
-                guessed = self._guesses is None or row.tokens is None
-                settings.drafts.learn(drafts[index] if guessed else (), [s.token for s in new])
+                drafted = self._mtp_drafts is None or row.tokens is None
+                settings.drafts.learn(drafts[index] if drafted else (), [s.token for s in new])
         for span in self._spans:
             assert span.report is not None
             results.scores.append(Scores(span.request_id, span.position, span.report.read()))
         return results
 
     def _drafts(self) -> list[list[int]]:
-        if self._guesses is not None:
-            return self._guesses.tolist()
-        return self._proposal.guesses if self._proposal else []
+        if self._mtp_drafts is not None:
+            return self._mtp_drafts.tolist()
+        return self._proposal.ngram_drafts if self._proposal else []
 
     def _cut(
-        self, batch: HostBatch, index: int, row: Row, settings: Sampling
+        self, batch: HostBatch, index: int, row: Row, settings: SamplingParams
     ) -> list[tuple[int, int]]:
         start, spans = int(batch.rows.starts[index]), []
         successors = row.successors[: settings.prompt_length - 1 - row.offset]
@@ -157,15 +159,15 @@ class Step:
         return spans
 
 
-def _add_drafts(work: Work, batch: HostBatch, proposal: proposal.Proposal) -> None:
-    work.limits = 1 + np.array(proposal.counts)
-    tokens, _, _, _, seats = batch.per_token.reshape(5, -1, batch.width)
-    seats[:, 1:] = 0  # Only a row's first token is the last sample.
-    for drafts, guesses in zip(tokens[:, 1:], proposal.guesses, strict=False):
-        drafts[: len(guesses)] = guesses
+def _add_drafts(inputs: ModelInput, batch: HostBatch, proposal: proposal.Proposal) -> None:
+    inputs.limits = 1 + np.array(proposal.counts)
+    tokens, _, _, _, req_indices = batch.per_token.reshape(5, -1, batch.width)
+    req_indices[:, 1:] = 0  # Only a row's first token is the last sample.
+    for drafts, mtp_drafts in zip(tokens[:, 1:], proposal.ngram_drafts, strict=False):
+        drafts[: len(mtp_drafts)] = mtp_drafts
 
 
-def _scoring(row: Row, settings: Mapping[str, Sampling]) -> Sampling | None:
+def _scoring(row: Row, settings: Mapping[str, SamplingParams]) -> SamplingParams | None:
     one = settings.get(row.request_id) if row.successors else None
     wanted = one and one.prompt_logprobs is not None and row.offset < one.prompt_length - 1
     return one if wanted else None

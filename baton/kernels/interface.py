@@ -116,7 +116,7 @@ class LatentShape:
 
 
 @dataclass(frozen=True, slots=True)
-class Draws:
+class SamplingBatch:
     """How to sample each row of logits, on the host."""
 
     temperature: NDArray[np.float32]
@@ -129,7 +129,7 @@ class Draws:
     """[rows, 2]. With a token's id, these decide its noise."""
 
 
-class Attention(Protocol):
+class AttentionBackend(Protocol):
     def prepare(self, batch: Batch) -> None:
         """Host work, once a step, outside the graph."""
 
@@ -144,7 +144,7 @@ class Attention(Protocol):
         """
 
 
-class LatentAttention(Protocol):
+class LatentAttentionBackend(Protocol):
     def prepare(self, batch: Batch) -> None:
         """Host work, once a step, outside the graph."""
 
@@ -163,7 +163,7 @@ class LatentAttention(Protocol):
         query: [tokens, heads, rank]; query_rope: [tokens, heads, rope_dim]
         latent: [tokens, rank]; key_rope: [tokens, rope_dim]
         rotation: [tokens, 2, rope_dim / 2], fp32 cosines and sines
-        cache: [pages, 1, page_size, rank + rope_dim], strided and unclean as for `Attention`
+        cache: [pages, 1, page_size, rank + rope_dim], strided and unclean as for `AttentionBackend`
         result: [tokens, heads, rank]
         """
 
@@ -220,10 +220,10 @@ class Kernels(Protocol):
     ) -> Tensor:
         """The norm of x * silu(gate), [tokens, width], in `groups` equal parts."""
 
-    def attention(self, shape: AttentionShape) -> Attention:
+    def attention(self, shape: AttentionShape) -> AttentionBackend:
         """Called once for each shape; the layers of that shape share the result."""
 
-    def latent_attention(self, shape: LatentShape) -> LatentAttention:
+    def latent_attention(self, shape: LatentShape) -> LatentAttentionBackend:
         """Called once for each shape, likewise."""
 
     def causal_conv(
@@ -265,5 +265,5 @@ class Kernels(Protocol):
         state: [slots, heads, key dim, value dim], fp32; the first two axes are strided
         """
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         """[rows, vocabulary], fp32 -> [rows], int64. Leaves the logits as they are."""

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from baton.cache.layout import Field
 from baton.kernels.interface import AttentionShape
-from baton.layers.basic import Linear, RMSNorm, Step
+from baton.layers.basic import ForwardContext, Linear, RMSNorm
 from baton.layers.builder import Builder
 
 
@@ -40,8 +40,10 @@ class Attention:
             Field("keys_values", "kv", own_kv, (2, build.page_size, head_dim), build.kv_dtype)
         )
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         qkv = self.qkv(x).view(x.shape[0], -1, self.head_dim)  # [tokens, heads + 2 kv_heads, dim]
         for heads, norm in self.norms:
             qkv[:, heads] = norm(qkv[:, heads])
-        return self.out(self.kernel.attend(qkv, step.rotation, step.cache[self.cache], step.batch))
+        return self.out(
+            self.kernel.attend(qkv, context.rotation, context.cache[self.cache], context.batch)
+        )

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from baton.kernels.interface import Activation, Batch
 from baton.layers.builder import Builder
-from baton.parallel import Part, Size
+from baton.parallel import Shard, Size
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class ForwardContext:
     batch: Batch
     cache: Sequence[Tensor]
     """A view for each field that a layer has declared."""
@@ -31,14 +31,14 @@ class Step:
 
 
 class Mixer(Protocol):
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden]. The ranks' results add up to the layer's."""
 
 
 class Linear:
     """One or more of the checkpoint's linear layers on the same input, outputs side by side.
 
-    If the inputs are a `Part`, the ranks' results are to be added up.
+    If the inputs are a `Shard`, the ranks' results are to be added up.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class Linear:
         self.kernels = build.kernels
         self.matrix = build.kernels.pack(build.fused(outputs, inputs))
         self.bias = None
-        if bias and (build.group.rank == 0 or not isinstance(inputs, Part)):
+        if bias and (build.group.rank == 0 or not isinstance(inputs, Shard)):
             self.bias = torch.cat([build.fp32(f"{name}.bias", n) for name, n in outputs.items()])
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class RMSNorm:
 
 
 @dataclass(frozen=True, slots=True)
-class Form:
+class MlpFormat:
     """An MLP's activation, and what a checkpoint calls its matrices."""
 
     activation: Activation
@@ -77,18 +77,18 @@ class Form:
     """SwiGLU's gate and up, or the one matrix that holds both."""
     down: str
 
-    def up_outputs(self, width: Part) -> dict[str, Size]:
+    def up_outputs(self, width: Shard) -> dict[str, Size]:
         both = self.activation == "swiglu" and len(self.up) == 1
         return dict.fromkeys(self.up, width + width if both else width)
 
 
-SWIGLU = Form("swiglu", ("gate_proj", "up_proj"), "down_proj")
-RELU2 = Form("relu2", ("up_proj",), "down_proj")
+SWIGLU = MlpFormat("swiglu", ("gate_proj", "up_proj"), "down_proj")
+RELU2 = MlpFormat("relu2", ("up_proj",), "down_proj")
 
 
 class MLP:
     def __init__(
-        self, build: Builder, hidden: int, width: int, form: Form = SWIGLU, bias: bool = False
+        self, build: Builder, hidden: int, width: int, form: MlpFormat = SWIGLU, bias: bool = False
     ) -> None:
         self.kernels = build.kernels
         self.activation = form.activation
@@ -96,5 +96,5 @@ class MLP:
         self.up = Linear(build, form.up_outputs(part), hidden, bias)
         self.down = Linear(build, {form.down: hidden}, part, bias)
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         return self.down(self.kernels.activate(self.up(x), self.activation))

@@ -14,15 +14,15 @@ from baton import huge_pages
 from baton.cache.layout import Layout
 from baton.errors import SetupError
 from baton.kernels.interface import (
-    Attention,
+    AttentionBackend,
     AttentionShape,
     Kernels,
-    LatentAttention,
+    LatentAttentionBackend,
     LatentShape,
     Matrix,
     Quantized,
 )
-from baton.parallel import Group, Part, Size, held
+from baton.parallel import Group, Shard, Size, held
 
 Use = Literal["linear", "matrix", "fp32"]
 """A `linear` weight goes to `Kernels.pack` as it is, so it may stay in FP8."""
@@ -48,15 +48,15 @@ class Builder:
         page_size: int,
         kv_dtype: torch.dtype,
         group: Group,
-        with_predictor: bool,
+        with_mtp: bool,
     ) -> None:
         self.kernels, self.group = kernels, group
         self.page_size = page_size
         self.kv_dtype = kv_dtype
-        self.with_predictor = with_predictor
+        self.with_mtp = with_mtp
         """Whether to load the multi-token prediction layer, if the family has one."""
         self.layout = Layout()
-        self.planned: list[Attention | LatentAttention] = []
+        self.planned: list[AttentionBackend | LatentAttentionBackend] = []
         """The kernels that have host work to do before each step."""
         self.rules: list[Rule] = []
         self.attention = functools.cache(self._attention)
@@ -69,19 +69,19 @@ class Builder:
         child._prefix = f"{self._prefix}{name}."
         return child
 
-    def heads(self, count: int, shared: bool = False) -> Part:
+    def heads(self, count: int, shared: bool = False) -> Shard:
         """This rank's equal part. If heads can be `shared`, several ranks may hold the same one."""
         self.rules.append(lambda ranks: count % ranks == 0 or (shared and ranks % count == 0))
         first = self.group.rank * count // self.group.size
-        return Part(count, (range(first, first + max(1, count // self.group.size)),))
+        return Shard(count, (range(first, first + max(1, count // self.group.size)),))
 
-    def spread(self, count: int) -> Part:
+    def spread(self, count: int) -> Shard:
         """This rank's part of an axis that needn't divide evenly."""
         self.rules.append(lambda ranks: ranks <= count)
         rank, ranks = self.group.rank, self.group.size
         unit = _ALIGNMENT if count % _ALIGNMENT == 0 and count >= _ALIGNMENT * ranks else 1
         units = count // unit
-        return Part(units, (range(rank * units // ranks, (rank + 1) * units // ranks),)) * unit
+        return Shard(units, (range(rank * units // ranks, (rank + 1) * units // ranks),)) * unit
 
     def fp32(self, name: str, *shape: Size) -> Tensor:
         """A small tensor that keeps full precision: a norm's weight, a bias, a router."""
@@ -132,10 +132,10 @@ class Builder:
         assert isinstance(tensor, Tensor)
         return tensor
 
-    def _attention(self, shape: AttentionShape) -> Attention:
+    def _attention(self, shape: AttentionShape) -> AttentionBackend:
         self.planned.append(kernel := self.kernels.attention(shape))
         return kernel
 
-    def _latent_attention(self, shape: LatentShape) -> LatentAttention:
+    def _latent_attention(self, shape: LatentShape) -> LatentAttentionBackend:
         self.planned.append(kernel := self.kernels.latent_attention(shape))
         return kernel

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.interface import Batch, Matrix
-from baton.layers.basic import Linear, Mixer, RMSNorm, Step
+from baton.layers.basic import ForwardContext, Linear, Mixer, RMSNorm
 from baton.layers.builder import Builder
-from baton.parallel import Part
+from baton.parallel import Shard
 
 Block = tuple[RMSNorm, Mixer]
 """Adds mixer(norm(stream)) to the stream. A transformer layer is two blocks."""
@@ -26,7 +26,7 @@ class Rope:
         return torch.stack([angles.cos(), angles.sin()], dim=1) * self.amplitude
 
 
-class Vocabulary:
+class EmbeddingAndHead:
     """The embedding and the head. Make it first: these are the largest tensors, and reading them
     while little else is loaded keeps the peak of memory low."""
 
@@ -40,7 +40,7 @@ class Vocabulary:
         build.rules.append(lambda ranks: -(-size // ranks) * (ranks - 1) < size)
 
         def read(name: str) -> Matrix:
-            weight = build.weight(f"{name}.weight", Part(size, (own,)), hidden)
+            weight = build.weight(f"{name}.weight", Shard(size, (own,)), hidden)
             missing = rows - len(own)
             return self.kernels.pack(F.pad(weight, (0, 0, 0, missing)) if missing else weight)
 
@@ -70,14 +70,14 @@ class Stack:
         self._first_norm, *later_norms = [*(norm for norm, _ in blocks), norm]
         self._stages = list(zip((mixer for _, mixer in blocks), later_norms, strict=True))
 
-    def __call__(self, stream: Tensor, step: Step) -> Tensor:
+    def __call__(self, stream: Tensor, context: ForwardContext) -> Tensor:
         x = self._first_norm(stream)
         for mixer, norm in self._stages:
-            x = norm.of_sum(stream, self._sum(mixer(x, step)))
+            x = norm.of_sum(stream, self._sum(mixer(x, context)))
         return x
 
 
-class Predictor:
+class MtpLayer:
     """Multi-token prediction (MTP): from a position's result and the next token, the one after."""
 
     def __init__(self, build: Builder, hidden: int, eps: float, stack: Stack) -> None:
@@ -85,25 +85,25 @@ class Predictor:
         self._hidden_norm = RMSNorm(build / "hnorm", hidden, eps)
         self._join, self._stack = Linear(build, {"eh_proj": hidden}, 2 * hidden), stack
 
-    def __call__(self, embedded: Tensor, hidden: Tensor, step: Step) -> Tensor:
+    def __call__(self, embedded: Tensor, hidden: Tensor, context: ForwardContext) -> Tensor:
         both = torch.cat([self._token_norm(embedded), self._hidden_norm(hidden)], dim=-1)
-        return self._stack(self._join(both), step)
+        return self._stack(self._join(both), context)
 
 
-class Decoder:
+class CausalLM:
     def __init__(
         self,
         build: Builder,
-        vocabulary: Vocabulary,
+        vocabulary: EmbeddingAndHead,
         stack: Stack,
         rope: Rope | None,
-        predictor: Predictor | None = None,
+        mtp: MtpLayer | None = None,
     ) -> None:
         self.kernels, self.layout, self.group = build.kernels, build.layout, build.group
         self.rules, self._planned = build.rules, build.planned
         self.vocab_size, self.hidden_size = vocabulary.size, vocabulary.hidden
         self._embed, self.logits = vocabulary.embed, vocabulary.logits
-        self._stack, self.predictor = stack, predictor
+        self._stack, self.mtp = stack, mtp
         self._rope = rope and Rope(rope.frequencies.to(self.kernels.device), rope.amplitude)
 
     def prepare(self, batch: Batch) -> None:
@@ -111,14 +111,14 @@ class Decoder:
         for kernel in self._planned:
             kernel.prepare(batch)
 
-    def step(self, batch: Batch, cache: Sequence[Tensor]) -> Step:
-        return Step(batch, cache, self._rope(batch.positions) if self._rope else None)
+    def context(self, batch: Batch, cache: Sequence[Tensor]) -> ForwardContext:
+        return ForwardContext(batch, cache, self._rope(batch.positions) if self._rope else None)
 
-    def forward(self, step: Step) -> Tensor:
+    def forward(self, context: ForwardContext) -> Tensor:
         """[tokens, hidden], ready for `logits`."""
-        return self._stack(self._embed(step.batch.tokens), step)
+        return self._stack(self._embed(context.batch.tokens), context)
 
-    def predict(self, hidden: Tensor, step: Step) -> Tensor:
+    def predict(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         """Likewise, one token further. Here the batch has the token after each position's own."""
-        assert self.predictor is not None
-        return self.predictor(self._embed(step.batch.tokens), hidden, step)
+        assert self.mtp is not None
+        return self.mtp(self._embed(context.batch.tokens), hidden, context)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.cache.layout import Field
-from baton.layers.basic import Linear, RMSNorm, Step
+from baton.layers.basic import ForwardContext, Linear, RMSNorm
 from baton.layers.builder import Builder
 from baton.layers.mamba import CausalConv
 from baton.parallel import Size
@@ -30,15 +30,15 @@ class DeltaAttention:
         self.out = Linear(build, {"o_proj": hidden}, width)
         self.state = build.layout.declare(Field("kda", "state", own, (dim, dim), torch.float32))
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         tokens = x.shape[0]
         qkv, forget, gate, beta = self.project(x).split_with_sizes(self.sizes, -1)
         dt = F.softplus(self.forget(forget) + self.dt_bias)
-        y = step.recur(
+        y = context.recur(
             self.kernels.delta_scan,
-            self.conv(qkv, step).view(tokens, 3, *self.shape),
+            self.conv(qkv, context).view(tokens, 3, *self.shape),
             self.a * dt.view(tokens, *self.shape),
             beta.float().sigmoid(),
-            step.cache[self.state],
+            context.cache[self.state],
         )
         return self.out(self.norm(y).reshape(tokens, -1) * self.gate(gate).sigmoid())

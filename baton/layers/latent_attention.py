@@ -6,7 +6,7 @@ from torch import Tensor
 
 from baton.cache.layout import Field
 from baton.kernels.interface import LatentShape
-from baton.layers.basic import Linear, RMSNorm, Step
+from baton.layers.basic import ForwardContext, Linear, RMSNorm
 from baton.layers.builder import Builder
 
 _EPS = 1e-6  # The published models use this for the inner norms, whatever their config says.
@@ -63,7 +63,7 @@ class LatentAttention:
         )
         self.cache = build.layout.declare(Field("latent", "kv", 1, (page_size, entry), dtype))
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         sizes, tokens, query = self.sizes, x.shape[0], x
         for layer in self.query:
             query = layer(query)
@@ -75,8 +75,8 @@ class LatentAttention:
             query_rope,
             self.latent_norm(latent),
             key_rope,
-            step.rotation,
-            step.cache[self.cache],
-            step.batch,
+            context.rotation,
+            context.cache[self.cache],
+            context.batch,
         )
         return self.out(self.kernels.head_linear(mixed, self.values).reshape(tokens, -1))

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.cache.layout import Field
-from baton.layers.basic import Linear, Step
+from baton.layers.basic import ForwardContext, Linear
 from baton.layers.builder import Builder
-from baton.parallel import Part
+from baton.parallel import Shard
 
 
 class CausalConv:
     def __init__(
-        self, build: Builder, channels: Part, weight: Tensor, bias: Tensor | None = None
+        self, build: Builder, channels: Shard, weight: Tensor, bias: Tensor | None = None
     ) -> None:
         taps = weight.shape[-1]
         self.kernels = build.kernels
@@ -23,9 +23,9 @@ class CausalConv:
             Field("convolution", "state", 1, (taps - 1, channels), build.kernels.dtype)
         )
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        window = step.cache[self.window]
-        return step.recur(self.kernels.causal_conv, x, self.weight, self.bias, window)
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        window = context.cache[self.window]
+        return context.recur(self.kernels.causal_conv, x, self.weight, self.bias, window)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,11 +71,11 @@ class Mamba2:
             Field("ssm", "state", heads, (config.head_dim, config.state_dim), torch.float32)
         )
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         tokens = x.shape[0]
         gate, x, dt = self.project(x).split_with_sizes(self.sizes, -1)
-        x, b, c = self.conv(x, step).split_with_sizes(self.conv_sizes, -1)
-        y = step.recur(
+        x, b, c = self.conv(x, context).split_with_sizes(self.conv_sizes, -1)
+        y = context.recur(
             self.kernels.mamba_scan,
             x.view(tokens, self.heads, -1),
             F.softplus(dt + self.dt_bias).clamp_(*self.dt_limits),
@@ -83,7 +83,7 @@ class Mamba2:
             b.view(tokens, self.groups.size, -1),
             c.view(tokens, self.groups.size, -1),
             self.d,
-            step.cache[self.state],
+            context.cache[self.state],
         )
         return self.out(self._gated_norm(y.reshape(tokens, -1), gate))
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.interface import Activation, Matrix
-from baton.layers.basic import SWIGLU, Form, Linear, Mixer, Step
+from baton.layers.basic import SWIGLU, ForwardContext, Linear, Mixer, MlpFormat
 from baton.layers.builder import Builder
-from baton.parallel import Part, Size
+from baton.parallel import Shard, Size
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,7 +25,7 @@ class Routing:
     scale: float = 1.0
 
 
-class Router:
+class MoEGate:
     """It runs in fp32, since rounding here picks other experts."""
 
     def __init__(self, build: Builder, hidden: int, routing: Routing) -> None:
@@ -60,23 +60,25 @@ class Experts:
     """A rank holds some of them whole, and passes over the tokens that chose others."""
 
     def __init__(
-        self, build: Builder, own: Part, up: Matrix, down: Matrix, activation: Activation
+        self, build: Builder, own: Shard, up: Matrix, down: Matrix, activation: Activation
     ) -> None:
         self.kernels, self.own = build.kernels, own
         self.up, self.down, self.activation = up, down, activation
 
     @classmethod
     def numbered(
-        cls, build: Builder, count: int, hidden: int, width: int, form: Form = SWIGLU
+        cls, build: Builder, count: int, hidden: int, width: int, form: MlpFormat = SWIGLU
     ) -> "Experts":
         """From a checkpoint that has a tensor for each matrix of each expert."""
-        own, ups = build.spread(count), form.up_outputs(Part.of(width))
+        own, ups = build.spread(count), form.up_outputs(Shard.of(width))
         up = build.stack(own.ranges[0], lambda i: (build / i).fused(ups, hidden))
         down = build.stack(own.ranges[0], lambda i: (build / i).fused({form.down: hidden}, width))
         return cls(build, own, up, down, form.activation)
 
     @classmethod
-    def stacked(cls, build: Builder, count: int, hidden: int, width: int, form: Form) -> "Experts":
+    def stacked(
+        cls, build: Builder, count: int, hidden: int, width: int, form: MlpFormat
+    ) -> "Experts":
         """From a checkpoint that has one tensor for all the experts' ups, and one for downs."""
         own = build.spread(count)
 
@@ -84,7 +86,7 @@ class Experts:
             weights = build.weight(f"{name}.weight", own, outputs, inputs)
             return build.stack(range(own.size), weights.__getitem__)
 
-        ((name, outputs),) = form.up_outputs(Part.of(width)).items()
+        ((name, outputs),) = form.up_outputs(Shard.of(width)).items()
         up, down = stack(name, outputs, hidden), stack(form.down, hidden, width)
         return cls(build, own, up, down, form.activation)
 
@@ -101,17 +103,17 @@ class Experts:
 
 @dataclass(frozen=True, slots=True)
 class MoE:
-    router: Router
+    router: MoEGate
     experts: Experts
     shared: Mixer | None
     latent: tuple[Linear, Linear] | None = None
     """The way into and out of a narrower space that the routed experts work in."""
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         choice = self.router(x)
         if self.latent is None:
             routed = self.experts(x, *choice)
         else:
             narrow, widen = self.latent
             routed = widen(self.experts(narrow(x), *choice))
-        return routed if self.shared is None else routed + self.shared(x, step)
+        return routed if self.shared is None else routed + self.shared(x, context)

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from baton.errors import SetupError
 from baton.kernels.interface import Quantized
-from baton.model_config import Config
+from baton.model_config import ModelConfig
 from baton.models.quantization import SCALE_SUFFIX, BlockSize, scale_shape, with_scales
-from baton.parallel import Part, Size, held, whole
+from baton.parallel import Shard, Size, held, whole
 
 _INDEX = "model.safetensors.index.json"
 _HEAD = "lm_head.weight"
@@ -44,7 +44,7 @@ class _Entry:
 
 def _files(folder: Path) -> list[Path]:
     if (folder / _INDEX).exists():
-        shards = Config.optional(folder / _INDEX).section("weight_map").values.values()
+        shards = ModelConfig.optional(folder / _INDEX).section("weight_map").values.values()
         return [folder / name for name in sorted(set(map(str, shards)))]
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
@@ -66,7 +66,7 @@ def _open(file: Path) -> Any:
         raise SetupError(f"{file} is truncated or damaged ({error})") from None
 
 
-def _read_part(entry: _Entry, axis: int, part: Part) -> Tensor:
+def _read_part(entry: _Entry, axis: int, part: Shard) -> Tensor:
     """safetensors would read the whole tensor, and then cut it."""
     dtype = _DTYPES.get(entry.dtype, torch.float8_e4m3fn)
     line = part * (math.prod(entry.shape[axis + 1 :]) * dtype.itemsize)
@@ -107,7 +107,7 @@ class Checkpoint:
                     file, key, tuple(tensor["shape"]), tensor["dtype"], span
                 )
 
-    def check(self, shapes: Shapes, config: Config) -> None:
+    def check(self, shapes: Shapes, config: ModelConfig) -> None:
         """Refuse anything but these tensors. The first of them is the embedding."""
         self._check_present(shapes)
         scales = {
@@ -134,16 +134,16 @@ class Checkpoint:
         tensor = self._read(name, shape)
         if self._block is None or not self.is_fp8(name):
             return tensor
-        scale, (rows, columns) = self._read(name + SCALE_SUFFIX), map(Part.of, shape[-2:])
+        scale, (rows, columns) = self._read(name + SCALE_SUFFIX), map(Shard.of, shape[-2:])
         if len(shape) == 3:
-            scale = scale[list(Part.of(shape[0]).ranges[0])]
+            scale = scale[list(Shard.of(shape[0]).ranges[0])]
         return with_scales(tensor, scale, self._block, rows, columns)
 
     def _read(self, name: str, shape: Sequence[Size] = ()) -> Tensor:
         entry = self._entries[name]
         for axis, size in enumerate(shape):
             if held(size) < whole(size):
-                return _read_part(entry, axis, Part.of(size))
+                return _read_part(entry, axis, Shard.of(size))
         if self._open is None or self._open[0] != entry.file:
             self._open = (entry.file, _open(entry.file))
         return self._open[1].get_tensor(entry.key)
@@ -174,7 +174,7 @@ class Checkpoint:
                     f"{name} has shape {list(entry.shape)}, but config.json implies {list(shape)}"
                 )
 
-    def _is_spare(self, name: str, config: Config) -> bool:
+    def _is_spare(self, name: str, config: ModelConfig) -> bool:
         """A stored copy of something derived, or part of a multi-token prediction (MTP) layer."""
         if name == _HEAD or name.endswith("rotary_emb.inv_freq") or name.startswith("mtp."):
             return True

@@ -2,15 +2,15 @@
 
 from baton.layers.basic import MLP, Mixer
 from baton.layers.builder import Builder
-from baton.layers.causal_lm import Decoder
+from baton.layers.causal_lm import CausalLM
 from baton.layers.latent_attention import LatentAttention
 from baton.layers.moe import Routing
-from baton.model_config import Config
+from baton.model_config import ModelConfig
 from baton.models import parts
 from baton.models.rope import RopeSettings
 
 
-def deepseek_v2(build: Builder, config: Config, max_model_len: int) -> Decoder:
+def deepseek_v2(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM:
     config.choice("scoring_func", "softmax")
     # DeepSeek's own code and transformers disagree on what true means.
     config.choice("norm_topk_prob", False)
@@ -18,13 +18,15 @@ def deepseek_v2(build: Builder, config: Config, max_model_len: int) -> Decoder:
     return _deepseek(build, config, max_model_len, parts.routing(config, "softmax", grouped))
 
 
-def deepseek_v3(build: Builder, config: Config, max_model_len: int) -> Decoder:
+def deepseek_v3(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM:
     config.choice("scoring_func", "sigmoid")
     config.choice("topk_method", "noaux_tc")
     return _deepseek(build, config, max_model_len, parts.routing(config, "sigmoid"))
 
 
-def _deepseek(build: Builder, config: Config, max_model_len: int, routing: Routing) -> Decoder:
+def _deepseek(
+    build: Builder, config: ModelConfig, max_model_len: int, routing: Routing
+) -> CausalLM:
     config.choice("mlp_bias", False)
     sizes, rope = parts.latent_sizes(config), RopeSettings(config)
 

@@ -1,19 +1,19 @@
 """Granite 4: Mamba2 or attention in each layer, then a shared MLP, with or without experts."""
 
 from baton.layers.attention import Attention
-from baton.layers.basic import MLP, Form, Mixer
+from baton.layers.basic import MLP, Mixer, MlpFormat
 from baton.layers.builder import Builder
-from baton.layers.causal_lm import Decoder
+from baton.layers.causal_lm import CausalLM
 from baton.layers.mamba import Mamba2, MambaConfig
-from baton.layers.moe import Experts, MoE, Router, Routing
-from baton.model_config import Config
+from baton.layers.moe import Experts, MoE, MoEGate, Routing
+from baton.model_config import ModelConfig
 from baton.models import parts
 from baton.models.rope import RopeSettings
 
-_FUSED = Form("swiglu", ("input_linear",), "output_linear")
+_FUSED = MlpFormat("swiglu", ("input_linear",), "output_linear")
 
 
-def _mamba(layer: Builder, config: Config) -> Mixer:
+def _mamba(layer: Builder, config: ModelConfig) -> Mixer:
     hidden = config.size("hidden_size")
     width = config.size("mamba_expand", 2) * hidden
     heads = config.divisor("mamba_n_heads", width)
@@ -33,13 +33,13 @@ def _mamba(layer: Builder, config: Config) -> Mixer:
     return Mamba2(layer / "mamba", mamba)
 
 
-def _attention(layer: Builder, config: Config) -> Mixer:
+def _attention(layer: Builder, config: ModelConfig) -> Mixer:
     hidden, heads = config.size("hidden_size"), parts.attention_heads(config)
     bias, scale = config.flag("attention_bias"), config.number("attention_multiplier", 1)
     return Attention(layer / "self_attn", hidden, *heads, bias, scale)
 
 
-def _mlp(layer: Builder, config: Config) -> Mixer:
+def _mlp(layer: Builder, config: ModelConfig) -> Mixer:
     hidden, count = config.size("hidden_size"), config.size("num_local_experts", least=0)
     shared = MLP(layer / "shared_mlp", hidden, config.size("shared_intermediate_size"), _FUSED)
     if count == 0:
@@ -50,7 +50,7 @@ def _mlp(layer: Builder, config: Config) -> Mixer:
     routing = Routing(scoring="softmax", experts=count, per_token=per_token, normalize=True)
     layer /= "block_sparse_moe"
     experts = Experts.stacked(layer, count, hidden, config.size("intermediate_size"), _FUSED)
-    return MoE(Router(layer / "router.layer", hidden, routing), experts, shared)
+    return MoE(MoEGate(layer / "router.layer", hidden, routing), experts, shared)
 
 
 _MIXERS = {
@@ -59,7 +59,7 @@ _MIXERS = {
 }
 
 
-def granite(build: Builder, config: Config, max_model_len: int) -> Decoder:
+def granite(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM:
     config.choice("normalization_function", "rmsnorm")
     mixers = parts.layer_types(config, config.spelling("layer_types", "layers_block_type"), _MIXERS)
     rope = None

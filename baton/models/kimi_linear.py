@@ -1,17 +1,17 @@
 """Kimi-Linear: KDA in most layers, latent attention without RoPE in the rest, and experts."""
 
-from baton.layers.basic import MLP, Form, Mixer
+from baton.layers.basic import MLP, Mixer, MlpFormat
 from baton.layers.builder import Builder
-from baton.layers.causal_lm import Decoder
+from baton.layers.causal_lm import CausalLM
 from baton.layers.delta_attention import DeltaAttention
 from baton.layers.latent_attention import LatentAttention
-from baton.model_config import Config
+from baton.model_config import ModelConfig
 from baton.models import parts
 
-_EXPERT = Form("swiglu", ("w1", "w3"), "w2")
+_EXPERT = MlpFormat("swiglu", ("w1", "w3"), "w2")
 
 
-def _recurrent_layers(config: Config) -> list[bool]:
+def _recurrent_layers(config: ModelConfig) -> list[bool]:
     if "layer_types" in config:
         meanings = {"linear_attention": True, "full_attention": False}
         return parts.layer_types(config, "layer_types", meanings)
@@ -23,14 +23,14 @@ def _recurrent_layers(config: Config) -> list[bool]:
     return [number in kda for number in numbers]
 
 
-def _dense_layers(config: Config) -> list[bool]:
+def _dense_layers(config: ModelConfig) -> list[bool]:
     if "mlp_layer_types" in config:
         return parts.layer_types(config, "mlp_layer_types", {"dense": True, "sparse": False})
     dense = config.size("first_k_dense_replace", 1, least=0)
     return [index < dense for index in range(config.size("num_hidden_layers"))]
 
 
-def kimi_linear(build: Builder, config: Config, max_model_len: int) -> Decoder:
+def kimi_linear(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM:
     config.choice("mla_use_nope", True)
     config.choice("moe_router_activation_func", "sigmoid")
     config.choice("use_grouped_topk", True)

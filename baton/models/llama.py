@@ -3,13 +3,13 @@
 from baton.layers.attention import Attention
 from baton.layers.basic import MLP, Mixer
 from baton.layers.builder import Builder
-from baton.layers.causal_lm import Decoder
-from baton.model_config import Config
+from baton.layers.causal_lm import CausalLM
+from baton.model_config import ModelConfig
 from baton.models import parts
 from baton.models.rope import RopeSettings
 
 
-def llama(build: Builder, config: Config, max_model_len: int) -> Decoder:
+def llama(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM:
     config.choice("sliding_window", None)
     hidden, width = config.size("hidden_size"), config.size("intermediate_size")
     heads, kv_heads, head_dim = parts.attention_heads(config)

@@ -14,8 +14,8 @@ from baton.errors import SetupError
 from baton.kernels.interface import Kernels, Matrix, Quantized
 from baton.kernels.reference import ReferenceKernels
 from baton.layers.builder import Builder, Rule, Source, Use
-from baton.layers.causal_lm import Decoder
-from baton.model_config import Config
+from baton.layers.causal_lm import CausalLM
+from baton.model_config import ModelConfig
 from baton.models.checkpoint import Checkpoint
 from baton.models.deepseek import deepseek_v2, deepseek_v3
 from baton.models.granite import granite
@@ -29,7 +29,7 @@ from baton.parallel import Group, Size, held, whole
 logger = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
 
-Family = Callable[[Builder, Config, int], Decoder]
+Family = Callable[[Builder, ModelConfig, int], CausalLM]
 """Makes a model from its config, for requests up to a length."""
 
 FAMILIES: dict[str, Family] = {
@@ -44,7 +44,7 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def family_of(config: Config) -> Family:
+def family_of(config: ModelConfig) -> Family:
     config.text("model_type")
     family = FAMILIES[config.choice("model_type", *FAMILIES)]
     if not all(str(name).endswith("ForCausalLM") for name in config.items("architectures", [])):
@@ -52,7 +52,7 @@ def family_of(config: Config) -> Family:
     return family
 
 
-def context_length(config: Config, wanted: int | None) -> int:
+def context_length(config: ModelConfig, wanted: int | None) -> int:
     rope = RopeSettings(config)
     declared = config.size(config.spelling("max_position_embeddings", "model_max_length"))
     longest = rope.longest_context(declared)
@@ -71,7 +71,7 @@ class _Weightless(ReferenceKernels):
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class WeightManifest:
     """What one rank of a model consists of, known from its config alone."""
 
     tensors: dict[str, tuple[tuple[Size, ...], Use]]
@@ -106,29 +106,27 @@ class Survey:
 
 
 @dataclass(frozen=True, slots=True)
-class Blueprint:
+class ModelSpec:
     """Everything that decides a model's shape and its cache's."""
 
     family: Family
-    config: Config
+    config: ModelConfig
     max_model_len: int
     page_size: int
     kv_dtype: torch.dtype
-    with_predictor: bool
+    with_mtp: bool
 
-    def build(self, source: Source, kernels: Kernels, group: Group) -> Decoder:
-        builder = Builder(
-            source, kernels, self.page_size, self.kv_dtype, group, self.with_predictor
-        )
+    def build(self, source: Source, kernels: Kernels, group: Group) -> CausalLM:
+        builder = Builder(source, kernels, self.page_size, self.kv_dtype, group, self.with_mtp)
         model = self.family(builder, self.config, self.max_model_len)
-        if self.with_predictor and model.predictor is None:
+        if self.with_mtp and model.mtp is None:
             raise SetupError(
                 "--speculative mtp needs a DeepSeek-V3 or Nemotron checkpoint whose config.json "
                 "has num_nextn_predict_layers above 0; --speculative ngram works with any model"
             )
         return model
 
-    def survey(self, activation_dtype: torch.dtype, group: Group) -> Survey:
+    def manifest(self, activation_dtype: torch.dtype, group: Group) -> WeightManifest:
         tensors = {}
 
         def note(name: str, shape: tuple[Size, ...], use: Use) -> Tensor:
@@ -137,7 +135,7 @@ class Blueprint:
             return torch.empty(*map(held, shape), device="cpu" if use == "fp32" else "meta")
 
         model = self.build(note, _Weightless(torch.device("cpu"), activation_dtype), group)
-        return Survey(tensors, model.layout, model.rules)
+        return WeightManifest(tensors, model.layout, model.rules)
 
     def load(
         self,
@@ -147,7 +145,7 @@ class Blueprint:
         matrix_dtype: torch.dtype,
         keeps_fp8: bool,
         parameters: int,
-    ) -> Decoder:
+    ) -> CausalLM:
         """Reads a tensor at a time, and logs how far it is while that takes long."""
         done, reported_at = 0, time.monotonic()
 

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from baton.layers.attention import Attention
 from baton.layers.basic import MLP, RELU2, Linear, Mixer, RMSNorm
 from baton.layers.builder import Builder
-from baton.layers.causal_lm import Decoder, Predictor, Stack
+from baton.layers.causal_lm import CausalLM, MtpLayer, Stack
 from baton.layers.mamba import Mamba2, MambaConfig
-from baton.layers.moe import Experts, MoE, Router
-from baton.model_config import Config
+from baton.layers.moe import Experts, MoE, MoEGate
+from baton.model_config import ModelConfig
 from baton.models import parts
-from baton.parallel import Part
+from baton.parallel import Shard
 
 
-def _mamba(build: Builder, config: Config) -> Mixer:
+def _mamba(build: Builder, config: ModelConfig) -> Mixer:
     config.choice("mamba_hidden_act", "silu", "swish")
     heads = config.size("mamba_num_heads")
     mamba = MambaConfig(
@@ -31,30 +31,30 @@ def _mamba(build: Builder, config: Config) -> Mixer:
     return Mamba2(build, mamba)
 
 
-def _attention(build: Builder, config: Config) -> Mixer:
+def _attention(build: Builder, config: ModelConfig) -> Mixer:
     config.choice("sliding_window", None)
     hidden, bias = config.size("hidden_size"), config.flag("attention_bias")
     return Attention(build, hidden, *parts.attention_heads(config), bias)
 
 
-def _mlp(build: Builder, config: Config, width: str = "intermediate_size") -> Mixer:
+def _mlp(build: Builder, config: ModelConfig, width: str = "intermediate_size") -> Mixer:
     config.choice("mlp_hidden_act", "relu2")
     return MLP(
         build, config.size("hidden_size"), config.size(width), RELU2, config.flag("mlp_bias")
     )
 
 
-def _moe(build: Builder, config: Config) -> Mixer:
+def _moe(build: Builder, config: ModelConfig) -> Mixer:
     hidden, width = config.size("hidden_size"), config.size("moe_intermediate_size")
     routing, latent = parts.routing(config, "sigmoid"), None
     if narrow := config.optional_size("moe_latent_size"):
         bias = config.flag("mlp_bias")
         latent = (
             Linear(build, {"fc1_latent_proj": narrow}, hidden, bias),
-            Linear(build, {"fc2_latent_proj": hidden}, Part.of(narrow), bias),
+            Linear(build, {"fc2_latent_proj": hidden}, Shard.of(narrow), bias),
         )
     return MoE(
-        Router(build / "gate", hidden, routing),
+        MoEGate(build / "gate", hidden, routing),
         Experts.numbered(build / "experts", routing.experts, narrow or hidden, width, RELU2),
         _mlp(build / "shared_experts", config, "moe_shared_expert_intermediate_size"),
         latent,
@@ -71,8 +71,8 @@ _MIXERS = {
 
 def _stack(
     build: Builder,
-    config: Config,
-    mixers: Sequence[Callable[[Builder, Config], Mixer]],
+    config: ModelConfig,
+    mixers: Sequence[Callable[[Builder, ModelConfig], Mixer]],
     last_norm: Builder,
 ) -> Stack:
     hidden, eps = config.size("hidden_size"), config.number("layer_norm_epsilon", 1e-5)
@@ -83,23 +83,23 @@ def _stack(
     return Stack(build, blocks, RMSNorm(last_norm, hidden, eps))
 
 
-def _predictor(layers: Builder, config: Config) -> Predictor:
+def _mtp_layer(layers: Builder, config: ModelConfig) -> MtpLayer:
     key = config.spelling("mtp_layers_block_type", "mtp_hybrid_override_pattern")
     stateless = {word: make for word, make in _MIXERS.items() if make is not _mamba}
     mixers = config.each(key, stateless) if key in config else [_attention, _moe]
     stack = _stack(layers, config, mixers, layers / (len(mixers) - 1) / "final_layernorm")
     eps = config.number("layer_norm_epsilon", 1e-5)
-    return Predictor(layers / 0, config.size("hidden_size"), eps, stack)
+    return MtpLayer(layers / 0, config.size("hidden_size"), eps, stack)
 
 
-def nemotron_h(build: Builder, config: Config, max_model_len: int) -> Decoder:
+def nemotron_h(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM:
     key = config.spelling("layers_block_type", "layer_types", "hybrid_override_pattern")
     vocabulary, mixers = (
         parts.embedding(build, config, "backbone.embeddings"),
         config.each(key, _MIXERS),
     )
     stack = _stack(build / "backbone.layers", config, mixers, build / "backbone.norm_f")
-    wanted = parts.wants_predictor(build, config)
-    predictor = _predictor(build / "mtp.layers", config) if wanted else None
+    wanted = parts.wants_mtp(build, config)
+    mtp = _mtp_layer(build / "mtp.layers", config) if wanted else None
     # The config has a rope_theta, but this attention takes its order from the Mamba layers.
-    return Decoder(build, vocabulary, stack, None, predictor)
+    return CausalLM(build, vocabulary, stack, None, mtp)

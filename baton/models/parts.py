@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from baton.layers.basic import MLP, SWIGLU, Form, Mixer, RMSNorm
+from baton.layers.basic import MLP, SWIGLU, Mixer, MlpFormat, RMSNorm
 from baton.layers.builder import Builder
-from baton.layers.causal_lm import Block, Decoder, Predictor, Rope, Stack, Vocabulary
+from baton.layers.causal_lm import Block, CausalLM, EmbeddingAndHead, MtpLayer, Rope, Stack
 from baton.layers.latent_attention import LatentSizes
-from baton.layers.moe import Experts, MoE, Router, Routing
-from baton.model_config import Config, T
+from baton.layers.moe import Experts, MoE, MoEGate, Routing
+from baton.model_config import ModelConfig, T
 
 MakeMixer = Callable[[Builder, int], Mixer]
 """Makes a mixer from its layer's builder and number."""
@@ -27,13 +27,13 @@ class Multipliers:
 
 def transformer(
     build: Builder,
-    config: Config,
+    config: ModelConfig,
     attention: MakeMixer,
     mlp: MakeMixer,
     rope: Rope | None,
     multipliers: Multipliers | None = None,
     predicts: bool = False,
-) -> Decoder:
+) -> CausalLM:
     """Llama's skeleton: each layer is a normed attention, then a normed MLP.
 
     In a family that `predicts`, the layer after the last is for multi-token prediction.
@@ -53,31 +53,33 @@ def transformer(
         ]
 
     main = [block for index in range(count) for block in blocks(index)]
-    norm, predictor = RMSNorm(build / "model.norm", hidden, eps), None
+    norm, mtp = RMSNorm(build / "model.norm", hidden, eps), None
     norm.weight *= times.logits
-    if predicts and wants_predictor(build, config):
+    if predicts and wants_mtp(build, config):
         last_norm = RMSNorm(layers / count / "shared_head.norm", hidden, eps)
-        predictor = Predictor(layers / count, hidden, eps, Stack(build, blocks(count), last_norm))
-    return Decoder(build, vocabulary, Stack(build, main, norm), rope, predictor)
+        mtp = MtpLayer(layers / count, hidden, eps, Stack(build, blocks(count), last_norm))
+    return CausalLM(build, vocabulary, Stack(build, main, norm), rope, mtp)
 
 
-def wants_predictor(build: Builder, config: Config) -> bool:
+def wants_mtp(build: Builder, config: ModelConfig) -> bool:
     key = config.spelling("num_nextn_predict_layers", "num_mtp_layers")
-    return build.with_predictor and config.size(key, 0, least=0) > 0
+    return build.with_mtp and config.size(key, 0, least=0) > 0
 
 
-def embedding(build: Builder, config: Config, name: str, scale: float = 1.0) -> Vocabulary:
+def embedding(
+    build: Builder, config: ModelConfig, name: str, scale: float = 1.0
+) -> EmbeddingAndHead:
     size, hidden = config.size("vocab_size"), config.size("hidden_size")
-    return Vocabulary(build, name, size, hidden, config.flag("tie_word_embeddings"), scale)
+    return EmbeddingAndHead(build, name, size, hidden, config.flag("tie_word_embeddings"), scale)
 
 
-def layer_types(config: Config, key: str, meanings: Mapping[str, T]) -> list[T]:
+def layer_types(config: ModelConfig, key: str, meanings: Mapping[str, T]) -> list[T]:
     if len(types := config.each(key, meanings)) != config.size("num_hidden_layers"):
         raise config.error(key, "it must have num_hidden_layers entries")
     return types
 
 
-def attention_heads(config: Config) -> tuple[int, int, int]:
+def attention_heads(config: ModelConfig) -> tuple[int, int, int]:
     """Query heads, key heads, and their size."""
     heads = config.size("num_attention_heads")
     head_dim = config.size(
@@ -86,7 +88,7 @@ def attention_heads(config: Config) -> tuple[int, int, int]:
     return heads, config.divisor("num_key_value_heads", heads, default=heads), head_dim
 
 
-def latent_sizes(config: Config) -> LatentSizes:
+def latent_sizes(config: ModelConfig) -> LatentSizes:
     return LatentSizes(
         hidden=config.size("hidden_size"),
         heads=config.size("num_attention_heads"),
@@ -99,7 +101,7 @@ def latent_sizes(config: Config) -> LatentSizes:
 
 
 def routing(
-    config: Config, scoring: Literal["softmax", "sigmoid"], grouped: bool = True
+    config: ModelConfig, scoring: Literal["softmax", "sigmoid"], grouped: bool = True
 ) -> Routing:
     experts = config.size(config.spelling("n_routed_experts", "num_experts"))
     groups = kept_groups = 1
@@ -122,19 +124,19 @@ def routing(
     )
 
 
-def mixture(build: Builder, config: Config, routing: Routing, form: Form = SWIGLU) -> MoE:
+def mixture(build: Builder, config: ModelConfig, routing: Routing, form: MlpFormat = SWIGLU) -> MoE:
     """DeepSeek's arrangement: routed experts, and shared ones of the same width as one MLP."""
     config.choice("moe_layer_freq", 1)
     hidden, width = config.size("hidden_size"), config.size("moe_intermediate_size")
     shared = config.size(config.spelling("n_shared_experts", "num_shared_experts"), 0, least=0)
     return MoE(
-        Router(build / "gate", hidden, routing),
+        MoEGate(build / "gate", hidden, routing),
         Experts.numbered(build / "experts", routing.experts, hidden, width, form),
         MLP(build / "shared_experts", hidden, shared * width) if shared else None,
     )
 
 
-def dt_limits(config: Config) -> tuple[float, float]:
+def dt_limits(config: ModelConfig) -> tuple[float, float]:
     low, high = config.numbers(
         config.spelling("mamba_dt_limit", "time_step_limit"), 2, [0, math.inf]
     )

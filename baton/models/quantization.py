@@ -8,8 +8,8 @@ from torch import Tensor
 
 from baton.errors import SetupError
 from baton.kernels.interface import Quantized
-from baton.model_config import Config
-from baton.parallel import Part
+from baton.model_config import ModelConfig
+from baton.parallel import Shard
 
 SCALE_SUFFIX = "_scale_inv"
 _SUPPORTED = "Baton reads bf16, fp16 and fp32 weights, and FP8 ones with block scales"
@@ -17,10 +17,10 @@ _SUPPORTED = "Baton reads bf16, fp16 and fp32 weights, and FP8 ones with block s
 BlockSize = tuple[int, int]
 
 
-def fp8_block_size(folder: Path, config: Config) -> BlockSize | None:
+def fp8_block_size(folder: Path, config: ModelConfig) -> BlockSize | None:
     """None for a model that isn't quantized. Any other quantization is refused."""
     if (modelopt := folder / "hf_quant_config.json").exists():
-        section = Config.optional(modelopt).section("quantization")
+        section = ModelConfig.optional(modelopt).section("quantization")
         algorithm = section.text("quant_algo", "an unnamed format")
         raise SetupError(f"{modelopt.name} says ModelOpt's {algorithm}, but {_SUPPORTED}")
     if "quantization_config" not in config:
@@ -44,7 +44,7 @@ def scale_shape(shape: tuple[int, ...], block: BlockSize) -> tuple[int, ...]:
 
 
 def with_scales(
-    weight: Tensor, scale: Tensor, block: BlockSize, rows: Part, columns: Part
+    weight: Tensor, scale: Tensor, block: BlockSize, rows: Shard, columns: Shard
 ) -> Quantized:
     """`weight` is these rows and columns of a matrix, and `scale` is the whole matrix's."""
     (span,) = columns.ranges

@@ -3,13 +3,13 @@
 from baton.layers.attention import Attention
 from baton.layers.basic import MLP, Mixer
 from baton.layers.builder import Builder
-from baton.layers.causal_lm import Decoder
-from baton.model_config import Config
+from baton.layers.causal_lm import CausalLM
+from baton.model_config import ModelConfig
 from baton.models import parts
 from baton.models.rope import RopeSettings
 
 
-def qwen3(build: Builder, config: Config, max_model_len: int) -> Decoder:
+def qwen3(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM:
     config.choice("use_sliding_window", False)
     if "layer_types" in config:
         parts.layer_types(config, "layer_types", {"full_attention": None})

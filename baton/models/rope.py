@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from baton.layers.causal_lm import Rope
-from baton.model_config import Config
+from baton.model_config import ModelConfig
 
 _ORIGINAL = "original_max_position_embeddings"
 _INHERITED = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", _ORIGINAL)
@@ -19,7 +19,7 @@ _KEYS = {
 
 
 class RopeSettings:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         # People add a rope_scaling to files that already have rope_parameters.
         saved, scaling = config.section("rope_parameters"), config.section("rope_scaling")
         section = scaling if scaling.values else saved
@@ -28,7 +28,7 @@ class RopeSettings:
             raise section.error(unknown[0], "Baton doesn't know that RoPE setting")
         values = config.values | saved.values
         inherited = {key: values[key] for key in _INHERITED if key in values}
-        self._settings = Config(inherited | section.values)
+        self._settings = ModelConfig(inherited | section.values)
 
     def longest_context(self, declared: int) -> int:
         """YaRN is switched on by its section alone, without raising the declared length."""

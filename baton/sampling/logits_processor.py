@@ -20,7 +20,7 @@ BANNED = -1e30
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Rules:
+class LogitsParams:
     bias: Mapping[int, float] = field(default_factory=dict)
     presence: float = 0.0
     frequency: float = 0.0
@@ -37,21 +37,23 @@ class Rules:
         return not (self.bias or self.penalizes or (self.min_tokens and self.stop_tokens))
 
 
-class Shaper:
-    def __init__(self, rules: Rules, prompt: Sequence[int], matcher: "Matcher | None") -> None:
+class LogitsProcessor:
+    def __init__(
+        self, params: LogitsParams, prompt: Sequence[int], matcher: "Matcher | None"
+    ) -> None:
         self.matcher = matcher
-        self._rules = rules
+        self._params = params
         self._generated = 0
         self._seen: set[int] = set()
         self._places: dict[int, int] = {}
         self._tokens = array("q")
         self._edits = array("f")  # For each of those tokens: bias, repetition, penalty.
-        for token, bias in rules.bias.items():
+        for token, bias in params.bias.items():
             self._edits[self._place(token)] = bias
-        for token in rules.stop_tokens if rules.min_tokens else ():
+        for token in params.stop_tokens if params.min_tokens else ():
             self._edits[self._place(token)] = BANNED
-        for token in set(prompt) if rules.repetition != 1 else ():
-            self._edits[self._place(token) + 1] = rules.repetition
+        for token in set(prompt) if params.repetition != 1 else ():
+            self._edits[self._place(token) + 1] = params.repetition
 
     def edits(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """Tokens, and [tokens, 3]: add the first, shrink by the second, subtract the third."""
@@ -61,19 +63,19 @@ class Shaper:
         """Take the next generated token. False, and nothing changes, if the grammar refuses it."""
         if self.matcher is not None and not self.matcher.advance(token):
             return False
-        rules = self._rules
-        if rules.penalizes:
+        params = self._params
+        if params.penalizes:
             place = self._place(token)
-            self._edits[place + 1] = rules.repetition
-            self._edits[place + 2] += rules.frequency + rules.presence * (token not in self._seen)
+            self._edits[place + 1] = params.repetition
+            self._edits[place + 2] += params.frequency + params.presence * (token not in self._seen)
             self._seen.add(token)
         self._generated += 1
-        if self._generated == rules.min_tokens:
-            for stop in rules.stop_tokens:
-                self._edits[self._place(stop)] = rules.bias.get(stop, 0.0)
+        if self._generated == params.min_tokens:
+            for stop in params.stop_tokens:
+                self._edits[self._place(stop)] = params.bias.get(stop, 0.0)
         return True
 
-    def copy(self) -> "Shaper":
+    def copy(self) -> "LogitsProcessor":
         other = copy.copy(self)
         other.matcher = self.matcher and self.matcher.copy()
         other._seen, other._places = self._seen.copy(), self._places.copy()

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from baton.sampling.logits_processor import Shaper
-from baton.spec_decode.ngram import Drafts
+from baton.sampling.logits_processor import LogitsProcessor
+from baton.spec_decode.ngram import Drafter
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -19,8 +19,8 @@ class Sampling:
     prompt_logprobs: int | None = None
     """Likewise, for each of the first `prompt_length` tokens that follows another."""
     prompt_length: int = 0
-    shaper: Shaper | None = None
-    drafts: Drafts | None = None
+    processor: LogitsProcessor | None = None
+    drafts: Drafter | None = None
     """The engine keeps these two up with the tokens that it samples."""
 
 

@@ -7,16 +7,16 @@ from baton.scheduler.cache import Hit
 from baton.scheduler.plan import Copy, Extent, Load, Receive
 from baton.scheduler.pool import Place, release
 from baton.scheduler.request import (
+    Allocation,
     Prefilling,
     Receiving,
     Request,
     Retracted,
-    Room,
     Shortage,
     Waiting,
     prefill_end,
 )
-from baton.scheduler.state import Ledger
+from baton.scheduler.state import SchedulerState
 
 MAX_OVERTAKES = 8
 """How often a waiting request may be passed, and how far past the queue's head a plan looks."""
@@ -24,11 +24,11 @@ _PREFILL_SPEEDUP = 32  # Prefill computes at least this many tokens while a stre
 _RETRY_STEPS = 64
 
 
-def queue_by_length(ledger: Ledger, request: Request) -> None:
+def queue_by_length(scheduler: SchedulerState, request: Request) -> None:
     """Queue a prompt ahead of those with over twice its work, which it hardly delays."""
-    uncached = len(request.tokens) - max(ledger.cache.match(request).tokens, request.offered)
-    request.state, place = Waiting(uncached=uncached), len(ledger.waiting)
-    for earlier in reversed(ledger.waiting):
+    uncached = len(request.tokens) - max(scheduler.cache.match(request).tokens, request.offered)
+    request.state, place = Waiting(uncached=uncached), len(scheduler.waiting)
+    for earlier in reversed(scheduler.waiting):
         state = earlier.state
         if not isinstance(state, Waiting) or state.overtaken >= MAX_OVERTAKES:
             break
@@ -36,23 +36,26 @@ def queue_by_length(ledger: Ledger, request: Request) -> None:
             break
         state.overtaken += 1
         place -= 1
-    ledger.waiting.insert(place, request)
+    scheduler.waiting.insert(place, request)
 
 
 class Admission:
     """For one plan."""
 
-    def __init__(self, ledger: Ledger, restores: list[Copy]) -> None:
+    def __init__(self, scheduler: SchedulerState, restores: list[Copy]) -> None:
         """Copies that must come before the step's rows are added to `restores`."""
         self.has_budget = True
-        self._ledger, self._config, self._restores = ledger, ledger.config, restores
+        self._scheduler, self._config, self._restores = scheduler, scheduler.config, restores
 
     def admit(self) -> Iterator[Request]:
         """Yields each request as it starts, for the caller to spend budget on."""
-        ledger = self._ledger
+        scheduler = self._scheduler
         passed: list[Waiting | Retracted] = []
-        while len(passed) < min(len(ledger.waiting), MAX_OVERTAKES) and ledger.free_seats.available:
-            request = ledger.waiting[len(passed)]
+        while (
+            len(passed) < min(len(scheduler.waiting), MAX_OVERTAKES)
+            and scheduler.free_req_indices.available
+        ):
+            request = scheduler.waiting[len(passed)]
             state = request.state
             assert isinstance(state, Waiting | Retracted)
             if self._try(request):
@@ -65,10 +68,10 @@ class Admission:
                 return
 
     def _try(self, request: Request) -> bool:
-        ledger, end = self._ledger, len(request.tokens) - 1
+        scheduler, end = self._scheduler, len(request.tokens) - 1
         if not (self.has_budget or request.receive) or self._is_still_short(request):
             return False
-        hit = ledger.cache.match(request)
+        hit = scheduler.cache.match(request)
         if request.receive and end - hit.tokens > self._config.local_prefill_tokens:
             if request.promoted or not any(pool.host for pool, _ in self._copied(hit)):
                 return self._try_receiving(request, end)
@@ -76,35 +79,41 @@ class Admission:
             request.promoted = self._fits(request, self._shared(hit), self._copied(hit))
             if request.promoted:
                 self._start(request, hit, promote=True)
-            return request.promoted or (not ledger.running and self._try_receiving(request, end))
+            return request.promoted or (not scheduler.running and self._try_receiving(request, end))
         if request.offered > hit.tokens:
             return self._try_receiving(request, request.offered)
         if not self.has_budget or self._is_being_computed(request, len(hit.matched)):
             return False
         if not self._fits(request, self._shared(hit), self._copied(hit)):
-            if ledger.pages.holders or ledger.slots.holders or isinstance(request.state, Retracted):
+            if (
+                scheduler.pages.holders
+                or scheduler.slots.holders
+                or isinstance(request.state, Retracted)
+            ):
                 return False
             hit = Hit()  # The pools are too small to hold both a cached entry and its copy.
         self._start(request, hit)
         return True
 
     def _is_still_short(self, request: Request) -> bool:
-        ledger, state = self._ledger, request.state
+        scheduler, state = self._scheduler, request.state
         assert isinstance(state, Waiting | Retracted)
-        if (short := state.shortage) is None or not ledger.running:
+        if (short := state.shortage) is None or not scheduler.running:
             return False
-        lacking = ledger.pages.available < short.pages or ledger.slots.available < short.slots
-        return lacking and ledger.planned_step < short.until_step
+        lacking = scheduler.pages.available < short.pages or scheduler.slots.available < short.slots
+        return lacking and scheduler.planned_step < short.until_step
 
     def _is_being_computed(self, request: Request, page: int) -> bool:
         """Whether a running request is about to cache the next page that this one needs."""
-        if request.chain is None or request.cold or isinstance(request.state, Retracted):
+        if request.hashes is None or request.cold or isinstance(request.state, Retracted):
             return False
-        wanted = request.chain.keys[page : page + 1]
+        wanted = request.hashes.keys[page : page + 1]
         return bool(wanted) and any(
-            other.chain.keys[page : page + 1] == wanted
-            for other, room in self._ledger.filling.items()
-            if other.chain and not isinstance(other.state, Receiving) and room.settled_pages <= page
+            other.hashes.keys[page : page + 1] == wanted
+            for other, allocation in self._scheduler.filling.items()
+            if other.hashes
+            and not isinstance(other.state, Receiving)
+            and allocation.settled_pages <= page
         )
 
     def _shared(self, hit: Hit) -> list[Place]:
@@ -126,63 +135,65 @@ class Admission:
         back to take the page that it was evicted for. Room for `received` pages can't be taken
         back, so the others must be able to decode for as long as those take to come.
         """
-        ledger, config, state = self._ledger, self._config, request.state
+        scheduler, config, state = self._scheduler, self._config, request.state
         woken = [pool for pool, entry in (*shared, *sources) if entry in pool.idle]
-        slots = 0 if config.slots is None else 1 + woken.count(ledger.slots)
-        pages = self._prompt_pages(request) - len(shared) + woken.count(ledger.pages)
-        others = 0 if config.prefill_only else len(ledger.running)
-        for other, room in ledger.filling.items():
+        slots = 0 if config.slots is None else 1 + woken.count(scheduler.slots)
+        pages = self._prompt_pages(request) - len(shared) + woken.count(scheduler.pages)
+        others = 0 if config.prefill_only else len(scheduler.running)
+        for other, allocation in scheduler.filling.items():
             if isinstance(other.state, Prefilling):
-                others += max(0, self._prompt_pages(other) - len(room.pages))
+                others += max(0, self._prompt_pages(other) - len(allocation.pages))
         growth = 0 if config.prefill_only else received // _PREFILL_SPEEDUP
-        for other in ledger.running if growth else ():
+        for other in scheduler.running if growth else ():
             left = other.max_length - len(other.tokens)
             others += min(growth, left // config.page_size)
-        if pages + others <= ledger.pages.available and slots <= ledger.slots.available:
+        if pages + others <= scheduler.pages.available and slots <= scheduler.slots.available:
             return True
         assert isinstance(state, Waiting | Retracted)
-        state.shortage = Shortage(pages + others, slots, ledger.planned_step + _RETRY_STEPS)
+        state.shortage = Shortage(pages + others, slots, scheduler.planned_step + _RETRY_STEPS)
         return False
 
     def _prompt_pages(self, request: Request) -> int:
         return self._config.pages_for(prefill_end(len(request.tokens), self._config.prefill_only))
 
     def _start(self, request: Request, hit: Hit, promote: bool = False) -> None:
-        ledger, waited = self._ledger, request.state
-        alone = not ledger.running
+        scheduler, waited = self._scheduler, request.state
+        alone = not scheduler.running
         shared, sources = set(self._shared(hit)), self._copied(hit)
         for pool, entry in (*shared, *sources):
             pool.share([entry])
-        room = self._admit(request, hit.tokens, hit)
+        allocation = self._admit(request, hit.tokens, hit)
         copies = []
         for pool, entry in hit.pages:
-            room.pages += [entry] if (pool, entry) in shared else ledger.pages.take(1)
+            allocation.pages += [entry] if (pool, entry) in shared else scheduler.pages.take(1)
             if (pool, entry) not in shared:
-                copies.append(Copy("kv", entry, room.pages[-1], from_host=pool.host))
-        if hit.state and room.slot is not None:
-            copies.append(Copy("state", hit.state[1], room.slot, from_host=hit.state[0].host))
+                copies.append(Copy("kv", entry, allocation.pages[-1], from_host=pool.host))
+        if hit.state and allocation.slot is not None:
+            copies.append(Copy("state", hit.state[1], allocation.slot, from_host=hit.state[0].host))
         if isinstance(waited, Retracted):
             release(waited.copy.held)
 
         loads = any(copy.from_host for copy in copies)
         if loads and (promote or not alone):  # Others' steps mustn't wait.
-            room.pages += ledger.pages.take(self._prompt_pages(request) - len(room.pages))
-            ledger.operations.append(Load(request.id, copies))
-            request.state = Receiving(room, hit.tokens, sources, promotes=promote)
+            allocation.pages += scheduler.pages.take(
+                self._prompt_pages(request) - len(allocation.pages)
+            )
+            scheduler.operations.append(Load(request.id, copies))
+            request.state = Receiving(allocation, hit.tokens, sources, promotes=promote)
             return
-        ledger.resume(request, room, hit.tokens)
+        scheduler.resume(request, allocation, hit.tokens)
         if copies:
             self._restores += copies
-            room.last_step = ledger.planned_step + 1
-            ledger.on_landing(partial(release, sources))
-            ledger.on_landing(partial(ledger.settle, request, room, hit.tokens))
+            allocation.last_step = scheduler.planned_step + 1
+            scheduler.on_completion(partial(release, sources))
+            scheduler.on_completion(partial(scheduler.settle, request, allocation, hit.tokens))
         elif hit.tokens:
-            ledger.settle(request, room, hit.tokens)
+            scheduler.settle(request, allocation, hit.tokens)
 
     def _try_receiving(self, request: Request, tokens: int) -> bool:
         """Reserve for a transfer of the first `tokens` tokens, less the pages that are here."""
-        ledger, config = self._ledger, self._config
-        hit = ledger.cache.match(request, host=False)
+        scheduler, config = self._scheduler, self._config
+        hit = scheduler.cache.match(request, host=False)
         shared = hit.matched[: tokens // config.page_size]
         if not self._fits(request, shared, [], config.pages_for(tokens) - len(shared)):
             return False
@@ -191,24 +202,24 @@ class Admission:
         sources = sources if offers else []
         for pool, entry in (*shared, *sources):
             pool.share([entry])
-        room = self._admit(request, tokens, hit)
-        room.pages = [entry for _, entry in shared]
-        room.pages += ledger.pages.take(self._prompt_pages(request) - len(shared))
+        allocation = self._admit(request, tokens, hit)
+        allocation.pages = [entry for _, entry in shared]
+        allocation.pages += scheduler.pages.take(self._prompt_pages(request) - len(shared))
         offer = None
         if offers:
             pages = tuple(entry for _, entry in hit.pages)
             offer = Extent(hit.tokens, pages, hit.state[1] if hit.state else None)
-        ledger.operations.append(
-            Receive(request.id, ledger.extent(room, tokens), len(shared), offer)
+        scheduler.operations.append(
+            Receive(request.id, scheduler.extent(allocation, tokens), len(shared), offer)
         )
-        request.state = Receiving(room, tokens, sources)
+        request.state = Receiving(allocation, tokens, sources)
         return True
 
-    def _admit(self, request: Request, start: int, hit: Hit) -> Room:
-        room, config = self._ledger.admit(request), self._config
+    def _admit(self, request: Request, start: int, hit: Hit) -> Allocation:
+        allocation, config = self._scheduler.admit(request), self._config
         if config.prefix_caching and config.slots is not None:
             # Where this prompt left an earlier one, others will too: a system prompt ends there.
             junction = len(hit.matched) * config.page_size
             last = (len(request.tokens) - 1) // config.page_size * config.page_size
-            room.stops = sorted(stop for stop in {junction, last} if stop > start)
-        return room
+            allocation.stops = sorted(stop for stop in {junction, last} if stop > start)
+        return allocation

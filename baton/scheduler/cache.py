@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from baton.scheduler.config import SchedulerConfig
 from baton.scheduler.keys import Key
 from baton.scheduler.pool import Place, Pool
-from baton.scheduler.request import Request, Retracted, Room
+from baton.scheduler.request import Allocation, Request, Retracted
 
 
 @dataclass(slots=True)
@@ -20,7 +20,7 @@ class Hit:
 
 
 @dataclass(frozen=True, slots=True)
-class Changes:
+class CacheEvents:
     """For each key that has come or gone, whether a tier has it now."""
 
     pages: dict[Key, bool]
@@ -40,8 +40,8 @@ class Cache:
         pages = [self.pages, self.host_pages] if host else [self.pages]
         slots = [self.slots, self.host_slots] if host else [self.slots]
         keys, matched = [], []
-        if request.chain is not None and not request.cold:
-            keys = request.chain.extend(request.tokens, end)[: end // size]
+        if request.hashes is not None and not request.cold:
+            keys = request.hashes.extend(request.tokens, end)[: end // size]
         for key in keys:
             if (place := _find(key, pages)) is None:
                 break
@@ -52,8 +52,8 @@ class Cache:
             rest = copy.pages[len(matched) : self._config.pages_for(end)]
             return Hit(end, matched + rest, copy.state, matched)
         recurrent = self._config.slots is not None
-        if request.chain is not None and not request.cold and len(matched) == len(keys) and end:
-            key = request.chain.key_at(request.tokens, end)  # A leader's, for its followers.
+        if request.hashes is not None and not request.cold and len(matched) == len(keys) and end:
+            key = request.hashes.key_at(request.tokens, end)  # A leader's, for its followers.
             tail, state = _find(key, pages), _find(key, slots)
             if end % size and tail and (state or not recurrent):
                 return Hit(end, [*matched, tail], state, matched)
@@ -62,20 +62,20 @@ class Cache:
                 return Hit(count * size, matched[:count], state, matched)
         return Hit(matched=matched)
 
-    def settle(self, request: Request, room: Room, tokens: int) -> None:
+    def settle(self, request: Request, allocation: Allocation, tokens: int) -> None:
         """The room's first `tokens` tokens have landed: cache their full pages."""
         count = tokens // self._config.page_size
-        if request.chain is not None and count > room.settled_pages:
-            keys = request.chain.extend(request.tokens, tokens)
-            for index in range(room.settled_pages, count):
-                self.pages.name(room.pages[index], keys[index])
-            room.settled_pages = count
+        if request.hashes is not None and count > allocation.settled_pages:
+            keys = request.hashes.extend(request.tokens, tokens)
+            for index in range(allocation.settled_pages, count):
+                self.pages.name(allocation.pages[index], keys[index])
+            allocation.settled_pages = count
 
     def keep_checkpoint(self, request: Request, slot: int, position: int) -> None:
         """A held slot has the state after exactly `position` tokens, and won't change."""
-        if request.chain is None:
+        if request.hashes is None:
             return
-        key = request.chain.key_at(request.tokens, position)
+        key = request.hashes.key_at(request.tokens, position)
         self.slots.name(slot, key)
         if position < request.admitted_length:
             request.checkpoints.append(key)
@@ -86,16 +86,16 @@ class Cache:
 
     def purge(self, request: Request) -> None:
         """Uncache all that the request has read or written, now and when its steps land."""
-        if request.chain is not None:
-            keys = list(request.chain.keys)
+        if request.hashes is not None:
+            keys = list(request.hashes.keys)
             if request.admitted_length > 1:  # Where forks start.
-                keys.append(request.chain.key_at(request.tokens, request.admitted_length - 1))
+                keys.append(request.hashes.key_at(request.tokens, request.admitted_length - 1))
             for key in keys:
                 for pool in (self.pages, self.slots, self.host_pages, self.host_slots):
                     pool.forget(key)
-        request.chain = None
+        request.hashes = None
 
-    def changes(self, everything: bool) -> Changes:
+    def changes(self, everything: bool) -> CacheEvents:
         """Those since the last call; or, leaving those for the next, all that is cached."""
 
         def report(device: Pool, host: Pool) -> dict[Key, bool]:
@@ -105,7 +105,7 @@ class Cache:
             device.changed, host.changed = set(), set()
             return {key: key in device.ids or key in host.ids for key in keys}
 
-        return Changes(report(self.pages, self.host_pages), report(self.slots, self.host_slots))
+        return CacheEvents(report(self.pages, self.host_pages), report(self.slots, self.host_slots))
 
 
 def _find(key: Key, tiers: list[Pool]) -> Place | None:

@@ -51,7 +51,7 @@ class LeaseEnded:
 
 
 @dataclass(frozen=True, slots=True)
-class StepLanded:
+class StepCompleted:
     """The device has finished this step and all before it. Report the step's tokens first."""
 
     step: int
@@ -60,4 +60,4 @@ class StepLanded:
 RequestEvent = (
     TokensProduced | Finish | Abort | SetReserve | TransferDone | OffloadDone | LeaseEnded
 )
-Event = RequestEvent | StepLanded
+Event = RequestEvent | StepCompleted

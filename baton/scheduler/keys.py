@@ -8,7 +8,7 @@ Key = bytes
 """Stands for a salt and all the tokens from the first up to some position."""
 
 
-class Chain:
+class PageHashes:
     """`keys[i]` names page i, and the recurrent state at its end."""
 
     def __init__(self, salt: bytes, page_size: int) -> None:

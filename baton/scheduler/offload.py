@@ -7,23 +7,30 @@ from baton.scheduler.config import SchedulerConfig
 from baton.scheduler.keys import Key
 from baton.scheduler.plan import Copy
 from baton.scheduler.pool import Place
-from baton.scheduler.request import HostCopy, Request, Room
+from baton.scheduler.request import Allocation, HostCopy, Request
 
 
 class Offloader:
     """Claims host room for one request. Pages that the host already has are shared, not copied."""
 
-    def __init__(self, config: SchedulerConfig, cache: Cache, request: Request, room: Room) -> None:
+    def __init__(
+        self, config: SchedulerConfig, cache: Cache, request: Request, allocation: Allocation
+    ) -> None:
         self.copy = HostCopy()
         self.copies: list[Copy] = []
-        self._config, self._cache, self._request, self._room = config, cache, request, room
+        self._config, self._cache, self._request, self._allocation = (
+            config,
+            cache,
+            request,
+            allocation,
+        )
         end = len(request.tokens) - 1
-        keys = request.chain.extend(request.tokens, end) if request.chain else []
+        keys = request.hashes.extend(request.tokens, end) if request.hashes else []
         self._keys: list[Key | None] = [*keys[: end // config.page_size]]
 
     def retract(self) -> bool:
         """All that the rows planned so far leave: the partial page and the live state too."""
-        cache, slot = self._cache, self._room.slot
+        cache, slot = self._cache, self._allocation.slot
         count = self._config.pages_for(self._request.next_offset)
         keys = self._keys + [None] * (count - len(self._keys))
         if self._affordable(keys) < count or (slot is not None and not cache.host_slots.available):
@@ -58,7 +65,7 @@ class Offloader:
         pool = self._cache.host_pages
         there = [None if key is None else pool.ids.get(key) for key in keys]
         pool.share(entry for entry in there if entry)  # First, so that no claim evicts them.
-        for page, key, entry in zip(self._room.pages, keys, there, strict=False):
+        for page, key, entry in zip(self._allocation.pages, keys, there, strict=False):
             if entry:
                 self.copy.held.append((pool, entry))
             self.copy.pages.append((pool, entry) if entry else self._claim("kv", page, key))

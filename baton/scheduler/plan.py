@@ -39,7 +39,7 @@ class Row:
     """The token after each of a prompt chunk's tokens. The prompt's last one has none."""
     produces: int
     """The most tokens that it may give. 0 for a row that stops short of the last known token."""
-    seat: int
+    req_index: int
     """The request's line in the engine's tables, for as long as it runs."""
     slot: int | None
     new_pages: Sequence[int]
@@ -117,7 +117,7 @@ Operation = Publish | Receive | Load | Offload
 @dataclass(frozen=True, slots=True)
 class Plan:
     step: int
-    """The number to report in `StepLanded`, if `has_step`."""
+    """The number to report in `StepCompleted`, if `has_step`."""
     rows: Sequence[Row]
     operations: Sequence[Operation] = ()
     before: Sequence[Copy] = ()

@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from baton.scheduler.keys import Chain, Key
+from baton.scheduler.keys import Key, PageHashes
 from baton.scheduler.pool import Place
 
 
 @dataclass(slots=True)
-class Room:
+class Allocation:
     """A request's share of the pools."""
 
     slot: int | None
@@ -74,18 +74,18 @@ class Following:
 
 @dataclass(slots=True)
 class Prefilling:
-    room: Room
+    allocation: Allocation
     computed: int = 0
 
 
 @dataclass(slots=True)
 class Prefilled:
-    room: Room
+    allocation: Allocation
 
 
 @dataclass(slots=True)
 class Decoding:
-    room: Room
+    allocation: Allocation
     reserve: int = 0
 
 
@@ -93,14 +93,14 @@ class Decoding:
 class Held:
     """A decode worker may be reading the room."""
 
-    room: Room
+    allocation: Allocation
 
 
 @dataclass(slots=True)
 class Receiving:
     """A transfer may be writing to the room."""
 
-    room: Room
+    allocation: Allocation
     tokens: int
     """How many the room will then cover."""
     sources: Sequence[Place] = ()
@@ -114,7 +114,7 @@ class Receiving:
 class Retracting:
     """A victim whose room is being copied to the host."""
 
-    room: Room
+    allocation: Allocation
     copy: HostCopy
 
 
@@ -122,7 +122,7 @@ class Retracting:
 class Draining:
     """It has ended, and its room is being copied to the host."""
 
-    room: Room
+    allocation: Allocation
     copy: HostCopy
 
 
@@ -130,7 +130,7 @@ class Draining:
 class Preempted:
     """A victim: Waiting or Retracted, once its steps have landed and delivered their tokens."""
 
-    room: Room
+    allocation: Allocation
     copy: HostCopy | None = None
 
 
@@ -138,7 +138,7 @@ class Preempted:
 class Finished:
     """Forgotten, as soon as its steps have landed."""
 
-    room: Room
+    allocation: Allocation
 
 
 Running = Prefilling | Prefilled | Decoding | Receiving
@@ -153,7 +153,7 @@ class Request:
     tokens: list[int]
     """The prompt, and the output reported so far."""
     max_length: int
-    chain: Chain | None
+    hashes: PageHashes | None
     """None if it takes no part in the prefix cache."""
     receive: bool = False
     """Another worker can compute what the cache lacks, also after an eviction."""

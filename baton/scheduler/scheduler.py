@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from baton.scheduler.admission import queue_by_length
-from baton.scheduler.cache import Changes
+from baton.scheduler.cache import CacheEvents
 from baton.scheduler.config import SchedulerConfig
 from baton.scheduler.events import (
     Abort,
@@ -17,11 +17,11 @@ from baton.scheduler.events import (
     OffloadDone,
     RequestEvent,
     SetReserve,
-    StepLanded,
+    StepCompleted,
     TokensProduced,
     TransferDone,
 )
-from baton.scheduler.keys import Chain
+from baton.scheduler.keys import PageHashes
 from baton.scheduler.plan import Plan
 from baton.scheduler.planner import Planner
 from baton.scheduler.pool import release
@@ -41,7 +41,7 @@ from baton.scheduler.request import (
     Waiting,
     prefill_end,
 )
-from baton.scheduler.state import Ledger
+from baton.scheduler.state import SchedulerState
 
 
 class Refused(ValueError):
@@ -77,7 +77,7 @@ class Gauges:
 class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self._config = config
-        self._ledger = Ledger(config)
+        self._state = SchedulerState(config)
         self._arrivals = itertools.count()
 
     def submit(
@@ -98,8 +98,8 @@ class Scheduler:
         A `cold` request takes no hit. A fork waits for a request with the same prompt, if that one
         is still waiting, and starts from its cache.
         """
-        config, ledger = self._config, self._ledger
-        if request_id in ledger.requests:
+        config, scheduler = self._config, self._state
+        if request_id in scheduler.requests:
             raise Refused(f"request {request_id!r} is already here")
         cached = prefill_end(len(prompt), config.prefill_only)
         if cached < 1:
@@ -108,19 +108,19 @@ class Scheduler:
             if max_length <= len(prompt):
                 raise Refused("the request has no token to generate")
             cached = max_length - 2 + config.width  # The last row starts two tokens from the end.
-        if config.pages_for(cached) > ledger.pages.capacity:
+        if config.pages_for(cached) > scheduler.pages.capacity:
             raise Refused(
                 f"the request needs {config.pages_for(cached)} pages, "
-                f"and the pool has {ledger.pages.capacity}"
+                f"and the pool has {scheduler.pages.capacity}"
             )
-        chain = Chain(salt, config.page_size) if config.prefix_caching else None
+        hashes = PageHashes(salt, config.page_size) if config.prefix_caching else None
         request = Request(
-            request_id, next(self._arrivals), list(prompt), max_length or sys.maxsize, chain
+            request_id, next(self._arrivals), list(prompt), max_length or sys.maxsize, hashes
         )
         request.receive, request.cold = receive, cold
         request.offered = 0 if cold or offered >= len(prompt) else offered
-        ledger.requests[request_id] = request
-        leader = ledger.requests.get(fork_of or "")
+        scheduler.requests[request_id] = request
+        leader = scheduler.requests.get(fork_of or "")
         if (
             leader
             and isinstance(leader.state, Waiting)
@@ -128,30 +128,32 @@ class Scheduler:
         ):
             if not config.prefix_caching:  # They cache under a salt that nobody else has.
                 salt = str(leader.arrival).encode()
-                leader.chain, request.chain = (Chain(salt, config.page_size) for _ in range(2))
+                leader.hashes, request.hashes = (
+                    PageHashes(salt, config.page_size) for _ in range(2)
+                )
             leader.followers.append(request)
             request.state = Following(leader)
         elif config.prefill_only:
-            queue_by_length(ledger, request)
+            queue_by_length(scheduler, request)
         else:
-            ledger.enqueue(request)
-        if request.chain is not None:  # Now, so that a plan needn't.
-            request.chain.extend(prompt, len(prompt) - 1)
+            scheduler.enqueue(request)
+        if request.hashes is not None:  # Now, so that a plan needn't.
+            request.hashes.extend(prompt, len(prompt) - 1)
 
     def plan(self, width: int | None = None) -> Plan:
         """Decode rows have this width, by default the largest."""
-        return Planner(self._ledger, width or self._config.width).plan()
+        return Planner(self._state, width or self._config.width).plan()
 
     def report(self, *events: Event) -> None:
         for event in events:
-            if isinstance(event, StepLanded):
-                self._ledger.land(event.step)
+            if isinstance(event, StepCompleted):
+                self._state.complete(event.step)
             elif request := self._find(event.request_id):
                 self._apply(request, event)
 
     @property
     def running(self) -> int:
-        return len(self._ledger.running)
+        return len(self._state.running)
 
     def length(self, request_id: str) -> int | None:
         request = self._find(request_id)
@@ -159,15 +161,15 @@ class Scheduler:
 
     def cached_tokens(self, request_id: str) -> int:
         """How many tokens a request that has started didn't have to compute here."""
-        return self._ledger.requests[request_id].cached_tokens or 0
+        return self._state.requests[request_id].cached_tokens or 0
 
-    def cache_changes(self, everything: bool = False) -> Changes:
-        return self._ledger.cache.changes(everything)
+    def cache_changes(self, everything: bool = False) -> CacheEvents:
+        return self._state.cache.changes(everything)
 
     def gauges(self) -> Gauges:
-        ledger, cache = self._ledger, self._ledger.cache
+        scheduler, cache = self._state, self._state.cache
         states, queued, aborted = Counter[type](), 0, 0
-        for request in ledger.requests.values():
+        for request in scheduler.requests.values():
             state = request.state
             states[type(state)] += 1
             if isinstance(state, Waiting) and not request.receive:
@@ -184,26 +186,26 @@ class Scheduler:
             slots_in_use=len(cache.slots.holders),
             cached_pages=len(cache.pages.idle),
             host_pages=cache.host_pages.capacity - len(cache.host_pages.free),
-            preemptions=ledger.preemptions,
-            retractions=ledger.retractions,
-            active=len(ledger.running) - aborted + states[Held],
+            preemptions=scheduler.preemptions,
+            retractions=scheduler.retractions,
+            active=len(scheduler.running) - aborted + states[Held],
             queued_tokens=queued,
         )
 
     def _find(self, request_id: str) -> Request | None:
-        request = self._ledger.requests.get(request_id)
+        request = self._state.requests.get(request_id)
         return None if request is None or isinstance(request.state, Finished) else request
 
     def _apply(self, request: Request, event: RequestEvent) -> None:
-        ledger = self._ledger
+        scheduler = self._state
         match request.state, event:
             case Prefilled() | Decoding() | Preempted() | Retracting(), TokensProduced(tokens=new):
                 request.tokens += new
                 request.cold = False
                 if request.unreported:
                     request.unreported.popleft()
-            case Decoding(room), SetReserve(tokens=reserve):
-                request.state = Decoding(room, reserve)
+            case Decoding(allocation), SetReserve(tokens=reserve):
+                request.state = Decoding(allocation, reserve)
             case Preempted() | Retracting(), SetReserve():
                 pass
             case Receiving() as state, TransferDone(success=success):
@@ -212,65 +214,65 @@ class Scheduler:
                 self._end_offload(request, state, success)
             case Draining(), _:
                 pass  # It has ended, so this is late.
-            case Held(room), LeaseEnded():
-                ledger.finish(request, room)
+            case Held(allocation), LeaseEnded():
+                scheduler.finish(request, allocation)
             case Prefilled() | Decoding() | Preempted() | Retracting(), Finish():
                 self._end(request)
             case _, Abort(tainted=tainted):
                 if tainted:
-                    ledger.cache.purge(request)
+                    scheduler.cache.purge(request)
                 self._end(request)
             case _:
                 raise InvalidTransition(request, event)
 
     def _end(self, request: Request) -> None:
-        ledger = self._ledger
-        ledger.release_followers(request)
+        scheduler = self._state
+        scheduler.release_followers(request)
         match request.state:
             case Following(leader):
                 leader.followers.remove(request)
-                del ledger.requests[request.id]
+                del scheduler.requests[request.id]
             case (Waiting() | Retracted()) as state:
                 if isinstance(state, Retracted):
                     release(state.copy.held)
-                ledger.waiting.remove(request)
-                del ledger.requests[request.id]
-            case Prefilled(room) | Decoding(room):
-                ledger.finish(request, room)
-            case Prefilling(room):
-                ledger.evict(request, Finished(room))
-            case Preempted(room, copy):
+                scheduler.waiting.remove(request)
+                del scheduler.requests[request.id]
+            case Prefilled(allocation) | Decoding(allocation):
+                scheduler.finish(request, allocation)
+            case Prefilling(allocation):
+                scheduler.evict(request, Finished(allocation))
+            case Preempted(allocation, copy):
                 release(copy.held if copy else [])
-                ledger.evict(request, Finished(room))
-            case Retracting(room, copy):
-                ledger.evict(request, Draining(room, copy))
+                scheduler.evict(request, Finished(allocation))
+            case Retracting(allocation, copy):
+                scheduler.evict(request, Draining(allocation, copy))
             case Receiving() as state:
                 state.aborted = True  # The transfer's end frees it, as a lease's end frees Held.
 
     def _end_transfer(self, request: Request, state: Receiving, success: bool) -> None:
-        ledger = self._ledger
+        scheduler = self._state
         release(state.sources)
         if state.aborted:
-            ledger.evict(request, Finished(state.room))
+            scheduler.evict(request, Finished(state.allocation))
         elif success and state.promotes:
-            ledger.cache.settle(request, state.room, state.tokens)
-            if state.room.slot is not None:
-                ledger.cache.keep_checkpoint(request, state.room.slot, state.tokens)
-            ledger.evict(request, Preempted(state.room))
+            scheduler.cache.settle(request, state.allocation, state.tokens)
+            if state.allocation.slot is not None:
+                scheduler.cache.keep_checkpoint(request, state.allocation.slot, state.tokens)
+            scheduler.evict(request, Preempted(state.allocation))
         elif success:
-            ledger.resume(request, state.room, state.tokens)
-            ledger.settle(request, state.room, state.tokens)
+            scheduler.resume(request, state.allocation, state.tokens)
+            scheduler.settle(request, state.allocation, state.tokens)
         else:
             request.cold, request.receive = True, False  # Or it would ask for the same again.
-            ledger.evict(request, Preempted(state.room))
+            scheduler.evict(request, Preempted(state.allocation))
 
     def _end_offload(self, request: Request, state: Retracting | Draining, success: bool) -> None:
-        if success and request.chain is not None:
+        if success and request.hashes is not None:
             for (pool, entry), key in state.copy.names:
                 pool.name(entry, key)
         if success and isinstance(state, Retracting):
-            self._ledger.evict(request, Preempted(state.room, state.copy))
+            self._state.evict(request, Preempted(state.allocation, state.copy))
             return
         release(state.copy.held)
         after = Preempted if isinstance(state, Retracting) else Finished
-        self._ledger.evict(request, after(state.room))
+        self._state.evict(request, after(state.allocation))

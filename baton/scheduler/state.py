@@ -11,6 +11,7 @@ from baton.scheduler.offload import Offloader
 from baton.scheduler.plan import Extent, Offload, Operation, Publish
 from baton.scheduler.pool import Pool, release
 from baton.scheduler.request import (
+    Allocation,
     Decoding,
     Draining,
     Finished,
@@ -22,68 +23,71 @@ from baton.scheduler.request import (
     Request,
     Retracted,
     Retracting,
-    Room,
     Waiting,
 )
 
 _ARRIVAL = attrgetter("arrival")
 
 
-class Ledger:
+class SchedulerState:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.cache = Cache(config)
         self.pages, self.slots = self.cache.pages, self.cache.slots
-        self.free_seats = Pool(config.max_rows)
-        self.seats: dict[Request, int] = {}
+        self.free_req_indices = Pool(config.max_rows)
+        self.req_indices: dict[Request, int] = {}
         self.requests: dict[str, Request] = {}
         self.waiting: list[Request] = []  # By arrival, but see `queue_by_length`.
         self.running: list[Request] = []  # By arrival. These have seats.
-        self.filling: dict[Request, Room] = {}  # Those of them whose prompts haven't all landed.
+        self.filling: dict[
+            Request, Allocation
+        ] = {}  # Those of them whose prompts haven't all landed.
         self.leaving: dict[Request, None] = {}  # These have rooms that are on their way back.
         self.operations: list[Operation] = []  # For the next plan.
         self.planned_step = 0
         self.preemptions = self.retractions = 0
-        self._landed_step = 0
-        self._on_landing: deque[tuple[int, Callable[[], None]]] = deque()
+        self._completed_step = 0
+        self._on_completion: deque[tuple[int, Callable[[], None]]] = deque()
 
     def enqueue(self, request: Request, state: Waiting | Retracted | None = None) -> None:
         request.state = state or Waiting()
         insort(self.waiting, request, key=_ARRIVAL)
 
-    def admit(self, request: Request) -> Room:
+    def admit(self, request: Request) -> Allocation:
         """Seat a waiting request, and give it a room with no pages yet."""
         self.waiting.remove(request)
         insort(self.running, request, key=_ARRIVAL)
-        (self.seats[request],) = self.free_seats.take(1)
+        (self.req_indices[request],) = self.free_req_indices.take(1)
         request.admitted_length = len(request.tokens)
         request.offered = 0
         slot = None if self.config.slots is None else self.slots.take(1)[0]
-        self.filling[request] = room = Room(slot)
-        return room
+        self.filling[request] = allocation = Allocation(slot)
+        return allocation
 
-    def resume(self, request: Request, room: Room, tokens: int) -> None:
+    def resume(self, request: Request, allocation: Allocation, tokens: int) -> None:
         """The room covers `tokens` tokens, however it came by them. Go on from there."""
         if request.cached_tokens is None:
             request.cached_tokens = tokens
         if tokens == 0 or tokens < len(request.tokens) - 1:
-            request.state = Prefilling(room, tokens)
+            request.state = Prefilling(allocation, tokens)
         else:
-            request.state = Prefilled(room) if self.config.prefill_only else Decoding(room)
+            request.state = (
+                Prefilled(allocation) if self.config.prefill_only else Decoding(allocation)
+            )
 
-    def settle(self, request: Request, room: Room, tokens: int) -> None:
+    def settle(self, request: Request, allocation: Allocation, tokens: int) -> None:
         """The room's first `tokens` tokens have landed: others may read them."""
-        self.cache.settle(request, room, tokens)
+        self.cache.settle(request, allocation, tokens)
         if tokens >= request.admitted_length - 1 and not isinstance(request.state, Prefilling):
             self.filling.pop(request, None)
         if not (self.config.prefill_only and isinstance(request.state, Prefilling | Prefilled)):
             return
         if tokens == len(request.tokens) - 1:
-            request.state = Held(room)
-            self._unseat(request)
-            self.operations.append(Publish(request.id, self.extent(room, tokens)))
+            request.state = Held(allocation)
+            self._stop_running(request)
+            self.operations.append(Publish(request.id, self.extent(allocation, tokens)))
         elif full := tokens // self.config.page_size:
-            extent = Extent(full * self.config.page_size, tuple(room.pages[:full]), None)
+            extent = Extent(full * self.config.page_size, tuple(allocation.pages[:full]), None)
             self.operations.append(Publish(request.id, extent, partial=True))
 
     def release_followers(self, leader: Request) -> None:
@@ -91,67 +95,72 @@ class Ledger:
             self.enqueue(follower)
         leader.followers = []
 
-    def missing_pages(self, room: Room, tokens: int) -> int:
-        return max(0, self.config.pages_for(tokens) - len(room.pages))
+    def missing_pages(self, allocation: Allocation, tokens: int) -> int:
+        return max(0, self.config.pages_for(tokens) - len(allocation.pages))
 
-    def extent(self, room: Room, tokens: int) -> Extent:
-        return Extent(tokens, tuple(room.pages[: self.config.pages_for(tokens)]), room.slot)
+    def extent(self, allocation: Allocation, tokens: int) -> Extent:
+        return Extent(
+            tokens, tuple(allocation.pages[: self.config.pages_for(tokens)]), allocation.slot
+        )
 
-    def on_landing(self, action: Callable[[], None]) -> None:
+    def on_completion(self, action: Callable[[], None]) -> None:
         """For when the step that is being planned has landed, before any room is freed."""
-        self._on_landing.append((self.planned_step + 1, action))
+        self._on_completion.append((self.planned_step + 1, action))
 
-    def land(self, step: int) -> None:
-        self._landed_step = step
-        while self._on_landing and self._on_landing[0][0] <= step:
-            self._on_landing.popleft()[1]()
+    def complete(self, step: int) -> None:
+        self._completed_step = step
+        while self._on_completion and self._on_completion[0][0] <= step:
+            self._on_completion.popleft()[1]()
         for request in list(self.leaving):
-            self._free_if_landed(request)
+            self._free_if_completed(request)
 
-    def finish(self, request: Request, room: Room) -> None:
+    def finish(self, request: Request, allocation: Allocation) -> None:
         """End a request whose room covers all but its last token."""
         if self.config.host_pages and self.config.prefix_caching:
-            offloader = Offloader(self.config, self.cache, request, room)
+            offloader = Offloader(self.config, self.cache, request, allocation)
             offloader.keep()
             if offloader.copies:
                 self.operations.append(Offload(request.id, offloader.copies, retraction=False))
-                self.evict(request, Draining(room, offloader.copy))
+                self.evict(request, Draining(allocation, offloader.copy))
                 return
             release(offloader.copy.held)
-        self.evict(request, Finished(room))
+        self.evict(request, Finished(allocation))
 
-    def preempt(self, victim: Request, room: Room) -> None:
+    def preempt(self, victim: Request, allocation: Allocation) -> None:
         self.preemptions += 1
         if self.config.host_pages and not isinstance(victim.state, Prefilling):
-            offloader = Offloader(self.config, self.cache, victim, room)
+            offloader = Offloader(self.config, self.cache, victim, allocation)
             if offloader.retract():
                 self.retractions += 1
                 self.operations.append(Offload(victim.id, offloader.copies, retraction=True))
-                self.evict(victim, Retracting(room, offloader.copy))
+                self.evict(victim, Retracting(allocation, offloader.copy))
                 return
-        self.evict(victim, Preempted(room))
+        self.evict(victim, Preempted(allocation))
 
     def evict(self, request: Request, state: Leaving) -> None:
         """Take a request out of every later step. Its room follows when the device has left it."""
         request.state = state
-        self._unseat(request)
+        self._stop_running(request)
         self.leaving[request] = None
-        self._free_if_landed(request)
+        self._free_if_completed(request)
 
-    def _unseat(self, request: Request) -> None:
-        if request in self.seats:
+    def _stop_running(self, request: Request) -> None:
+        if request in self.req_indices:
             self.running.remove(request)
             self.filling.pop(request, None)
-            self.free_seats.release([self.seats.pop(request)])
+            self.free_req_indices.release([self.req_indices.pop(request)])
 
-    def _free_if_landed(self, request: Request) -> None:
+    def _free_if_completed(self, request: Request) -> None:
         state = request.state
-        if not isinstance(state, Preempted | Finished) or state.room.last_step > self._landed_step:
+        if (
+            not isinstance(state, Preempted | Finished)
+            or state.allocation.last_step > self._completed_step
+        ):
             return
         del self.leaving[request]
-        self.pages.release(state.room.pages)
-        if state.room.slot is not None:
-            self.slots.release([state.room.slot])
+        self.pages.release(state.allocation.pages)
+        if state.allocation.slot is not None:
+            self.slots.release([state.allocation.slot])
         if isinstance(state, Finished):
             del self.requests[request.id]
         else:

@@ -8,7 +8,7 @@ _MEMORY = 0.8
 """The weight of the acceptance so far, against one more guess."""
 
 
-class Drafts:
+class Drafter:
     def __init__(self, tokens: Sequence[int]) -> None:
         self.acceptance = 0.5
         self._history = bytearray(array("I", tokens))  # Bytes, because those can be searched.
@@ -29,8 +29,8 @@ class Drafts:
         """How many of `count` drafts will be accepted."""
         return sum(self.acceptance**place for place in range(1, count + 1))
 
-    def learn(self, guesses: Sequence[int], tokens: Sequence[int]) -> None:
+    def learn(self, drafts: Sequence[int], tokens: Sequence[int]) -> None:
         """These tokens came. A guess counts even if it wasn't sent to be verified."""
         self._history += array("I", tokens)
-        for guess, token in zip(guesses, tokens, strict=False):
+        for guess, token in zip(drafts, tokens, strict=False):
             self.acceptance = _MEMORY * self.acceptance + (1 - _MEMORY) * (guess == token)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from baton.engine_config import EngineConfig
-from baton.sampling.params import Sampling
+from baton.sampling.params import SamplingParams
 from baton.scheduler.plan import Row, can_replay
 
 _FREE_TOKENS = {"cpu": 12, "cuda": 200}
@@ -16,7 +16,7 @@ _OVERHEAD = 1.05
 class Proposal:
     """For each sampling row."""
 
-    guesses: list[list[int]]
+    ngram_drafts: list[list[int]]
     """From the request's own tokens. The predictor's are on the device."""
     counts: list[int]
     """How many guesses it has that the row may accept."""
@@ -24,10 +24,10 @@ class Proposal:
 
 
 def propose(
-    config: EngineConfig, rows: Sequence[Row], sampling: Sequence[tuple[Row, Sampling]]
+    config: EngineConfig, rows: Sequence[Row], sampling: Sequence[tuple[Row, SamplingParams]]
 ) -> Proposal:
     width = config.width
-    guesses, counts, expected = [], [], 0.0
+    ngram_drafts, counts, expected = [], [], 0.0
     for row, settings in sampling:
         # A row with room for drafts was planned after the one before it had landed.
         drafts, own, count = settings.drafts if row.length > row.known else None, [], 0
@@ -35,23 +35,25 @@ def propose(
             count = len(own := drafts.look_up(width - 1))
         elif drafts and row.tokens is None:  # The predictor guesses after each sample.
             count = width - 1
-        guesses.append(own)
+        ngram_drafts.append(own)
         counts.append(min(count, row.produces - 1))
         expected += drafts.expect(counts[-1]) if drafts else 0
 
     free, size = _FREE_TOKENS["cpu" if config.gpu is None else "cuda"], len(rows)
     pays = expected and 1 + expected / size > _OVERHEAD * (free + size * width) / (free + size)
     uniform = size <= config.drafting_rows and can_replay(rows, width)
-    return Proposal(guesses, counts, width if pays and uniform else 1)
+    return Proposal(ngram_drafts, counts, width if pays and uniform else 1)
 
 
-def at_each_draft(settings: Sampling, drafts: Sequence[int], width: int) -> list[Sampling]:
+def at_each_draft(
+    settings: SamplingParams, drafts: Sequence[int], width: int
+) -> list[SamplingParams]:
     """How a row's tokens are sampled if its drafts turn out right."""
-    if settings.shaper is None:
+    if settings.processor is None:
         return [settings] * width
-    result, shaper = [settings], settings.shaper
+    result, processor = [settings], settings.processor
     for draft in drafts[: width - 1]:
-        if not (shaper := shaper.copy()).push(draft):
+        if not (processor := processor.copy()).push(draft):
             break  # The grammar won't let it be sampled, so nothing after it is used.
-        result.append(replace(settings, shaper=shaper))
-    return result + [replace(settings, shaper=None)] * (width - len(result))
+        result.append(replace(settings, processor=processor))
+    return result + [replace(settings, processor=None)] * (width - len(result))

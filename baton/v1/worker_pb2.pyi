@@ -284,10 +284,10 @@ class Failure(_message.Message):
     def __init__(self, message: _Optional[str] = ..., cause: _Optional[_Union[Failure.Cause, str]] = ...) -> None: ...
 
 class Peer(_message.Message):
-    __slots__ = ("card",)
-    CARD_FIELD_NUMBER: _ClassVar[int]
-    card: bytes
-    def __init__(self, card: _Optional[bytes] = ...) -> None: ...
+    __slots__ = ("metadata",)
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    metadata: bytes
+    def __init__(self, metadata: _Optional[bytes] = ...) -> None: ...
 
 class Lease(_message.Message):
     __slots__ = ("id",)

@@ -5,12 +5,17 @@ from pathlib import Path
 from baton.engine import executor
 from baton.engine.rank import Rank
 from baton.settings import RoleName, Settings
-from baton.worker.preflight import Seat, engine_config
+from baton.worker.preflight import WorkerSpec, engine_config
 
 
 def follow(
-    role: RoleName, folder: Path, settings: Settings, seat: Seat, rank: int, first: tuple[str, int]
+    role: RoleName,
+    folder: Path,
+    settings: Settings,
+    spec: WorkerSpec,
+    rank: int,
+    first: tuple[str, int],
 ) -> None:
-    """Blocks until the worker has ended. `first` is the address of its first rank's `Muster`."""
-    config = engine_config(settings, role, seat)
-    executor.follow(Rank(folder, config, rank, seat.ip), first, seat.secret)
+    """Blocks until the worker has ended. `first` is the address of rank 0's `Rendezvous`."""
+    config = engine_config(settings, role, spec)
+    executor.follow(Rank(folder, config, rank, spec.ip), first, spec.secret)

@@ -2,17 +2,17 @@
 
 import asyncio
 
-from baton.scheduler.cache import Changes
+from baton.scheduler.cache import CacheEvents
 from baton.scheduler.keys import Key
 from baton.v1 import worker_pb2 as pb
 
 
-class Link:
+class RouterLink:
     """Whatever is sent in one turn of the loop is one message."""
 
     def __init__(self) -> None:
         self._updates: list[pb.Update] = []
-        self._changes = Changes({}, {})
+        self._changes = CacheEvents({}, {})
         self._status: pb.Status | None = None
         self._pending = asyncio.Event()
 
@@ -24,7 +24,7 @@ class Link:
         self._status = status
         self._pending.set()
 
-    def add_changes(self, changes: Changes) -> None:
+    def add_changes(self, changes: CacheEvents) -> None:
         """They go with the next message."""
         self._changes.pages.update(changes.pages)
         self._changes.checkpoints.update(changes.checkpoints)
@@ -38,7 +38,7 @@ class Link:
             checkpoints=_listed(self._changes.checkpoints),
             status=self._status,
         )
-        self._updates, self._changes, self._status = [], Changes({}, {}), None
+        self._updates, self._changes, self._status = [], CacheEvents({}, {}), None
         return message
 
 

@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any, Protocol
 
 from baton.engine.engine import Engine
-from baton.engine.step import Results, Scores
-from baton.sampling.params import Sample, Sampling
-from baton.scheduler.events import Event, OffloadDone, StepLanded, TransferDone
+from baton.engine.step import Scores, StepOutput
+from baton.sampling.params import Sample, SamplingParams
+from baton.scheduler.events import Event, OffloadDone, StepCompleted, TransferDone
 from baton.scheduler.plan import Load, Offload, Plan, Publish, Receive
 from baton.scheduler.scheduler import Refused, Scheduler
-from baton.worker.stats import Tally
+from baton.worker.stats import StepStats
 
 logger = logging.getLogger(__name__)
 
@@ -37,11 +37,11 @@ class StepLoop:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.scheduler = Scheduler(engine.scheduler_config)
-        self.sampling: dict[str, Sampling] = {}
+        self.sampling: dict[str, SamplingParams] = {}
         """The role keeps an entry here for each request that may sample, or is scored."""
-        self.tally = Tally()
+        self.stats = StepStats()
         self.drafted = self.accepted = 0
-        self.in_flight: deque[tuple[int, asyncio.Future[Results]]] = deque()
+        self.in_flight: deque[tuple[int, asyncio.Future[StepOutput]]] = deque()
         self._busy_since = 0.0
         self._wake = asyncio.Event()
 
@@ -66,7 +66,7 @@ class StepLoop:
         while True:
             await self._wake.wait()
             while self.in_flight and self.in_flight[0][1].done():
-                self._land(host, *self.in_flight.popleft())
+                self._complete(host, *self.in_flight.popleft())
             self._wake.clear()
             while width := self.engine.next_width(self.scheduler.running, len(self.in_flight)):
                 if not self._launch(host, self.scheduler.plan(width)):
@@ -74,9 +74,9 @@ class StepLoop:
             self.engine.set_busy(bool(self.in_flight))
             host.announce_cache()
 
-    def _land(self, host: Host, step: int, future: asyncio.Future[Results]) -> None:
+    def _complete(self, host: Host, step: int, future: asyncio.Future[StepOutput]) -> None:
         results, now = future.result(), time.monotonic()
-        self.tally.count_landing(now - self._busy_since)
+        self.stats.count_completion(now - self._busy_since)
         self._busy_since = now
         self.drafted += results.drafted
         self.accepted += results.accepted
@@ -84,7 +84,7 @@ class StepLoop:
             host.deliver_scores(scores)
         for request_id, samples in results.samples.items():
             host.deliver(request_id, samples)
-        self.scheduler.report(StepLanded(step))
+        self.scheduler.report(StepCompleted(step))
 
     def _launch(self, host: Host, plan: Plan) -> bool:
         for operation in plan.operations:  # First, so that they don't wait for this step.
@@ -97,7 +97,7 @@ class StepLoop:
             results = asyncio.wrap_future(self.engine.launch(plan, self.sampling))
             results.add_done_callback(lambda _: self._wake.set())
             self.in_flight.append((plan.step, results))
-            self.tally.count_rows(plan.rows)
+            self.stats.count_rows(plan.rows)
         for request_id in plan.admitted:
             host.admitted(request_id)
         for operation in plan.operations:

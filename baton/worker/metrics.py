@@ -17,7 +17,7 @@ class WorkerMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         loop, leases = self._role.loop, self._role.transfers.leases
-        now, tally, traffic = loop.scheduler.gauges(), loop.tally, self._role.transfers.traffic
+        now, stats, traffic = loop.scheduler.gauges(), loop.stats, self._role.transfers.traffic
         running = now.prefilling + now.decoding + now.receiving
         sizes = loop.engine.sizes
         usage = now.pages_in_use / (sizes.pages - 1)
@@ -39,7 +39,7 @@ class WorkerMetrics(Collector):
         for name, meaning, value in [
             ("num_preemptions", "Requests evicted for lack of pages.", now.preemptions),
             ("retractions", "Evictions that kept the cache on the host.", now.retractions),
-            ("prompt_tokens_computed", "Prompt tokens run through the model.", tally.prompt_tokens),
+            ("prompt_tokens_computed", "Prompt tokens run through the model.", stats.prompt_tokens),
             (
                 "kv_transfer_late_bytes",
                 "Bytes left to pull when prefill ended.",
@@ -52,8 +52,8 @@ class WorkerMetrics(Collector):
             yield CounterMetricFamily(f"baton_{name}", meaning, value)
         moved = {kind: traffic.bytes[kind] for kind in get_args(Kind)}
         yield labelled_counter("baton_kv_transfer_bytes", "Bytes pulled from peers.", "kind", moved)
-        yield from tally.step_seconds.collect()
-        yield from tally.batch_rows.collect()
+        yield from stats.step_seconds.collect()
+        yield from stats.batch_rows.collect()
         yield from self._role.metrics()
 
 

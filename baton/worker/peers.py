@@ -20,7 +20,7 @@ class PeerClient:
         self._stub = WorkerStub(self._channel)
 
     async def handshake(self) -> bytes:
-        return (await self._call(self._stub.Handshake, pb.Empty())).card
+        return (await self._call(self._stub.Handshake, pb.Empty())).metadata
 
     async def renew(self, lease_id: str) -> bool:
         return (await self._call(self._stub.Renew, pb.Lease(id=lease_id))).held
@@ -28,9 +28,9 @@ class PeerClient:
     async def release(self, lease_id: str) -> bool:
         return (await self._call(self._stub.Release, pb.Lease(id=lease_id))).held
 
-    async def checksum(self, card: bytes, extent: Extent) -> int:
+    async def checksum(self, metadata: bytes, extent: Extent) -> int:
         handoff = pb.Handoff(pages=extent.pages, state_slot=extent.slot)
-        request = pb.Reading(reader=pb.Peer(card=card), handoff=handoff)
+        request = pb.Reading(reader=pb.Peer(metadata=metadata), handoff=handoff)
         return (await self._call(self._stub.Checksum, request)).value
 
     async def until_lost(self) -> None:

@@ -14,7 +14,7 @@ from baton.sampling.params import Sample
 from baton.scheduler.plan import Extent, Publish, Receive
 from baton.settings import RoleName, Settings
 from baton.v1 import worker_pb2 as pb
-from baton.worker.link import Link
+from baton.worker.link import RouterLink
 from baton.worker.loop import StepLoop
 from baton.worker.messages import logprobs_message
 from baton.worker.peers import PeerClient
@@ -34,19 +34,19 @@ class Leases(Protocol):
 class Transfers(Protocol):
     """`kv_transfer`'s endpoint, as this floor sees it."""
 
-    card: bytes
+    metadata: bytes
     traffic: Traffic
 
     @property
     def leases(self) -> Leases: ...
 
-    def checksum(self, card: bytes, extent: Extent) -> int: ...
+    def checksum(self, metadata: bytes, extent: Extent) -> int: ...
 
     async def close(self) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
-class Post:
+class WorkerContext:
     """Where a role serves."""
 
     worker_id: str
@@ -63,16 +63,16 @@ class Role(ABC):
     name: ClassVar[RoleName]
     transfers: Transfers
 
-    def __init__(self, loop: StepLoop, post: Post) -> None:
+    def __init__(self, loop: StepLoop, context: WorkerContext) -> None:
         """Runs off the event loop, and may block."""
-        self.loop, self.post = loop, post
+        self.loop, self.context = loop, context
         self.draining = False
-        self.routers: set[Link] = set()
-        self.links: dict[str, Link] = {}
+        self.routers: set[RouterLink] = set()
+        self.links: dict[str, RouterLink] = {}
         """For each request that is here, the router that sent it."""
 
     @abstractmethod
-    def command(self, command: pb.Command, link: Link) -> None:
+    def command(self, command: pb.Command, link: RouterLink) -> None:
         """Anything but an abort. Raises `Refused`, having changed nothing."""
 
     @abstractmethod
@@ -116,7 +116,7 @@ class Role(ABC):
             link.add_changes(changes)
 
     def status(self) -> pb.Status:
-        now, tally, sizes = self.loop.scheduler.gauges(), self.loop.tally, self.loop.engine.sizes
+        now, stats, sizes = self.loop.scheduler.gauges(), self.loop.stats, self.loop.engine.sizes
         slots = now.slots_in_use / (sizes.slots - 1) if sizes.slots else 0
         return pb.Status(
             draining=self.draining,
@@ -124,10 +124,10 @@ class Role(ABC):
             running=now.prefilling + now.decoding + now.receiving,
             cache_usage=max(now.pages_in_use / (sizes.pages - 1), slots),
             queued_tokens=now.queued_tokens,
-            prompt_tokens=tally.prompt_tokens,
-            generated_tokens=tally.generated_tokens,
-            steps=tally.steps,
-            busy_seconds=tally.busy_seconds,
+            prompt_tokens=stats.prompt_tokens,
+            generated_tokens=stats.generated_tokens,
+            steps=stats.steps,
+            busy_seconds=stats.busy_seconds,
             peers=[
                 pb.PeerLink(source_id=key, transport=p.transport, bytes=p.bytes, seconds=p.seconds)
                 for key, p in self.transfers.traffic.peers.items()

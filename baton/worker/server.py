@@ -10,18 +10,18 @@ from pathlib import Path
 import grpc
 
 from baton.engine.engine import Engine
-from baton.engine.executor import Muster, RankLost
+from baton.engine.executor import RankLost, Rendezvous
 from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
 from baton.worker.loop import StepLoop
-from baton.worker.preflight import Seat, engine_config
-from baton.worker.role import Post, Role
+from baton.worker.preflight import WorkerSpec, engine_config
+from baton.worker.role import Role, WorkerContext
 from baton.worker.service import RequireSecret, WorkerService
 from baton.worker.watchdog import Stuck, watch, watch_ranks
 from baton.worker.wire import HEARTBEAT_SECONDS
 
-__all__ = ["Seat", "WorkerServer"]
+__all__ = ["WorkerServer", "WorkerSpec"]
 
 logger = logging.getLogger(__name__)
 _OPTIONS = [
@@ -35,7 +35,7 @@ _OPTIONS = [
 
 class WorkerServer:
     def __init__(self, role: Role, server: grpc.aio.Server) -> None:
-        self.role, self.address = role, role.post.address
+        self.role, self.address = role, role.context.address
         self._server = server
         self._fault: str | None = None
         self._stepping = asyncio.create_task(self._step())
@@ -46,23 +46,23 @@ class WorkerServer:
         role_class: type[Role],
         folder: Path,
         settings: Settings,
-        seat: Seat,
-        muster: Muster | None = None,
+        spec: WorkerSpec,
+        rendezvous: Rendezvous | None = None,
     ) -> "WorkerServer":
-        server = grpc.aio.server(options=_OPTIONS, interceptors=[RequireSecret(seat.secret)])
-        address = f"{seat.ip}:{server.add_insecure_port(f'{seat.ip}:0')}"
+        server = grpc.aio.server(options=_OPTIONS, interceptors=[RequireSecret(spec.secret)])
+        address = f"{spec.ip}:{server.add_insecure_port(f'{spec.ip}:0')}"
 
         def load() -> Role:
-            engine = Engine(folder, engine_config(settings, role_class.name, seat), muster)
+            engine = Engine(folder, engine_config(settings, role_class.name, spec), rendezvous)
             engine.warm_up()
             own_settings = settings.for_role(role_class.name)
-            post = Post(seat.worker_id, address, folder, own_settings, seat.secret)
-            return role_class(StepLoop(engine), post)
+            context = WorkerContext(spec.worker_id, address, folder, own_settings, spec.secret)
+            return role_class(StepLoop(engine), context)
 
         role = await asyncio.to_thread(load)
         # A full collection would otherwise walk all of torch's objects in the middle of a stream.
         gc.freeze()
-        worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(role, seat.ip), server)
+        worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(role, spec.ip), server)
         await server.start()
         return cls(role, server)
 
@@ -72,7 +72,9 @@ class WorkerServer:
     def check_health(self) -> None:
         if self._fault or self._stepping.done():
             cause = self._fault or "it was shut down"
-            raise RuntimeError(f"the step loop of {self.role.post.worker_id} has stopped: {cause}")
+            raise RuntimeError(
+                f"the step loop of {self.role.context.worker_id} has stopped: {cause}"
+            )
 
     async def drain(self, seconds: float) -> None:
         """Have the routers take their work elsewhere. Returns when none is left, or time is up."""
@@ -99,11 +101,11 @@ class WorkerServer:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(role.loop.run(role))
                 tasks.create_task(
-                    watch_ranks(role.loop.engine.crew, role.post.settings.hang_seconds)
+                    watch_ranks(role.loop.engine.executor, role.context.settings.hang_seconds)
                 )
-                tasks.create_task(watch(role.loop, role.post.settings.hang_seconds))
+                tasks.create_task(watch(role.loop, role.context.settings.hang_seconds))
         except ExceptionGroup as errors:
-            error, lost = errors.exceptions[0], role.loop.engine.crew.lost
+            error, lost = errors.exceptions[0], role.loop.engine.executor.lost
             if (
                 role.loop.engine.config.ranks > 1
             ):  # A collective may fail before its cause is known.
@@ -112,7 +114,7 @@ class WorkerServer:
             error = cause if isinstance(cause, RankLost) else error
             self._fault = str(error) if isinstance(error, Stuck | RankLost) else repr(error)
             trace = None if isinstance(error, Stuck | RankLost) else error
-            logger.error("%s has failed: %s", role.post.worker_id, self._fault, exc_info=trace)
+            logger.error("%s has failed: %s", role.context.worker_id, self._fault, exc_info=trace)
             # The cache can't be trusted now. Closing the links tells the routers at once.
             await self._server.stop(grace=None)
-            role.loop.engine.crew.close()
+            role.loop.engine.executor.close()

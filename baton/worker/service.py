@@ -12,7 +12,7 @@ from prometheus_client import generate_latest
 from baton.scheduler.scheduler import Refused
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
-from baton.worker.link import Link
+from baton.worker.link import RouterLink
 from baton.worker.messages import handoff_of
 from baton.worker.metrics import WorkerMetrics
 from baton.worker.role import Role
@@ -47,7 +47,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     async def Describe(self, request: pb.Empty, context: Context) -> pb.Description:
         role, engine = self._role, self._role.loop.engine
         return pb.Description(
-            id=role.post.worker_id,
+            id=role.context.worker_id,
             role=role.name,
             node=self._node,
             pid=os.getpid(),
@@ -59,7 +59,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         )
 
     async def Exchange(self, messages: AsyncIterator[pb.Commands], context: Context) -> None:
-        link, role = Link(), self._role
+        link, role = RouterLink(), self._role
 
         async def write() -> None:
             while True:
@@ -89,10 +89,10 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         return pb.Metrics(text=generate_latest(WorkerMetrics(self._role)).decode())
 
     async def Handshake(self, request: pb.Empty, context: Context) -> pb.Peer:
-        return pb.Peer(card=self._role.transfers.card)
+        return pb.Peer(metadata=self._role.transfers.metadata)
 
     async def Checksum(self, request: pb.Reading, context: Context) -> pb.Sum:
-        reading = request.reader.card, handoff_of(request.handoff).extent
+        reading = request.reader.metadata, handoff_of(request.handoff).extent
         return pb.Sum(value=await asyncio.to_thread(self._role.transfers.checksum, *reading))
 
     async def Renew(self, request: pb.Lease, context: Context) -> pb.LeaseOutcome:
@@ -101,7 +101,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     async def Release(self, request: pb.Lease, context: Context) -> pb.LeaseOutcome:
         return pb.LeaseOutcome(held=self._role.transfers.leases.release(request.id))
 
-    def _obey(self, command: pb.Command, link: Link) -> None:
+    def _obey(self, command: pb.Command, link: RouterLink) -> None:
         role, request_id = self._role, command.request_id
         if command.HasField("abort"):
             if role.links.get(request_id) is link:

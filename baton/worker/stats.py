@@ -14,7 +14,7 @@ def seconds_histogram(name: str, meaning: str) -> Histogram:
     return Histogram(f"baton_{name}_seconds", meaning, buckets=_SECONDS, registry=None)
 
 
-class Tally:
+class StepStats:
     def __init__(self) -> None:
         self.prompt_tokens = self.generated_tokens = self.steps = 0
         self.busy_seconds = 0.0
@@ -33,7 +33,7 @@ class Tally:
         for kind, count in Counter(row.kind for row in rows).items():
             self._rows[kind].observe(count)
 
-    def count_landing(self, seconds: float) -> None:
+    def count_completion(self, seconds: float) -> None:
         self.steps += 1
         self.busy_seconds += seconds
         self.step_seconds.observe(seconds)

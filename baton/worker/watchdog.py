@@ -5,7 +5,7 @@ import math
 
 import psutil
 
-from baton.engine.executor import Crew, RankLost
+from baton.engine.executor import Executor, RankLost
 from baton.worker.loop import StepLoop
 from baton.worker.wire import HEARTBEAT_SECONDS
 
@@ -22,12 +22,12 @@ async def watch(loop: StepLoop, patience_seconds: float) -> None:
     in_step = motionless = barred = 0.0
     # A GPU works on while the thread that feeds it is idle, so there a long step shows no motion.
     step_patience = patience_seconds * (1 if loop.engine.config.gpu is None else 6)
-    steps, worked = loop.tally.steps, loop.engine.feeder_seconds()
+    steps, worked = loop.stats.steps, loop.engine.step_thread_seconds()
     while True:
         await asyncio.sleep(HEARTBEAT_SECONDS)
-        same_step = steps == (steps := loop.tally.steps)
+        same_step = steps == (steps := loop.stats.steps)
         in_step = in_step + HEARTBEAT_SECONDS if loop.in_flight and same_step else 0
-        computed = worked != (worked := loop.engine.feeder_seconds())
+        computed = worked != (worked := loop.engine.step_thread_seconds())
         motionless = motionless + HEARTBEAT_SECONDS if in_step and not computed else 0
         if motionless > step_patience and psutil.Process().children():  # It is compiling.
             motionless = 0
@@ -42,15 +42,15 @@ async def watch(loop: StepLoop, patience_seconds: float) -> None:
             raise Stuck(f"requests wait, and none has been admitted for {barred:.0f} s")
 
 
-async def watch_ranks(crew: Crew, patience_seconds: float) -> None:
+async def watch_ranks(executor: Executor, patience_seconds: float) -> None:
     """Raises RankLost when another rank of this worker has died, or has stopped answering."""
-    while crew.first.config.ranks > 1:
-        asking = asyncio.ensure_future(asyncio.to_thread(crew.everywhere, "any", id))
+    while executor.first.config.ranks > 1:
+        asking = asyncio.ensure_future(asyncio.to_thread(executor.everywhere, "any", id))
         asking.add_done_callback(lambda done: done.cancelled() or done.exception())  # If we end.
         for _ in range(math.ceil(patience_seconds / HEARTBEAT_SECONDS)):
             await asyncio.sleep(HEARTBEAT_SECONDS)
             if asking.done():
                 break
         else:
-            crew.give_up(RankLost(f"a rank has been silent for {patience_seconds:g} s"))
+            executor.give_up(RankLost(f"a rank has been silent for {patience_seconds:g} s"))
         await asking

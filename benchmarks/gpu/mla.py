@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from baton.engine.graphs import Graphs
+from baton.engine.graphs import CudaGraphs
 from baton.kernels.interface import Batch, LatentShape, RowTable
 from benchmarks.gpu import card
 from benchmarks.gpu.model import random_engine
@@ -44,7 +44,7 @@ def measure(work: Workload) -> Iterator[Figure]:
     with random_engine(work, rows, context) as engine:
         shape = LatentShape(heads, rank, rope, True, (rank + rope) ** -0.5, PAGE_SIZE, dtype)
         kernel = engine.model.kernels.latent_attention(shape)
-        step = engine.model.step(batch, engine.pools.views)
+        step = engine.model.context(batch, engine.pools.views)
 
         def every_layer() -> None:
             for cache in step.cache:
@@ -52,7 +52,7 @@ def measure(work: Workload) -> Iterator[Figure]:
 
         kernel.prepare(batch)
         every_layer()
-        graphs = Graphs()
+        graphs = CudaGraphs()
         graphs.capture("mla", every_layer)
         rate = cache_bytes(work) / card.seconds_per_call(work, lambda: graphs.replay("mla"))
     limit = card.copy_bandwidth(work)

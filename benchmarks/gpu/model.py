@@ -48,7 +48,7 @@ def _folder(work: Workload) -> Iterator[Path]:
 def cache_layout(work: Workload) -> Layout:
     config = EngineConfig(gpu=0, block_size=PAGE_SIZE)
     with _folder(work) as folder:
-        return load_plan.Recipe.read(folder, config, weights=False).survey.layout
+        return load_plan.LoadPlan.read(folder, config, weights=False).manifest.layout
 
 
 @contextmanager
@@ -63,7 +63,7 @@ def random_engine(work: Workload, rows: int, tokens: int) -> Iterator[Engine]:
         max_num_batched_tokens=work.token_budget,
     )
     weights = _RandomCheckpoint(work.device)
-    with _folder(work) as folder, mock.patch.object(recipe, "Checkpoint", return_value=weights):
+    with _folder(work) as folder, mock.patch.object(load_plan, "Checkpoint", return_value=weights):
         engine = Engine(folder, config)
     with closing(engine):
         for pool in engine.pools.tensors.values():

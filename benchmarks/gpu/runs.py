@@ -5,7 +5,7 @@ import time
 import torch
 
 from baton.engine.engine import Engine
-from baton.sampling.params import Sampling
+from baton.sampling.params import SamplingParams
 from baton.scheduler.events import TransferDone
 from tests.support.engine import Driver
 
@@ -14,7 +14,7 @@ def submit(engine: Engine, rows: int, tokens: int, outputs: int, receive: bool =
     """With `receive`, the prompts count as handed off, so that every step is a decode."""
     driver = Driver(engine)
     for index, prompt in enumerate(torch.randint(engine.model.vocab_size, (rows, tokens)).tolist()):
-        driver.submit(str(index), prompt, outputs, Sampling(), receive=receive)
+        driver.submit(str(index), prompt, outputs, SamplingParams(), receive=receive)
     if receive:
         driver.drain()
         assert len(driver.operations) == rows, "the pool doesn't hold all the requests at once"

@@ -12,7 +12,7 @@ from baton.scheduler.plan import Extent
 from benchmarks.gpu import card
 from benchmarks.gpu.model import cache_layout
 from benchmarks.gpu.workload import PAGE_SIZE, Figure, Workload
-from kv_transfer.handshake import RankCard
+from kv_transfer.handshake import RankMetadata
 
 _SPREAD = 8  # A pool holds this many prompts, so that few of one's pages lie together.
 _lenders: list[object] = []
@@ -29,7 +29,7 @@ def _noisy_pools(work: Workload, seed: int) -> tuple[Pools, Tensor, Extent]:
     return pools, tensor, Extent(work.long_context, tuple(pages.tolist()), None)
 
 
-def _lend(work: Workload) -> tuple[RankCard, Extent]:
+def _lend(work: Workload) -> tuple[RankMetadata, Extent]:
     """In the other process, which holds the cache until it ends."""
     from kv_transfer.agent import Agent
 

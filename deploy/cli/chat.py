@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from baton.errors import SetupError
-from deploy.remote import NETWORK_ERRORS, Refused, Remote, reason
+from deploy.remote import NETWORK_ERRORS, Remote, ServiceError, reason
 
 
 def chat(url: str, api_key: str | None = None) -> None:
@@ -26,7 +26,7 @@ def chat(url: str, api_key: str | None = None) -> None:
             elif line.strip():
                 try:
                     messages += _take_turn(service, messages, line.strip(), interactive)
-                except Refused as error:
+                except ServiceError as error:
                     if not interactive:
                         raise
                     print(f"error: {error}", file=sys.stderr)
@@ -83,5 +83,5 @@ def _stream(service: Remote, messages: list[dict[str, str]]) -> Generator[str]:
 
 def _text(event: dict[str, Any]) -> str:
     if "error" in event:
-        raise Refused(event["error"]["message"])
+        raise ServiceError(event["error"]["message"])
     return event["choices"][0]["delta"].get("content") or ""

@@ -5,14 +5,14 @@ import re
 from dataclasses import replace
 
 from baton.engine import sizing
-from baton.engine.load_plan import Recipe
+from baton.engine.load_plan import LoadPlan
 from baton.engine.sizing import format_bytes
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.hub import fetch_config
 from baton.settings import Settings
 from baton.worker.preflight import engine_config
-from deploy.launch.check import local_seat
+from deploy.launch.check import local_spec
 
 HANDOFF_TOKENS = {"1k": 1024, "32k": 32768}
 UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
@@ -24,28 +24,30 @@ def report(settings: Settings, gpu_memory: str | None = None) -> str:
     if gpu_bytes and settings.device == "cpu":
         raise SetupError("--gpu-memory can't be combined with --device cpu.")
     folder = fetch_config(settings)
-    *_, seat = local_seat(settings, settings.most_ranks() if gpu_bytes else None)
+    *_, spec = local_spec(settings, settings.most_ranks() if gpu_bytes else None)
     configs = {
-        role: replace(engine_config(settings, role, seat), gpu_bytes=gpu_bytes)
+        role: replace(engine_config(settings, role, spec), gpu_bytes=gpu_bytes)
         for role in settings.worker_counts()
     }
-    recipes = {role: Recipe.read(folder, each, weights=False) for role, each in configs.items()}
-    rows, verdict = _model_rows(settings, recipes["decode"]), "yes"
+    load_plans = {
+        role: LoadPlan.read(folder, each, weights=False) for role, each in configs.items()
+    }
+    rows, verdict = _model_rows(settings, load_plans["decode"]), "yes"
     for role, config in configs.items():
         try:
-            pools = _pools(recipes[role], config)
+            pools = _pools(load_plans[role], config)
         except SetupError as error:
             pools, verdict = "no room", f"no: {error}"
-        holder, weights = "worker", format_bytes(recipes[role].weight_bytes)
+        holder, weights = "worker", format_bytes(load_plans[role].weight_bytes)
         if config.ranks > 1:
             holder, weights = "rank", f"{weights} on each of {config.ranks}"
         rows[f"Weights of a {role} {holder}"] = weights
         rows[f"Pools of a {role} {holder}"] = pools
     if gpu_bytes:
-        gpus = math.ceil(settings.most_ranks() / seat.sharers)
+        gpus = math.ceil(settings.most_ranks() / spec.sharers)
         rows[f"Fits {gpus} GPU{'s' * (gpus > 1)} of {format_bytes(gpu_bytes)}"] = verdict
     else:
-        rows[f"Fits this machine's {'memory' if seat.gpu is None else 'GPU'}"] = verdict
+        rows[f"Fits this machine's {'memory' if spec.gpu is None else 'GPU'}"] = verdict
     width = max(map(len, rows))
     return "\n".join(f"{name:{width}}  {value}" for name, value in rows.items())
 
@@ -57,13 +59,13 @@ def _bytes(size: str) -> int:
     return count
 
 
-def _model_rows(settings: Settings, recipe: Recipe) -> dict[str, str]:
+def _model_rows(settings: Settings, load_plan: LoadPlan) -> dict[str, str]:
     """Of the whole model, however it is divided."""
-    layout = recipe.survey.layout
+    layout = load_plan.manifest.layout
     page_bytes, slot_bytes = layout.entry_bytes("kv"), layout.entry_bytes("state")
     rows = {
-        "Model": f"{settings.model} ({recipe.blueprint.config.text('model_type')})",
-        "Parameters": f"{recipe.survey.parameters:,}",
+        "Model": f"{settings.model} ({load_plan.spec.config.text('model_type')})",
+        "Parameters": f"{load_plan.manifest.parameters:,}",
         "KV per token": _exactly(page_bytes // settings.block_size),
         "State per request": _exactly(slot_bytes),
     }
@@ -77,9 +79,9 @@ def _exactly(count: int) -> str:
     return f"{count:,} bytes ({format_bytes(count)})" if count else "none"
 
 
-def _pools(recipe: Recipe, config: EngineConfig) -> str:
-    layout, spare = recipe.share.layout, sizing.spare_memory(config, recipe.weight_bytes)
-    sizes = sizing.size_pools(config, layout, recipe.blueprint.max_model_len, spare)
+def _pools(load_plan: LoadPlan, config: EngineConfig) -> str:
+    layout, spare = load_plan.share.layout, sizing.spare_memory(config, load_plan.weight_bytes)
+    sizes = sizing.size_pools(config, layout, load_plan.spec.max_model_len, spare)
     text = f"{sizes.pages:,} pages ({format_bytes(sizes.pages * layout.entry_bytes('kv'))})"
     if sizes.slots:
         state_bytes = sizes.slots * layout.entry_bytes("state")

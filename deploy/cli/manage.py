@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from baton.errors import SetupError
-from deploy.remote import NETWORK_ERRORS, Refused, Remote
+from deploy.remote import NETWORK_ERRORS, Remote, ServiceError
 
 POLL_SECONDS = 0.5
 PLACEMENT_SECONDS = 60
@@ -40,7 +40,7 @@ def stop(service: Remote) -> None:
     while True:
         try:
             service.open("/health").close()
-        except Refused:  # It is finishing its requests.
+        except ServiceError:  # It is finishing its requests.
             pass
         except NETWORK_ERRORS:
             print("Stopped.")

@@ -22,7 +22,7 @@ FULL_CACHE = 0.9
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Load:
+class RoleLoad:
     """At one moment, over a role's workers in service."""
 
     workers: int
@@ -37,7 +37,7 @@ class Load:
     """Prompts are queued at the prefill workers, and hold pages here while they wait."""
 
 
-def pressure(role: RoleName, load: Load, workers: int, settings: Settings) -> float:
+def pressure(role: RoleName, load: RoleLoad, workers: int, settings: Settings) -> float:
     """What it would be with this many workers."""
     divisible = load.requests > workers  # More workers don't speed up one that has one request.
     if role == "prefill":
@@ -50,7 +50,7 @@ def pressure(role: RoleName, load: Load, workers: int, settings: Settings) -> fl
     return max(step if divisible else 0, cache if divisible and not load.starved else min(1, cache))
 
 
-def decide(role: RoleName, count: int, history: Sequence[Load], settings: Settings) -> int:
+def decide(role: RoleName, count: int, history: Sequence[RoleLoad], settings: Settings) -> int:
     """The next count. `history` starts when the count or the workers in service changed."""
     least, most = settings.worker_bounds(role)
     if not least <= count <= most:

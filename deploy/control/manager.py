@@ -57,7 +57,7 @@ class Manager:
         self.store, self.controller = Store(service), Controller(service)
         self.meters: dict[str, Meter] = {}
         self._generation, self._id = generation, router_id
-        self._histories: dict[RoleName, tuple[tuple[int, int], deque[autoscale.Load]]] = {}
+        self._histories: dict[RoleName, tuple[tuple[int, int], deque[autoscale.RoleLoad]]] = {}
         self._snapshot: Snapshot | None = None
         self._stored: dict[str, str] = {}
         self._writes = 0
@@ -134,7 +134,7 @@ class Manager:
         alive = {replica.id for role in now.roles.values() for replica in role.replicas}
         for key in self._stored:
             folder, _, worker = key.partition("/")
-            if folder in ("worker", "gang", "muster", "replace") and worker not in alive:
+            if folder in ("worker", "gang", "rendezvous", "replace") and worker not in alive:
                 await self.store.delete(key)
         for role in now.roles:
             await self._reconcile(role, now)
@@ -169,7 +169,7 @@ class Manager:
             logger.info("Scaling %s from %d to %d", role, count, decided)
             await self.store.put(f"{self._generation}/auto/{role}", decided)
 
-    def _load(self, role: RoleName) -> autoscale.Load:
+    def _load(self, role: RoleName) -> autoscale.RoleLoad:
         meters = [self.meters[worker] for worker in self.fleet.serving(role) & self.meters.keys()]
         prefill = self._load("prefill") if role == "decode" else None
         return load_of(meters, starved=bool(prefill and prefill.requests > prefill.workers))

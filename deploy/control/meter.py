@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from baton.v1 import worker_pb2 as pb
-from deploy.control.autoscale import Load
+from deploy.control.autoscale import RoleLoad
 
 WINDOW = 6  # Readings, a second apart.
 
@@ -38,9 +38,9 @@ class Meter:
         return (getattr(last, total) - getattr(first, total)) / (end - start) if end > start else 0
 
 
-def load_of(meters: Iterable[Meter], starved: bool) -> Load:
+def load_of(meters: Iterable[Meter], starved: bool) -> RoleLoad:
     meters = list(meters)
-    return Load(
+    return RoleLoad(
         workers=len(meters),
         requests=sum(meter.status.waiting + meter.status.running for meter in meters),
         busy=sum(meter.rate("busy_seconds") for meter in meters),

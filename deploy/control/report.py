@@ -4,7 +4,7 @@ from typing import Any
 
 from deploy.control.manager import Manager, Snapshot
 from deploy.control.meter import Meter
-from deploy.ray_compat.controller import Replica
+from deploy.ray_compat.controller import ReplicaInfo
 from deploy.remote import WILDCARDS, endpoint
 
 
@@ -57,7 +57,7 @@ def _routers(manager: Manager, now: Snapshot) -> dict[str, str]:
     }
 
 
-def _state(replica: Replica, serving: bool, replace: str | None) -> str:
+def _state(replica: ReplicaInfo, serving: bool, replace: str | None) -> str:
     if replica.state == "stopping" or replace == "now":
         return "draining"
     if replica.state == "running":

@@ -19,21 +19,21 @@ BODY_BYTES = 4096
 Handler = Callable[[Manager, Request], Awaitable[Any]]
 
 
-class Body(BaseModel):
+class AdminBody(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class Scale(Body):
+class Scale(AdminBody):
     prefill: int | None = Field(None, ge=0, le=MOST_WORKERS)
     decode: int | None = Field(None, ge=1, le=MOST_WORKERS)
     auto: bool = False
 
 
-class Drain(Body):
+class Drain(AdminBody):
     worker: str = Field(max_length=100)
 
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=AdminBody)
 
 
 def control_routes(manager: Manager) -> list[Route]:
@@ -88,12 +88,12 @@ async def _drain(manager: Manager, request: Request) -> dict[str, Any]:
 
 
 async def _restart(manager: Manager, request: Request) -> dict[str, Any]:
-    await _read(request, Body)
+    await _read(request, AdminBody)
     return await _replace(manager, await _workers(manager))
 
 
 async def _stop(manager: Manager, request: Request) -> dict[str, Any]:
-    await _read(request, Body)
+    await _read(request, AdminBody)
     await manager.controller.delete()
     return {}
 

@@ -7,20 +7,20 @@ from baton.settings import Settings
 from deploy.resources import Share, divide, usable_cores
 
 if TYPE_CHECKING:
-    from baton.worker.preflight import Seat
+    from baton.worker.preflight import WorkerSpec
 
 
-def local_seat(settings: Settings, gpus: int | None = None) -> tuple[int, Share, "Seat"]:
+def local_spec(settings: Settings, gpus: int | None = None) -> tuple[int, Share, "WorkerSpec"]:
     """This machine's GPU count, unless one is supposed, and what a rank would get of it."""
     import torch
 
-    from baton.worker.preflight import Seat
+    from baton.worker.preflight import WorkerSpec
 
     if gpus is None:
         gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
     share = divide(settings, usable_cores(), gpus)
     gpu = 0 if share.gpus else None
-    return gpus, share, Seat("preflight", "127.0.0.1", share.threads, share.sharers, gpu)
+    return gpus, share, WorkerSpec("preflight", "127.0.0.1", share.threads, share.sharers, gpu)
 
 
 def check(settings: Settings) -> tuple[int, Share]:
@@ -28,7 +28,7 @@ def check(settings: Settings) -> tuple[int, Share]:
     from baton.worker.preflight import preflight
     from router import server
 
-    gpus, share, seat = local_seat(settings)
-    preflight(Path(settings.model), settings, seat)
+    gpus, share, spec = local_spec(settings)
+    preflight(Path(settings.model), settings, spec)
     server.check(Path(settings.model), settings)
     return gpus, share

@@ -40,7 +40,7 @@ def _run(settings: Settings) -> int:
     # session of its own, nothing below the keeper gets the terminal's Ctrl-C.
     python = [sys.executable, "-P", "-m"]
     grace = str(settings.drain_seconds + GRACE_SECONDS)
-    keeper = subprocess.Popen(
+    supervisor = subprocess.Popen(
         [*python, "deploy.launch.supervisor", grace, *python, "deploy.launch.driver"],
         # The keeper moves TMPDIR, where `--address auto` would look for a cluster.
         env={"RAY_TMPDIR": tempfile.gettempdir(), **os.environ},
@@ -48,14 +48,14 @@ def _run(settings: Settings) -> int:
         bufsize=0,
         start_new_session=True,
     )
-    assert keeper.stdin is not None
+    assert supervisor.stdin is not None
     try:
-        keeper.stdin.write(settings.model_dump_json().encode() + b"\n")
-        return keeper.wait()
+        supervisor.stdin.write(settings.model_dump_json().encode() + b"\n")
+        return supervisor.wait()
     finally:
-        _on_stop(lambda *_: keeper.terminate())  # A second Ctrl-C skips the grace period.
-        keeper.stdin.close()
-        keeper.wait()
+        _on_stop(lambda *_: supervisor.terminate())  # A second Ctrl-C skips the grace period.
+        supervisor.stdin.close()
+        supervisor.wait()
 
 
 def _on_stop(handler: "signal._HANDLER") -> None:

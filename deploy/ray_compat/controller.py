@@ -24,7 +24,7 @@ State = Literal["pending", "starting", "running", "stopping"]
 
 
 @dataclass(frozen=True, slots=True)
-class Replica:
+class ReplicaInfo:
     id: str
     state: State
     """A pending one has no node yet."""
@@ -37,7 +37,7 @@ class Deployment:
     """A gang counts as one replica here: its first."""
 
     target: int
-    replicas: list[Replica]
+    replicas: list[ReplicaInfo]
     gpus: float
     """For each rank."""
     ranks: int
@@ -61,7 +61,7 @@ class Controller:
     async def deployment(self, name: str) -> Deployment:
         details = await self._call("get_deployment_details", self._service, name)
         replicas = [
-            Replica(replica_name(name, each.replica_id), _state(each), each.node_ip, each.pid)
+            ReplicaInfo(replica_name(name, each.replica_id), _state(each), each.node_ip, each.pid)
             for each in details.replicas
         ]
         gpus = details.required_resources.get("GPU", 0)
@@ -107,7 +107,9 @@ class Changes:
         return True
 
 
-def first_ranks(replicas: list[Replica], gangs: dict[str, str], ranks: int) -> list[Replica]:
+def first_ranks(
+    replicas: list[ReplicaInfo], gangs: dict[str, str], ranks: int
+) -> list[ReplicaInfo]:
     """Serve doesn't say who is in a gang. Until the gang does, any replica stands for it."""
     known = {member for members in gangs.values() for member in members.split()}
     unknown = sorted((each for each in replicas if each.id not in known), key=lambda each: each.id)

@@ -3,7 +3,7 @@
     secret                     What the workers ask of their callers.
     worker/ID                  A worker's address, and the model that it holds.
     gang/ID                    The replicas that are a worker's ranks, if it has several.
-    muster/ID                  Where its first rank waits for the others.
+    rendezvous/ID              Where its first rank waits for the others.
     replace/ID                 "soon" once that is asked for, then "now".
     GENERATION/up              Set once every worker first came up.
     GENERATION/pinned/ROLE     The count from `baton scale`.

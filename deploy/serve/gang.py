@@ -35,7 +35,7 @@ class Gang:
 
     async def call(self, address: tuple[str, int]) -> None:
         """Tell the other ranks where the first waits for them."""
-        await self.store.put(f"muster/{self.worker}", json.dumps(address))
+        await self.store.put(f"rendezvous/{self.worker}", json.dumps(address))
 
     async def follow(
         self, follow: Callable[[tuple[str, int]], None], patience: float
@@ -44,7 +44,7 @@ class Gang:
 
         Until then this replica counts as starting, so that Serve ends the gang if any rank fails.
         """
-        while not (address := await self.store.get(f"muster/{self.worker}")):
+        while not (address := await self.store.get(f"rendezvous/{self.worker}")):
             await asyncio.sleep(POLL_SECONDS)
         following = asyncio.create_task(asyncio.to_thread(follow, tuple(json.loads(address))))
         while not await self.store.get(f"worker/{self.worker}"):

@@ -29,7 +29,7 @@ from deploy.serve import watchdog
 from deploy.serve.gang import Gang
 
 if TYPE_CHECKING:
-    from baton.worker.preflight import Seat
+    from baton.worker.preflight import WorkerSpec
 
 logger = logging.getLogger(__name__)
 
@@ -64,19 +64,19 @@ class WorkerReplica(Replica):
             share, cores = _on_this_node(share, role, settings)
             os.environ.update(dict.fromkeys(THREAD_POOLS, str(share.threads)))
             # Imported here, so that the driver, the controller and the router load no model code.
-            from baton.worker.preflight import Seat
+            from baton.worker.preflight import WorkerSpec
 
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = gpu_ordinal(ray.get_gpu_ids()[0], visible) if share.gpus else None
             ip, secret = ray.util.get_node_ip_address(), await self._store.secret()
             lends = not (share.gpus or has_gangs(settings))
             place = share.threads, share.sharers, gpu
-            seat = Seat(self._id, ip, *place, secret, cores if lends else None)
+            spec = WorkerSpec(self._id, ip, *place, secret, cores if lends else None)
             folder = await asyncio.to_thread(fetch_model, settings)
             if gang and gang.rank:
-                await self._follow(role, folder, seat, gang)
+                await self._follow(role, folder, spec, gang)
             else:
-                await self._serve(role, folder, seat, gang)
+                await self._serve(role, folder, spec, gang)
 
     async def __del__(self) -> None:
         if hasattr(self, "_following"):
@@ -87,30 +87,34 @@ class WorkerReplica(Replica):
             self._watchdog.cancel()
             await self._server.stop()
 
-    async def _serve(self, role: RoleName, folder: Path, seat: "Seat", gang: Gang | None) -> None:
-        from baton.engine.executor import Muster
+    async def _serve(
+        self, role: RoleName, folder: Path, spec: "WorkerSpec", gang: Gang | None
+    ) -> None:
+        from baton.engine.executor import Rendezvous
         from baton.worker.server import WorkerServer
 
-        settings, muster = self._settings, None
+        settings, rendezvous = self._settings, None
         if gang:
-            muster = Muster(seat.ip, seat.secret)
-            await gang.call(muster.address)
+            rendezvous = Rendezvous(spec.ip, spec.secret)
+            await gang.call(rendezvous.address)
         role_class = pkgutil.resolve_name(ROLES[role])
-        self._server = server = await WorkerServer.start(role_class, folder, settings, seat, muster)
+        self._server = server = await WorkerServer.start(
+            role_class, folder, settings, spec, rendezvous
+        )
         await self._store.put(f"worker/{self._id}", listing(settings, server.address))
-        logger.info("Serving at %s, with %d CPU threads", server.address, seat.threads)
+        logger.info("Serving at %s, with %d CPU threads", server.address, spec.threads)
         self._watchdog = asyncio.create_task(
             watchdog.watch(settings.hang_seconds, server.check_health)
         )
         self._retirement = asyncio.create_task(self._retire_when_told())
 
-    async def _follow(self, role: RoleName, folder: Path, seat: "Seat", gang: Gang) -> None:
+    async def _follow(self, role: RoleName, folder: Path, spec: "WorkerSpec", gang: Gang) -> None:
         from baton.worker.follower import follow
 
         settings = self._settings
-        work = functools.partial(follow, role, folder, settings, seat, gang.rank)
+        work = functools.partial(follow, role, folder, settings, spec, gang.rank)
         self._following = await gang.follow(work, settings.hang_seconds)
-        logger.info("Rank %d of %s, with %d CPU threads", gang.rank, gang.worker, seat.threads)
+        logger.info("Rank %d of %s, with %d CPU threads", gang.rank, gang.worker, spec.threads)
         # Any other fault is the first rank's to find. It then ends, and Serve ends the gang.
         self._watchdog = asyncio.create_task(watchdog.watch(settings.hang_seconds, lambda: None))
 

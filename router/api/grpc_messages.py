@@ -15,8 +15,8 @@ from router.protocol.request import (
     CandidateCount,
     Constraint,
     Delta,
+    GenerationRequest,
     Regex,
-    Request,
     Salt,
     Sampling,
 )
@@ -57,7 +57,7 @@ def decode(kind: type[M], body: bytes) -> M:
     return message
 
 
-def read_generate(body: bytes) -> Request:
+def read_generate(body: bytes) -> GenerationRequest:
     message = decode(pb.GenerateRequest, body)
     given = _given(message, "request")
     names = given.keys() & {"prompt", "token_ids", "messages"}
@@ -80,7 +80,7 @@ def read_generate(body: bytes) -> Request:
     ]
     if len(forms) > 1:
         raise InvalidRequest(forms[1].field, f"can't be given with {forms[0].field}")
-    return Request(
+    return GenerationRequest(
         model=message.model,
         prompts=[_chat(given) or given[name]],
         sampling=fields.sampling,

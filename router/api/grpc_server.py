@@ -30,7 +30,7 @@ _OPTIONS = [
 ]
 
 
-class GrpcDoor:
+class GrpcServer:
     def __init__(self, pipeline: Pipeline, fleet: Fleet) -> None:
         self._pipeline = pipeline
         self._fleet = fleet

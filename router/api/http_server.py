@@ -52,7 +52,7 @@ _STREAM_HEADERS = [
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-class HttpDoor:
+class HttpServer:
     def __init__(self, pipeline: Pipeline, fleet: Fleet, admin: Sequence[Route] | None) -> None:
         """With None, /admin is closed."""
         self._pipeline = pipeline

@@ -10,7 +10,7 @@ from baton.v1.worker_pb2 import Logprobs
 from router.api.openai_requests import GenerationBody
 from router.pipeline import Pipeline
 from router.protocol.errors import RequestError
-from router.protocol.request import CallDelta, Delta, Request, Usage
+from router.protocol.request import CallDelta, Delta, GenerationRequest, Usage
 
 Json = dict[str, Any]
 
@@ -26,7 +26,7 @@ class Reply(ABC):
     chunk_object: str
 
     def __init__(
-        self, body: GenerationBody, request: Request, request_id: str, pipeline: Pipeline
+        self, body: GenerationBody, request: GenerationRequest, request_id: str, pipeline: Pipeline
     ) -> None:
         self._body, self._request = body, request
         self._tokenizer = pipeline.tokenizer

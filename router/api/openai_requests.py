@@ -12,8 +12,8 @@ from router.protocol.request import (
     MAX_CHOICES,
     CandidateCount,
     Constraint,
+    GenerationRequest,
     Regex,
-    Request,
     Salt,
     Sampling,
     TokenCount,
@@ -130,14 +130,14 @@ class GenerationBody(Body, Sampling):
     cache_salt: Salt = ""
 
     @abstractmethod
-    def to_request(self) -> Request: ...
+    def to_request(self) -> GenerationRequest: ...
 
-    def _request(self, **fields: Any) -> Request:
+    def _request(self, **fields: Any) -> GenerationRequest:
         given = self.response_format.constraints() + self.structured_outputs.constraints()
         if len(given) > 1:
             raise InvalidRequest(given[1].field, f"can't be given with {given[0].field}")
         constraint = given[0] if given else None
-        return Request(
+        return GenerationRequest(
             model=self.model, constraint=constraint, cache_salt=self.cache_salt, **fields
         )
 
@@ -151,7 +151,7 @@ class CompletionBody(GenerationBody):
     logprobs: CandidateCount | None = None
     echo: bool = False
 
-    def to_request(self) -> Request:
+    def to_request(self) -> GenerationRequest:
         return self._request(
             prompts=self._prompts(),
             sampling=self,
@@ -179,7 +179,7 @@ class ChatBody(GenerationBody, ChatFields):
     logprobs: bool = False
     top_logprobs: CandidateCount = 0
 
-    def to_request(self) -> Request:
+    def to_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs", "needs logprobs to be true")
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"

@@ -8,14 +8,14 @@ from typing import Literal, Protocol
 from baton.v1 import worker_pb2 as pb
 from router.dispatch import placement
 from router.dispatch.fleet import Fleet
-from router.dispatch.link import Link, Loss
+from router.dispatch.link import WorkerLink, WorkerLoss
 from router.protocol.errors import InvalidRequest, RequestError
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Setback:
+class Retryable:
     """An end that another attempt may get past."""
 
     stage: Literal["handoff", "migration"]
@@ -33,7 +33,7 @@ class Owner(Protocol):
 
     def take_scores(self, scores: pb.Scores) -> None: ...
 
-    def fail(self, cause: Setback | RequestError) -> None:
+    def fail(self, cause: Retryable | RequestError) -> None:
         """The owner closes the attempt."""
 
 
@@ -46,14 +46,14 @@ class Attempt:
         attempt_id: str,
         job: pb.Generate,
         prompt: placement.Prompt,
-        decode: Link,
+        decode: WorkerLink,
         avoid: Collection[str],
         owner: Owner,
     ) -> None:
         self.id = attempt_id
         self._fleet, self._job, self._prompt = fleet, job, prompt
         self._decode, self._avoid, self._owner = decode, avoid, owner
-        self._prefill: Link | None = None
+        self._prefill: WorkerLink | None = None
         self._finished = False
         logger.info("request %s: sent to %s", attempt_id, decode.worker.id)
         command = pb.Command(request_id=attempt_id, generate=job)
@@ -68,11 +68,11 @@ class Attempt:
         if self._prefill is not None:  # Its lease is still held if the pull failed or never began.
             self._prefill.abort(self.id)
 
-    def _hear_decode(self, update: pb.Update | Loss) -> None:
-        if isinstance(update, Loss):
-            died = update is Loss.BROKEN
+    def _hear_decode(self, update: pb.Update | WorkerLoss) -> None:
+        if isinstance(update, WorkerLoss):
+            died = update is WorkerLoss.BROKEN
             reason = "was lost" if died else "is draining"
-            self._owner.fail(Setback("migration", self._decode.worker.id, reason, died))
+            self._owner.fail(Retryable("migration", self._decode.worker.id, reason, died))
         elif update.HasField("output"):
             self._prefill = None  # A token shows that the lease was released.
             output = update.output
@@ -115,9 +115,9 @@ class Attempt:
             pb.Command(request_id=self.id, prefill=request), self._hear_prefill, work
         )
 
-    def _hear_prefill(self, update: pb.Update | Loss) -> None:
+    def _hear_prefill(self, update: pb.Update | WorkerLoss) -> None:
         assert self._prefill is not None
-        if isinstance(update, Loss):
+        if isinstance(update, WorkerLoss):
             self._fail_handoff("was lost", died=True)
         elif update.HasField("scores"):
             self._owner.take_scores(update.scores)
@@ -133,4 +133,4 @@ class Attempt:
 
     def _fail_handoff(self, reason: str, died: bool = False) -> None:
         worker_id = "the prefill worker" if self._prefill is None else self._prefill.worker.id
-        self._owner.fail(Setback("handoff", worker_id, reason, died))
+        self._owner.fail(Retryable("handoff", worker_id, reason, died))

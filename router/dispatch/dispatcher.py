@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, Sequence
 
 from baton.v1 import worker_pb2 as pb
 from router.dispatch import placement
-from router.dispatch.attempt import Attempt, Setback
+from router.dispatch.attempt import Attempt, Retryable
 from router.dispatch.fleet import Fleet
 from router.protocol.errors import RequestError, Unavailable
 
@@ -30,7 +30,7 @@ MAX_UNREAD = 1024
 
 class Choice:
     def __init__(
-        self, relay: "Relay", index: int, job: pb.Generate, leader: "Choice | None"
+        self, dispatcher: "Dispatcher", index: int, job: pb.Generate, leader: "Choice | None"
     ) -> None:
         self.index, self.job = index, job
         self.tokens: list[int] = []
@@ -40,7 +40,7 @@ class Choice:
         self.strikes = self.deaths = 0
         self.moved_on = asyncio.Event()
         """Its attempt has given a token, or has ended."""
-        self._relay = relay
+        self._dispatcher = dispatcher
         self._scores: list[pb.Logprobs] = [] if leader is None else leader._scores
 
     def take_output(self, output: pb.Output) -> None:
@@ -51,14 +51,14 @@ class Choice:
         self.moved_on.set()
         if output.finish_reason:
             self.end()
-        self._relay.pass_on(self, output)
+        self._dispatcher.pass_on(self, output)
 
     def take_scores(self, scores: pb.Scores) -> None:
         # A prompt that is computed again is scored again.
         self._scores += scores.logprobs[len(self._scores) + 1 - scores.position :]
 
-    def fail(self, cause: Setback | RequestError) -> None:
-        self._relay.recover(self, cause)
+    def fail(self, cause: Retryable | RequestError) -> None:
+        self._dispatcher.recover(self, cause)
 
     def close_attempt(self) -> None:
         if self.attempt is not None:
@@ -67,12 +67,12 @@ class Choice:
         self.moved_on.set()
 
     def end(self) -> None:
-        self._relay.unfinished.discard(self)
+        self._dispatcher.unfinished.discard(self)
         self.close_attempt()
 
     @property
     def done(self) -> bool:
-        return self not in self._relay.unfinished
+        return self not in self._dispatcher.unfinished
 
     @property
     def family(self) -> list["Choice"]:
@@ -81,7 +81,7 @@ class Choice:
         return [self, *(fork for fork in forks if not (fork.done or fork.tokens))]
 
 
-class Relay:
+class Dispatcher:
     def __init__(self, fleet: Fleet, request_id: str, jobs: Sequence[pb.Generate]) -> None:
         """Neighbouring jobs with the same prompt have it computed once."""
         self._fleet, self._id = fleet, request_id
@@ -136,7 +136,7 @@ class Relay:
             choice.close_attempt()
             self._parked.append(choice)
 
-    def recover(self, choice: Choice, cause: Setback | RequestError) -> None:
+    def recover(self, choice: Choice, cause: Retryable | RequestError) -> None:
         if isinstance(cause, RequestError):
             self._give_up(cause)
             return

@@ -15,7 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from baton.settings import RoleName, Settings
 from baton.worker.wire import HEARTBEAT_SECONDS
 from router.dispatch import placement
-from router.dispatch.link import Link, Loss
+from router.dispatch.link import WorkerLink, WorkerLoss
 from router.protocol.errors import Unavailable
 
 logger = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class Member:
-    link: Link
+    link: WorkerLink
     task: asyncio.Task[None]
     listed: bool = True
 
@@ -70,12 +70,12 @@ class Fleet:
         workers = [link.worker for link in self._decoders()]
         return min(w.max_model_len for w in workers), min(w.vocab_size for w in workers)
 
-    def pick_decode(self, prompt: placement.Prompt) -> Link:
+    def pick_decode(self, prompt: placement.Prompt) -> WorkerLink:
         links = {link.view: link for link in _liveliest(self._decoders())}
         prefills = [link.view for link in self._candidates("prefill")]
         return links[placement.pick_decode(list(links), prefills, prompt)]
 
-    def prefills(self, avoid: Collection[str]) -> list[Link]:
+    def prefills(self, avoid: Collection[str]) -> list[WorkerLink]:
         links = self._candidates("prefill")
         return _liveliest([link for link in links if link.worker.id not in avoid])
 
@@ -139,7 +139,7 @@ class Fleet:
         yield workers
 
     async def _join(self, address: str) -> None:
-        link = await Link.connect(address, self._secret)
+        link = await WorkerLink.connect(address, self._secret)
         if link is None:
             return
 
@@ -164,23 +164,23 @@ class Fleet:
         if self._serving("decode"):
             for member in self.members:
                 if member.link.worker.role == "decode" and not member.in_service:
-                    member.link.tell_all(Loss.LEAVING)
+                    member.link.tell_all(WorkerLoss.LEAVING)
 
-    def _serving(self, role: RoleName) -> list[Link]:
+    def _serving(self, role: RoleName) -> list[WorkerLink]:
         members = self._members.values()
         return [m.link for m in members if m.in_service and m.link.worker.role == role]
 
-    def _candidates(self, role: RoleName) -> list[Link]:
+    def _candidates(self, role: RoleName) -> list[WorkerLink]:
         if (links := self._serving(role)) or role == "prefill":
             return links
         return [m.link for m in self._members.values() if m.listed and m.link.worker.role == role]
 
-    def _decoders(self) -> list[Link]:
+    def _decoders(self) -> list[WorkerLink]:
         if links := self._candidates("decode"):
             return links
         raise Unavailable("no decode worker is in service")
 
 
-def _liveliest(links: list[Link]) -> list[Link]:
+def _liveliest(links: list[WorkerLink]) -> list[WorkerLink]:
     """A machine that fails silences all of its workers, and none is a refuge from another."""
     return [link for link in links if not link.quiet] or links

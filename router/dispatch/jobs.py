@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from baton.v1 import worker_pb2 as pb
 from router.protocol.defaults import Defaults
 from router.protocol.errors import InvalidRequest
-from router.protocol.request import Request
+from router.protocol.request import GenerationRequest
 
 NEGLIGIBLE = 1e-6
 """Workers hold temperature and top-p in fp32, where smaller values overflow or round to zero."""
@@ -21,7 +21,7 @@ class Limits:
 
 
 def build_jobs(
-    request: Request,
+    request: GenerationRequest,
     prompts: Sequence[Sequence[int]],
     grammar: str,
     defaults: Defaults,
@@ -50,7 +50,9 @@ def check_token_ids(tokens: Collection[int], vocab_size: int, field: str) -> Non
         raise InvalidRequest(field, f"token ids must be from 0 to {vocab_size - 1}")
 
 
-def _shared(request: Request, grammar: str, defaults: Defaults, limits: Limits) -> pb.Generate:
+def _shared(
+    request: GenerationRequest, grammar: str, defaults: Defaults, limits: Limits
+) -> pb.Generate:
     asked, vocab_size = request.sampling, limits.vocab_size
     for name in ("logit_bias", "stop_token_ids"):
         check_token_ids(getattr(asked, name), vocab_size, request.sampling_prefix + name)
@@ -84,7 +86,7 @@ def _shared(request: Request, grammar: str, defaults: Defaults, limits: Limits) 
     )
 
 
-def _max_tokens(request: Request, prompt_tokens: int, max_model_len: int) -> int:
+def _max_tokens(request: GenerationRequest, prompt_tokens: int, max_model_len: int) -> int:
     if prompt_tokens == 0:
         raise InvalidRequest(request.prompt_field, "must not be empty")
     room = max_model_len - prompt_tokens

@@ -11,26 +11,26 @@ import grpc
 from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import WorkerStub
 from baton.worker.wire import HEARTBEAT_SECONDS, credentials, open_channel
-from router.dispatch.placement import View
+from router.dispatch.placement import WorkerView
 
 CALL_TIMEOUT_SECONDS = 2.0
 QUIET_BEATS = 3
 
 
-class Loss(enum.Enum):
+class WorkerLoss(enum.Enum):
     BROKEN = enum.auto()
     """The worker died, hung or can't be reached."""
     LEAVING = enum.auto()
     """The worker is draining, and another can take over."""
 
 
-Listener = Callable[[pb.Update | Loss], None]
+Listener = Callable[[pb.Update | WorkerLoss], None]
 
 
-class Link:
+class WorkerLink:
     def __init__(self, channel: grpc.aio.Channel, worker: pb.Description, secret: str) -> None:
         self.worker = worker
-        self.view = View(worker)
+        self.view = WorkerView(worker)
         self.status = pb.Status()
         """The latest that the worker sent."""
         self.heard_at = time.monotonic()
@@ -91,7 +91,7 @@ class Link:
         self.forget(request_id)
         self.send(pb.Command(request_id=request_id, abort=pb.Empty()))
 
-    def tell_all(self, loss: Loss) -> None:
+    def tell_all(self, loss: WorkerLoss) -> None:
         for request_id in list(self._listeners):
             if listener := self._listeners.get(request_id):  # One may have closed another.
                 listener(loss)
@@ -121,7 +121,7 @@ class Link:
             for task in tasks:
                 task.cancel()
             on_break()
-            self.tell_all(Loss.BROKEN)
+            self.tell_all(WorkerLoss.BROKEN)
             await self._channel.close()
             await asyncio.gather(*tasks, return_exceptions=True)
 

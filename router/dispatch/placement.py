@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from baton.scheduler.keys import Chain, Key
+from baton.scheduler.keys import Key, PageHashes
 from baton.v1 import worker_pb2 as pb
 
 MOVE_COST = 0.1
@@ -24,7 +24,7 @@ RECENT_REQUESTS = 64
 
 
 @dataclass(slots=True, eq=False)
-class View:
+class WorkerView:
     """What a router knows of one worker."""
 
     worker: pb.Description
@@ -67,20 +67,22 @@ class Prompt:
     def __init__(self, tokens: Sequence[int], salt: bytes, page_size: int, hits: bool) -> None:
         self.tokens = tokens
         self.to_cover = len(tokens) - 1
-        self._chain = Chain(salt, page_size)
+        self._hashes = PageHashes(salt, page_size)
         self._hits = hits
 
     @functools.cached_property
     def keys(self) -> list[Key]:
-        return self._chain.extend(self.tokens, self.to_cover if self._hits else 0)
+        return self._hashes.extend(self.tokens, self.to_cover if self._hits else 0)
 
 
-def pick_decode(views: Sequence[View], prefills: Iterable[View], prompt: Prompt) -> View:
+def pick_decode(
+    views: Sequence[WorkerView], prefills: Iterable[WorkerView], prompt: Prompt
+) -> WorkerView:
     if len(views) == 1:
         return views[0]
     elsewhere = max((view.cached(prompt)[1] for view in prefills), default=None)
 
-    def cost(view: View) -> float:
+    def cost(view: WorkerView) -> float:
         kv, usable = view.cached(prompt)
         total: float = STREAM_COST * view.requests + prompt.to_cover - max(usable, elsewhere or 0)
         if elsewhere is not None and usable < prompt.to_cover:
@@ -92,7 +94,9 @@ def pick_decode(views: Sequence[View], prefills: Iterable[View], prompt: Prompt)
     return chosen
 
 
-def pick_prefill(views: Sequence[View], prompt: Prompt, offered: int) -> tuple[View, int]:
+def pick_prefill(
+    views: Sequence[WorkerView], prompt: Prompt, offered: int
+) -> tuple[WorkerView, int]:
     """`offered` tokens can be pulled from the decode worker. Also returns the tokens to compute."""
     if len(views) == 1:
         return views[0], prompt.to_cover - offered
@@ -100,7 +104,7 @@ def pick_prefill(views: Sequence[View], prompt: Prompt, offered: int) -> tuple[V
     allowance = FAIR_SHARE * sum(view.recent_work for view in views) / len(views)
     allowance += prompt.to_cover
 
-    def plan(view: View) -> tuple[tuple[float, float], View, int]:
+    def plan(view: WorkerView) -> tuple[tuple[float, float], WorkerView, int]:
         kv, usable = view.cached(prompt)
         work = prompt.to_cover - max(usable, offered)
         moving = view.move_cost(max(0, offered - kv)) if offered > usable else 0
@@ -112,7 +116,7 @@ def pick_prefill(views: Sequence[View], prompt: Prompt, offered: int) -> tuple[V
     return chosen, work
 
 
-def _charge(views: Sequence[View], chosen: View, work: int) -> None:
+def _charge(views: Sequence[WorkerView], chosen: WorkerView, work: int) -> None:
     for view in views:
         view.recent_work *= 1 - 1 / (RECENT_REQUESTS * len(views))
     chosen.recent_work += work

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.errors import SetupError
-from baton.model_config import Config
+from baton.model_config import ModelConfig
 from router.protocol.errors import InvalidRequest
 from router.protocol.request import Sampling
 
@@ -29,7 +29,7 @@ class Defaults:
 
 
 def load_defaults(folder: Path, tokenizer_end_token: int | None) -> Defaults:
-    generation = Config.optional(folder / "generation_config.json")
+    generation = ModelConfig.optional(folder / "generation_config.json")
     values = generation.values
     try:
         given = Sampling.parse({name: values.get(name) for name in _APPLIED})
@@ -40,7 +40,7 @@ def load_defaults(folder: Path, tokenizer_end_token: int | None) -> Defaults:
             logger.warning("%s sets %s, which Baton doesn't apply", generation.where, name)
     end_tokens = _end_tokens(generation)
     if not end_tokens:
-        end_tokens = _end_tokens(Config.optional(folder / "config.json"))
+        end_tokens = _end_tokens(ModelConfig.optional(folder / "config.json"))
         if tokenizer_end_token is not None:
             end_tokens.add(tokenizer_end_token)
     temperature = 1.0 if given.temperature is None else given.temperature
@@ -54,7 +54,7 @@ def load_defaults(folder: Path, tokenizer_end_token: int | None) -> Defaults:
     )
 
 
-def _end_tokens(config: Config) -> set[int]:
+def _end_tokens(config: ModelConfig) -> set[int]:
     value = config.values.get("eos_token_id", [])
     tokens = value if isinstance(value, list) else [value]
     if not all(isinstance(token, int) and 0 <= token < 2**32 for token in tokens):

@@ -75,7 +75,7 @@ Prompt = str | Sequence[int] | Chat
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Request:
+class GenerationRequest:
     model: str | None
     prompts: Sequence[Prompt]
     sampling: Sampling

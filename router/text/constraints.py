@@ -11,7 +11,7 @@ from baton.sampling.grammar import GrammarError, check_grammar
 from router.protocol.conversation import Function
 from router.protocol.errors import InvalidRequest
 from router.protocol.request import Constraint
-from router.text.output_parser import Layout
+from router.text.output_parser import OutputFormat
 from router.text.tool_formats import BLANK, END_THINK, TAG, THINK
 
 MAX_GRAMMAR_BYTES = 256 * 2**10
@@ -26,7 +26,7 @@ _ANYTHING = "(?s:.*)"
 
 def build_grammar(
     constraint: Constraint | None,
-    layout: Layout | None,
+    layout: OutputFormat | None,
     required: Sequence[Function],
     tokens: Mapping[str, int],
 ) -> str:
@@ -109,17 +109,17 @@ class _Rules:
             raise InvalidRequest(constraint.field, "ends in the middle of an escape")
         return self._rule(f"/{regex_to_lark(constraint.value, 'dw')}/", "TEXT")
 
-    def reasoning(self, layout: Layout) -> str:
+    def reasoning(self, layout: OutputFormat) -> str:
         if layout.reasoning == "never":
             return ""
         thought = f'{self._through(END_THINK)} ("\\n" | "\\n\\n")?'
         return thought if layout.reasoning == "begun" else f"({self._literal(THINK)} {thought})?"
 
-    def calls(self, layout: Layout, functions: Sequence[Function]) -> str:
+    def calls(self, layout: OutputFormat, functions: Sequence[Function]) -> str:
         opening = "" if layout.format.bare else self._literal(layout.format.opening)
         return f"{opening} {self._after_opening(layout, functions)}"
 
-    def text_then_calls(self, layout: Layout, functions: Sequence[Function]) -> str:
+    def text_then_calls(self, layout: OutputFormat, functions: Sequence[Function]) -> str:
         """Anything, except that a call must fit its schema."""
         opening, calls = layout.format.opening, self._after_opening(layout, functions)
         if layout.format.bare:
@@ -129,7 +129,7 @@ class _Rules:
             return f"{self._without(opening)} ({self._literal(opening)} {calls})?"
         return f"({self._without(opening)} | {self._through(opening)} {calls})"
 
-    def _after_opening(self, layout: Layout, functions: Sequence[Function]) -> str:
+    def _after_opening(self, layout: OutputFormat, functions: Sequence[Function]) -> str:
         format = layout.format
         call = self._rule(" | ".join(self._call(format.call, each) for each in functions))
         more = f"({self._literal(format.separator)} {call})*" if layout.parallel_calls else ""

@@ -5,14 +5,14 @@ from collections.abc import Collection, Sequence
 
 from baton.v1 import worker_pb2 as pb
 from router.protocol.request import Delta, FinishReason
-from router.text.output_parser import Splitter
+from router.text.output_parser import OutputParser
 from router.text.scanner import unsettled_from
 from router.text.tokenizer import Tokenizer
 
 _REASONS: dict[int, FinishReason] = {pb.STOP: "stop", pb.LENGTH: "length"}
 
 
-class Transcript:
+class Detokenizer:
     """The text depends on the tokens alone, never on how they were grouped into outputs."""
 
     def __init__(
@@ -20,14 +20,14 @@ class Transcript:
         tokenizer: Tokenizer,
         stops: Sequence[str],
         min_tokens: int = 0,
-        splitter: Splitter | None = None,
+        parser: OutputParser | None = None,
     ) -> None:
         self._spell = tokenizer.spell
         self._stops, self._min_tokens = stops, min_tokens
-        self._splitter = splitter
+        self._parser = parser
         self._silent: Collection[int] = tokenizer.special
-        if splitter is not None:  # Its markers can be special tokens.
-            self._silent = tokenizer.special - set(map(tokenizer.added.get, splitter.layout.tags()))
+        if parser is not None:  # Its markers can be special tokens.
+            self._silent = tokenizer.special - set(map(tokenizer.added.get, parser.layout.tags()))
         self.length = 0
         # It is never flushed: a character that `max_tokens` cuts short is left out.
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -52,8 +52,8 @@ class Transcript:
         text, self._unsent = self._unsent[:settled], self._unsent[settled:]
         self.length += len(tokens)
         delta = Delta(text, tokens, output.logprobs[: len(tokens)], reason)
-        if self._splitter is not None:
-            self._splitter.split(delta, by_end_token)
+        if self._parser is not None:
+            self._parser.split(delta, by_end_token)
         return delta
 
     def _find_stop(self, searched: int) -> int | None:

@@ -15,7 +15,7 @@ _NUMBERED_NAME = re.compile(r"(?:functions\.)?(.*?)(?::\d+)?", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class OutputFormat:
     """What the answer to one prompt can hold."""
 
     reasoning: Literal["never", "maybe", "begun"]
@@ -51,8 +51,8 @@ class _Channel:
         return text
 
 
-class Splitter:
-    def __init__(self, layout: Layout, id_stem: str) -> None:
+class OutputParser:
+    def __init__(self, layout: OutputFormat, id_stem: str) -> None:
         self.layout, self._id_stem = layout, id_stem
         self._scanner = Scanner()
         self._reasoning, self._content = _Channel(), _Channel()

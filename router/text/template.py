@@ -9,7 +9,7 @@ from typing import Any, Literal
 from router.protocol.conversation import Chat, Message
 from router.protocol.errors import InvalidRequest
 from router.protocol.schema import check_object
-from router.text.output_parser import Layout
+from router.text.output_parser import OutputFormat
 from router.text.tokenizer import Tokenizer
 from router.text.tool_formats import END_THINK, THINK, pick_tool_format, splits_reasoning
 
@@ -69,7 +69,7 @@ class Template:
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidRequest("messages", f"the chat template refused them: {error}") from None
 
-    def layout(self, chat: Chat, prompt: str, constrained: bool) -> Layout | None:
+    def layout(self, chat: Chat, prompt: str, constrained: bool) -> OutputFormat | None:
         """None if the answer is all content."""
         ending = prompt[-100:].rstrip()
         reasoning: Literal["never", "maybe", "begun"] = "never"
@@ -79,7 +79,9 @@ class Template:
             return None
         functions = {tool.function.name: tool.function for tool in chat.tools}
         earlier = sum(len(message.tool_calls) for message in chat.messages)
-        return Layout(reasoning, self._format, functions, chat.parallel_calls, constrained, earlier)
+        return OutputFormat(
+            reasoning, self._format, functions, chat.parallel_calls, constrained, earlier
+        )
 
     def _apply(self, turns: Sequence[Json], tools: list[Json], variables: Mapping[str, Any]) -> str:
         return self._loaded.apply_chat_template(

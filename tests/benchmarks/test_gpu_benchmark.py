@@ -7,7 +7,7 @@ import torch
 import torch._dynamo  # Recording a graph imports it, which fails once torch.cuda is patched.
 from torch.autograd import DeviceType
 
-from baton.engine.load_plan import Recipe
+from baton.engine.load_plan import LoadPlan
 from baton.engine_config import EngineConfig
 from benchmarks.gpu import decode, mla, prefill, report
 from benchmarks.gpu.__main__ import PARTS
@@ -27,19 +27,19 @@ TINY = Workload(
 
 def assert_counts_follow_from_the_loaders_tensors(folder):
     (folder / "config.json").write_text(json.dumps(V2_LITE))
-    survey = Recipe.read(folder, EngineConfig(gpu=0), weights=False).survey
-    assert round(survey.parameters / 1e9, 1) == 15.7  # As published.
+    manifest = LoadPlan.read(folder, EngineConfig(gpu=0), weights=False).manifest
+    assert round(manifest.parameters / 1e9, 1) == 15.7  # As published.
     pages = 128 * 4096 // 16
-    assert mla.cache_bytes(Workload(V2_LITE, CPU)) == pages * survey.layout.entry_bytes("kv")
+    assert mla.cache_bytes(Workload(V2_LITE, CPU)) == pages * manifest.layout.entry_bytes("kv")
 
     per_token = sum(
         math.prod(shape) * (6 if ".experts." in name else 64) // 64
-        for name, shape in survey.shapes.items()
+        for name, shape in manifest.shapes.items()
         if ".layers." in name and len(shape) == 2
     )
     pairs = int(torch.ones(2048, 2048).tril().count_nonzero())
     scores, values = 27 * 16 * pairs * 192, 27 * 16 * pairs * 128
-    products = 2048 * per_token + scores + values + math.prod(survey.shapes["lm_head.weight"])
+    products = 2048 * per_token + scores + values + math.prod(manifest.shapes["lm_head.weight"])
     assert prefill.prompt_flops(V2_LITE, 2048) == 2 * products
 
 

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from baton.scheduler.keys import Chain
+from baton.scheduler.keys import PageHashes
 from tests.support.fleet import cluster, job, until
 from tests.support.models import tiny
 from tests.support.oracle import assert_exact, random_prompt
@@ -18,7 +18,7 @@ SPLIT_OR_NOT = pytest.mark.parametrize("prefill", [1, 0], ids=["split", "colocat
 
 
 def caches(service):
-    return [server.role.loop.scheduler._ledger.cache for server in service.servers]
+    return [server.role.loop.scheduler._state.cache for server in service.servers]
 
 
 def forget(pool, keys):
@@ -63,7 +63,7 @@ async def test_kv_and_state_evicted_to_different_depths(family, evicted, cached,
         await service.exact(prompt[: 2 * PAGE + 3])
         await service.exact(prompt)
         await service.until_idle()
-        keys = Chain(b"", PAGE).extend(prompt, len(prompt))
+        keys = PageHashes(b"", PAGE).extend(prompt, len(prompt))
         for cache in caches(service):
             forget(*((cache.pages, keys[4:5]) if evicted == "kv" else (cache.slots, keys[2:])))
         assert (await service.exact(prompt)).cached_tokens == cached

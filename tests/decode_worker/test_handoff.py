@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from baton.scheduler import planner
-from baton.scheduler.state import Ledger
+from baton.scheduler.state import SchedulerState
 from baton.v1 import worker_pb2 as pb
 from tests.support.models import tiny
 from tests.support.oracle import TOLERANCE, assert_exact, random_prompt, reference_logprobs
@@ -51,8 +51,10 @@ async def test_shipping_the_state_after_n_tokens_is_caught(monkeypatch):
         await check(pair, folder, [prompt], 8)
         # The prefill worker now runs the last token too, but publishes the same extent.
         monkeypatch.setattr(planner.Planner, "_prefill_end", lambda _, request: len(request.tokens))
-        settle = Ledger.settle
-        monkeypatch.setattr(Ledger, "settle", lambda *place: settle(*place[:3], min(place[3], 19)))
+        settle = SchedulerState.settle
+        monkeypatch.setattr(
+            SchedulerState, "settle", lambda *place: settle(*place[:3], min(place[3], 19))
+        )
         monkeypatch.setattr(
             pair.prefill.server.role.loop.engine, "launch", without_sampling(pair.prefill)
         )

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from baton.engine.load_plan import Recipe
+from baton.engine.load_plan import LoadPlan
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.kernels.cpu import CpuKernels
@@ -137,7 +137,7 @@ async def test_an_idle_worker_notices_a_lost_rank_and_the_others_leave():
 )
 def test_a_size_that_the_model_cannot_take_is_refused(family, ranks, sizes):
     with pytest.raises(SetupError, match=f"among {ranks} ranks.* are {sizes}$"):
-        Recipe.read(tiny(family), EngineConfig(ranks=ranks))
+        LoadPlan.read(tiny(family), EngineConfig(ranks=ranks))
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "granitemoehybrid", "qwen3", "deepseek_v2"])
@@ -154,9 +154,9 @@ def test_a_rank_of_two_reads_and_holds_only_its_share(family, monkeypatch):
         return tensor
 
     monkeypatch.setattr(Checkpoint, "read", counting)
-    recipe = Recipe.read(tiny(family), EngineConfig(ranks=2))
+    load_plan = LoadPlan.read(tiny(family), EngineConfig(ranks=2))
     for group in (Group(), Group(0, 2), Group(1, 2)):
         sizes[group] = torch.zeros(2)
-        recipe.load(CpuKernels(1), group)
+        load_plan.load(CpuKernels(1), group)
     whole, *halves = sizes.values()
     assert all((half <= 0.6 * whole).all() for half in halves)

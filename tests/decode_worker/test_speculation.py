@@ -8,7 +8,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from baton.spec_decode.ngram import Drafts
+from baton.spec_decode.ngram import Drafter
 from tests.support.fleet import cluster, job
 from tests.support.mtp import reference_draft_logits, with_mtp
 from tests.support.oracle import TOLERANCE, random_prompt
@@ -20,7 +20,7 @@ PREDICTING = pytest.mark.parametrize("family", ["deepseek_v3", "nemotron_h"])
 
 @pytest.fixture
 def always_drafting(monkeypatch):
-    monkeypatch.setattr(Drafts, "expect", lambda _, count: 100 * count)
+    monkeypatch.setattr(Drafter, "expect", lambda _, count: 100 * count)
 
 
 @pytest.mark.parametrize("prefill", [1, 0], ids=["split", "colocated"])
@@ -30,14 +30,14 @@ async def test_draft_logits_are_those_of_transformers(family, prefill, always_dr
     options = dict(speculative="mtp", max_num_batched_tokens=20)
     async with cluster(folder, prefill, **options) as service:
         runner, found = service.of("decode")[0].role.loop.engine.runner, []
-        guess = runner._guess
+        guess = runner._draft
 
-        def spy(batch, hidden, picks, seats):
-            guess(batch, hidden, picks, seats)
-            if len(seats):
-                found.append(runner.model.logits(runner._guess_hidden[seats])[0])
+        def spy(batch, hidden, picks, req_indices):
+            guess(batch, hidden, picks, req_indices)
+            if len(req_indices):
+                found.append(runner.model.logits(runner._draft_hidden[req_indices])[0])
 
-        runner._guess = spy
+        runner._draft = spy
         tokens = prompt + (await service.exact(prompt, 3)).tokens
         assert service.metric("accepted_draft_tokens_total") == 0
     for step in range(2):

@@ -7,13 +7,13 @@ import pytest
 
 from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
-from deploy.control.autoscale import GROW_AFTER, SHRINK_AFTER, Load, decide
+from deploy.control.autoscale import GROW_AFTER, SHRINK_AFTER, RoleLoad, decide
 from deploy.control.meter import Meter, load_of
 from deploy.control.rollout import next_step
 
 SETTINGS = Settings(model="m", max_prefill=8, max_decode=8, ttft_slo_ms=1000, itl_slo_ms=50)
-QUEUE = Load(workers=1, requests=20, busy=1, queued_seconds=3)
-FULL = Load(workers=1, requests=20, cache_usage=0.97, step_seconds=0.01)
+QUEUE = RoleLoad(workers=1, requests=20, busy=1, queued_seconds=3)
+FULL = RoleLoad(workers=1, requests=20, cache_usage=0.97, step_seconds=0.01)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_a_role_grows_only_where_another_worker_would_help(role, load, count):
 
 
 def test_a_burst_adds_nothing():
-    history = [Load(workers=1)] * 20 + [QUEUE] * (GROW_AFTER // 2)
+    history = [RoleLoad(workers=1)] * 20 + [QUEUE] * (GROW_AFTER // 2)
     assert decide("prefill", 1, history, SETTINGS) == 1
 
 
@@ -46,7 +46,7 @@ def test_nothing_is_added_while_a_worker_is_starting():
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_an_idle_role_shrinks_by_one_after_a_long_calm(role):
-    idle = [Load(workers=3)] * SHRINK_AFTER
+    idle = [RoleLoad(workers=3)] * SHRINK_AFTER
     assert decide(role, 3, idle[1:], SETTINGS) == 3
     assert decide(role, 3, idle, SETTINGS) == 2
     assert decide(role, 4, idle, SETTINGS) == 3  # The fourth never found a node.
@@ -54,7 +54,7 @@ def test_an_idle_role_shrinks_by_one_after_a_long_calm(role):
 
 
 def test_busy_prefill_workers_stay_though_nothing_queues():
-    assert decide("prefill", 2, [Load(workers=2, busy=1.2)] * SHRINK_AFTER, SETTINGS) == 2
+    assert decide("prefill", 2, [RoleLoad(workers=2, busy=1.2)] * SHRINK_AFTER, SETTINGS) == 2
 
 
 def test_without_bounds_the_count_is_fixed():
@@ -72,7 +72,7 @@ def test_a_steady_noisy_load_settles_within_the_target_and_never_turns_back(stre
 
     for _ in range(8 * SHRINK_AFTER):
         now = round(streams * rng.uniform(0.8, 1.2))
-        history.append(Load(workers=counts[-1], requests=now, step_seconds=step_seconds(now)))
+        history.append(RoleLoad(workers=counts[-1], requests=now, step_seconds=step_seconds(now)))
         if (count := decide("decode", counts[-1], history, SETTINGS)) != counts[-1]:
             counts.append(count)
             history.clear()

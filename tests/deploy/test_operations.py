@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from baton.errors import SetupError
-from deploy.remote import Refused, Remote
+from deploy.remote import Remote, ServiceError
 from tests.support.exactness import EXACT, assert_exact_and_split, complete
 from tests.support.models import tiny
 from tests.support.operations import healthy, ids, long_request, run
@@ -143,7 +143,7 @@ def test_sigterm_finishes_the_streams_and_refuses_new_requests(service):
         answer = long_request(service, pool, 1500)
         service.process.send_signal(signal.SIGTERM)
         wait_until(lambda: not healthy(service), 60)
-        with pytest.raises(Refused, match="the service is stopping"):
+        with pytest.raises(ServiceError, match="the service is stopping"):
             remote.call("/v1/completions", {"prompt": "Hello"})
     assert answer.result()["usage"]["completion_tokens"] == 1500
     assert service.process.wait(120) == 0

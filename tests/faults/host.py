@@ -15,8 +15,8 @@ import psutil
 import torch
 
 from baton.worker import server as worker_server
-from baton.worker.link import Link
-from baton.worker.server import Seat, WorkerServer
+from baton.worker.link import RouterLink
+from baton.worker.server import WorkerServer, WorkerSpec
 from tests.support.workers import ROLES, SECRET
 
 _gate = threading.Event()
@@ -35,8 +35,8 @@ def main(pipe, role, name, folder, settings, platform):
     worker_server.engine_config = lambda *args: replace(configure(*args), kernels=platform.kernels)
 
     async def serve():
-        seat = Seat(name, "127.0.0.1", threads=1, sharers=2, gpu=platform.gpu, secret=SECRET)
-        server = await WorkerServer.start(ROLES[role], folder, settings, seat)
+        spec = WorkerSpec(name, "127.0.0.1", threads=1, sharers=2, gpu=platform.gpu, secret=SECRET)
+        server = await WorkerServer.start(ROLES[role], folder, settings, spec)
         pipe.send(server.address)
         while True:
             function, arguments = await asyncio.to_thread(pipe.recv)
@@ -53,7 +53,7 @@ def requests(server):
 
 def peers(server):
     """Those that it has a link to, and those that its NIXL agent is connected to."""
-    agent = server.role.loop.engine.crew.first.agent
+    agent = server.role.loop.engine.executor.first.agent
     return set(server.role.transfers.traffic.peers), set(agent._remotes)
 
 
@@ -153,28 +153,28 @@ def let_read_go(_):
 
 def lose_output_after(_, tokens):
     """Each request's later tokens never leave, so a kill finds its client at exactly that one."""
-    sent, send = Counter(), Link.send
+    sent, send = Counter(), RouterLink.send
 
     def lossy(link, update):
         if sent[update.request_id] < tokens:
             sent[update.request_id] += len(update.output.token_ids)
             send(link, update)
 
-    Link.send = lossy
+    RouterLink.send = lossy
 
 
 def pause_after(_, tokens):
     """Once, in the middle of a stream."""
-    send = Link.send
+    send = RouterLink.send
 
     def counting(link, update):
         nonlocal tokens
         send(link, update)
         if (tokens := tokens - len(update.output.token_ids)) <= 0:
-            Link.send = send
+            RouterLink.send = send
             os.kill(os.getpid(), signal.SIGSTOP)
 
-    Link.send = counting
+    RouterLink.send = counting
 
 
 def cut_connections(_):
@@ -189,5 +189,5 @@ def cut_connections(_):
 
 
 def admit_nothing(server):
-    seats = server.role.loop.scheduler._ledger.free_seats
+    seats = server.role.loop.scheduler._state.free_req_indices
     seats.take(seats.available)

@@ -100,7 +100,7 @@ class Rig(Service):
         self.folder, self.platform = folder, platform
         self._started = []
 
-    def staff(self, *roles):
+    def use_workers(self, *roles):
         """Put just these workers in service, and return them."""
         spare = [worker for worker in self._started if worker.alive]
         chosen, new = [], []

@@ -47,7 +47,7 @@ def joined(chunks):
 
 
 def test_a_kill_changes_nothing_about_seed_schema_choices_or_a_half_matched_stop(rig):
-    prefill, victim, spare = rig.staff("prefill", "decode", "decode")
+    prefill, victim, spare = rig.use_workers("prefill", "decode", "decode")
     rig.list(prefill, victim)
     prompt = random_prompt(40)
     _, tokens, _ = joined(sample_two(rig, prompt)[0])
@@ -73,7 +73,7 @@ def test_a_kill_changes_nothing_about_seed_schema_choices_or_a_half_matched_stop
 @once
 def test_a_stream_outlives_a_machine_that_hangs_with_three_workers(rig, pool):
     """They are given up one after another, and only the first may count against the stream."""
-    *doomed, survivor = rig.staff("decode", "decode", "decode", "decode")
+    *doomed, survivor = rig.use_workers("decode", "decode", "decode", "decode")
     rig.unlink()
     rig.tune_router(hang_seconds=3, prefill=0)
     rig.list(doomed[0])
@@ -93,13 +93,13 @@ def test_a_stream_outlives_a_machine_that_hangs_with_three_workers(rig, pool):
 
 @once
 def test_with_no_decode_worker_left_a_stream_waits_and_then_fails_clearly(rig):
-    (decode,) = rig.staff("decode")
+    (decode,) = rig.use_workers("decode")
     decode.call(host.lose_output_after, 1)
     prompt = new_prompt()
     stream = rig.client.stream(prompt, max_tokens=8, **GREEDY)
     first = next(stream)
     decode.kill()
-    (decode,) = rig.staff("decode")
+    (decode,) = rig.use_workers("decode")
     assert len(rig.check(prompt, [first, *stream])) == 8
 
     rig.tune_router(recovery_seconds=0.2)
@@ -121,7 +121,7 @@ def test_with_no_decode_worker_left_a_stream_waits_and_then_fails_clearly(rig):
 @once
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_worker_that_admits_nothing_is_unhealthy_and_its_request_goes_on(rig, pool, role):
-    others = rig.staff(*{"prefill", "decode"} - {role})
+    others = rig.use_workers(*{"prefill", "decode"} - {role})
     barren = rig.add(role, hang_seconds=1)
     barren.call(host.admit_nothing)
     assert barren.call(host.fault) is None
@@ -129,5 +129,5 @@ def test_a_worker_that_admits_nothing_is_unhealthy_and_its_request_goes_on(rig, 
     wait_until(lambda: barren.call(host.fault))
     assert "none has been admitted" in barren.call(host.fault)
     barren.kill()  # What its host does about that.
-    rig.staff(*(worker.role for worker in others), role)
+    rig.use_workers(*(worker.role for worker in others), role)
     request.result()

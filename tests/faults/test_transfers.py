@@ -41,7 +41,7 @@ def shorten_leases():
 
 
 def test_bytes_that_land_after_a_cancel_harm_nobody(rig):
-    prefill, decode = rig.staff("prefill", "decode")
+    prefill, decode = rig.use_workers("prefill", "decode")
     rig.exact()
     decode.call(host.signal_at_next_read, prefill.pid, signal.SIGSTOP)
     cancelled = begin(rig, new_prompt(49))  # Whole pages, so that one read has it all.
@@ -60,7 +60,7 @@ def test_bytes_that_land_after_a_cancel_harm_nobody(rig):
 
 
 def test_a_reader_that_outslept_its_lease_uses_no_foreign_pages(rig, pool, shorten_leases):
-    prefill, sleeper, other = rig.staff("prefill", "decode", "decode")
+    prefill, sleeper, other = rig.use_workers("prefill", "decode", "decode")
     rig.list(prefill, sleeper)
     shorten_leases(prefill, 1)
     failures = sleeper.total(FAILURES)
@@ -83,7 +83,7 @@ def test_a_reader_that_outslept_its_lease_uses_no_foreign_pages(rig, pool, short
 
 
 def test_a_lease_that_is_renewed_keeps_no_other_alive(rig, pool, shorten_leases):
-    prefill, slow, sleeper = rig.staff("prefill", "decode", "decode")
+    prefill, slow, sleeper = rig.use_workers("prefill", "decode", "decode")
     rig.list(prefill, slow)
     shorten_leases(prefill, 2)
     slow.call(host.hold_next_read)
@@ -104,7 +104,7 @@ def test_a_lease_that_is_renewed_keeps_no_other_alive(rig, pool, shorten_leases)
 
 
 def test_cancels_at_every_stage_leave_nothing_behind(rig):
-    prefill, decode = rig.staff("prefill", "decode")
+    prefill, decode = rig.use_workers("prefill", "decode")
     for killed in (False, True):
         started = time.monotonic()
         rig.ask(new_prompt(100), 1)
@@ -124,7 +124,7 @@ def test_cancels_at_every_stage_leave_nothing_behind(rig):
 
 @pytest.mark.parametrize("fault", ["killed", "cut off"])
 def test_losing_prefill_under_load_costs_no_token_and_transfers_resume(rig, pool, fault):
-    prefill, decode = rig.staff("prefill", "decode")
+    prefill, decode = rig.use_workers("prefill", "decode")
     answers, over = [], threading.Event()
 
     def keep_asking():
@@ -155,7 +155,7 @@ def test_losing_prefill_under_load_costs_no_token_and_transfers_resume(rig, pool
         rig.check(prompt, [answer])
     assert rig.retries("handoff") > 0
 
-    rig.staff("prefill", "decode")
+    rig.use_workers("prefill", "decode")
     for tries in itertools.count(1):  # The first may find that the old connection is gone.
         computed, moved = decode.computed(), decode.total(MOVED)
         rig.exact()
@@ -166,7 +166,7 @@ def test_losing_prefill_under_load_costs_no_token_and_transfers_resume(rig, pool
 
 
 def test_a_deadline_that_passes_during_a_transfer_is_an_error(rig):
-    prefill, decode = rig.staff("prefill", "decode")
+    prefill, decode = rig.use_workers("prefill", "decode")
     decode.call(host.signal_at_next_read, prefill.pid, signal.SIGSTOP)
     stream = rig.client.stream(new_prompt(), max_tokens=4, timeout=2)
     with pytest.raises(grpc.RpcError) as caught:
@@ -181,7 +181,7 @@ def test_a_deadline_that_passes_during_a_transfer_is_an_error(rig):
 @pytest.mark.parametrize("reader", ["decode", "prefill"])
 def test_a_read_that_never_ends_holds_up_no_request(rig, reader):
     """Both workers still answer the router. Prefill reads a follow-up turn's history."""
-    rig.staff(*{"prefill", "decode"} - {reader})
+    rig.use_workers(*{"prefill", "decode"} - {reader})
     stuck = rig.add(reader, hang_seconds=1)
     prompt = new_prompt()
     prompt += [*rig.ask(prompt, 40).token_ids, *new_prompt()]
@@ -193,7 +193,7 @@ def test_a_read_that_never_ends_holds_up_no_request(rig, reader):
 
 
 def test_prompts_up_to_the_limit_are_served_and_a_longer_one_is_refused(rig):
-    prefill, _ = rig.staff("prefill", "decode")
+    prefill, _ = rig.use_workers("prefill", "decode")
     limit, computed = SETTINGS["max_model_len"] - 1, prefill.computed()
     rig.exact(new_prompt(limit - 1), 2)
     rig.exact(new_prompt(limit), 1)
@@ -203,7 +203,7 @@ def test_prompts_up_to_the_limit_are_served_and_a_longer_one_is_refused(rig):
 
 
 def test_a_dead_peers_link_is_closed_but_not_under_a_read(rig, pool):
-    idle, busy = rig.staff("prefill", "prefill")
+    idle, busy = rig.use_workers("prefill", "prefill")
     decode = rig.add("decode", max_num_seqs=2)  # A new one has no other links.
     for prefill in (idle, busy):
         rig.list(prefill, decode)

@@ -13,7 +13,7 @@ from tests.faults import host
 @pytest.mark.parametrize("shared_rig", ["recurrent-tcp"], indirect=True)
 def test_a_transfer_that_moves_nothing_fails_the_comparison_and_the_checksums(rig, monkeypatch):
     monkeypatch.setattr(checks, "BATCHES", [2])
-    rig.staff("prefill")
+    rig.use_workers("prefill")
     with contextlib.closing(Subject(rig.settings)) as subject:
         decode = rig.add("decode", checksum_transfers=False)
         subject.await_start()

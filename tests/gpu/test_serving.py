@@ -53,7 +53,9 @@ def rig(model, on_gpu, pytestconfig, tmp_path_factory):
     with contextlib.closing(Loop()) as loop:
         rig = Rig(loop, folder, platform, **settings)
         try:
-            rig.staff("prefill", "decode", "decode")  # All at once, since a start takes a while.
+            rig.use_workers(
+                "prefill", "decode", "decode"
+            )  # All at once, since a start takes a while.
             yield rig
         finally:
             rig.reset(keep=False)
@@ -62,7 +64,7 @@ def rig(model, on_gpu, pytestconfig, tmp_path_factory):
 
 @pytest.fixture
 def workers(rig):
-    return rig.staff("prefill", "decode")
+    return rig.use_workers("prefill", "decode")
 
 
 def result(pieces):
@@ -184,7 +186,7 @@ def test_a_burst_over_both_protocols_is_split_and_leaves_nothing_held(rig, worke
 
 def test_a_stream_survives_a_killed_decode_worker(rig, model, record_property):
     """It goes on as a new request for its tokens so far would."""
-    prefill, victim, spare = rig.staff("prefill", "decode", "decode")
+    prefill, victim, spare = rig.use_workers("prefill", "decode", "decode")
     rig.list(prefill, victim)
     prompt = new_prompt(CHUNK + 1)
     tokens, logprobs = over_grpc(rig, prompt, KILLED_AT)

@@ -9,7 +9,7 @@ from baton.cache.pools import Pools
 from baton.scheduler.plan import Extent
 from kv_transfer import agent
 from kv_transfer.agent import Agent
-from kv_transfer.handshake import Card, TransferError
+from kv_transfer.handshake import AgentMetadata, TransferError
 
 
 @pytest.fixture(autouse=True)
@@ -37,8 +37,8 @@ def test_a_read_fills_its_target_and_nothing_else(transport, monkeypatch):
     expected_kv, expected_state = kv.clone(), state.clone()
     expected_kv[[5, 1, 2]], expected_state[2] = their_kv[[3, 8, 7]], their_state[3]
 
-    (card,) = Card.decode(Card([source.card], {}).encode()).ranks
-    reader.connect("source", [card])
+    (metadata,) = AgentMetadata.decode(AgentMetadata([source.metadata], {}).encode()).ranks
+    reader.connect("source", [metadata])
     moved = reader.read("source", Extent(11, (3, 8, 7), 3), Extent(11, (5, 1, 2), 2))
     reader.disconnect("source")
 
@@ -51,12 +51,12 @@ def test_pools_of_equal_size_but_another_dtype_do_not_pair():
     source, _ = agent_and_pools(4, 2, torch.float16)
     reader, _ = agent_and_pools(4, 2, torch.bfloat16)
     with pytest.raises(TransferError, match=r"torch.float16.*torch.bfloat16"):
-        Card([source.card], {}).check_pairs_with(Card([reader.card], {}))
+        AgentMetadata([source.metadata], {}).check_pairs_with(AgentMetadata([reader.metadata], {}))
 
 
 def test_another_protocol_version_is_refused():
     with pytest.raises(TransferError, match="protocol version"):
-        Card.decode(Card([], {}, version=0).encode())
+        AgentMetadata.decode(AgentMetadata([], {}, version=0).encode())
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from baton.cache.layout import Field, Layout
 from baton.cache.pools import Pools
 from baton.layers.builder import Builder
-from baton.parallel import Group, Part
+from baton.parallel import Group, Shard
 from baton.scheduler.plan import Extent
 from kv_transfer.handshake import regions_of
 from kv_transfer.plan import Route
@@ -39,7 +39,9 @@ def pools_of(ranks, heads, groups, layers):
 def share_of(whole, field):
     """By plain indexing, as a layer would have computed it."""
     for axis, size in ((1, field.heads), (-1, field.shape[-1])):
-        whole = whole.index_select(axis, torch.tensor([i for r in Part.of(size).ranges for i in r]))
+        whole = whole.index_select(
+            axis, torch.tensor([i for r in Shard.of(size).ranges for i in r])
+        )
     return whole
 
 

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from deploy.control import report
 from deploy.monitoring import dashboards
-from deploy.ray_compat.controller import Deployment, Replica
+from deploy.ray_compat.controller import Deployment, ReplicaInfo
 from tests.monitoring.prometheus import ROOT, Prometheus, alerts, discovery, program, promtool
 from tests.router.cluster import MODEL, PATIENCE_SECONDS, Loop, Service, Worker, samples, wait_until
 from tests.support.models import tiny
@@ -42,7 +42,7 @@ class Site:
         """A service's routers share a port, and these can't. So each is listed on its own."""
         listed = []
         for router in self.routers:
-            alone = Deployment(1, [Replica(router.url, "running", "127.0.0.1")], 0, 1, None)
+            alone = Deployment(1, [ReplicaInfo(router.url, "running", "127.0.0.1")], 0, 1, None)
             manager = SimpleNamespace(service="watched", settings=router.settings)
             listed += report.targets(
                 manager, SimpleNamespace(routers=alone, leader=self.leader.url)

@@ -23,7 +23,7 @@ from baton.errors import SetupError
 from baton.settings import Settings
 from router import server
 from router.api import admin
-from router.text.detokenizer import Transcript
+from router.text.detokenizer import Detokenizer
 from tests.router.cluster import MODEL, wait_until
 
 HELLO = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
@@ -161,7 +161,7 @@ def test_the_id_that_a_client_sees_is_the_one_in_the_log(service, caplog):
 
 
 def test_a_bug_shows_no_traceback_and_logs_no_prompt(service, decode, monkeypatch, caplog):
-    secret, extend = "-".join(["private", "words"]), Transcript.extend
+    secret, extend = "-".join(["private", "words"]), Detokenizer.extend
 
     def faulty(self, output):
         if self.length:
@@ -169,7 +169,7 @@ def test_a_bug_shows_no_traceback_and_logs_no_prompt(service, decode, monkeypatc
         return extend(self, output)
 
     caplog.set_level(logging.INFO)
-    monkeypatch.setattr(Transcript, "extend", faulty)
+    monkeypatch.setattr(Detokenizer, "extend", faulty)
     request = HELLO | {"messages": [{"role": "user", "content": secret}], "max_tokens": 500}
     stream = service.openai.chat.completions.create(**request, stream=True)
     next(stream)

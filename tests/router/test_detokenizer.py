@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from baton.v1 import worker_pb2 as pb
-from router.text.detokenizer import Transcript
+from router.text.detokenizer import Detokenizer
 from router.text.tokenizer import load_tokenizer
 from tests.support.models import smollm
 
@@ -15,13 +15,13 @@ def tokenizer():
 
 
 def transcribe(tokenizer, tokens, stops=(), group=1, reason=pb.LENGTH, **options):
-    transcript, deltas = Transcript(tokenizer, stops, **options), []
+    detokenizer, deltas = Detokenizer(tokenizer, stops, **options), []
     for start in range(0, len(tokens), group):
         last = start + group >= len(tokens)
         output = pb.Output(
             token_ids=tokens[start : start + group], finish_reason=reason if last else None
         )
-        deltas.append(transcript.extend(output))
+        deltas.append(detokenizer.extend(output))
         if deltas[-1].finish_reason:
             break
     return deltas

@@ -92,16 +92,20 @@ def start_over_grpc(service):
 
 
 @pytest.mark.parametrize("stage", ["reserving", "prefilling", "decoding"])
-@pytest.mark.parametrize("door", ["http", "http stream", "grpc"])
+@pytest.mark.parametrize("protocol", ["http", "http stream", "grpc"])
 def test_a_client_that_leaves_frees_both_workers(
-    new_service, new_wire, prefill, decode, folder, door, stage
+    new_service, new_wire, prefill, decode, folder, protocol, stage
 ):
     prefill_wire, decode_wire = new_wire(prefill), new_wire(decode)
     service = new_service(prefill_wire, decode_wire)
     steps = decode.total("baton_decode_steps_total")
     if stage != "decoding":
         (decode_wire if stage == "reserving" else prefill_wire).stall()
-    leave = start_over_grpc(service) if door == "grpc" else start_over_http(service, door != "http")
+    leave = (
+        start_over_grpc(service)
+        if protocol == "grpc"
+        else start_over_http(service, protocol != "http")
+    )
     reached = {
         "reserving": decode.held,
         "prefilling": lambda: prefill.total("baton_leases_held"),

@@ -20,7 +20,7 @@ from router.protocol.conversation import Function
 from router.protocol.errors import InvalidRequest, Unavailable
 from router.protocol.schema import MAX_VALUES
 from router.text.constraints import build_grammar
-from router.text.output_parser import Layout
+from router.text.output_parser import OutputFormat
 from router.text.tokenizer import Tokenizer
 from router.text.tool_formats import TOOL_FORMATS
 from tests.router.cluster import MODEL, PATIENCE_SECONDS
@@ -102,7 +102,7 @@ def test_a_large_answer_is_written_off_the_loop_choice_by_choice(service, monkey
         pieces.append((threading.current_thread().name, len(text := encode(content))))
         return text
 
-    monkeypatch.setattr(http_door, "_encode", watched)
+    monkeypatch.setattr(http_server, "_encode", watched)
     body = {"prompt": "word " * 400, "echo": True, "n": 3, "max_tokens": 1}
     _, text = service.http("/v1/completions", body)
     assert [choice["index"] for choice in json.loads(text)["choices"]] == [0, 1, 2]
@@ -164,7 +164,7 @@ def test_a_grammar_that_is_slow_to_compile_is_refused_first(service):
         assert (status, message[-len(problem) :]) == (400, problem)
     function = Function(name="f", strict=True, parameters=wide)
     with pytest.raises(InvalidRequest, match="tools: has more than 5000"):
-        build_grammar(None, Layout("never", TOOL_FORMATS["hermes"], {"f": function}), [], {})
+        build_grammar(None, OutputFormat("never", TOOL_FORMATS["hermes"], {"f": function}), [], {})
 
 
 def test_a_grammar_that_a_worker_refuses_is_blamed_on_its_own_field(service, monkeypatch):

@@ -11,7 +11,7 @@ from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import WorkerStub
 from baton.worker.wire import credentials, open_channel
 from router.dispatch import dispatcher
-from router.dispatch.attempt import Setback
+from router.dispatch.attempt import Retryable
 from router.protocol.errors import RequestError
 from tests.support.fleet import Answer, cluster, job, until
 from tests.support.models import tiny
@@ -127,11 +127,11 @@ async def test_the_last_try_gives_up_on_a_hand_off_that_keeps_failing():
 async def test_a_fork_that_is_restarted_with_its_leader_is_not_also_restarted_alone():
     prompt = random_prompt(20)
     async with cluster(tiny("llama"), prefill=0) as service:
-        both = service.relay(job(prompt, 20), job(prompt, 20))
+        both = service.dispatcher(job(prompt, 20), job(prompt, 20))
 
         def lose_the_fork_first():
             for choice in reversed(both._choices):
-                choice.fail(Setback("migration", "a worker", "was lost", died=True))
+                choice.fail(Retryable("migration", "a worker", "was lost", died=True))
 
         asyncio.get_running_loop().call_soon(lose_the_fork_first)
         answers = Answer(), Answer()
@@ -152,10 +152,10 @@ async def test_suspects_do_not_each_wait_out_a_role_that_is_gone():
 
 
 async def test_a_slow_reader_frees_its_worker_and_loses_nothing(monkeypatch):
-    monkeypatch.setattr(relay, "MAX_UNREAD", 10)
+    monkeypatch.setattr(dispatcher, "MAX_UNREAD", 10)
     prompt, answer = random_prompt(20), Answer()
     async with cluster(tiny("nemotron_h")) as service:
-        async with contextlib.aclosing(service.relay(job(prompt, 100)).outputs()) as outputs:
+        async with contextlib.aclosing(service.dispatcher(job(prompt, 100)).outputs()) as outputs:
             answer.add((await anext(outputs))[1])
             await service.until_idle()
             assert service.of("decode")[0].status().generated_tokens < 100
@@ -240,7 +240,7 @@ async def test_a_stuck_worker_is_unhealthy_and_a_busy_one_is_not(fault, monkeypa
             return run(*batch)
 
         if fault == "admits nothing":
-            server.role.loop.scheduler._ledger.free_seats.take(20)
+            server.role.loop.scheduler._state.free_req_indices.take(20)
         else:
             monkeypatch.setattr(runner, "run", slow)
         service.servers[0].role.draining = True  # So that it is the last resort.

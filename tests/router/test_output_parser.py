@@ -13,7 +13,7 @@ from baton.vocabulary import Vocabulary
 from router.protocol.conversation import Function
 from router.protocol.request import Constraint
 from router.text.constraints import build_grammar
-from router.text.output_parser import Layout, Splitter
+from router.text.output_parser import OutputFormat, OutputParser
 from router.text.tokenizer import load_tokenizer
 from router.text.tool_formats import END_THINK, THINK, TOOL_FORMATS
 from tests.baton.test_grammar import allowed
@@ -101,7 +101,7 @@ def grammars(checkpoint):
 
 
 def layout_of(name="hermes", reasoning="maybe", functions=FUNCTIONS, **options):
-    return Layout(reasoning, TOOL_FORMATS[name], functions, **options)
+    return OutputFormat(reasoning, TOOL_FORMATS[name], functions, **options)
 
 
 def read(tokenizer, output, layout, stops=(), ended=True):
@@ -110,7 +110,9 @@ def read(tokenizer, output, layout, stops=(), ended=True):
     tokens, reason = ([*tokens, END], pb.STOP) if ended else (tokens, pb.LENGTH)
     results = []
     for group in (1, 2, 7, len(tokens)):
-        deltas = transcribe(tokenizer, tokens, stops, group, reason, splitter=Splitter(layout, "x"))
+        deltas = transcribe(
+            tokenizer, tokens, stops, group, reason, parser=OutputParser(layout, "x")
+        )
         calls = []
         for piece in (piece for delta in deltas for piece in delta.calls):
             if piece.name:

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from baton.spec_decode.ngram import Drafts
+from baton.spec_decode.ngram import Drafter
 from tests.support.engine import GREEDY, Driver
 
 SPOILED = {"all accepted": lambda _: False, "all rejected": lambda _: True}
 SPOILED["partly accepted"] = lambda position: position % 7 in (0, 3, 4)
 
 
-class Scripted(Drafts):
+class Scripted(Drafter):
     """Knows the output, spoils some of it, and is always sure of itself."""
 
     def __init__(self, output, spoiled=SPOILED["partly accepted"]):
@@ -21,7 +21,7 @@ class Scripted(Drafts):
     def expect(self, count):
         return 100 * count
 
-    def learn(self, guesses, tokens):
+    def learn(self, mtp_drafts, tokens):
         del self._script[: len(tokens)]
 
 

@@ -5,12 +5,12 @@ from concurrent.futures import Future
 
 from baton.engine.engine import Engine
 from baton.engine_config import EngineConfig
-from baton.sampling.params import Sampling
-from baton.scheduler.events import Finish, OffloadDone, StepLanded, TokensProduced, TransferDone
+from baton.sampling.params import SamplingParams
+from baton.scheduler.events import Finish, OffloadDone, StepCompleted, TokensProduced, TransferDone
 from baton.scheduler.plan import Load, Offload, Plan
 from baton.scheduler.scheduler import Scheduler
 
-GREEDY = Sampling(logprobs=0)
+GREEDY = SamplingParams(logprobs=0)
 
 
 def make_engine(folder, **changes):
@@ -63,7 +63,7 @@ class Driver:
                 self.scheduler.report(TokensProduced(request_id, tuple(s.token for s in samples)))
                 if len(self.samples[request_id]) == self._counts[request_id]:
                     self.scheduler.report(Finish(request_id))
-        self.scheduler.report(StepLanded(plan.step))
+        self.scheduler.report(StepCompleted(plan.step))
         return True
 
     def _operate(self, operation):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from baton.v1 import worker_pb2 as pb
 from baton.worker.metrics import WorkerMetrics
-from router.dispatch.dispatcher import Relay
+from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.fleet import Fleet
 from tests.support.oracle import assert_exact
 from tests.support.workers import SECRET, exact_settings, start_worker
@@ -64,14 +64,14 @@ class Cluster:
     def of(self, role):
         return [server for server in self.servers if server.role.name == role]
 
-    def relay(self, *jobs):
-        return Relay(self.fleet, f"request-{next(_numbers)}", jobs)
+    def dispatcher(self, *jobs):
+        return Dispatcher(self.fleet, f"request-{next(_numbers)}", jobs)
 
     async def run(self, *jobs, after_output=None):
         answers = [Answer() for _ in jobs]
         async with (
             asyncio.timeout(120),
-            contextlib.aclosing(self.relay(*jobs).outputs()) as outputs,
+            contextlib.aclosing(self.dispatcher(*jobs).outputs()) as outputs,
         ):
             async for index, output in outputs:
                 answers[index].add(output)

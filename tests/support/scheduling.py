@@ -1,7 +1,7 @@
 """Short ways to drive a scheduler with no engine."""
 
 from baton.scheduler.config import SchedulerConfig
-from baton.scheduler.events import StepLanded, TokensProduced
+from baton.scheduler.events import StepCompleted, TokensProduced
 from baton.scheduler.scheduler import Scheduler
 
 
@@ -22,14 +22,14 @@ def gauges(scheduler):
     return now.waiting, now.prefilling, now.decoding
 
 
-def land(scheduler, plan, token=42):
+def complete(scheduler, plan, token=42):
     for row in plan.rows:
         if row.produces:
             scheduler.report(TokensProduced(row.request_id, (token,)))
     if plan.has_step:
-        scheduler.report(StepLanded(plan.step))
+        scheduler.report(StepCompleted(plan.step))
     return plan
 
 
 def step(scheduler):
-    return land(scheduler, scheduler.plan())
+    return complete(scheduler, scheduler.plan())

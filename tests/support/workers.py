@@ -9,12 +9,12 @@ from collections import defaultdict
 import grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.engine.executor import Muster
+from baton.engine.executor import Rendezvous
 from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
 from baton.worker.follower import follow
-from baton.worker.server import Seat, WorkerServer
+from baton.worker.server import WorkerServer, WorkerSpec
 from baton.worker.wire import credentials
 from decode_worker.role import DecodeRole
 from prefill_worker.role import PrefillRole
@@ -35,18 +35,20 @@ def exact_settings(folder, **changes):
 
 async def start_worker(role, folder, settings):
     """Returns a WorkerServer; the caller awaits its `stop()`. Further ranks are its `followers`."""
-    seat = Seat(f"{role}-{next(_numbers)}", "127.0.0.1", 1, sharers=2, gpu=None, secret=SECRET)
-    muster, followers = Muster(seat.ip, SECRET) if settings.ranks(role) > 1 else None, []
+    spec = WorkerSpec(
+        f"{role}-{next(_numbers)}", "127.0.0.1", 1, sharers=2, gpu=None, secret=SECRET
+    )
+    rendezvous, followers = Rendezvous(spec.ip, SECRET) if settings.ranks(role) > 1 else None, []
     for rank in range(1, settings.ranks(role)):
-        arguments = role, folder, settings, seat, rank, muster.address
+        arguments = role, folder, settings, spec, rank, rendezvous.address
         followers.append(forks.Process(target=follow, args=arguments, daemon=True))
         await asyncio.to_thread(followers[-1].start)
-    server = await WorkerServer.start(ROLES[role], folder, settings, seat, muster)
+    server = await WorkerServer.start(ROLES[role], folder, settings, spec, rendezvous)
     server.followers = followers
     return server
 
 
-class Line:
+class WorkerClient:
     """Speaks to one worker as a router does."""
 
     def __init__(self, server):
@@ -164,6 +166,6 @@ async def worker_pair(folder, **changes):
         for role in ROLES:
             server = await start_worker(role, folder, settings)
             stack.push_async_callback(server.stop)
-            lines.append(Line(server))
+            lines.append(WorkerClient(server))
             stack.push_async_callback(lines[-1].close)
         yield Pair(*lines)

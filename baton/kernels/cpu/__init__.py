@@ -11,19 +11,19 @@ from torch import Tensor
 
 from baton.kernels.cpu import linear, pointwise, recurrent, sampling
 from baton.kernels.cpu.attention import PagedAttention, PagedLatentAttention
-from baton.kernels.cpu.graphs import Tapes
+from baton.kernels.cpu.graphs import CpuGraphs
 from baton.kernels.cpu.memory import view
-from baton.kernels.cpu.thread_pool import Team
+from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.interface import (
     Activation,
-    Attention,
+    AttentionBackend,
     AttentionShape,
     Batch,
-    Draws,
-    LatentAttention,
+    LatentAttentionBackend,
     LatentShape,
     Matrix,
     Quantized,
+    SamplingBatch,
 )
 from baton.kernels.reference import ReferenceKernels
 
@@ -34,11 +34,11 @@ class CpuKernels(ReferenceKernels):
         if threads < 1:
             raise ValueError(f"threads must be at least 1, not {threads}")
         super().__init__(torch.device("cpu"), torch.float32)
-        self.team = Team(threads, allowed or (lambda: threads))
-        self._tapes = Tapes(self.team)
+        self.pool = ThreadPool(threads, allowed or (lambda: threads))
+        self._graphs = CpuGraphs(self.pool)
 
     def play(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
-        self._tapes.play(name, shape, step)
+        self._graphs.play(name, shape, step)
 
     def pack(self, weight: Tensor | Quantized) -> Matrix:
         return linear.pack(weight.widen() if isinstance(weight, Quantized) else weight)
@@ -47,18 +47,18 @@ class CpuKernels(ReferenceKernels):
         return linear.embed(tokens, matrix)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        result = linear.product(x, matrix, self.team)
+        result = linear.product(x, matrix, self.pool)
         return result if bias is None else result.add_(bias)
 
     def head_linear(self, x: Tensor, stack: Matrix) -> Tensor:
-        return linear.product(x, stack, self.team)
+        return linear.product(x, stack, self.pool)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         tokens, width = x.shape
         if activation == "swiglu":
             return self._swiglu(x, x, width // 2, width // 2)
         result = x.new_empty(tokens, width)
-        self.team.run(pointwise.relu2, tokens, view(result), view(x), width)
+        self.pool.run(pointwise.relu2, tokens, view(result), view(x), width)
         return result
 
     def experts(
@@ -72,11 +72,11 @@ class CpuKernels(ReferenceKernels):
     ) -> Tensor:
         owners, order = chosen.flatten().sort()
         hidden = x.index_select(0, order // chosen.shape[1])
-        hidden = self.activate(linear.product(hidden, up, self.team, owners), activation)
-        outputs = linear.product(hidden, down, self.team, owners)
+        hidden = self.activate(linear.product(hidden, up, self.pool, owners), activation)
+        outputs = linear.product(hidden, down, self.pool, owners)
         result, places = x.new_empty(*x.shape), order.argsort().view(chosen.shape)
         views = view(result), view(outputs), view(places), view(weights)
-        self.team.run(pointwise.weighted_sum, len(x), *views, chosen.shape[1], x.shape[1])
+        self.pool.run(pointwise.weighted_sum, len(x), *views, chosen.shape[1], x.shape[1])
         return result
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -91,19 +91,19 @@ class CpuKernels(ReferenceKernels):
         tokens, width = x.shape
         gated, result = self._swiglu(gate, x, 0, width), x.new_empty(tokens, width)
         views = view(result), view(gated), view(weight)
-        self.team.run(pointwise.gated_rms_norm, tokens, *views, groups, width // groups, eps)
+        self.pool.run(pointwise.gated_rms_norm, tokens, *views, groups, width // groups, eps)
         return result
 
-    def attention(self, shape: AttentionShape) -> Attention:
-        return PagedAttention(shape, self.team)
+    def attention(self, shape: AttentionShape) -> AttentionBackend:
+        return PagedAttention(shape, self.pool)
 
-    def latent_attention(self, shape: LatentShape) -> LatentAttention:
-        return PagedLatentAttention(shape, self.team)
+    def latent_attention(self, shape: LatentShape) -> LatentAttentionBackend:
+        return PagedLatentAttention(shape, self.pool)
 
     def causal_conv(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch
     ) -> Tensor:
-        return recurrent.causal_conv(x, weight, bias, window, batch, self.team)
+        return recurrent.causal_conv(x, weight, bias, window, batch, self.pool)
 
     def mamba_scan(
         self,
@@ -116,20 +116,20 @@ class CpuKernels(ReferenceKernels):
         state: Tensor,
         batch: Batch,
     ) -> Tensor:
-        return recurrent.mamba_scan(x, dt, a, b, c, d, state, batch, self.team)
+        return recurrent.mamba_scan(x, dt, a, b, c, d, state, batch, self.pool)
 
     def delta_scan(
         self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
     ) -> Tensor:
-        return recurrent.delta_scan(qkv, decay, beta, state, batch, self.team)
+        return recurrent.delta_scan(qkv, decay, beta, state, batch, self.pool)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        return sampling.sample(logits, draws, self.team)
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
+        return sampling.sample(logits, draws, self.pool)
 
     def _swiglu(self, gate: Tensor, up: Tensor, shift: int, width: int) -> Tensor:
         tokens = gate.shape[0]
         result = gate.new_empty(tokens, width)
-        self.team.run(pointwise.swiglu, tokens, view(result), view(gate), view(up), shift, width)
+        self.pool.run(pointwise.swiglu, tokens, view(result), view(gate), view(up), shift, width)
         return result
 
     def _rms_norm(self, x: Tensor, addend: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -137,5 +137,5 @@ class CpuKernels(ReferenceKernels):
         result, heads = x.new_empty(*shape), shape[1] if len(shape) == 3 else 1
         views = view(result), view(x), view(addend), view(weight)
         sizes, changed = (heads, shape[-1], eps), None if addend is None else x
-        self.team.run(pointwise.rms_norm, shape[0] * heads, *views, *sizes, overwrites=changed)
+        self.pool.run(pointwise.rms_norm, shape[0] * heads, *views, *sizes, overwrites=changed)
         return result

@@ -15,7 +15,7 @@ from torch import Tensor
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present, stride, view
 from baton.kernels.cpu.pointwise import TOKEN_GRAIN, copy
-from baton.kernels.cpu.thread_pool import Team
+from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.cpu.vectors import (
     DOTS,
     FEW_ROWS,
@@ -54,9 +54,9 @@ class _Paged:
         kv_heads: int,
         key_dim: int,
         value_dim: int,
-        team: Team,
+        pool: ThreadPool,
     ) -> None:
-        self._team = team
+        self._pool = pool
         self._heads, self._kv_heads, self._value_dim = shape.heads, kv_heads, value_dim
         self._sizes = (kv_heads, shape.heads // kv_heads, key_dim, value_dim, shape.page_size)
         self._scale = np.float32(shape.scale)
@@ -68,9 +68,9 @@ class _Paged:
             "panel": (max(key_dim, _CHUNK), PANEL),
         }
         self._scratch = [
-            torch.zeros(team.size, *size, dtype=torch.float32) for size in scratch.values()
+            torch.zeros(pool.size, *size, dtype=torch.float32) for size in scratch.values()
         ]
-        self._offsets = torch.zeros(team.size, 2, _CHUNK, dtype=torch.int64)
+        self._offsets = torch.zeros(pool.size, 2, _CHUNK, dtype=torch.int64)
         self._scratch_views = tuple(map(view, self._scratch)), view(self._offsets)
         # A replay has its arguments fixed, so it finds each step's tables through this.
         self._whereabouts = torch.zeros(2, 2, dtype=torch.int64)
@@ -97,7 +97,7 @@ class _Paged:
         """`turning` is the query's rotary part, the rotation, that part's size and its order."""
         result = query.new_empty(query.shape[0], self._heads, self._value_dim)
         tasks = len(self._tables[0]) * self._kv_heads
-        self._team.run(
+        self._pool.run(
             _attend,
             tasks,
             *(view(result), view(query), turning, view(cache), view(self._whereabouts)),
@@ -107,13 +107,13 @@ class _Paged:
 
 
 class PagedAttention(_Paged):
-    def __init__(self, shape: AttentionShape, team: Team) -> None:
-        super().__init__(shape, shape.kv_heads, shape.head_dim, shape.head_dim, team)
+    def __init__(self, shape: AttentionShape, pool: ThreadPool) -> None:
+        super().__init__(shape, shape.kv_heads, shape.head_dim, shape.head_dim, pool)
         self._shape = shape
 
     def attend(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
         shape = self._shape
-        self._team.run(
+        self._pool.run(
             _append_keys_values,
             qkv.shape[0],
             *(view(qkv), view(rotation), view(cache), view(batch.pages), view(batch.offsets)),
@@ -124,8 +124,8 @@ class PagedAttention(_Paged):
 
 
 class PagedLatentAttention(_Paged):
-    def __init__(self, shape: LatentShape, team: Team) -> None:
-        super().__init__(shape, 1, shape.rank + shape.rope_dim, shape.rank, team)
+    def __init__(self, shape: LatentShape, pool: ThreadPool) -> None:
+        super().__init__(shape, 1, shape.rank + shape.rope_dim, shape.rank, pool)
         self._shape = shape
 
     def attend(
@@ -139,7 +139,7 @@ class PagedLatentAttention(_Paged):
         batch: Batch,
     ) -> Tensor:
         shape = self._shape
-        self._team.run(
+        self._pool.run(
             _append_latents,
             query.shape[0],
             *(view(latent), view(key_rope), view(rotation), view(cache)),

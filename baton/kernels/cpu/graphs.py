@@ -18,38 +18,38 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from baton.kernels.cpu.jit import REPEATABLE
-from baton.kernels.cpu.thread_pool import Jobs, Team
+from baton.kernels.cpu.thread_pool import Jobs, ThreadPool
 
 _aten = torch.ops.aten
 _ALLOCATIONS = (_aten.empty, _aten.new_empty, _aten.empty_like)
 _THROUGH_THE_HOST = (_aten.lift_fresh, _aten._local_scalar_dense, _aten.nonzero)
 
 
-class Tapes:
-    def __init__(self, team: Team) -> None:
-        self._team = team
-        self._tapes: dict[Hashable, tuple[list[Callable[[], object]], list[Tensor]]] = {}
+class CpuGraphs:
+    def __init__(self, pool: ThreadPool) -> None:
+        self._pool = pool
+        self._graphs: dict[Hashable, tuple[list[Callable[[], object]], list[Tensor]]] = {}
         self._buffers: dict[str, list[Tensor]] = defaultdict(list)
 
     def play(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
         """The first time, `step` itself runs. Tapes of one name share their memory."""
-        if tape := self._tapes.get((name, shape)):
-            for action in tape[0]:
+        if graph := self._graphs.get((name, shape)):
+            for action in graph[0]:
                 action()
             return
         recorder = _Recorder(self._buffers[name])
-        self._team.on_job = recorder.add_job
+        self._pool.on_job = recorder.add_job
         try:
             with recorder, _NoReading():
                 step()
         finally:
-            self._team.on_job = None
+            self._pool.on_job = None
         actions: list[Any] = []
         for of_torch, group in itertools.groupby(recorder.actions, callable):
             run = list(group)
-            actions += run if of_torch else [self._team.player(recorder.join(run))]
+            actions += run if of_torch else [self._pool.player(recorder.join(run))]
         # A job has only addresses, so the tape has to keep its buffers alive.
-        self._tapes[name, shape] = actions, list(self._buffers[name])
+        self._graphs[name, shape] = actions, list(self._buffers[name])
 
 
 class _Recorder(TorchDispatchMode):

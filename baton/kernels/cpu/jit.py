@@ -75,7 +75,7 @@ def callback(function: Callable[[int], None]) -> Any:
 def kernel(
     grain: int = 1, repeatable: bool = False
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Turn `task(index, thread, *arguments)` into a kernel, which a `Team` runs.
+    """Turn `task(index, thread, *arguments)` into a kernel, which a `ThreadPool` runs.
 
     Calling the kernel only writes a job. Threads claim at least `grain` of its tasks at a time.
     A `repeatable` task stores only its final results, so two threads may run the same one at once.

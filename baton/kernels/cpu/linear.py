@@ -13,7 +13,7 @@ from torch import Tensor
 from baton import huge_pages
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, stride, view
-from baton.kernels.cpu.thread_pool import Team
+from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.cpu.vectors import (
     PANEL,
     TILE_ROWS,
@@ -48,7 +48,7 @@ def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
     return matrix.data[tokens // PANEL, :, tokens % PANEL].float()
 
 
-def product(x: Tensor, matrix: Matrix, team: Team, owners: Tensor | None = None) -> Tensor:
+def product(x: Tensor, matrix: Matrix, pool: ThreadPool, owners: Tensor | None = None) -> Tensor:
     """[tokens, inputs] -> [tokens, outputs], by one matrix or by a stack.
 
     Matrix g of a stack takes x[:, g]. Or, given sorted `owners`, it takes the tokens whose owner
@@ -65,12 +65,12 @@ def product(x: Tensor, matrix: Matrix, team: Team, owners: Tensor | None = None)
     if owners is None:
         blocks = -(-tokens // height)
         tasks = math.prod(leading[1:]) * blocks * strips
-        team.run(_product, tasks, *views, (inputs, panels, strip), tokens, blocks)
+        pool.run(_product, tasks, *views, (inputs, panels, strip), tokens, blocks)
     else:
         count = len(matrix.data)
         bounds = torch.searchsorted(owners, torch.arange(count + 2))
         routing = view(owners), view(bounds), count, height
-        team.run(_routed_product, tokens * strips, *views, (inputs, panels, strip), *routing)
+        pool.run(_routed_product, tokens * strips, *views, (inputs, panels, strip), *routing)
     return result[..., : matrix.outputs].contiguous() if matrix.outputs % PANEL else result
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present, view
 from baton.kernels.cpu.pointwise import copy
-from baton.kernels.cpu.thread_pool import Team
+from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.cpu.vectors import ZERO, exp, silu
 from baton.kernels.interface import Batch
 
@@ -36,18 +36,18 @@ def _row(rows: tuple[Any, ...], index: int) -> tuple[int, int, int, int, bool]:
     return start, end, at(slots, index)[0], at(positions, start)[0], count > 0
 
 
-def _spare(state: Tensor, team: Team) -> Tensor:
+def _spare(state: Tensor, pool: ThreadPool) -> Tensor:
     """For each thread, room for one head's state, to try drafts on."""
-    return state.new_empty(team.size, state.shape[2] * state.shape[3])
+    return state.new_empty(pool.size, state.shape[2] * state.shape[3])
 
 
 def causal_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch, team: Team
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch, pool: ThreadPool
 ) -> Tensor:
     taps, channels = weight.shape
     result, rows, parts = x.new_empty(*x.shape), len(batch.slots), -(-channels // _CHANNELS)
     views = map(view, (result, x, weight, bias, window))
-    team.run(_causal_conv, rows * parts, _rows(batch), *views, parts, taps, channels)
+    pool.run(_causal_conv, rows * parts, _rows(batch), *views, parts, taps, channels)
     return result
 
 
@@ -60,23 +60,23 @@ def mamba_scan(
     d: Tensor,
     state: Tensor,
     batch: Batch,
-    team: Team,
+    pool: ThreadPool,
 ) -> Tensor:
     (_, heads, head_dim), (_, groups, state_dim) = x.shape, b.shape
-    result, rows, spare = x.new_empty(*x.shape), len(batch.slots), _spare(state, team)
+    result, rows, spare = x.new_empty(*x.shape), len(batch.slots), _spare(state, pool)
     views = map(view, (result, x, dt, a, b, c, d, state, spare))
-    team.run(_mamba_scan, rows * heads, _rows(batch), *views, (heads, groups, head_dim, state_dim))
+    pool.run(_mamba_scan, rows * heads, _rows(batch), *views, (heads, groups, head_dim, state_dim))
     return result
 
 
 def delta_scan(
-    qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch, team: Team
+    qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch, pool: ThreadPool
 ) -> Tensor:
     tokens, _, heads, dim = qkv.shape
     result, rows = qkv.new_empty(tokens, heads, dim), len(batch.slots)
-    scratch, spare = qkv.new_empty(team.size, 2, dim), _spare(state, team)
+    scratch, spare = qkv.new_empty(pool.size, 2, dim), _spare(state, pool)
     views = map(view, (result, qkv, decay, beta, state, scratch, spare))
-    team.run(_delta_scan, rows * heads, _rows(batch), *views, heads, dim)
+    pool.run(_delta_scan, rows * heads, _rows(batch), *views, heads, dim)
     return result
 
 

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from baton.kernels.cpu.jit import helper, inline, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, view
-from baton.kernels.cpu.thread_pool import Team
+from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.cpu.vectors import ZERO, exp
-from baton.kernels.interface import Draws
+from baton.kernels.interface import SamplingBatch
 from baton.kernels.reference.sampling import LARGEST_UNIFORM, MIX
 
 
-def sample(logits: Tensor, draws: Draws, team: Team) -> Tensor:
+def sample(logits: Tensor, draws: SamplingBatch, pool: ThreadPool) -> Tensor:
     values = logits.numpy()
     tokens = torch.from_numpy(values.argmax(-1))
     rows, vocabulary = values.shape
@@ -31,9 +31,9 @@ def sample(logits: Tensor, draws: Draws, team: Team) -> Tensor:
         floors[row] = np.partition(values[row], place)[place]
     settings = torch.from_numpy(np.stack([draws.temperature, draws.top_p, floors], 1))
     keys = torch.from_numpy(draws.keys.astype(np.int64, order="C"))
-    scratch = logits.new_empty(team.size, 2, vocabulary)
+    scratch = logits.new_empty(pool.size, 2, vocabulary)
     views = map(view, (tokens, logits, settings, keys, scratch))
-    team.run(_draw, rows, *views, vocabulary, MIX, np.float32(LARGEST_UNIFORM))
+    pool.run(_draw, rows, *views, vocabulary, MIX, np.float32(LARGEST_UNIFORM))
     return tokens
 
 

@@ -47,7 +47,7 @@ _PATIENCE = 100_000
 """Polls, about 50 microseconds, before a thread supposes that another has lost its core."""
 
 
-class Team:
+class ThreadPool:
     def __init__(self, size: int, allowed: Callable[[], int]) -> None:
         self.size = size
         """The most threads. How many to use is asked of `allowed` each time."""

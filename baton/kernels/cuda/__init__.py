@@ -10,10 +10,10 @@ from baton.errors import SetupError
 from baton.kernels import toolchain
 from baton.kernels.interface import (
     Activation,
-    Attention,
+    AttentionBackend,
     AttentionShape,
     Batch,
-    LatentAttention,
+    LatentAttentionBackend,
     LatentShape,
     Matrix,
     Quantized,
@@ -96,12 +96,12 @@ class CudaKernels(ReferenceKernels):
         parts = x.unflatten(1, (groups, -1))
         return norms.rms_norm(parts, weight.view(groups, -1), eps, gate=gate).view(x.shape)
 
-    def attention(self, shape: AttentionShape) -> Attention:
+    def attention(self, shape: AttentionShape) -> AttentionBackend:
         if self._falls_back(shape):
             return super().attention(shape)
         return attention.FlashAttention(shape, self.device)
 
-    def latent_attention(self, shape: LatentShape) -> LatentAttention:
+    def latent_attention(self, shape: LatentShape) -> LatentAttentionBackend:
         if self._falls_back(shape):
             return super().latent_attention(shape)
         return attention.FlashLatentAttention(shape, self.device)

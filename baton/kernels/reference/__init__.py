@@ -8,14 +8,14 @@ from torch import Tensor
 
 from baton.kernels.interface import (
     Activation,
-    Attention,
+    AttentionBackend,
     AttentionShape,
     Batch,
-    Draws,
-    LatentAttention,
+    LatentAttentionBackend,
     LatentShape,
     Matrix,
     Quantized,
+    SamplingBatch,
 )
 from baton.kernels.reference import recurrent, sampling
 from baton.kernels.reference.attention import GatherAttention, GatherLatentAttention
@@ -80,10 +80,10 @@ class ReferenceKernels:
         parts = (x.float() * F.silu(gate.float())).unflatten(-1, (groups, -1))
         return (F.rms_norm(parts, parts.shape[-1:], eps=eps).flatten(-2) * weight).to(x.dtype)
 
-    def attention(self, shape: AttentionShape) -> Attention:
+    def attention(self, shape: AttentionShape) -> AttentionBackend:
         return GatherAttention(shape)
 
-    def latent_attention(self, shape: LatentShape) -> LatentAttention:
+    def latent_attention(self, shape: LatentShape) -> LatentAttentionBackend:
         return GatherLatentAttention(shape)
 
     def causal_conv(
@@ -109,5 +109,5 @@ class ReferenceKernels:
     ) -> Tensor:
         return recurrent.delta_scan(qkv, decay, beta, state, batch)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
         return sampling.sample(logits, draws)

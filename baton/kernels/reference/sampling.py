@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.kernels.interface import Draws
+from baton.kernels.interface import SamplingBatch
 
 MIX = (0x21F0AAAD, 0x735A2D97)
 """Odd multipliers that fit 31 bits, so that their products with 32-bit words fit an int64."""
@@ -42,7 +42,7 @@ def _truncate(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     return logits.masked_fill(logits < torch.maximum(floor, kth), -torch.inf)
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, draws: SamplingBatch) -> Tensor:
     def on_device(array: NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(array).to(logits.device, non_blocking=True)
 

@@ -27,16 +27,16 @@ BATCHES = (1, 3, 17)
 LINK_ROUNDS = 5
 
 
-class Row(NamedTuple):
+class CheckResult(NamedTuple):
     check: str
     result: Literal["pass", "FAIL", "skip"]
     detail: str
 
 
-def run_checks(subject: Subject, allow_tcp: bool) -> list[Row]:
+def run_checks(subject: Subject, allow_tcp: bool) -> list[CheckResult]:
     """A killed worker takes its counters with it, and the last check removes a role."""
     split: list[Answer] = []
-    plan: dict[str, Callable[[Subject], Iterable[Row]]] = {
+    plan: dict[str, Callable[[Subject], Iterable[CheckResult]]] = {
         "hand-off": partial(hand_off, answers=split),
         "decode steps": decode_steps,
         "links": partial(links, allow_tcp=allow_tcp),
@@ -47,19 +47,19 @@ def run_checks(subject: Subject, allow_tcp: bool) -> list[Row]:
     }
     if not subject.settings.prefill:
         plan = {name: plan[name] for name in ("decode steps", "decode worker's death")}
-    rows: list[Row] = []
+    rows: list[CheckResult] = []
     for name, check in plan.items():
         say(f"Checking: {name} ...")
         try:
             rows.extend(check(subject))
         except grpc.RpcError as error:
-            rows.append(Row(name, "FAIL", f"a request failed: {error.details()}"))
+            rows.append(CheckResult(name, "FAIL", f"a request failed: {error.details()}"))
         except (SetupError, *NETWORK_ERRORS) as error:
-            rows.append(Row(name, "FAIL", str(error)))
+            rows.append(CheckResult(name, "FAIL", str(error)))
     return rows
 
 
-def hand_off(subject: Subject, answers: list[Answer]) -> Iterator[Row]:
+def hand_off(subject: Subject, answers: list[Answer]) -> Iterator[CheckResult]:
     """The last token isn't handed off, so each boundary is at two lengths more than its size."""
     sizes = (0, subject.settings.block_size, *SCAN_CHUNKS, subject.chunk)
     lengths = {min(size + extra, _longest(subject)) for size in sizes for extra in (0, 1, 2)} - {0}
@@ -70,7 +70,7 @@ def hand_off(subject: Subject, answers: list[Answer]) -> Iterator[Row]:
     yield _row("hand-off", computed == len(lengths), detail)
 
 
-def decode_steps(subject: Subject) -> Iterator[Row]:
+def decode_steps(subject: Subject) -> Iterator[CheckResult]:
     """Batches that fill a bucket and that are padded, against the same tokens run as a prompt."""
     before, answers = subject.counters(), []
     for size in BATCHES:
@@ -85,7 +85,7 @@ def decode_steps(subject: Subject) -> Iterator[Row]:
     yield _row("eager decode", passed and subject.settings.enforce_eager, f"no graph ran; {detail}")
 
 
-def links(subject: Subject, allow_tcp: bool) -> Iterator[Row]:
+def links(subject: Subject, allow_tcp: bool) -> Iterator[CheckResult]:
     pairs = list(itertools.product(subject.workers("prefill"), subject.workers("decode")))
     for _ in range(LINK_ROUNDS):  # Placement is the router's, so send until each pair has met.
         lengths = [min(1024 - 37 * (row % 7), _longest(subject)) for row in range(2 * len(pairs))]
@@ -97,17 +97,19 @@ def links(subject: Subject, allow_tcp: bool) -> Iterator[Row]:
         yield link_row(" to ".join(pair), used.get(pair), subject.on_gpu and not allow_tcp)
 
 
-def link_row(name: str, link: dict[str, Any] | None, must_be_fast: bool) -> Row:
+def link_row(name: str, link: dict[str, Any] | None, must_be_fast: bool) -> CheckResult:
     if not link or not link["bytes"]:
-        return Row(name, "skip", "no transfer took this link")
+        return CheckResult(name, "skip", "no transfer took this link")
     transport = link["transport"] or "an unknown transport"
     rate = f"{link['bytes'] / 1e6:,.1f} MB at {link['bytes_per_second'] / 1e6:,.0f} MB/s"
     if must_be_fast and transport not in ("local", "rdma"):
-        return Row(name, "FAIL", f"GPU memory moved over {transport}, without --allow-tcp: {rate}")
-    return Row(name, "pass", f"{transport}, {rate}")
+        return CheckResult(
+            name, "FAIL", f"GPU memory moved over {transport}, without --allow-tcp: {rate}"
+        )
+    return CheckResult(name, "pass", f"{transport}, {rate}")
 
 
-def checksums(subject: Subject) -> Iterator[Row]:
+def checksums(subject: Subject) -> Iterator[CheckResult]:
     """A transfer that fails its checksum is redone, so the answers alone wouldn't show it."""
     total = subject.counters()
     moved, agreed = total("kv_transfer_bytes"), total("kv_transfer_checked_bytes")
@@ -116,7 +118,7 @@ def checksums(subject: Subject) -> Iterator[Row]:
     yield _row("checksums", 0 < moved == agreed and not failures, detail)
 
 
-def death(subject: Subject, role: RoleName) -> Iterator[Row]:
+def death(subject: Subject, role: RoleName) -> Iterator[CheckResult]:
     """Kill a worker at the first token of enough requests to keep each of its role busy."""
     name, workers = f"{role} worker's death", subject.settings.worker_counts()[role]
     if role == "prefill":
@@ -141,9 +143,9 @@ def death(subject: Subject, role: RoleName) -> Iterator[Row]:
     yield row._replace(result="skip") if passed and not moved else row
 
 
-def colocated(subject: Subject, split: Sequence[Answer]) -> Iterator[Row]:
+def colocated(subject: Subject, split: Sequence[Answer]) -> Iterator[CheckResult]:
     if not split:
-        yield Row("split against colocated", "skip", "no split request was answered")
+        yield CheckResult("split against colocated", "skip", "no split request was answered")
         return
     subject.remote.call("/admin/scale", {"prefill": 0})
     subject.await_workers("prefill", 0)
@@ -188,5 +190,5 @@ def _computed_on_decode(subject: Subject) -> int:
     return subject.counters()("prompt_tokens_computed", role="decode")
 
 
-def _row(check: str, passed: bool, detail: str) -> Row:
-    return Row(check, "pass" if passed else "FAIL", detail)
+def _row(check: str, passed: bool, detail: str) -> CheckResult:
+    return CheckResult(check, "pass" if passed else "FAIL", detail)

@@ -13,14 +13,14 @@ from concurrent.futures import Future
 from baton.errors import SetupError
 from baton.settings import Settings
 from deploy.cli.manage import table
-from deploy.cli.verify.checks import Row, run_checks
+from deploy.cli.verify.checks import CheckResult, run_checks
 from deploy.cli.verify.subject import Subject
 from deploy.launch.launcher import launch
 
 
 def verify(given: Settings, allow_tcp: bool) -> int:
     """Print the table, and return the exit status."""
-    settings, outcome = _for_trial(given), Future[list[Row]]()
+    settings, outcome = _for_trial(given), Future[list[CheckResult]]()
     threading.Thread(target=_check, args=(settings, allow_tcp, outcome), daemon=True).start()
     with _without_stdout():  # The service's welcome invites requests.
         status = launch(settings)
@@ -54,7 +54,7 @@ def _for_trial(settings: Settings) -> Settings:
     return Settings.model_validate(kept | settings.worker_counts() | ports | changes)
 
 
-def _check(settings: Settings, allow_tcp: bool, outcome: Future[list[Row]]) -> None:
+def _check(settings: Settings, allow_tcp: bool, outcome: Future[list[CheckResult]]) -> None:
     try:
         with contextlib.closing(Subject(settings)) as subject:
             subject.await_start()

@@ -19,7 +19,7 @@ from baton.client import Client
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.settings import RoleName, Settings
-from deploy.remote import NETWORK_ERRORS, Refused, Remote
+from deploy.remote import NETWORK_ERRORS, Remote, ServiceError
 
 POLL_SECONDS = 0.25
 STALE_SECONDS = 1.2
@@ -62,7 +62,7 @@ class Subject:
             try:
                 self.remote.open("/health").close()
                 break
-            except (Refused, *NETWORK_ERRORS):
+            except (ServiceError, *NETWORK_ERRORS):
                 time.sleep(POLL_SECONDS)
         self.context = self._client.get_model().max_model_len
         self._words = self._client.tokenize(WORDS, add_special_tokens=False)

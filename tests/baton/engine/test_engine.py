@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from baton.sampling.params import Sampling
+from baton.sampling.params import SamplingParams
 from tests.support.engine import Driver, generate, make_engine
 from tests.support.models import tiny
 from tests.support.oracle import TOLERANCE, assert_exact, random_prompt, reference_logprobs
@@ -80,12 +80,12 @@ def test_settings_do_not_change_the_result(family, changes):
 
 def test_a_seed_gives_the_same_tokens_in_any_batch_and_after_preemption():
     folder, prompt = tiny("nemotron_h"), random_prompt(10)
-    sampling = Sampling(temperature=1.0, top_p=0.95, seed=7, logprobs=0)
+    sampling = SamplingParams(temperature=1.0, top_p=0.95, seed=7, logprobs=0)
     ((alone, logprobs),) = generate(make_engine(folder), [prompt], 50, sampling)
     assert_exact(folder, prompt, alone, logprobs, greedy=False)
     crowd = [random_prompt(10, seed) for seed in (1, 2, 3)] + [prompt]
     assert generate(make_engine(folder, num_blocks=10), crowd, 50, sampling)[-1][0] == alone
-    other_seed = Sampling(temperature=1.0, top_p=0.95, seed=8)
+    other_seed = SamplingParams(temperature=1.0, top_p=0.95, seed=8)
     assert generate(make_engine(folder), [prompt], 50, other_seed)[0][0] != alone
 
 
@@ -93,7 +93,7 @@ def test_top_logprobs_are_the_likeliest_tokens_of_each_row():
     folder, prompt = tiny("llama"), random_prompt(9)
     driver = Driver(make_engine(folder))
     for count in (None, 2, 5):
-        driver.submit(str(count), prompt, 1, Sampling(logprobs=count))
+        driver.submit(str(count), prompt, 1, SamplingParams(logprobs=count))
     driver.drain()
     assert driver.samples["None"][0].logprob is None
     for count in (2, 5):

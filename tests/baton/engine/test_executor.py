@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton.engine.executor import Crew, Muster, RankLost, follow
+from baton.engine.executor import Executor, RankLost, Rendezvous, follow
 from baton.engine.rank import Rank
 from baton.engine_config import EngineConfig
 from baton.parallel import Group
@@ -35,18 +35,18 @@ def test_calls_fail_and_followers_leave_though_the_abort_hangs():
     first, second = (Rank(Path(), EngineConfig(ranks=2), number) for number in range(2))
     for rank in (first, second):
         rank.group = Group(rank.number, 2, SimpleNamespace(abort=abort))
-    muster = Muster("127.0.0.1", "secret")
-    following = in_thread(follow, second, muster.address, "secret")
-    crew = Crew(first, muster)
-    (call,) = crew.tell_others("any", never_answer)
+    rendezvous = Rendezvous("127.0.0.1", "secret")
+    following = in_thread(follow, second, rendezvous.address, "secret")
+    executor = Executor(first, rendezvous)
+    (call,) = executor.tell_others("any", never_answer)
     try:
-        giving_up = in_thread(crew.give_up, RankLost("a rank is silent"))
+        giving_up = in_thread(executor.give_up, RankLost("a rank is silent"))
         assert isinstance(call.exception(SECONDS), RankLost)
         for thread in (giving_up, following):
             thread.join(SECONDS)
             assert not thread.is_alive()
         with pytest.raises(RankLost, match="silent"):
-            crew.tell_others("any", never_answer)
+            executor.tell_others("any", never_answer)
         assert aborts.acquire(timeout=SECONDS)
         assert aborts.acquire(timeout=SECONDS)
     finally:

@@ -5,7 +5,7 @@ from baton.engine.cores import Cores
 from baton.engine.device import make_kernels
 from baton.engine.sampler import make_draws
 from baton.engine_config import EngineConfig
-from baton.sampling.params import Sampling
+from baton.sampling.params import SamplingParams
 
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
 DRAWS = 20_000
@@ -30,7 +30,7 @@ DRAWS = 20_000
 def test_samples_follow_the_distribution(kernels, vary, settings, weights):
     numbers = range(DRAWS)
     seeds, positions = (numbers, [5] * DRAWS) if vary == "seed" else ([2**64 - 1] * DRAWS, numbers)
-    draws = make_draws([Sampling(seed=seed, **settings) for seed in seeds], positions, 5)
+    draws = make_draws([SamplingParams(seed=seed, **settings) for seed in seeds], positions, 5)
     back_end = make_kernels(EngineConfig(kernels=kernels), torch.float32, Cores(1, None))
     tokens = back_end.sample(PROBABILITIES.log().repeat(DRAWS, 1), draws)
     expected = torch.as_tensor(weights) / sum(weights)

@@ -3,9 +3,9 @@
 import pytest
 
 from baton.errors import SetupError
-from baton.sampling.logits_processor import Rules, Shaper
-from baton.sampling.params import Sampling
-from baton.spec_decode.ngram import Drafts
+from baton.sampling.logits_processor import LogitsParams, LogitsProcessor
+from baton.sampling.params import SamplingParams
+from baton.spec_decode.ngram import Drafter
 from tests.support.drafts import SPOILED, run_scripted
 from tests.support.engine import Driver, generate, make_engine
 from tests.support.models import tiny
@@ -51,8 +51,10 @@ def test_a_short_prompt_or_last_chunk_is_never_taken_for_drafts(family, depth):
 @pytest.mark.parametrize("changes", [{}, dict(enforce_eager=True), dict(num_blocks=7)], ids=str)
 def test_a_seed_and_penalties_give_the_same_tokens_with_drafts(changes):
     def sampling(prompt):
-        shaper = Shaper(Rules(frequency=1.5, repetition=1.3, bias={5: 10, 6: 10}), prompt, None)
-        return Sampling(temperature=1.0, top_p=0.95, seed=len(prompt), shaper=shaper)
+        processor = LogitsProcessor(
+            LogitsParams(frequency=1.5, repetition=1.3, bias={5: 10, 6: 10}), prompt, None
+        )
+        return SamplingParams(temperature=1.0, top_p=0.95, seed=len(prompt), processor=processor)
 
     folder, prompts = tiny("nemotron_h"), [random_prompt(length) for length in (5, 20)]
     plain = [generate(make_engine(folder), [p], 40, sampling(p))[0] for p in prompts]
@@ -104,7 +106,7 @@ def test_drafting_backs_off_when_it_is_wrong_or_the_batch_is_large():
     ],
 )
 def test_ngram_drafts_follow_the_longest_and_latest_match(tokens, drafts):
-    assert Drafts(tokens).look_up(3) == drafts
+    assert Drafter(tokens).look_up(3) == drafts
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])

@@ -6,7 +6,14 @@ import torch
 from torch.testing import assert_close
 
 from baton.kernels.cpu import CpuKernels
-from baton.kernels.interface import AttentionShape, Batch, Draws, LatentShape, Matrix, RowTable
+from baton.kernels.interface import (
+    AttentionShape,
+    Batch,
+    LatentShape,
+    Matrix,
+    RowTable,
+    SamplingBatch,
+)
 from baton.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
@@ -276,7 +283,7 @@ def test_delta_scan(cpu, heads, dim):
 
 def make_draws(rows, vocabulary):
     random = np.random.default_rng(0)
-    return Draws(
+    return SamplingBatch(
         temperature=random.choice(np.float32([0, 1e-30, 0.3, 1, 2, 100]), rows),
         top_k=random.choice([1, 2, 40, vocabulary, vocabulary], rows).clip(max=vocabulary),
         top_p=random.choice(np.float32([1e-6, 0.31, 0.93, 1]), rows),

@@ -65,7 +65,7 @@ def test_a_thread_that_is_held_up_in_a_task_doesnt_hold_up_the_step():
 
     def step():
         for job, count in (_meet, 2), (_finish, 1):
-            kernels.team.run(job, count, arrivals.data_ptr(), done.data_ptr())
+            kernels.pool.run(job, count, arrivals.data_ptr(), done.data_ptr())
 
     kernels.play("step", 1, step)
     arrivals[0] = done[0] = 0
@@ -76,7 +76,7 @@ def test_a_thread_that_is_held_up_in_a_task_doesnt_hold_up_the_step():
 def test_a_product_isnt_repeated_if_its_result_is_changed_later(monkeypatch):
     kernels, x, played = CpuKernels(2), torch.ones(1, 16), []
     matrix = kernels.pack(torch.ones(16, 16))
-    monkeypatch.setattr(kernels.team, "player", played.append)
+    monkeypatch.setattr(kernels.pool, "player", played.append)
 
     def step():
         residual, addend = kernels.linear(x, matrix), kernels.linear(x, matrix)

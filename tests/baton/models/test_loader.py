@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from baton.engine.load_plan import Recipe
+from baton.engine.load_plan import LoadPlan
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.models import loader
@@ -33,7 +33,7 @@ def run(folder, **changes):
 
 def refusal(folder):
     with pytest.raises(SetupError) as caught:
-        Recipe.read(folder, EngineConfig())
+        LoadPlan.read(folder, EngineConfig())
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -93,7 +93,7 @@ def test_yarn_added_to_a_saved_config_keeps_its_theta_and_extends_the_context(co
     edit_config(folder, rope_scaling=yarn)
     make_checkpoint("qwen3", tmp_path / "published", tokenizer=None, rope_scaling=yarn)
     assert_exact(tmp_path / "published", PROMPT, *run(folder))
-    assert Recipe.read(folder, EngineConfig()).blueprint.max_model_len == 32768
+    assert LoadPlan.read(folder, EngineConfig()).spec.max_model_len == 32768
 
 
 def test_a_stored_copy_of_a_tied_head_must_be_a_copy(copy_of):

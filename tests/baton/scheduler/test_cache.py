@@ -4,9 +4,9 @@ import pytest
 
 from baton.scheduler.cache import Cache, Hit
 from baton.scheduler.events import Abort, Finish, OffloadDone, SetReserve, TransferDone
-from baton.scheduler.keys import Chain
+from baton.scheduler.keys import PageHashes
 from baton.scheduler.plan import Copy, Extent, Load, Offload, Publish, Receive
-from tests.support.scheduling import land, lengths, make, step
+from tests.support.scheduling import complete, lengths, make, step
 
 TIERED = dict(page_size=2, host_pages=16, host_slots=4, prefix_caching=True)
 
@@ -23,7 +23,7 @@ def serve(scheduler, request_id, prompt, **options):
 
 def test_a_key_covers_the_salt_and_every_earlier_token():
     def keys(tokens, salt=b""):
-        return Chain(salt, 2).extend(tokens, len(tokens))
+        return PageHashes(salt, 2).extend(tokens, len(tokens))
 
     assert keys([1, 2, 3, 4, 5])[:1] == keys([1, 2, 9])
     assert len({*keys([1, 2, 3, 4]), *keys([0, 2, 3, 4]), *keys([1, 2, 3, 4], b"x")}) == 6
@@ -60,16 +60,16 @@ class TestHits:
         scheduler = make({"a": 1}, page_size=2, slots=9, prefix_caching=True)
         for _ in range(7):
             step(scheduler)
-        keys = Chain(b"", 2).extend([0, *[42] * 7], 6)
+        keys = PageHashes(b"", 2).extend([0, *[42] * 7], 6)
         assert list(scheduler.cache_changes(everything=True).checkpoints) == keys[2:]
 
     def test_a_step_past_the_end_leaves_no_checkpoint(self):
         scheduler = make({"a": 1}, page_size=2, slots=9, prefix_caching=True)
         first, overrun = scheduler.plan(), scheduler.plan()
         assert len(overrun.after) == 1
-        land(scheduler, first)
+        complete(scheduler, first)
         scheduler.report(Finish("a"))
-        land(scheduler, overrun)
+        complete(scheduler, overrun)
         assert scheduler.cache_changes().checkpoints == {}
 
     def test_a_tainted_request_leaves_nothing(self):
@@ -144,7 +144,7 @@ class TestHostTier:
         scheduler.report(Finish("a"))
         copies = [Copy("kv", 1, 1, to_host=True)]
         assert scheduler.plan().operations == [Offload("a", copies, retraction=False)]
-        land(scheduler, in_flight)
+        complete(scheduler, in_flight)
         assert (scheduler.length("a"), scheduler.gauges().pages_in_use) == (None, 2)
         scheduler.report(OffloadDone("a", True))
         assert (scheduler.gauges().pages_in_use, scheduler.gauges().host_pages) == (0, 1)
@@ -153,7 +153,7 @@ class TestHostTier:
         scheduler, in_flight = self.decoding(pages=3, slots=2, **changes)
         scheduler.report(SetReserve("a", 4))
         operations = scheduler.plan().operations
-        land(scheduler, in_flight, token=43)
+        complete(scheduler, in_flight, token=43)
         return scheduler, operations
 
     def test_a_victim_takes_its_partial_page_and_state_and_resumes_with_its_last_token(self):

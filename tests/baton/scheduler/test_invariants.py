@@ -11,7 +11,7 @@ from baton.scheduler.events import (
     Finish,
     LeaseEnded,
     OffloadDone,
-    StepLanded,
+    StepCompleted,
     TokensProduced,
     TransferDone,
 )
@@ -86,7 +86,9 @@ class World:
         if len(self.in_flight) < 3 and not any(wide for _, wide in self.in_flight):
             width = self.rng.choice([1, self.config.width])
             plan = self.scheduler.plan(width)
-            assert len({row.seat for row in plan.rows}) == len(plan.rows) <= self.config.max_rows
+            assert (
+                len({row.req_index for row in plan.rows}) == len(plan.rows) <= self.config.max_rows
+            )
             assert sum(row.length for row in plan.rows) <= self.config.token_budget
             assert all(row.request_id in self.live for row in plan.rows)
             steps = [earlier.step for earlier, _ in self.in_flight]
@@ -96,7 +98,7 @@ class World:
             for operation in plan.operations:
                 self.begin(operation)
 
-    def land(self):
+    def complete(self):
         if self.in_flight:
             plan, _ = self.in_flight.popleft()
             self.copy(plan.before)
@@ -104,22 +106,22 @@ class World:
                 self.run(row)
             self.copy(plan.after)
             self.seen.update(restores=len(plan.before), checkpoints=len(plan.after))
-            self.scheduler.report(StepLanded(plan.step))
+            self.scheduler.report(StepCompleted(plan.step))
 
     def run(self, row):
         request_id = row.request_id
-        kept = self.tables.get(row.seat, [])[: row.held_pages - len(row.new_pages)]
-        pages = self.tables[row.seat] = [*kept, *row.new_pages]
+        kept = self.tables.get(row.req_index, [])[: row.held_pages - len(row.new_pages)]
+        pages = self.tables[row.req_index] = [*kept, *row.new_pages]
         assert len(pages) >= self.config.pages_for(row.offset + row.length)
         history = self.read(request_id, pages, row.slot, row.offset)
-        history += row.tokens or [self.last_samples[row.seat]]
+        history += row.tokens or [self.last_samples[row.req_index]]
         new = []
         if row.produces:
             if request_id in self.live:
                 assert history == self.texts[request_id]
             for _ in range(self.rng.randint(1, row.produces)):
                 new.append(next_token(history + new))
-            self.last_samples[row.seat] = new[-1]
+            self.last_samples[row.req_index] = new[-1]
         history += new[:-1]
         rejected = [-1] * (row.offset + row.length - len(history))
         self.write(request_id, pages, None, history + rejected, row.offset)
@@ -207,36 +209,44 @@ class World:
         self.memory["state", False, slot] = {0: (salt, *tokens)}
 
     def pools(self):
-        cache = self.scheduler._ledger.cache
+        cache = self.scheduler._state.cache
         return cache.pages, cache.slots, cache.host_pages, cache.host_slots
 
     def check_conservation(self):
         for pool in self.pools():
             assert sorted([*pool.free, *pool.holders, *pool.idle]) == [*range(1, pool.capacity + 1)]
             assert set(pool.idle) <= set(pool.ids.values()) <= {*pool.idle, *pool.holders}
-        ledger = self.scheduler._ledger
-        rooms = [r.state.room for r in ledger.requests.values() if hasattr(r.state, "room")]
-        assert Counter(page for room in rooms for page in room.pages) <= Counter(
-            ledger.pages.holders
+        scheduler = self.scheduler._state
+        allocations = [
+            r.state.allocation
+            for r in scheduler.requests.values()
+            if hasattr(r.state, "allocation")
+        ]
+        assert Counter(page for allocation in allocations for page in allocation.pages) <= Counter(
+            scheduler.pages.holders
         )
-        assert all(ledger.slots.holders[room.slot] == 1 for room in rooms if room.slot)
-        assert len(ledger.running) <= self.config.max_rows
+        assert all(
+            scheduler.slots.holders[allocation.slot] == 1
+            for allocation in allocations
+            if allocation.slot
+        )
+        assert len(scheduler.running) <= self.config.max_rows
 
 
 def simulate(seed):
     world = World(seed)
-    work = [world.plan, world.land, world.transfer]
+    work = [world.plan, world.complete, world.transfer]
     for action in world.rng.choices([*work, world.submit, world.abort], [12, 10, 5, 1, 0.3], k=400):
         action()
         world.check_conservation()
     for action in work * 5000:
         if not (
-            world.live or world.in_flight or world.operations or world.scheduler._ledger.requests
+            world.live or world.in_flight or world.operations or world.scheduler._state.requests
         ):
             break
         action()
     assert not world.live, "some requests are stuck"
-    assert not world.scheduler._ledger.requests
+    assert not world.scheduler._state.requests
     world.check_conservation()
     assert not any(pool.holders for pool in world.pools())
     gauges = world.scheduler.gauges()

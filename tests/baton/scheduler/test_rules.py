@@ -8,13 +8,13 @@ from baton.scheduler.events import (
     Finish,
     LeaseEnded,
     SetReserve,
-    StepLanded,
+    StepCompleted,
     TokensProduced,
     TransferDone,
 )
 from baton.scheduler.plan import Extent, Publish, Receive, RowKind, can_replay, row_kind
 from baton.scheduler.scheduler import InvalidTransition, Refused
-from tests.support.scheduling import gauges, land, lengths, make, step
+from tests.support.scheduling import complete, gauges, lengths, make, step
 
 
 class TestLifeCycle:
@@ -53,9 +53,9 @@ class TestLifeCycle:
     def test_pages_and_slot_outlive_a_finish_until_the_step_has_landed(self):
         scheduler = make({"a": 8}, slots=3)
         first, second = scheduler.plan(), scheduler.plan()
-        scheduler.report(TokensProduced("a", (1,)), Finish("a"), StepLanded(first.step))
+        scheduler.report(TokensProduced("a", (1,)), Finish("a"), StepCompleted(first.step))
         assert (scheduler.gauges().pages_in_use, scheduler.gauges().slots_in_use) == (1, 1)
-        land(scheduler, second)
+        complete(scheduler, second)
         assert (scheduler.gauges().pages_in_use, scheduler.gauges().slots_in_use) == (0, 0)
 
     def test_no_row_is_planned_past_the_longest_length(self):
@@ -87,7 +87,7 @@ class TestLifeCycle:
         planned = [scheduler.plan() for _ in range(plans)]
         scheduler.report(Abort("a"))
         for plan in planned:
-            land(scheduler, plan)
+            complete(scheduler, plan)
         assert (scheduler.plan().rows, scheduler.gauges().pages_in_use) == ([], 0)
 
     def test_late_events_are_ignored(self):
@@ -174,9 +174,9 @@ class TestWhoGetsIn:
             scheduler.submit(f"small{index}", [1])
             if (f"small{index}", 1) in lengths(plan := scheduler.plan()):
                 overtakes += 1
-                scheduler.report(Finish(f"small{index}"), StepLanded(plan.step))
+                scheduler.report(Finish(f"small{index}"), StepCompleted(plan.step))
         assert overtakes == MAX_OVERTAKES
-        scheduler.report(Finish("running"), StepLanded(plan.step))
+        scheduler.report(Finish("running"), StepCompleted(plan.step))
         assert lengths(scheduler.plan())[0] == ("large", 130)
 
     def test_a_prefill_worker_starts_much_shorter_prompts_first(self):
@@ -284,7 +284,7 @@ class TestMemoryPressure:
         scheduler.report(SetReserve("a", 4))
         assert scheduler.plan().rows == []
         assert (gauges(scheduler), scheduler.gauges().pages_in_use) == ((1, 0, 0), 2)
-        land(scheduler, in_flight, token=43)
+        complete(scheduler, in_flight, token=43)
         (row,) = scheduler.plan().rows
         assert (row.offset, row.tokens, row.produces) == (0, [10, 11, 42, 43], 1)
 
@@ -294,7 +294,7 @@ class TestMemoryPressure:
         in_flight = scheduler.plan()
         scheduler.report(SetReserve("a", 4))
         scheduler.plan()
-        scheduler.report(TokensProduced("a", (2,)), Finish("a"), StepLanded(in_flight.step))
+        scheduler.report(TokensProduced("a", (2,)), Finish("a"), StepCompleted(in_flight.step))
         assert (scheduler.plan().rows, scheduler.gauges().pages_in_use) == ([], 0)
 
     def test_one_missing_page_costs_one_victim(self):
@@ -303,7 +303,7 @@ class TestMemoryPressure:
         for _ in range(10):  # Nothing lands, so the victim's pages are long in coming.
             plan = scheduler.plan()
         assert scheduler.gauges().preemptions == 1
-        scheduler.report(StepLanded(plan.step - 1))
+        scheduler.report(StepCompleted(plan.step - 1))
         assert lengths(scheduler.plan()) == [("a", 1), ("b", 1)]  # Each took one of d's pages.
         assert scheduler.gauges().preemptions == 1
 
@@ -320,9 +320,9 @@ class TestPrefillRole:
         first, last = scheduler.plan(), scheduler.plan()
         assert [(row.length, row.produces) for row in first.rows + last.rows] == [(10, 0), (6, 0)]
         assert last.rows[0].successors[-1] == 16
-        land(scheduler, first)
+        complete(scheduler, first)
         assert scheduler.plan().operations == []
-        land(scheduler, last)
+        complete(scheduler, last)
         plan = scheduler.plan()
         assert (plan.rows, plan.operations) == ([], [Publish("a", Extent(16, (1,), 1))])
         assert (scheduler.length("a"), scheduler.gauges().pages_in_use) == (17, 1)

@@ -5,7 +5,7 @@ import pytest
 from baton.v1 import worker_pb2 as pb
 from tests.support.models import tiny
 from tests.support.oracle import random_prompt
-from tests.support.workers import Line, worker_pair
+from tests.support.workers import WorkerClient, worker_pair
 
 pytestmark = pytest.mark.anyio
 
@@ -41,7 +41,7 @@ async def test_a_closed_link_frees_its_requests_and_no_others():
     prompt = random_prompt(5)
     async with worker_pair(tiny("llama")) as pair:
         kept = await pair.reserve(prompt, 3)
-        other = Line(pair.decode.server)
+        other = WorkerClient(pair.decode.server)
         await other.send("lost", generate=pb.Generate(prompt=prompt, max_tokens=3, receive=True))
         await other.expect("lost", "reserved")
         await other.close()

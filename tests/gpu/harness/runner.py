@@ -117,8 +117,8 @@ class Runner:
         """Prints its counts, figures and problems. Returns whether it had no problem."""
         records = self._records(group)
         counts = Counter(record["outcome"] for record in records)
-        tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
-        self._say(f"{group.name}: {tally or 'no tests'}")
+        stats = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+        self._say(f"{group.name}: {stats or 'no tests'}")
         for record in records:
             test = (record["test"] or "the group").rpartition("::")[2]
             for name, value in record.get("figures", {}).items():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton.spec_decode.ngram import Drafts
+from baton.spec_decode.ngram import Drafter
 from tests.baton.kernels.cuda.engines import FAMILIES, assert_same, gpu_engine, serve
 from tests.support.checkpoints import quantize
 from tests.support.drafts import run_scripted
@@ -56,7 +56,7 @@ def test_a_captured_verify_step_keeps_only_the_accepted_tokens(device, family):
 
 
 def test_the_predictor_replays_as_it_runs(device, monkeypatch):
-    monkeypatch.setattr(Drafts, "expect", lambda _, count: 100 * count)
+    monkeypatch.setattr(Drafter, "expect", lambda _, count: 100 * count)
     folder, runs = with_mtp("deepseek_v3", damping=0.015, num_hidden_layers=1), []
     with gpu_engine(None, False, folder, speculative="mtp", max_num_seqs=2) as engine:
         for warm_up in (lambda: None, engine.warm_up):
