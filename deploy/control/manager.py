@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from baton.settings import RoleName, Settings
 from deploy.control import autoscale, rollout
-from deploy.control.fleet import ManagedFleet
 from deploy.control.meter import Meter, load_of
 from deploy.ray_compat.controller import Changes, Controller, Deployment, has_room
 from deploy.ray_compat.store import Store
+from router.dispatch.fleet import Fleet
 
 logger = logging.getLogger(__name__)
 DISCOVERY_SECONDS = 0.25
@@ -52,7 +52,7 @@ class Snapshot:
 
 
 class Manager:
-    def __init__(self, service: str, generation: str, router_id: str, fleet: ManagedFleet) -> None:
+    def __init__(self, service: str, generation: str, router_id: str, fleet: Fleet) -> None:
         self.service, self.fleet, self.settings = service, fleet, fleet.settings
         self.store, self.controller = Store(service), Controller(service)
         self.meters: dict[str, Meter] = {}
@@ -61,6 +61,7 @@ class Manager:
         self._snapshot: Snapshot | None = None
         self._stored: dict[str, str] = {}
         self._writes = 0
+        self._told_up = False
         self._changes = Changes(service, ["router", *self.settings.worker_counts()])
 
     async def run(self) -> None:
@@ -94,7 +95,7 @@ class Manager:
     def _at_rest(self) -> bool:
         """While this holds, we spare the workers' cores the cost of asking again and again."""
         now = self._snapshot
-        return self.fleet.was_up and now is not None and now.is_met_by(self.fleet.serving)
+        return self._told_up and now is not None and now.is_met_by(self.fleet.serving)
 
     async def _has_news(self) -> bool:
         if self._changes.take() or self.store.writes != self._writes or not self._at_rest():
@@ -111,11 +112,10 @@ class Manager:
         found = {entry["address"] for entry in entries if entry["model"] == _model(self.settings)}
         # No worker is ever unlisted: it says when it drains, and its link closes when it ends.
         await fleet.set_workers(found | fleet.addresses)
-        if not fleet.was_up:
-            whole = all(len(fleet.serving(role)) >= count for role, count in fleet.counts.items())
-            if whole or await self.store.get(f"{self._generation}/up"):
-                fleet.mark_up()
-                await self.store.put(f"{self._generation}/up", True)
+        if not self._told_up and (fleet.was_up or await self.store.get(f"{self._generation}/up")):
+            fleet.mark_up()
+            await self.store.put(f"{self._generation}/up", True)
+            self._told_up = True
 
     async def _tick(self) -> None:
         links = {member.link.worker.id: member.link for member in self.fleet.members}

@@ -17,7 +17,6 @@ from ray.serve._private import replica as serve_replica
 from baton.errors import SetupError
 from baton.hub import fetch_model, fetch_tokenizer
 from baton.settings import RoleName, Settings
-from deploy.control.fleet import ManagedFleet
 from deploy.control.manager import Manager, listing
 from deploy.control.routes import control_routes
 from deploy.failures import describe
@@ -132,7 +131,6 @@ class RouterReplica(Replica):
     async def __init__(self, settings: Settings, generation: str, *_roles: object) -> None:  # type: ignore[misc]
         """The roles are arguments only because Serve deploys what its entry point depends on."""
         with _starting() as (service, router_id):
-            from router.api.admin import worker_routes
             from router.server import Router
 
             # Serve logs an application's arguments, so a Serve config leaves the key to the node.
@@ -140,9 +138,8 @@ class RouterReplica(Replica):
             settings = settings.model_copy(update={"api_key": key})
             secret = await Store(service).secret()
             router = Router(await asyncio.to_thread(fetch_tokenizer, settings), settings, secret)
-            router.fleet = self._fleet = ManagedFleet(settings, secret)
-            manager = Manager(service, generation, router_id, self._fleet)
-            router.admin_routes = [*worker_routes(self._fleet), *control_routes(manager)]
+            manager = Manager(service, generation, router_id, router.fleet)
+            router.admin_routes += control_routes(manager)
             await router.start()
         self._router = router
         self._watchdog = asyncio.create_task(watchdog.watch(ROUTER_HANG_SECONDS, lambda: None))
@@ -150,7 +147,8 @@ class RouterReplica(Replica):
 
     async def __del__(self) -> None:
         if hasattr(self, "_managing"):
-            await self._fleet.finish(self._fleet.settings.drain_seconds)
+            fleet = self._router.fleet
+            await fleet.finish(fleet.settings.drain_seconds)
             self._managing.cancel()  # Only now, since its streams may need to find new workers.
             await self._router.stop()
 

@@ -36,6 +36,11 @@ class Fleet:
     def __init__(self, settings: Settings, secret: str) -> None:
         self.settings = settings
         self.changed = asyncio.Event()
+        self.counts = settings.worker_counts()
+        """The workers that each role should have. Scaling changes this."""
+        self.was_up = False
+        """Every role has had its full count, here or at another router of the service."""
+        self.finishing = False
         self.closed = False
         self.open_requests = 0
         """From their arrival to their last output, also while they are on no worker."""
@@ -43,7 +48,6 @@ class Fleet:
         self.probation = asyncio.Lock()
         """Held by the one request that is being tried although it may be what kills workers."""
         self._secret = secret
-        self._came_up = False
         self._members: dict[str, Member] = {}
         self._updating = asyncio.Lock()
         self._next_change = asyncio.Event()
@@ -51,22 +55,31 @@ class Fleet:
 
     @property
     def ready(self) -> bool:
-        return self._came_up and self.has("decode")
+        return self.was_up and self.has("decode") and not self.finishing
 
     @property
     def whole(self) -> bool:
         """Whether no role is without a worker."""
-        return all(map(self.has, self.settings.worker_counts()))
+        return all(self.has(role) for role, count in self.counts.items() if count)
 
     @property
     def members(self) -> list[Member]:
         return list(self._members.values())
+
+    @property
+    def addresses(self) -> set[str]:
+        return set(self._members)
+
+    def serving(self, role: RoleName) -> set[str]:
+        return {link.worker.id for link in self._serving(role)}
 
     def has(self, role: RoleName) -> bool:
         return bool(self._candidates(role))
 
     def limits(self) -> tuple[int, int]:
         """The context length and vocabulary size that hold on every decode worker."""
+        if self.finishing:  # Every new request asks for the limits, and no migrating one does.
+            raise Unavailable("the service is stopping")
         workers = [link.worker for link in self._decoders()]
         return min(w.max_model_len for w in workers), min(w.vocab_size for w in workers)
 
@@ -105,15 +118,27 @@ class Fleet:
             for address, member in self._members.items():
                 member.listed = address in listed
             await asyncio.gather(*map(self._join, listed - self._members.keys()))
-            self._came_up |= all(
-                len(self._candidates(role)) >= count
-                for role, count in self.settings.worker_counts().items()
-            )
+            self.was_up |= all(len(self._serving(role)) >= n for role, n in self.counts.items())
             self._announce()
             for member in self._members.values():
                 if not member.listed and not member.link.requests:
                     member.task.cancel()
             self._evacuate()
+
+    def mark_up(self) -> None:
+        self.was_up = True
+        self._announce()
+
+    async def finish(self, seconds: float) -> None:
+        """Refuse new requests, and return when the others have ended or the time is up."""
+        self.finishing = True
+        self._announce()
+        if self.open_requests:
+            logger.info("Finishing the requests in flight, for up to %g seconds", seconds)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.open_requests:
+                    await asyncio.sleep(0.1)
 
     async def close(self) -> None:
         self.closed = True
