@@ -7,7 +7,9 @@ DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class EngineConfig:
+class Resources:
+    """One process's part of a machine."""
+
     gpu: int | None = None
     """The CUDA device's ordinal, or None for the CPU."""
     gpu_bytes: int | None = None
@@ -16,7 +18,11 @@ class EngineConfig:
     cores: int | None = None
     """Of all the workers on this machine, if they lend each other those that are idle."""
     sharers: int = 1
-    """How many workers, this one included, divide the device's memory."""
+    """How many processes, this one included, divide the device's memory."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineConfig(Resources):
     kernels: Literal["tuned", "reference"] = "tuned"
     prefill_only: bool = False
     ranks: int = 1

@@ -11,10 +11,11 @@ import ray
 from ray import serve
 from ray.serve.config import GangSchedulingConfig
 
+from baton.engine_config import Resources
 from baton.hub import pin_revision
 from baton.settings import RoleName, Settings
 from deploy.config import settings_from_arguments
-from deploy.resources import ROLE_LABEL, Share, divide_cluster
+from deploy.resources import ROLE_LABEL, divide_cluster, gpu_fraction
 from deploy.serve.replicas import HEALTH_HOLD_SECONDS, RouterReplica, WorkerReplica
 
 ENVIRONMENT = {
@@ -41,11 +42,11 @@ def new_generation() -> str:
     return secrets.token_hex(8)
 
 
-def cluster_share(settings: Settings) -> Share:
+def cluster_share(settings: Settings) -> Resources:
     return divide_cluster(settings, int(ray.cluster_resources().get("GPU", 0)))
 
 
-def assemble(settings: Settings, share: Share, generation: str) -> serve.Application:
+def assemble(settings: Settings, share: Resources, generation: str) -> serve.Application:
     keyless = settings.model_copy(update={"api_key": None})
     workers = [
         _workers(role, count, settings, share).bind(role, keyless, share)
@@ -54,15 +55,17 @@ def assemble(settings: Settings, share: Share, generation: str) -> serve.Applica
     return _routers(settings).bind(settings, generation, *workers)
 
 
-def _workers(role: RoleName, count: int, settings: Settings, share: Share) -> serve.Deployment:
-    actor, ranks = {"num_gpus": share.gpus}, settings.ranks(role)
+def _workers(role: RoleName, count: int, settings: Settings, share: Resources) -> serve.Deployment:
+    gpus = gpu_fraction(share)
+    ranks = settings.ranks(role)
+    actor = {"num_gpus": gpus}
     if ranks == 1:
         actor |= _placed(role, {ROLE_LABEL: "!in(prefill,decode,router)"})
         return _deployment(WorkerReplica, role, count, settings, actor)
     return _deployment(WorkerReplica, role, count * ranks, settings, actor).options(
         gang_scheduling_config=GangSchedulingConfig(gang_size=ranks),
         # Ray refuses a bundle that reserves nothing.
-        placement_group_bundles=[{"GPU": share.gpus} if share.gpus else {"CPU": 0.001}],
+        placement_group_bundles=[{"GPU": gpus} if gpus else {"CPU": 0.001}],
         placement_group_bundle_label_selector=[{ROLE_LABEL: _gang_nodes(role)}],
     )
 

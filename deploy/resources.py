@@ -2,9 +2,10 @@
 
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
+from baton.engine_config import Resources
 from baton.errors import SetupError
 from baton.settings import Settings
 
@@ -12,17 +13,8 @@ ROLE_LABEL = "baton-role"
 RAY_RESOURCE_UNITS = 10_000  # Ray counts resources in ten-thousandths.
 
 
-@dataclass(frozen=True, slots=True)
-class Share:
-    """What each rank of each worker gets."""
-
-    threads: int
-    gpus: float  # 0 on the CPU.
-    sharers: int  # Ranks that divide one memory: a GPU's or the host's.
-
-
-def divide(settings: Settings, cores: int, gpus: int) -> Share:
-    """Raises SetupError where Ray would wait for ever for a GPU."""
+def divide(settings: Settings, cores: int, gpus: int) -> Resources:
+    """What each rank gets. Raises SetupError where Ray would wait for ever for a GPU."""
     workers = settings.most_ranks()
     threads = max(1, cores // workers)
     wanted = settings.gpus_per_worker
@@ -32,10 +24,10 @@ def divide(settings: Settings, cores: int, gpus: int) -> Share:
         asked = "--gpus-per-worker" if wanted else "--device cuda"
         raise SetupError(f"{asked} needs a GPU, and none was found.")
     if settings.device == "cpu" or gpus == 0:
-        return Share(threads, gpus=0, sharers=workers)
+        return Resources(threads=threads, sharers=workers)
     if has_gangs(settings):
         _check_whole_gpus(settings, gpus)
-        return Share(threads, gpus=1, sharers=1)
+        return Resources(threads=threads, gpu=0)
 
     sharers = math.floor(1 / wanted) if wanted else math.ceil(workers / gpus)
     if sharers * gpus < workers:
@@ -44,8 +36,14 @@ def divide(settings: Settings, cores: int, gpus: int) -> Share:
             f"{workers} workers at --gpus-per-worker {wanted:g} don't fit on {gpus} "
             f"GPU{'s' * (gpus > 1)}: use a smaller share or fewer workers{colocate}."
         )
-    # Rounded down, so that the shares of one GPU never add up to more than 1.
-    return Share(threads, max(1, RAY_RESOURCE_UNITS // sharers) / RAY_RESOURCE_UNITS, sharers)
+    return Resources(threads=threads, sharers=sharers, gpu=0)
+
+
+def gpu_fraction(resources: Resources) -> float:
+    """What a rank asks of Ray. Rounded down, so that the shares of a GPU never add up to over 1."""
+    if resources.gpu is None:
+        return 0
+    return max(1, RAY_RESOURCE_UNITS // resources.sharers) / RAY_RESOURCE_UNITS
 
 
 def has_gangs(settings: Settings) -> bool:
@@ -70,7 +68,7 @@ def _check_whole_gpus(settings: Settings, gpus: int) -> None:
         )
 
 
-def divide_cluster(settings: Settings, gpus: int) -> Share:
+def divide_cluster(settings: Settings, gpus: int) -> Resources:
     """For a cluster that has `gpus` so far. More may join, so a shortage isn't an error."""
     starting = {"max_prefill": None, "max_decode": None}  # Growth is for new GPUs to take.
     on_gpus = settings.device == "cuda" or gpus > 0
@@ -79,10 +77,10 @@ def divide_cluster(settings: Settings, gpus: int) -> Share:
     return divide(settings.model_copy(update=starting), 1, gpus)
 
 
-def on_node(share: Share, ranks: int, nodes: int, cores: int, together: int = 1) -> Share:
+def on_node(share: Resources, ranks: int, nodes: int, cores: int, together: int = 1) -> Resources:
     """A share of one of `nodes` nodes, over which Ray spreads `ranks`, `together` at a time."""
     neighbours = together * max(1, math.ceil(ranks / together / nodes))
-    sharers = share.sharers if share.gpus else neighbours
+    sharers = neighbours if share.gpu is None else share.sharers
     return replace(share, threads=max(1, cores // neighbours), sharers=sharers)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from baton.engine import executor
 from baton.engine.rank import Rank
 from baton.settings import RoleName, Settings
-from baton.worker.preflight import WorkerSpec, engine_config
+from baton.worker.spec import WorkerSpec, engine_config
 
 
 def follow(
@@ -17,5 +17,5 @@ def follow(
     first: tuple[str, int],
 ) -> None:
     """Blocks until the worker has ended. `first` is the address of rank 0's `Rendezvous`."""
-    config = engine_config(settings, role, spec)
+    config = engine_config(settings, role, spec.resources)
     executor.follow(Rank(folder, config, rank, spec.ip), first, spec.secret)

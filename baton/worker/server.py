@@ -15,13 +15,11 @@ from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
 from baton.worker.loop import StepLoop
-from baton.worker.preflight import WorkerSpec, engine_config
+from baton.worker.spec import WorkerSpec, engine_config
 from baton.worker.role import Role, WorkerContext
 from baton.worker.service import RequireSecret, WorkerService
 from baton.worker.watchdog import Stuck, watch, watch_ranks
 from baton.worker.wire import HEARTBEAT_SECONDS
-
-__all__ = ["WorkerServer", "WorkerSpec"]
 
 logger = logging.getLogger(__name__)
 _OPTIONS = [
@@ -53,7 +51,8 @@ class WorkerServer:
         address = f"{spec.ip}:{server.add_insecure_port(f'{spec.ip}:0')}"
 
         def load() -> Role:
-            engine = Engine(folder, engine_config(settings, role_class.name, spec), rendezvous)
+            config = engine_config(settings, role_class.name, spec.resources)
+            engine = Engine(folder, config, rendezvous)
             engine.warm_up()
             own_settings = settings.for_role(role_class.name)
             context = WorkerContext(spec.worker_id, address, folder, own_settings, spec.secret)

@@ -11,8 +11,9 @@ from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.hub import fetch_config
 from baton.settings import Settings
-from baton.worker.preflight import engine_config
-from deploy.launch.check import local_spec
+from baton.worker.spec import engine_config
+from deploy.launch.check import count_gpus
+from deploy.resources import divide, usable_cores
 
 HANDOFF_TOKENS = {"1k": 1024, "32k": 32768}
 UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
@@ -24,11 +25,9 @@ def report(settings: Settings, gpu_memory: str | None = None) -> str:
     if gpu_bytes and settings.device == "cpu":
         raise SetupError("--gpu-memory can't be combined with --device cpu.")
     folder = fetch_config(settings)
-    *_, spec = local_spec(settings, settings.most_ranks() if gpu_bytes else None)
-    configs = {
-        role: replace(engine_config(settings, role, spec), gpu_bytes=gpu_bytes)
-        for role in settings.worker_counts()
-    }
+    gpus = settings.most_ranks() if gpu_bytes else count_gpus(settings)
+    resources = replace(divide(settings, usable_cores(), gpus), gpu_bytes=gpu_bytes)
+    configs = {role: engine_config(settings, role, resources) for role in settings.worker_counts()}
     load_plans = {
         role: LoadPlan.read(folder, each, weights=False) for role, each in configs.items()
     }
@@ -44,10 +43,10 @@ def report(settings: Settings, gpu_memory: str | None = None) -> str:
         rows[f"Weights of a {role} {holder}"] = weights
         rows[f"Pools of a {role} {holder}"] = pools
     if gpu_bytes:
-        gpus = math.ceil(settings.most_ranks() / spec.sharers)
+        gpus = math.ceil(settings.most_ranks() / resources.sharers)
         rows[f"Fits {gpus} GPU{'s' * (gpus > 1)} of {format_bytes(gpu_bytes)}"] = verdict
     else:
-        rows[f"Fits this machine's {'memory' if spec.gpu is None else 'GPU'}"] = verdict
+        rows[f"Fits this machine's {'memory' if resources.gpu is None else 'GPU'}"] = verdict
     width = max(map(len, rows))
     return "\n".join(f"{name:{width}}  {value}" for name, value in rows.items())
 

@@ -17,13 +17,14 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from baton.engine_config import Resources
 from baton.errors import SetupError
 from baton.settings import Settings
 from deploy.failures import describe
 from deploy.launch.check import check
 from deploy.ray_compat import local_cluster
 from deploy.remote import WILDCARDS, endpoint, reason
-from deploy.resources import Share, has_gangs, usable_cores
+from deploy.resources import has_gangs, usable_cores
 
 if TYPE_CHECKING:
     from deploy.launch.service import Service
@@ -67,7 +68,7 @@ def _exit(error: str | None = None) -> NoReturn:
     os._exit(1 if error else 0)
 
 
-def _start_ray(settings: Settings, interrupt: Interrupt) -> Share:
+def _start_ray(settings: Settings, interrupt: Interrupt) -> Resources:
     local_cluster.prepare_environment()
     print(f"Checking {settings.served_model_name} ...", flush=True)
     # In a process that ends, so that torch and its CUDA context don't stay in this one.
@@ -78,14 +79,14 @@ def _start_ray(settings: Settings, interrupt: Interrupt) -> Share:
         gpus, share = checking.result()
     threads = f"{share.threads} CPU thread{'s' * (share.threads > 1)}"
     gpu = "a GPU" if share.sharers == 1 else f"1/{share.sharers} of a GPU"
-    each = gpu if share.gpus else threads
+    each = threads if share.gpu is None else gpu
     whose = "for each rank" if has_gangs(settings) else "each"
     print(f"Starting {_workers(settings)}, with {each} {whose} ...", flush=True)
     local_cluster.start(Path.cwd(), usable_cores(), gpus)
     return share
 
 
-def _join_ray(settings: Settings, interrupt: Interrupt) -> Share:
+def _join_ray(settings: Settings, interrupt: Interrupt) -> Resources:
     assert settings.address
     interrupt.watch()
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
@@ -106,11 +107,11 @@ def _join_ray(settings: Settings, interrupt: Interrupt) -> Share:
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise SetupError(f"can't join Ray at {settings.address}: {reason(error)}") from None
     share = cluster_share(settings)
-    print(f"Starting {_workers(settings)}, on {'GPUs' if share.gpus else 'CPUs'} ...", flush=True)
+    print(f"Starting {_workers(settings)}, on {'CPUs' if share.gpu is None else 'GPUs'} ...", flush=True)
     return share
 
 
-async def _serve(settings: Settings, share: Share, interrupt: Interrupt) -> None:
+async def _serve(settings: Settings, share: Resources, interrupt: Interrupt) -> None:
     from deploy.launch.service import Service
 
     service = Service(settings)

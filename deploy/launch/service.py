@@ -10,6 +10,7 @@ from ray import serve
 from ray.serve._private.application_state import StatusOverview
 from ray.serve.context import _get_global_client
 
+from baton.engine_config import Resources
 from baton.errors import SetupError
 from baton.settings import Settings
 from deploy.app import assemble, new_generation
@@ -17,7 +18,7 @@ from deploy.failures import explain_status
 from deploy.ray_compat import logs
 from deploy.ray_compat.controller import Changes, Controller
 from deploy.ray_compat.store import Store
-from deploy.resources import ROLE_LABEL, Share
+from deploy.resources import ROLE_LABEL
 
 # For Serve's own logs. Its reports of failed replicas are tracebacks; we print one line for those.
 QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
@@ -46,7 +47,7 @@ class Service:
                 )
             await asyncio.sleep(POLL_SECONDS)
 
-    def deploy(self, share: Share) -> None:
+    def deploy(self, share: Resources) -> None:
         app = assemble(self._settings, share, self._generation)
         target = serve.RunTarget(
             app, self._name, route_prefix=None, logging_config=QUIET, external_scaler_enabled=True

@@ -7,28 +7,28 @@ import logging
 import os
 import pkgutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import ray
 from ray import serve
 from ray.serve._private import replica as serve_replica
 
+from baton.engine_config import Resources
 from baton.errors import SetupError
 from baton.hub import fetch_model, fetch_tokenizer
 from baton.settings import RoleName, Settings
+from baton.worker.spec import WorkerSpec
 from deploy.control.manager import Manager, listing
 from deploy.control.routes import control_routes
 from deploy.failures import describe
 from deploy.ray_compat import logs
 from deploy.ray_compat.controller import replica_name
 from deploy.ray_compat.store import Store
-from deploy.resources import ROLE_LABEL, Share, gpu_ordinal, has_gangs, on_node
+from deploy.resources import ROLE_LABEL, gpu_ordinal, has_gangs, on_node
 from deploy.serve import watchdog
 from deploy.serve.gang import Gang
-
-if TYPE_CHECKING:
-    from baton.worker.preflight import WorkerSpec
 
 logger = logging.getLogger(__name__)
 
@@ -55,22 +55,16 @@ class Replica:
 class WorkerReplica(Replica):
     """A worker, or one rank of one."""
 
-    async def __init__(self, role: RoleName, settings: Settings, share: Share) -> None:  # type: ignore[misc]
+    async def __init__(self, role: RoleName, settings: Settings, share: Resources) -> None:  # type: ignore[misc]
         self._settings = settings
         with _starting() as (service, self._id):
             self._store = Store(service)
             gang = await Gang.join(self._store)
-            share, cores = _on_this_node(share, role, settings)
-            os.environ.update(dict.fromkeys(THREAD_POOLS, str(share.threads)))
-            # Imported here, so that the driver, the controller and the router load no model code.
-            from baton.worker.preflight import WorkerSpec
-
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            gpu = gpu_ordinal(ray.get_gpu_ids()[0], visible) if share.gpus else None
-            ip, secret = ray.util.get_node_ip_address(), await self._store.secret()
-            lends = not (share.gpus or has_gangs(settings))
-            place = share.threads, share.sharers, gpu
-            spec = WorkerSpec(self._id, ip, *place, secret, cores if lends else None)
+            resources = _on_this_node(share, role, settings)
+            os.environ.update(dict.fromkeys(THREAD_POOLS, str(resources.threads)))
+            ip = ray.util.get_node_ip_address()
+            secret = await self._store.secret()
+            spec = WorkerSpec(worker_id=self._id, ip=ip, secret=secret, resources=resources)
             folder = await asyncio.to_thread(fetch_model, settings)
             if gang and gang.rank:
                 await self._follow(role, folder, spec, gang)
@@ -87,8 +81,9 @@ class WorkerReplica(Replica):
             await self._server.stop()
 
     async def _serve(
-        self, role: RoleName, folder: Path, spec: "WorkerSpec", gang: Gang | None
+        self, role: RoleName, folder: Path, spec: WorkerSpec, gang: Gang | None
     ) -> None:
+        # Imported here, so that the driver, the controller and the router load no model code.
         from baton.engine.executor import Rendezvous
         from baton.worker.server import WorkerServer
 
@@ -101,19 +96,19 @@ class WorkerReplica(Replica):
             role_class, folder, settings, spec, rendezvous
         )
         await self._store.put(f"worker/{self._id}", listing(settings, server.address))
-        logger.info("Serving at %s, with %d CPU threads", server.address, spec.threads)
+        logger.info("Serving at %s, with %d CPU threads", server.address, spec.resources.threads)
         self._watchdog = asyncio.create_task(
             watchdog.watch(settings.hang_seconds, server.check_health)
         )
         self._retirement = asyncio.create_task(self._retire_when_told())
 
-    async def _follow(self, role: RoleName, folder: Path, spec: "WorkerSpec", gang: Gang) -> None:
+    async def _follow(self, role: RoleName, folder: Path, spec: WorkerSpec, gang: Gang) -> None:
         from baton.worker.follower import follow
 
         settings = self._settings
         work = functools.partial(follow, role, folder, settings, spec, gang.rank)
         self._following = await gang.follow(work, settings.hang_seconds)
-        logger.info("Rank %d of %s, with %d CPU threads", gang.rank, gang.worker, spec.threads)
+        logger.info("Rank %d of %s, with %d CPU threads", gang.rank, gang.worker, spec.resources.threads)
         # Any other fault is the first rank's to find. It then ends, and Serve ends the gang.
         self._watchdog = asyncio.create_task(watchdog.watch(settings.hang_seconds, lambda: None))
 
@@ -153,15 +148,18 @@ class RouterReplica(Replica):
             await self._router.stop()
 
 
-def _on_this_node(share: Share, role: RoleName, settings: Settings) -> tuple[Share, int]:
-    """This rank's share, and the node's cores."""
+def _on_this_node(share: Resources, role: RoleName, settings: Settings) -> Resources:
     nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
     here = nodes[ray.get_runtime_context().get_node_id()]
     label = here["Labels"].get(ROLE_LABEL)
     alike = sum(node["Labels"].get(ROLE_LABEL) == label for node in nodes.values())
     cores = int(here["Resources"].get("CPU", 1))
     ranks = settings.most_ranks(role if label == role else None)
-    return on_node(share, ranks, alike, cores, together=settings.ranks(role)), cores
+    share = on_node(share, ranks, alike, cores, together=settings.ranks(role))
+    if share.gpu is not None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return replace(share, gpu=gpu_ordinal(ray.get_gpu_ids()[0], visible))
+    return share if has_gangs(settings) else replace(share, cores=cores)
 
 
 @contextlib.contextmanager

@@ -2,33 +2,36 @@ import os
 
 import pytest
 
+from baton.engine_config import Resources
 from baton.errors import SetupError
 from baton.settings import Settings
-from deploy.resources import Share, divide, divide_cluster, gpu_ordinal, on_node, usable_cores
+from deploy.resources import divide, divide_cluster, gpu_fraction, gpu_ordinal, on_node, usable_cores
 
 
 @pytest.mark.parametrize(
-    ("options", "cores", "gpus", "share"),
+    ("options", "cores", "gpus", "threads", "fraction", "sharers"),
     [
-        ({}, 2, 0, Share(threads=1, gpus=0, sharers=2)),
-        ({"prefill": 0}, 2, 0, Share(2, 0, 1)),
-        ({"prefill": 3, "decode": 4}, 2, 0, Share(1, 0, 7)),
-        ({"decode": 2}, 16, 0, Share(5, 0, 3)),
-        ({"max_decode": 3}, 8, 2, Share(2, 0.5, 2)),
-        ({"device": "cpu"}, 8, 4, Share(4, 0, 2)),
-        ({}, 8, 1, Share(4, 0.5, 2)),
-        ({"prefill": 0}, 8, 1, Share(8, 1, 1)),
-        ({}, 8, 8, Share(4, 1, 1)),
-        ({"decode": 2}, 8, 2, Share(2, 0.5, 2)),
-        ({"decode": 5}, 8, 1, Share(1, 0.1666, 6)),
-        ({"gpus_per_worker": 0.25}, 8, 1, Share(4, 0.25, 4)),
-        ({"gpus_per_worker": 0.4}, 8, 1, Share(4, 0.5, 2)),
-        ({"decode_tp": 2, "max_decode": 2}, 10, 0, Share(2, 0, 5)),
-        ({"prefill_tp": 2, "decode_tp": 4}, 12, 8, Share(2, 1, 1)),
+        ({}, 2, 0, 1, 0, 2),
+        ({"prefill": 0}, 2, 0, 2, 0, 1),
+        ({"prefill": 3, "decode": 4}, 2, 0, 1, 0, 7),
+        ({"decode": 2}, 16, 0, 5, 0, 3),
+        ({"max_decode": 3}, 8, 2, 2, 0.5, 2),
+        ({"device": "cpu"}, 8, 4, 4, 0, 2),
+        ({}, 8, 1, 4, 0.5, 2),
+        ({"prefill": 0}, 8, 1, 8, 1, 1),
+        ({}, 8, 8, 4, 1, 1),
+        ({"decode": 2}, 8, 2, 2, 0.5, 2),
+        ({"decode": 5}, 8, 1, 1, 0.1666, 6),
+        ({"gpus_per_worker": 0.25}, 8, 1, 4, 0.25, 4),
+        ({"gpus_per_worker": 0.4}, 8, 1, 4, 0.5, 2),
+        ({"decode_tp": 2, "max_decode": 2}, 10, 0, 2, 0, 5),
+        ({"prefill_tp": 2, "decode_tp": 4}, 12, 8, 2, 1, 1),
     ],
 )
-def test_shares(options, cores, gpus, share):
-    assert divide(Settings(model="m", **options), cores, gpus) == share
+def test_shares(options, cores, gpus, threads, fraction, sharers):
+    share = divide(Settings(model="m", **options), cores, gpus)
+    assert share == Resources(threads=threads, sharers=sharers, gpu=0 if fraction else None)
+    assert gpu_fraction(share) == fraction
 
 
 @pytest.mark.parametrize(
@@ -44,13 +47,14 @@ def test_shares(options, cores, gpus, share):
     ],
 )
 def test_a_cluster_may_get_its_gpus_later(options, gpus, each):
-    assert divide_cluster(Settings(model="m", **options), gpus).gpus == each
+    assert gpu_fraction(divide_cluster(Settings(model="m", **options), gpus)) == each
 
 
 def test_a_node_is_divided_among_the_workers_that_may_land_on_it():
-    assert on_node(Share(1, 0, 9), ranks=5, nodes=2, cores=16) == Share(5, 0, 3)
-    assert on_node(Share(1, 1, 1), ranks=4, nodes=1, cores=16) == Share(4, 1, 1)
-    assert on_node(Share(1, 0, 9), ranks=12, nodes=2, cores=16, together=4) == Share(2, 0, 8)
+    cpu, gpu = Resources(sharers=9), Resources(gpu=0)
+    assert on_node(cpu, ranks=5, nodes=2, cores=16) == Resources(threads=5, sharers=3)
+    assert on_node(gpu, ranks=4, nodes=1, cores=16) == Resources(threads=4, gpu=0)
+    assert on_node(cpu, ranks=12, nodes=2, cores=16, together=4) == Resources(threads=2, sharers=8)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,9 @@ import torch
 
 from baton.worker import server as worker_server
 from baton.worker.link import RouterLink
-from baton.worker.server import WorkerServer, WorkerSpec
+from baton.worker.server import WorkerServer
+from baton.worker.spec import WorkerSpec
+from baton.engine_config import Resources
 from tests.support.workers import ROLES, SECRET
 
 _gate = threading.Event()
@@ -35,7 +37,8 @@ def main(pipe, role, name, folder, settings, platform):
     worker_server.engine_config = lambda *args: replace(configure(*args), kernels=platform.kernels)
 
     async def serve():
-        spec = WorkerSpec(name, "127.0.0.1", threads=1, sharers=2, gpu=platform.gpu, secret=SECRET)
+        resources = Resources(sharers=2, gpu=platform.gpu)
+        spec = WorkerSpec(worker_id=name, ip="127.0.0.1", secret=SECRET, resources=resources)
         server = await WorkerServer.start(ROLES[role], folder, settings, spec)
         pipe.send(server.address)
         while True:

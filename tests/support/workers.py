@@ -14,7 +14,9 @@ from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
 from baton.worker.follower import follow
-from baton.worker.server import WorkerServer, WorkerSpec
+from baton.worker.server import WorkerServer
+from baton.worker.spec import WorkerSpec
+from baton.engine_config import Resources
 from baton.worker.wire import credentials
 from decode_worker.role import DecodeRole
 from prefill_worker.role import PrefillRole
@@ -35,9 +37,8 @@ def exact_settings(folder, **changes):
 
 async def start_worker(role, folder, settings):
     """Returns a WorkerServer; the caller awaits its `stop()`. Further ranks are its `followers`."""
-    spec = WorkerSpec(
-        f"{role}-{next(_numbers)}", "127.0.0.1", 1, sharers=2, gpu=None, secret=SECRET
-    )
+    name = f"{role}-{next(_numbers)}"
+    spec = WorkerSpec(worker_id=name, ip="127.0.0.1", secret=SECRET, resources=Resources(sharers=2))
     rendezvous, followers = Rendezvous(spec.ip, SECRET) if settings.ranks(role) > 1 else None, []
     for rank in range(1, settings.ranks(role)):
         arguments = role, folder, settings, spec, rank, rendezvous.address
