@@ -35,7 +35,7 @@ def _lend(work: Workload) -> tuple[RankMetadata, Extent]:
 
     pools, _, extent = _noisy_pools(work, seed=1)
     _lenders.append(agent := Agent("prefill", pools))
-    return agent.card, extent
+    return agent.metadata, extent
 
 
 def measure(work: Workload) -> Iterator[Figure]:
