@@ -1,4 +1,4 @@
-"""What the caches save, through real prefill and decode workers and the router's relay.
+"""What the caches save, through real prefill and decode workers and the router's dispatcher.
 
 python -m benchmarks.cache
 

@@ -37,7 +37,7 @@ PAGES = -(-TOKENS // PAGE_SIZE)
 ROUNDS = 101
 IDLE_SECONDS = 3
 REST_SECONDS = 0.01
-"""Before a pull, whose room is reserved long before its prefill ends, and so before a copy too."""
+"""Before a pull, whose pages are reserved long before its prefill ends, and so before a copy."""
 
 
 async def start(role: str, folder: Path) -> tuple[WorkerServer, torch.Tensor]:
@@ -69,9 +69,9 @@ def scattered() -> Extent:
     return Extent(TOKENS, tuple(random.sample(range(1, POOL_PAGES), PAGES)), None)
 
 
-async def pull_seconds(endpoint: Endpoint, handoff: Handoff, room: Extent) -> float:
+async def pull_seconds(endpoint: Endpoint, handoff: Handoff, target: Extent) -> float:
     ended = asyncio.get_running_loop().create_future()
-    pull = Pull(endpoint, Receive("request", room), print, ended.set_result)
+    pull = Pull(endpoint, Receive("request", target), print, ended.set_result)
     await asyncio.sleep(REST_SECONDS)
     started = time.perf_counter()
     pull.add(handoff)
@@ -104,13 +104,15 @@ async def measure(folder: Path, pipe: Connection) -> None:
     await pull_seconds(endpoint, ask()[0], scattered())
     seconds, cpu = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
     for _ in range(ROUNDS):
-        (handoff, theirs), room = ask(), scattered()
+        (handoff, theirs), target = ask(), scattered()
         ours, read = time.process_time(), endpoint.traffic.seconds
-        seconds["The pull"].append(await pull_seconds(endpoint, handoff, room))
+        seconds["The pull"].append(await pull_seconds(endpoint, handoff, target))
         cpu["reader"].append(1e3 * (time.process_time() - ours))
         cpu["source"].append(1e3 * (ask()[1] - theirs))
         seconds["Its read alone"].append(endpoint.traffic.seconds - read)
-        assert pool[list(room.pages), -1].tolist() == [page % 251 for page in handoff.extent.pages]
+        assert pool[list(target.pages), -1].tolist() == [
+            page % 251 for page in handoff.extent.pages
+        ]
         seconds["memcpy, page by page"].append(memcpy_seconds(pool, local, in_one_run=False))
         seconds["memcpy, in one run"].append(memcpy_seconds(pool, local, in_one_run=True))
 

@@ -160,10 +160,10 @@ class Baton:
         rows, length, _ = x.shape
         batch, tokens = make_batch(rows, length, offset), x.flatten(0, 1)
         cache = [torch.cat([view] * rows) for view in self.history] if offset else self.history
-        step = ForwardContext(batch, cache, self.rope and self.rope(batch.positions))
+        context = ForwardContext(batch, cache, self.rope and self.rope(batch.positions))
         for kernel in self.planned:
             kernel.prepare(batch)
-        return lambda: self.mixer(tokens, step)
+        return lambda: self.mixer(tokens, context)
 
 
 class Transformers:

@@ -4,7 +4,7 @@
 
 The trace is Mooncake's: each line has a time in ms, a length, and the ids of 512-token blocks. Here
 a block is one page of 4 tokens. Workers compute at a fixed rate, and the router hears of their
-caches only when a step lands.
+caches only when a step completes.
 """
 
 import argparse

@@ -147,7 +147,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
 
 
 @dataclass
-class Tally:
+class TokenCounter:
     tokens: int = 0
     messages: int = 0
     awaited: int = 0
@@ -168,7 +168,7 @@ class Subject:
     """One server, with its worker and its clients."""
 
     def __init__(self, protocol: str, streams: int, tokens: list[int]) -> None:
-        self.protocol, self.streams, self.tally = protocol, streams, Tally()
+        self.protocol, self.streams, self.counter = protocol, streams, TokenCounter()
         self.microseconds: list[float] = []
         """Of CPU time for each token, turn by turn."""
         port, grpc_port = free_ports(2)
@@ -205,7 +205,7 @@ class Subject:
                 self._pipe.send("step")
             else:
                 self._worker.step()
-            await self.tally.expect(self.streams)
+            await self.counter.expect(self.streams)
             swept.max()
             await asyncio.sleep(due - time.monotonic())
         self.microseconds.append(1e6 * (await self._cpu_seconds() - before) / steps / self.streams)
@@ -223,12 +223,12 @@ class Subject:
     async def _open(self, count: int) -> None:
         read = self._read_http if self.protocol == "HTTP" else self._read_grpc
         self._readers += [asyncio.create_task(read()) for _ in range(count)]
-        await self.tally.expect(count)
+        await self.counter.expect(count)
 
     async def _read_grpc(self) -> None:
         stub = inference_pb2_grpc.InferenceStub(self._channel)
         async for response in stub.Generate(pb.GenerateRequest(messages=CHAT)):
-            self.tally.count(len(response.token_ids))
+            self.counter.count(len(response.token_ids))
 
     async def _read_http(self) -> None:
         body = json.dumps(dict(messages=CHAT, stream=True, return_token_ids=True))
@@ -237,7 +237,7 @@ class Subject:
         writer.write(f"{head}\r\n\r\n{body}".encode())
         async for line in reader:
             if line.startswith(b"data: "):
-                self.tally.count(len(json.loads(line[6:])["choices"][0]["token_ids"]))
+                self.counter.count(len(json.loads(line[6:])["choices"][0]["token_ids"]))
 
 
 def report(subjects: dict[tuple[str, int], Subject]) -> None:
@@ -249,7 +249,7 @@ def report(subjects: dict[tuple[str, int], Subject]) -> None:
     for (protocol, streams), subject in subjects.items():
         cost, sharing = (
             spread(subject.microseconds, 0),
-            subject.tally.tokens / subject.tally.messages,
+            subject.counter.tokens / subject.counter.messages,
         )
         memory = f"{subject.bytes_per_stream / 1024:.0f}" if streams > 1 else ""
         print(f"{streams:>7}  {protocol:<8}{cost:<24}{sharing:<18.2f}{memory}")

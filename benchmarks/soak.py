@@ -31,14 +31,14 @@ from tests.support.models import tiny
 from tests.support.oracle import assert_exact
 from tests.support.service import Service
 
-WORKERS, SEATS, QUEUE, CLIENTS = 4, 8, 24, 12
-CAPACITY = 2 * SEATS + QUEUE
+WORKERS, MAX_SEQS, QUEUE, CLIENTS = 4, 8, 24, 12
+CAPACITY = 2 * MAX_SEQS + QUEUE
 LEASE_SECONDS, PAUSE_SECONDS, PATIENCE_SECONDS = 1, 2.5, 300
 # The prefix cache fills whatever pools it has, so they are pinned.
 FLAGS = [
     *("--prefill", 2, "--decode", 2, "--dtype", "float32", "--device", "cpu"),
     *("--num-blocks", 256, "--num-state-slots", 32, "--max-model-len", 2048),
-    *("--max-num-seqs", SEATS, "--max-num-batched-tokens", 48, "--max-num-queued-reqs", QUEUE),
+    *("--max-num-seqs", MAX_SEQS, "--max-num-batched-tokens", 48, "--max-num-queued-reqs", QUEUE),
     *("--lease-seconds", LEASE_SECONDS),
 ]
 MODEL = dict(
@@ -66,7 +66,7 @@ class Request:
 
 
 def requests(rng: random.Random) -> Iterator[Request]:
-    """A third share one of four openings, so that the cache and the way back take part."""
+    """A third share one of four openings, so that the cache and reverse transfers take part."""
     openings = [rng.choices(range(3, 1000), k=40) for _ in range(4)]
     while True:
         prompt = rng.choices(range(3, 1000), k=rng.randint(1, 70))
@@ -246,12 +246,12 @@ class Soak:
 
     async def overload(self) -> None:
         await self.workers()
-        for door, send in {"HTTP": self.post, "gRPC": self.send}.items():
+        for protocol, send in {"HTTP": self.post, "gRPC": self.send}.items():
             burst = [Request(next(self.requests).prompt, 40) for _ in range(10 * CAPACITY)]
             started = time.monotonic()
             await asyncio.gather(*map(send, burst))
             outcomes = Counter(request.outcome for request in burst)
-            name = f"{len(burst)} at once over {door}, with room for {CAPACITY}"
+            name = f"{len(burst)} at once over {protocol}, with room for {CAPACITY}"
             self.report(name, dict(outcomes), outcomes.keys() == {"finished", "refused"})
             if waits := [each.times[0] - started for each in burst if each.outcome == "refused"]:
                 spread = f"median {statistics.median(waits):.2f}, most {max(waits):.2f}"

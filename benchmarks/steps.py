@@ -52,7 +52,7 @@ def load(folder: Path, config: EngineConfig) -> Engine:
 
 
 def step_seconds(engine: Engine, rows: list[Row]) -> float:
-    """From the launch until the samples have landed."""
+    """From the launch until the step completes."""
     settings = {row.request_id: SamplingParams(temperature=0) for row in rows}
     start = time.perf_counter()
     engine.launch(Plan(0, rows), settings).result()
