@@ -1,1 +1,1 @@
-"""Internal. The gRPC and OpenAI front doors, over one request pipeline."""
+"""Internal. The gRPC and HTTP servers, over one request pipeline."""

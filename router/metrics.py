@@ -26,8 +26,8 @@ _AFTER_NAME = re.compile("[{ ]")
 class _Histogram:
     """prometheus_client's takes locks and walks its buckets, which is too much for every token."""
 
-    def __init__(self, name: str, meaning: str) -> None:
-        self._name, self._meaning = f"baton_{name}_seconds", meaning
+    def __init__(self, name: str, help_text: str) -> None:
+        self._name, self._help_text = f"baton_{name}_seconds", help_text
         self._counts, self._sum = [0] * len(_BOUNDS), 0.0
 
     def observe(self, seconds: float) -> None:
@@ -36,7 +36,7 @@ class _Histogram:
 
     def family(self) -> Metric:
         buckets = list(zip(_BOUNDS, itertools.accumulate(self._counts), strict=True))
-        return HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
+        return HistogramMetricFamily(self._name, self._help_text, buckets, self._sum)
 
 
 class Metrics:
@@ -45,8 +45,8 @@ class Metrics:
     def __init__(self, model_name: str, settings: Settings) -> None:
         self._model_name = model_name
         self._id = f"router-{uuid.uuid4().hex[:8]}"
-        self.first_token = _Histogram("time_to_first_token", "From arrival to the first token.")
-        self.gap = _Histogram("inter_token_latency", "Between one choice's outputs.")
+        self.ttft = _Histogram("time_to_first_token", "From arrival to the first token.")
+        self.itl = _Histogram("inter_token_latency", "Between one choice's outputs.")
         self.latency = _Histogram("e2e_request_latency", "From arrival to the last token.")
         self.prompt_tokens = self.generated = 0
         self.finished = Counter(stop=0, length=0, tool_calls=0)
@@ -55,7 +55,7 @@ class Metrics:
         self.slo_seconds = {"ttft": settings.ttft_slo_ms / 1000, "itl": settings.itl_slo_ms / 1000}
         self._slo = Counter({(slo, met): 0 for slo in self.slo_seconds for met in (True, False)})
 
-    def judge(self, slo: str, seconds: float) -> None:
+    def count_slo(self, slo: str, seconds: float) -> None:
         self._slo[slo, seconds <= self.slo_seconds[slo]] += 1
 
     async def page(self, fleet: Fleet) -> bytes:
@@ -70,7 +70,7 @@ class Metrics:
         return page.text().encode()
 
     def _families(self) -> Iterator[Metric]:
-        yield from (each.family() for each in (self.first_token, self.gap, self.latency))
+        yield from (each.family() for each in (self.ttft, self.itl, self.latency))
         yield CounterMetricFamily(
             "baton_prompt_tokens", "Prompt tokens of answered requests.", self.prompt_tokens
         )
@@ -81,8 +81,8 @@ class Metrics:
         yield _counters("request_success", "Choices that finished.", ["finished_reason"], finished)
         failures = {(str(code),): count for code, count in self.failures.items()}
         yield _counters("request_failures", "Errors sent, by HTTP status.", ["code"], failures)
-        judged = {(slo, str(met).lower()): count for (slo, met), count in self._slo.items()}
-        yield _counters("slo_requests", "Requests, by target met.", ["slo", "met"], judged)
+        slo = {(slo, str(met).lower()): count for (slo, met), count in self._slo.items()}
+        yield _counters("slo_requests", "Requests, by target met.", ["slo", "met"], slo)
 
 
 class RequestTimer:
@@ -97,12 +97,12 @@ class RequestTimer:
     def record(self, delta: Delta) -> None:
         metrics, now = self._metrics, time.monotonic()
         if (previous_at := self._previous_at.get(delta.index)) is not None:
-            metrics.gap.observe(now - previous_at)
+            metrics.itl.observe(now - previous_at)
             self._later_tokens += len(delta.token_ids)
             self._later_seconds += now - previous_at
         elif not self._previous_at:
-            metrics.first_token.observe(now - self._arrived_at)
-            metrics.judge("ttft", now - self._arrived_at)
+            metrics.ttft.observe(now - self._arrived_at)
+            metrics.count_slo("ttft", now - self._arrived_at)
             metrics.prompt_tokens += delta.usage.prompt_tokens
         self._previous_at[delta.index] = now
         metrics.generated += len(delta.token_ids)
@@ -115,13 +115,13 @@ class RequestTimer:
         """A client that gave up counts too, or an overload would look like success."""
         metrics, waited = self._metrics, time.monotonic() - self._arrived_at
         if self._later_tokens:
-            metrics.judge("itl", self._later_seconds / self._later_tokens)
+            metrics.count_slo("itl", self._later_seconds / self._later_tokens)
         elif not self._previous_at and waited > metrics.slo_seconds["ttft"]:
-            metrics.judge("ttft", waited)
+            metrics.count_slo("ttft", waited)
 
 
-def _counters(name: str, meaning: str, labels: list[str], counts: dict) -> Metric:
-    family = CounterMetricFamily(f"baton_{name}", meaning, labels=labels)
+def _counters(name: str, help_text: str, labels: list[str], counts: dict) -> Metric:
+    family = CounterMetricFamily(f"baton_{name}", help_text, labels=labels)
     for values, count in counts.items():
         family.add_metric(values, count)
     return family
@@ -153,8 +153,8 @@ class _Page:
             lines = self._families.setdefault(name, [f"# HELP {help_line}", type_line])
             for sample in samples:
                 series, rest = _AFTER_NAME.split(sample, maxsplit=1)
-                joint = "," if sample[len(series)] == "{" else "} "
-                lines.append(f"{series}{{{origin}{joint}{rest}")
+                separator = "," if sample[len(series)] == "{" else "} "
+                lines.append(f"{series}{{{origin}{separator}{rest}")
 
     def text(self) -> str:
         return "".join(f"{line}\n" for lines in self._families.values() for line in lines)

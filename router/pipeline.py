@@ -1,4 +1,4 @@
-"""What happens to a request, whichever front door it came through."""
+"""What happens to a request, whichever API it came through."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ MAX_PROMPT_CHARS = 2**23
 
 @dataclass(frozen=True, slots=True)
 class ModelAssets:
-    """The parts of it that the router reads."""
+    """The parts of a checkpoint that the router reads."""
 
     tokenizer: Tokenizer
     template: Template
@@ -52,18 +52,18 @@ class ModelAssets:
 class Pipeline:
     """Its methods raise RequestError."""
 
-    def __init__(self, settings: Settings, checkpoint: ModelAssets, fleet: Fleet) -> None:
+    def __init__(self, settings: Settings, assets: ModelAssets, fleet: Fleet) -> None:
         self.model_name = settings.served_model_name or settings.model
-        self.tokenizer = checkpoint.tokenizer
+        self.tokenizer = assets.tokenizer
         self.metrics = Metrics(self.model_name, settings)
-        self._template, self._defaults = checkpoint.template, checkpoint.defaults
+        self._template, self._defaults = assets.template, assets.defaults
         self._fleet = fleet
         self._max_waiting = settings.max_num_queued_reqs
         self._waiting = 0
         """Prompts that have no token yet."""
-        self._unbounded = ThreadPoolExecutor(1)
+        self._tokenizer_pool = ThreadPoolExecutor(1)
         """For text that no context length limits, so that it can't take every thread."""
-        self._unbounded_jobs = 0
+        self._tokenizer_jobs = 0
 
     @property
     def limits(self) -> Limits | None:
@@ -93,15 +93,17 @@ class Pipeline:
         dispatcher = None
         try:
             size = sum(map(_size, request.prompts)) * n + bool(request.constraint) * INLINE_SIZE
-            jobs, layout = await offload(size, self._plan, request, Limits(*self._fleet.limits()))
-            answer = _Answer(request, request_id, jobs, layout, self.tokenizer)
+            jobs, output_format = await offload(
+                size, self._preprocess, request, Limits(*self._fleet.limits())
+            )
+            processor = _OutputProcessor(request, request_id, jobs, output_format, self.tokenizer)
             dispatcher = Dispatcher(self._fleet, request_id, jobs)
             async with contextlib.aclosing(dispatcher.outputs()) as outputs:
                 async for index, output in outputs:
                     if waiting and index // n in waiting:
                         waiting.remove(index // n)
                         self._waiting -= 1
-                    delta = answer.extend(index, output)
+                    delta = processor.extend(index, output)
                     timer.record(delta)
                     if delta.finish_reason and not output.finish_reason:
                         dispatcher.stop(index)
@@ -126,7 +128,7 @@ class Pipeline:
             method = self.tokenizer.encode_prompt if add_special_tokens else self.tokenizer.encode
             return method(_bounded(prompt, "prompt"))
 
-        return await self._in_turn(_size(prompt), encode)
+        return await self._run_queued(_size(prompt), encode)
 
     async def detokenize(self, tokens: Sequence[int], field: str) -> str:
         size = max(self.tokenizer.size, self.limits.vocab_size if self.limits else 0)
@@ -135,18 +137,18 @@ class Pipeline:
             check_token_ids(tokens, size, field)
             return self.tokenizer.decode(tokens)
 
-        return await self._in_turn(len(tokens), decode)
+        return await self._run_queued(len(tokens), decode)
 
-    async def _in_turn(self, size: int, function: Callable[[], T]) -> T:
-        if size >= INLINE_SIZE and self._unbounded_jobs >= self._max_waiting:
+    async def _run_queued(self, size: int, function: Callable[[], T]) -> T:
+        if size >= INLINE_SIZE and self._tokenizer_jobs >= self._max_waiting:
             raise Overloaded("too many texts are waiting for the tokenizer; try again shortly")
-        self._unbounded_jobs += 1
+        self._tokenizer_jobs += 1
         try:
-            return await offload(size, function, pool=self._unbounded)
+            return await offload(size, function, pool=self._tokenizer_pool)
         finally:
-            self._unbounded_jobs -= 1
+            self._tokenizer_jobs -= 1
 
-    def _plan(
+    def _preprocess(
         self, request: GenerationRequest, limits: Limits
     ) -> tuple[list[pb.Generate], OutputFormat | None]:
         def fitting(text: str) -> str:
@@ -156,11 +158,13 @@ class Pipeline:
             return _bounded(text, request.prompt_field)
 
         prompts: list[Sequence[int]] = []
-        layout, required = None, []
+        output_format, required = None, []
         for prompt in request.prompts:
             if isinstance(prompt, Chat):
                 text = fitting(self._template.render(prompt))
-                layout = self._template.layout(prompt, text, request.constraint is not None)
+                output_format = self._template.output_format(
+                    prompt, text, request.constraint is not None
+                )
                 required = [tool.function for tool in prompt.required]
                 # The template writes whatever special tokens the model expects.
                 prompts.append(self.tokenizer.encode(text))
@@ -168,11 +172,11 @@ class Pipeline:
                 prompts.append(self.tokenizer.encode_prompt(fitting(prompt)) if prompt else [])
             else:
                 prompts.append(prompt)
-        grammar = build_grammar(request.constraint, layout, required, self.tokenizer.added)
-        return build_jobs(request, prompts, grammar, self._defaults, limits), layout
+        grammar = build_grammar(request.constraint, output_format, required, self.tokenizer.added)
+        return build_jobs(request, prompts, grammar, self._defaults, limits), output_format
 
 
-class _Answer:
+class _OutputProcessor:
     """The workers' outputs for one request, turned into deltas."""
 
     def __init__(
@@ -180,7 +184,7 @@ class _Answer:
         request: GenerationRequest,
         request_id: str,
         jobs: Sequence[pb.Generate],
-        layout: OutputFormat | None,
+        output_format: OutputFormat | None,
         tokenizer: Tokenizer,
     ) -> None:
         self._request, self._jobs, self._unfinished = request, jobs, len(jobs)
@@ -191,7 +195,9 @@ class _Answer:
                 tokenizer,
                 sampling.stop,
                 sampling.min_tokens,
-                OutputParser(layout, f"{request_id[:16]}_{index}") if layout else None,
+                OutputParser(output_format, f"{request_id[:16]}_{index}")
+                if output_format
+                else None,
             )
             for index in range(len(jobs))
         ]

@@ -63,11 +63,11 @@ class Router:
         return self.fleet.ready
 
     async def start(self) -> None:
-        """Open both front doors. Raises SetupError, and then holds no port."""
+        """Start both servers. Raises SetupError, and then holds no port."""
         settings = self._settings
         certificate = load_certificate(settings)
-        checkpoint = await asyncio.to_thread(ModelAssets.load, self._folder, settings)
-        pipeline = Pipeline(settings, checkpoint, self.fleet)
+        assets = await asyncio.to_thread(ModelAssets.load, self._folder, settings)
+        pipeline = Pipeline(settings, assets, self.fleet)
         calm_collector()
         async with contextlib.AsyncExitStack() as stack:
             listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))

@@ -1,4 +1,4 @@
-"""Who may use the front doors, and over what."""
+"""API keys and TLS."""
 
 import hmac
 import ssl
@@ -10,7 +10,7 @@ from router.protocol.errors import Unauthenticated
 
 
 def check_key(key: str | None, authorization: bytes) -> None:
-    """Raises Unauthenticated. Both doors take the same header."""
+    """Raises Unauthenticated. HTTP and gRPC take the same header."""
     scheme, _, given = authorization.partition(b" ")
     if key and not (
         scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), key.encode())

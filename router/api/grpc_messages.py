@@ -1,4 +1,4 @@
-"""The gRPC door's messages, checked by the same rules as the HTTP door's."""
+"""The gRPC API's messages, checked by the same rules as HTTP bodies."""
 
 from collections.abc import Iterable, Sized
 from typing import Any, TypeVar
@@ -73,13 +73,13 @@ def read_generate(body: bytes) -> GenerationRequest:
         {field: given.get(field) for field in _Fields.model_fields}
         | {"sampling": sampling, "choices": list(message.choices)}
     )
-    forms = [
+    constraints = [
         Constraint(field, kind, getattr(fields, field))
         for field, kind in _CONSTRAINTS.items()
         if field in given
     ]
-    if len(forms) > 1:
-        raise InvalidRequest(forms[1].field, f"can't be given with {forms[0].field}")
+    if len(constraints) > 1:
+        raise InvalidRequest(constraints[1].field, f"can't be given with {constraints[0].field}")
     return GenerationRequest(
         model=message.model,
         prompts=[_chat(given) or given[name]],
@@ -87,7 +87,7 @@ def read_generate(body: bytes) -> GenerationRequest:
         logprobs=fields.sampling.logprobs,
         prompt_logprobs=fields.sampling.prompt_logprobs,
         echo=fields.sampling.prompt_logprobs is not None,
-        constraint=forms[0] if forms else None,
+        constraint=constraints[0] if constraints else None,
         cache_salt=fields.cache_salt,
         prompt_field=name,
         sampling_prefix="sampling.",

@@ -1,4 +1,4 @@
-"""The gRPC front door: baton.v1.Inference, with health checks and reflection."""
+"""The gRPC server: baton.v1.Inference, with health checks and reflection."""
 
 import asyncio
 import contextlib
@@ -36,8 +36,8 @@ class GrpcServer:
         self._fleet = fleet
         self._health = health.aio.HealthServicer()
         key = fleet.settings.api_key
-        guards = [_Guard(key, self._refuse)] if key else []
-        self._server = grpc.aio.server(options=_OPTIONS, interceptors=guards)
+        interceptors = [_KeyInterceptor(key, self._refuse)] if key else []
+        self._server = grpc.aio.server(options=_OPTIONS, interceptors=interceptors)
         streamed, unary = grpc.unary_stream_rpc_method_handler, grpc.unary_unary_rpc_method_handler
         methods = {
             "Generate": self._handler(streamed, self._generate),
@@ -128,7 +128,7 @@ def _identify(context: Context) -> str:
     return request_id
 
 
-class _Guard(grpc.aio.ServerInterceptor):
+class _KeyInterceptor(grpc.aio.ServerInterceptor):
     """Asks for the key in every call but a health check, before the request is read."""
 
     def __init__(

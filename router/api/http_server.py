@@ -1,4 +1,4 @@
-"""The HTTP front door: OpenAI's API, the tokenizer's routes, health and metrics."""
+"""The HTTP server: OpenAI's API, the tokenizer's routes, health and metrics."""
 
 import asyncio
 import contextlib
@@ -59,8 +59,8 @@ class HttpServer:
         self._fleet = fleet
         self._admin = None if admin is None else Router(admin)
         self._created = int(time.time())
-        completions = _Generation(pipeline, CompletionBody, CompletionReply)
-        chat = _Generation(pipeline, ChatBody, ChatReply)
+        completions = _GenerationEndpoint(pipeline, CompletionBody, CompletionReply)
+        chat = _GenerationEndpoint(pipeline, ChatBody, ChatReply)
         self._routes = Router(
             [
                 Route("/v1/completions", completions, methods=["POST"]),
@@ -104,7 +104,7 @@ class HttpServer:
         scope["request_id"] = request_id = new_request_id()
         streaming = False
 
-        def stamp(message: Message) -> Awaitable[None]:
+        def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal streaming
             if not streaming:
                 streaming = True
@@ -115,18 +115,18 @@ class HttpServer:
             if scope["path"] not in _OPEN_PATHS:
                 given = dict(scope["headers"]).get(b"authorization", b"")
                 check_key(self._fleet.settings.api_key, given)
-            await self._routes(scope, receive, stamp)
+            await self._routes(scope, receive, send_with_id)
         except ClientDisconnect:
             pass
         except HTTPException as refusal:
-            await _refusal(scope, refusal)(scope, receive, stamp)
+            await _refusal(scope, refusal)(scope, receive, send_with_id)
         except Exception as cause:
             error = for_client(cause, request_id)
             self._pipeline.metrics.failures[error.http_status] += 1
             if streaming:
                 await _end_stream(_event(error_object(error)), send)
             else:
-                await _error(error)(scope, receive, stamp)
+                await _error(error)(scope, receive, send_with_id)
 
     async def _guard_admin(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._admin is None:
@@ -136,7 +136,7 @@ class HttpServer:
             raise Forbidden("/admin doesn't answer web pages")
         await self._admin(scope, receive, send)
 
-    def _card(self) -> Json:
+    def _model_object(self) -> Json:
         limits = self._pipeline.limits
         return {
             "id": self._pipeline.model_name,
@@ -147,18 +147,18 @@ class HttpServer:
         }
 
     async def _models(self, _: Request) -> Response:
-        return _json({"object": "list", "data": [self._card()]})
+        return _json({"object": "list", "data": [self._model_object()]})
 
     async def _model(self, request: Request) -> Response:
         self._pipeline.check_model(request.path_params["name"])
-        return _json(self._card())
+        return _json(self._model_object())
 
     async def _tokenize(self, request: Request) -> Response:
         body = await _read(request, TokenizeBody)
         self._pipeline.check_model(body.model)
         special = body.add_special_tokens is not False
         tokens = await self._pipeline.tokenize(body.to_prompt(), special)
-        context = self._card()["max_model_len"]
+        context = self._model_object()["max_model_len"]
         return _json({"tokens": tokens, "count": len(tokens), "max_model_len": context})
 
     async def _detokenize(self, request: Request) -> Response:
@@ -185,7 +185,7 @@ class _Server(uvicorn.Server):
         return contextlib.nullcontext()
 
 
-class _Generation:
+class _GenerationEndpoint:
     """An ASGI endpoint that answers for only as long as its client stays, streamed or not."""
 
     def __init__(self, pipeline: Pipeline, body: type[GenerationBody], reply: type[Reply]) -> None:
@@ -197,11 +197,11 @@ class _Generation:
         body = await _read(Request(scope, receive), self._body_class)
         answer = asyncio.create_task(self._answer(body, scope, receive, send))
         # With the body read, the next event is the end of the response or of the connection.
-        departure = asyncio.ensure_future(receive())
+        disconnect = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            departure.cancel()
+            disconnect.cancel()
             answer.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await answer

@@ -173,11 +173,11 @@ def _join_calls(pieces: Iterable[CallDelta]) -> list[CallDelta]:
 
 
 def _call(call: CallDelta, streamed: bool) -> Json:
-    place = {"index": call.index} if streamed else {}
+    index = {"index": call.index} if streamed else {}
     if not call.id:
-        return place | {"function": {"arguments": call.arguments}}
+        return index | {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}
-    return place | {"id": call.id, "type": "function", "function": function}
+    return index | {"id": call.id, "type": "function", "function": function}
 
 
 def _characters(spelling: bytes) -> int:

@@ -29,9 +29,9 @@ class Owner(Protocol):
     tokens: list[int]
     """The output so far, of this attempt and earlier ones."""
 
-    def take_output(self, output: pb.Output) -> None: ...
+    def add_output(self, output: pb.Output) -> None: ...
 
-    def take_scores(self, scores: pb.Scores) -> None: ...
+    def add_scores(self, scores: pb.Scores) -> None: ...
 
     def fail(self, cause: Retryable | RequestError) -> None:
         """The owner closes the attempt."""
@@ -57,7 +57,7 @@ class Attempt:
         self._finished = False
         logger.info("request %s: sent to %s", attempt_id, decode.worker.id)
         command = pb.Command(request_id=attempt_id, generate=job)
-        decode.open(command, self._hear_decode, len(prompt.tokens))
+        decode.open(command, self._on_decode_update, len(prompt.tokens))
 
     def close(self) -> None:
         """At any stage, this frees the request on both workers."""
@@ -68,7 +68,7 @@ class Attempt:
         if self._prefill is not None:  # Its lease is still held if the pull failed or never began.
             self._prefill.abort(self.id)
 
-    def _hear_decode(self, update: pb.Update | WorkerLoss) -> None:
+    def _on_decode_update(self, update: pb.Update | WorkerLoss) -> None:
         if isinstance(update, WorkerLoss):
             died = update is WorkerLoss.BROKEN
             reason = "was lost" if died else "is draining"
@@ -77,9 +77,9 @@ class Attempt:
             self._prefill = None  # A token shows that the lease was released.
             output = update.output
             self._finished = bool(output.finish_reason)
-            self._owner.take_output(output)
+            self._owner.add_output(output)
         elif update.HasField("scores"):
-            self._owner.take_scores(update.scores)
+            self._owner.add_scores(update.scores)
         elif update.HasField("reserved"):
             self._start_prefill(update.reserved)
         elif update.failure.cause == pb.Failure.TRANSFER:
@@ -90,7 +90,7 @@ class Attempt:
             self._owner.fail(RequestError(f"the decode worker failed: {update.failure.message}"))
 
     def _start_prefill(self, reserved: pb.Reserved) -> None:
-        """Chosen only now, so that the choice is fresh and no lease waits for room on decode."""
+        """Chosen only now, so that the choice is fresh and no lease waits for decode's pages."""
         tokens = [*self._job.prompt, *self._owner.tokens]
         if len(tokens) > len(self._prompt.tokens):  # It was evicted, and is to be computed again.
             page_size = self._decode.worker.page_size
@@ -112,15 +112,15 @@ class Attempt:
         )
         self._prefill = links[view]
         self._prefill.open(
-            pb.Command(request_id=self.id, prefill=request), self._hear_prefill, work
+            pb.Command(request_id=self.id, prefill=request), self._on_prefill_update, work
         )
 
-    def _hear_prefill(self, update: pb.Update | WorkerLoss) -> None:
+    def _on_prefill_update(self, update: pb.Update | WorkerLoss) -> None:
         assert self._prefill is not None
         if isinstance(update, WorkerLoss):
             self._fail_handoff("was lost", died=True)
         elif update.HasField("scores"):
-            self._owner.take_scores(update.scores)
+            self._owner.add_scores(update.scores)
         elif update.HasField("handoff"):
             handoff = update.handoff
             self._decode.send(pb.Command(request_id=self.id, pull=handoff))

@@ -20,9 +20,9 @@ logger = logging.getLogger(__name__)
 
 MAX_HANDOFFS = 2
 """After this many have failed, the decode worker computes the prompt."""
-MAX_STRIKES = 3
+MAX_CRASH_STREAK = 3
 """Workers lost under a choice with no token between them. The last try is made alone."""
-MAX_DEATHS = 10
+MAX_CRASHES = 10
 """Workers lost under a choice in all."""
 MAX_UNREAD = 1024
 """Outputs kept for each choice of a slow reader. Past that, its workers let go of it."""
@@ -37,23 +37,23 @@ class Choice:
         self.attempt: Attempt | None = None
         self.forks: list[Choice] = []
         self.failed_prefills: list[str] = []
-        self.strikes = self.deaths = 0
-        self.moved_on = asyncio.Event()
+        self.crash_streak = self.crashes = 0
+        self.progressed = asyncio.Event()
         """Its attempt has given a token, or has ended."""
         self._dispatcher = dispatcher
         self._scores: list[pb.Logprobs] = [] if leader is None else leader._scores
 
-    def take_output(self, output: pb.Output) -> None:
+    def add_output(self, output: pb.Output) -> None:
         if not self.tokens:
             output.prompt_logprobs.extend(self._scores)
         self.tokens += output.token_ids[:]
-        self.strikes = 0
-        self.moved_on.set()
+        self.crash_streak = 0
+        self.progressed.set()
         if output.finish_reason:
             self.end()
-        self._dispatcher.pass_on(self, output)
+        self._dispatcher.queue_output(self, output)
 
-    def take_scores(self, scores: pb.Scores) -> None:
+    def add_scores(self, scores: pb.Scores) -> None:
         # A prompt that is computed again is scored again.
         self._scores += scores.logprobs[len(self._scores) + 1 - scores.position :]
 
@@ -64,7 +64,7 @@ class Choice:
         if self.attempt is not None:
             self.attempt.close()
         self.attempt = None
-        self.moved_on.set()
+        self.progressed.set()
 
     def end(self) -> None:
         self._dispatcher.unfinished.discard(self)
@@ -75,7 +75,7 @@ class Choice:
         return self not in self._dispatcher.unfinished
 
     @property
-    def family(self) -> list["Choice"]:
+    def group(self) -> list["Choice"]:
         """Those that start together: until a leader has a token, its forks wait for its cache."""
         forks = [] if self.tokens else self.forks
         return [self, *(fork for fork in forks if not (fork.done or fork.tokens))]
@@ -97,10 +97,10 @@ class Dispatcher:
         self._attempts = itertools.count()
         self._unread: deque[tuple[int, pb.Output]] = deque()
         self._stopped: set[int] = set()
-        self._parked: list[Choice] = []
+        self._paused: list[Choice] = []
         self._error: RequestError | None = None
-        self._news = asyncio.Event()
-        self._waits: set[asyncio.Task[None]] = set()
+        self._wakeup = asyncio.Event()
+        self._restarts: set[asyncio.Task[None]] = set()
 
     async def outputs(self) -> AsyncGenerator[tuple[int, pb.Output]]:
         """Each job's outputs, with its index. Closing the generator frees every worker."""
@@ -116,11 +116,11 @@ class Dispatcher:
                     raise self._error
                 if not self.unfinished:
                     return
-                while self._parked:
-                    self._resume(self._parked.pop())
-                self._news.clear()
+                while self._paused:
+                    self._resume(self._paused.pop())
+                self._wakeup.clear()
                 if not self._error:
-                    await self._news.wait()
+                    await self._wakeup.wait()
         finally:
             self._end_all()
 
@@ -129,12 +129,12 @@ class Dispatcher:
         self._stopped.add(index)
         self._choices[index].end()
 
-    def pass_on(self, choice: Choice, output: pb.Output) -> None:
+    def queue_output(self, choice: Choice, output: pb.Output) -> None:
         self._unread.append((choice.index, output))
-        self._news.set()
+        self._wakeup.set()
         if len(self._unread) > MAX_UNREAD * len(self._choices) and not choice.done:
             choice.close_attempt()
-            self._parked.append(choice)
+            self._paused.append(choice)
 
     def recover(self, choice: Choice, cause: Retryable | RequestError) -> None:
         if isinstance(cause, RequestError):
@@ -143,40 +143,40 @@ class Dispatcher:
         assert choice.attempt is not None
         level = logging.WARNING if cause.stage == "handoff" else logging.INFO
         logger.log(level, "request %s: %s %s", choice.attempt.id, cause.worker_id, cause.reason)
-        for member in reversed(choice.family):
+        for member in reversed(choice.group):
             member.close_attempt()
-        choice.strikes += cause.died
-        choice.deaths += cause.died
-        if choice.strikes >= MAX_STRIKES or choice.deaths >= MAX_DEATHS:
-            problem = f"{choice.deaths} workers were lost while serving this request"
+        choice.crash_streak += cause.died
+        choice.crashes += cause.died
+        if choice.crash_streak >= MAX_CRASH_STREAK or choice.crashes >= MAX_CRASHES:
+            problem = f"{choice.crashes} workers were lost while serving this request"
             self._give_up(RequestError(f"{problem}, so it won't be tried again"))
             return
         if cause.stage == "handoff":
             choice.failed_prefills.append(cause.worker_id)
-        if cause.died and choice.strikes == MAX_STRIKES - 1:
+        if cause.died and choice.crash_streak == MAX_CRASH_STREAK - 1:
             choice.failed_prefills = []  # The last try is for a prefill worker.
         self._fleet.retries[cause.stage] += 1
         self._resume(choice)
 
     def _resume(self, choice: Choice) -> None:
         task = asyncio.create_task(self._start_when_possible(choice))
-        self._waits.add(task)
-        task.add_done_callback(self._waits.discard)
+        self._restarts.add(task)
+        task.add_done_callback(self._restarts.discard)
 
     async def _start_when_possible(self, choice: Choice) -> None:
         fleet = self._fleet
         try:
-            if choice.strikes < MAX_STRIKES - 1:
+            if choice.crash_streak < MAX_CRASH_STREAK - 1:
                 await fleet.until(lambda: fleet.has("decode"))
                 self._start(choice)
                 return
-            # One suspect at a time, so that the innocent aren't with the guilty one again. And on
-            # a prefill worker if there should be one, where a death interrupts no stream.
-            await fleet.roll_call()  # Workers that die together are found one by one.
-            async with fleet.probation:
-                await fleet.until(lambda: fleet.whole)
+            # One at a time, so that no other request shares a worker with the one that crashes it.
+            # And on a prefill worker if there should be one, where a crash interrupts no stream.
+            await fleet.await_heartbeats()  # Workers that die together are found one by one.
+            async with fleet.isolation_lock:
+                await fleet.until(lambda: fleet.has_every_role)
                 self._start(choice)
-                await choice.moved_on.wait()
+                await choice.progressed.wait()
         except Unavailable as error:
             self._give_up(error)
 
@@ -191,7 +191,7 @@ class Dispatcher:
         tokens = [*job.prompt, *choice.tokens]
         prompt = placement.Prompt(tokens, job.cache_salt, fleet.settings.block_size, not scoring)
         decode, avoid = fleet.pick_decode(prompt), choice.failed_prefills
-        for member in choice.family:
+        for member in choice.group:
             member.close_attempt()  # With two, it would get each token twice.
             sent = pb.Generate(output=member.tokens)
             sent.MergeFrom(member.job)
@@ -202,16 +202,16 @@ class Dispatcher:
             if member is not choice or not scoring:
                 sent.ClearField("prompt_logprobs")
             attempt_id = f"{self._id}.{next(self._attempts)}"
-            member.moved_on.clear()
+            member.progressed.clear()
             member.attempt = Attempt(fleet, attempt_id, sent, prompt, decode, avoid, member)
 
     def _give_up(self, error: RequestError) -> None:
         self._error = self._error or error
         self._end_all()
-        self._news.set()
+        self._wakeup.set()
 
     def _end_all(self) -> None:
-        for task in self._waits:
+        for task in self._restarts:
             task.cancel()
         for choice in reversed(self._choices):  # A fork that outlived its leader would start.
             choice.end()

@@ -45,7 +45,7 @@ class Fleet:
         self.open_requests = 0
         """From their arrival to their last output, also while they are on no worker."""
         self.retries = Counter[Literal["migration", "handoff"]]()
-        self.probation = asyncio.Lock()
+        self.isolation_lock = asyncio.Lock()
         """Held by the one request that is being tried although it may be what kills workers."""
         self._secret = secret
         self._members: dict[str, Member] = {}
@@ -58,8 +58,7 @@ class Fleet:
         return self.was_up and self.has("decode") and not self.finishing
 
     @property
-    def whole(self) -> bool:
-        """Whether no role is without a worker."""
+    def has_every_role(self) -> bool:
         return all(self.has(role) for role, count in self.counts.items() if count)
 
     @property
@@ -84,13 +83,13 @@ class Fleet:
         return min(w.max_model_len for w in workers), min(w.vocab_size for w in workers)
 
     def pick_decode(self, prompt: placement.Prompt) -> WorkerLink:
-        links = {link.view: link for link in _liveliest(self._decoders())}
+        links = {link.view: link for link in _prefer_responsive(self._decoders())}
         prefills = [link.view for link in self._candidates("prefill")]
         return links[placement.pick_decode(list(links), prefills, prompt)]
 
     def prefills(self, avoid: Collection[str]) -> list[WorkerLink]:
         links = self._candidates("prefill")
-        return _liveliest([link for link in links if link.worker.id not in avoid])
+        return _prefer_responsive([link for link in links if link.worker.id not in avoid])
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Returns when it holds, when the time for a recovery is up, or when the router stops.
@@ -103,10 +102,10 @@ class Fleet:
                 while not (self.closed or condition()):
                     await self._next_change.wait()
 
-    async def roll_call(self) -> None:
-        """Returns when each worker has either spoken again or been given up."""
+    async def await_heartbeats(self) -> None:
+        """Returns when each worker has either sent another message or been given up."""
         now = time.monotonic()
-        while any(member.link.heard_at < now for member in self._members.values()):
+        while any(member.link.last_message_at < now for member in self._members.values()):
             await asyncio.sleep(HEARTBEAT_SECONDS / 5)
 
     async def set_workers(self, addresses: Iterable[str]) -> None:
@@ -119,20 +118,20 @@ class Fleet:
                 member.listed = address in listed
             await asyncio.gather(*map(self._join, listed - self._members.keys()))
             self.was_up |= all(len(self._serving(role)) >= n for role, n in self.counts.items())
-            self._announce()
+            self._notify()
             for member in self._members.values():
                 if not member.listed and not member.link.requests:
                     member.task.cancel()
-            self._evacuate()
+            self._migrate_streams()
 
     def mark_up(self) -> None:
         self.was_up = True
-        self._announce()
+        self._notify()
 
     async def finish(self, seconds: float) -> None:
         """Refuse new requests, and return when the others have ended or the time is up."""
         self.finishing = True
-        self._announce()
+        self._notify()
         if self.open_requests:
             logger.info("Finishing the requests in flight, for up to %g seconds", seconds)
         with contextlib.suppress(TimeoutError):
@@ -147,7 +146,7 @@ class Fleet:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        self._announce()
+        self._notify()
 
     def metrics(self) -> Iterator[Metric]:
         yield CounterMetricFamily(
@@ -172,24 +171,26 @@ class Fleet:
             if self._members.pop(address).in_service and not task.cancelling():
                 logger.warning("Lost the link to %s worker %s", link.worker.role, link.worker.id)
             self._lost_at = time.monotonic()
-            self._announce()
+            self._notify()
 
-        task = asyncio.create_task(link.run(self.settings.hang_seconds, self._evacuate, leave))
+        task = asyncio.create_task(
+            link.run(self.settings.hang_seconds, self._migrate_streams, leave)
+        )
         self._members[address] = Member(link, task)
         await asyncio.sleep(0)  # A task that is cancelled before it starts would never leave.
-        self._announce()  # Now, since a hung worker may hold up the others' joining.
+        self._notify()  # Now, since a hung worker may hold up the others' joining.
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         self.changed.set()
         self._next_change.set()
         self._next_change = asyncio.Event()
 
-    def _evacuate(self) -> None:
+    def _migrate_streams(self) -> None:
         """A stream stays on a draining worker until there is somewhere else to go."""
         if self._serving("decode"):
             for member in self.members:
                 if member.link.worker.role == "decode" and not member.in_service:
-                    member.link.tell_all(WorkerLoss.LEAVING)
+                    member.link.notify_all(WorkerLoss.LEAVING)
 
     def _serving(self, role: RoleName) -> list[WorkerLink]:
         members = self._members.values()
@@ -206,6 +207,6 @@ class Fleet:
         raise Unavailable("no decode worker is in service")
 
 
-def _liveliest(links: list[WorkerLink]) -> list[WorkerLink]:
-    """A machine that fails silences all of its workers, and none is a refuge from another."""
-    return [link for link in links if not link.quiet] or links
+def _prefer_responsive(links: list[WorkerLink]) -> list[WorkerLink]:
+    """A machine that fails silences all of its workers, so don't move from one to another."""
+    return [link for link in links if not link.unresponsive] or links

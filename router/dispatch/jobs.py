@@ -89,17 +89,17 @@ def _shared(
 def _max_tokens(request: GenerationRequest, prompt_tokens: int, max_model_len: int) -> int:
     if prompt_tokens == 0:
         raise InvalidRequest(request.prompt_field, "must not be empty")
-    room = max_model_len - prompt_tokens
+    remaining = max_model_len - prompt_tokens
     context = f"the maximum context length is {max_model_len} tokens"
-    if room < 1:
+    if remaining < 1:
         problem = f"{prompt_tokens} tokens leave no room for output: {context}"
         raise InvalidRequest(request.prompt_field, problem)
     asked, prefix = request.sampling.max_tokens, request.sampling_prefix
     if asked is None:
-        asked = min(request.default_max_tokens or room, room)
+        asked = min(request.default_max_tokens or remaining, remaining)
     if asked == 0 and not request.echo:
         raise InvalidRequest(prefix + request.max_tokens_field, "must be at least 1")
-    if asked > room:
+    if asked > remaining:
         problem = f"{asked} is too many after a prompt of {prompt_tokens} tokens: {context}"
         raise InvalidRequest(prefix + request.max_tokens_field, problem)
     if request.sampling.min_tokens > asked:

@@ -14,7 +14,7 @@ from baton.worker.wire import HEARTBEAT_SECONDS, credentials, open_channel
 from router.dispatch.placement import WorkerView
 
 CALL_TIMEOUT_SECONDS = 2.0
-QUIET_BEATS = 3
+UNRESPONSIVE_BEATS = 3
 
 
 class WorkerLoss(enum.Enum):
@@ -33,7 +33,7 @@ class WorkerLink:
         self.view = WorkerView(worker)
         self.status = pb.Status()
         """The latest that the worker sent."""
-        self.heard_at = time.monotonic()
+        self.last_message_at = time.monotonic()
         self._channel, self._metadata = channel, credentials(secret)
         self._stub = WorkerStub(channel)
         self._listeners: dict[str, Listener] = {}
@@ -62,9 +62,9 @@ class WorkerLink:
         return len(self._listeners)
 
     @property
-    def quiet(self) -> bool:
+    def unresponsive(self) -> bool:
         """It may have hung, though it is too early to give it up."""
-        return self._missed_beats >= QUIET_BEATS
+        return self._missed_beats >= UNRESPONSIVE_BEATS
 
     def open(self, command: pb.Command, listener: Listener, tokens: int) -> None:
         """Send a new request, count it as load, and tell `listener` what becomes of it."""
@@ -91,7 +91,7 @@ class WorkerLink:
         self.forget(request_id)
         self.send(pb.Command(request_id=request_id, abort=pb.Empty()))
 
-    def tell_all(self, loss: WorkerLoss) -> None:
+    def notify_all(self, loss: WorkerLoss) -> None:
         for request_id in list(self._listeners):
             if listener := self._listeners.get(request_id):  # One may have closed another.
                 listener(loss)
@@ -121,13 +121,13 @@ class WorkerLink:
             for task in tasks:
                 task.cancel()
             on_break()
-            self.tell_all(WorkerLoss.BROKEN)
+            self.notify_all(WorkerLoss.BROKEN)
             await self._channel.close()
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _read(self, call: grpc.aio.StreamStreamCall, on_drain: Callable[[], None]) -> None:
         async for message in call:
-            self._missed_beats, self.heard_at = 0, time.monotonic()
+            self._missed_beats, self.last_message_at = 0, time.monotonic()
             self.view.hear(message)
             # Sliced, since iterating over a repeated field ends by raising an exception.
             for update in message.updates[:]:

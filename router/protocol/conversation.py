@@ -95,7 +95,7 @@ class Chat:
 
 
 class ChatFields(Schema):
-    """What both front doors take to make a Chat."""
+    """What both APIs take to make a Chat."""
 
     messages: Messages
     tools: Tools = Field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Why a request wasn't served, in words for the client and in each front door's codes."""
+"""Why a request wasn't served, in words for the client and in each API's codes."""
 
 import logging
 import traceback

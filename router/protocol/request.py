@@ -1,4 +1,4 @@
-"""What a front door asks of the pipeline, and what it gets back."""
+"""What an API server asks of the pipeline, and what it gets back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,16 +15,16 @@ MAX_CHOICES = 1024
 MAX_BIASES = 4096
 
 
-def _listed(value: object) -> object:
+def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _number(key: object) -> object:
+def _int_key(key: object) -> object:
     """JSON's keys are strings."""
     return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
 
 
-def _few(bias: object) -> object:
+def _check_bias_count(bias: object) -> object:
     """pydantic would count the entries only after reading them all."""
     if isinstance(bias, dict) and len(bias) > MAX_BIASES:
         raise ValueError(f"can have at most {MAX_BIASES} entries")
@@ -35,7 +35,7 @@ TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
 TokenId = Annotated[int, Field(ge=0)]
 CandidateCount = Annotated[int, Field(ge=0, le=20)]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
-Bias = dict[Annotated[TokenId, BeforeValidator(_number)], Annotated[float, Field(ge=-100, le=100)]]
+Bias = dict[Annotated[TokenId, BeforeValidator(_int_key)], Annotated[float, Field(ge=-100, le=100)]]
 Salt = Annotated[Text, Field(max_length=1024)]
 Regex = Annotated[str, Field(min_length=1)]
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -55,8 +55,8 @@ class Sampling(Schema):
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    logit_bias: Annotated[Bias, BeforeValidator(_few)] = Field({})
-    stop: Annotated[list[StopString], BeforeValidator(_listed)] = Field([], max_length=256)
+    logit_bias: Annotated[Bias, BeforeValidator(_check_bias_count)] = Field({})
+    stop: Annotated[list[StopString], BeforeValidator(_as_list)] = Field([], max_length=256)
     stop_token_ids: list[TokenId] = Field([], max_length=1024)
     ignore_eos: bool = False
 

@@ -25,7 +25,9 @@ class Schema(BaseModel):
         if isinstance(fields, dict):
             if len(fields) > MAX_FIELDS:  # pydantic would describe each one that it doesn't know.
                 raise ValueError(f"has more than {MAX_FIELDS} fields")
-            return {name: _whole(value) for name, value in fields.items() if value is not None}
+            return {
+                name: _int_if_whole(value) for name, value in fields.items() if value is not None
+            }
         return fields
 
     @classmethod
@@ -42,7 +44,7 @@ class Schema(BaseModel):
         raise InvalidRequest(field, first["msg"].removeprefix("Value error, "))
 
 
-def _whole(value: object) -> object:
+def _int_if_whole(value: object) -> object:
     """JSON has one kind of number, and some clients write every one with a point."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)

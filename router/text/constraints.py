@@ -12,7 +12,7 @@ from router.protocol.conversation import Function
 from router.protocol.errors import InvalidRequest
 from router.protocol.request import Constraint
 from router.text.output_parser import OutputFormat
-from router.text.tool_formats import BLANK, END_THINK, TAG, THINK
+from router.text.tool_formats import PLACEHOLDER, END_THINK, TAG, THINK
 
 MAX_GRAMMAR_BYTES = 256 * 2**10
 # Compiling can take time and memory by the square of these, and can't be cancelled.
@@ -26,12 +26,12 @@ _ANYTHING = "(?s:.*)"
 
 def build_grammar(
     constraint: Constraint | None,
-    layout: OutputFormat | None,
+    output_format: OutputFormat | None,
     required: Sequence[Function],
     tokens: Mapping[str, int],
 ) -> str:
     """Empty if the output is free. `tokens` are the tokenizer's added ones. Blocks."""
-    functions = list(layout.functions.values()) if layout else []
+    functions = list(output_format.functions.values()) if output_format else []
     if not (constraint or required or any(function.strict for function in functions)):
         return ""
     if constraint and not required:
@@ -40,22 +40,22 @@ def build_grammar(
         trial = _Rules({})
         _check(trial.grammar(trial.content(constraint)), constraint.field)
     rules = _Rules(tokens)
-    if layout is None:
+    if output_format is None:
         assert constraint is not None
         return rules.grammar(rules.content(constraint))
     if functions:
         _check_cost([function.parameters for function in required or functions], "tools")
         trial = _Rules({})
-        _check(trial.grammar(trial.calls(layout, required or functions)), "tools")
+        _check(trial.grammar(trial.calls(output_format, required or functions)), "tools")
     if required:
-        answer = rules.calls(layout, required)
+        answer = rules.calls(output_format, required)
     elif constraint is None:
-        answer = rules.text_then_calls(layout, functions)
+        answer = rules.text_then_calls(output_format, functions)
     elif functions:
-        answer = f"({rules.content(constraint)} | {rules.calls(layout, functions)})"
+        answer = f"({rules.content(constraint)} | {rules.calls(output_format, functions)})"
     else:
         answer = rules.content(constraint)
-    return rules.grammar(f"{rules.reasoning(layout)} {answer}")
+    return rules.grammar(f"{rules.reasoning(output_format)} {answer}")
 
 
 def _check_cost(schemas: object, field: str) -> None:
@@ -109,44 +109,60 @@ class _Rules:
             raise InvalidRequest(constraint.field, "ends in the middle of an escape")
         return self._rule(f"/{regex_to_lark(constraint.value, 'dw')}/", "TEXT")
 
-    def reasoning(self, layout: OutputFormat) -> str:
-        if layout.reasoning == "never":
+    def reasoning(self, output_format: OutputFormat) -> str:
+        if output_format.reasoning == "never":
             return ""
         thought = f'{self._through(END_THINK)} ("\\n" | "\\n\\n")?'
-        return thought if layout.reasoning == "begun" else f"({self._literal(THINK)} {thought})?"
+        return (
+            thought
+            if output_format.reasoning == "begun"
+            else f"({self._literal(THINK)} {thought})?"
+        )
 
-    def calls(self, layout: OutputFormat, functions: Sequence[Function]) -> str:
-        opening = "" if layout.format.bare else self._literal(layout.format.opening)
-        return f"{opening} {self._after_opening(layout, functions)}"
+    def calls(self, output_format: OutputFormat, functions: Sequence[Function]) -> str:
+        opening = (
+            ""
+            if output_format.tool_format.bare
+            else self._literal(output_format.tool_format.opening)
+        )
+        return f"{opening} {self._after_opening(output_format, functions)}"
 
-    def text_then_calls(self, layout: OutputFormat, functions: Sequence[Function]) -> str:
+    def text_then_calls(self, output_format: OutputFormat, functions: Sequence[Function]) -> str:
         """Anything, except that a call must fit its schema."""
-        opening, calls = layout.format.opening, self._after_opening(layout, functions)
-        if layout.format.bare:
+        opening, calls = (
+            output_format.tool_format.opening,
+            self._after_opening(output_format, functions),
+        )
+        if output_format.tool_format.bare:
             text = self._rule(rf"/\s*[^\s{{]{_ANYTHING}/", "TEXT")
             return f"({text} | {self._literal(opening)}? {calls})"
         if opening in self._tokens:
             return f"{self._without(opening)} ({self._literal(opening)} {calls})?"
         return f"({self._without(opening)} | {self._through(opening)} {calls})"
 
-    def _after_opening(self, layout: OutputFormat, functions: Sequence[Function]) -> str:
-        format = layout.format
-        call = self._rule(" | ".join(self._call(format.call, each) for each in functions))
-        more = f"({self._literal(format.separator)} {call})*" if layout.parallel_calls else ""
-        end = format.brackets[1] + ("" if format.bare else format.closing)
-        return f"{self._literal(format.brackets[0])} {call} {more} {self._literal(end)}"
+    def _after_opening(self, output_format: OutputFormat, functions: Sequence[Function]) -> str:
+        tool_format = output_format.tool_format
+        call = self._rule(" | ".join(self._call(tool_format.call, each) for each in functions))
+        more = (
+            f"({self._literal(tool_format.separator)} {call})*"
+            if output_format.parallel_calls
+            else ""
+        )
+        end = tool_format.brackets[1] + ("" if tool_format.bare else tool_format.closing)
+        return f"{self._literal(tool_format.brackets[0])} {call} {more} {self._literal(end)}"
 
     def _call(self, form: str, function: Function) -> str:
         schema = function.parameters or {"properties": {}, "additionalProperties": False}
-        blanks = {
+        placeholders = {
             "NUMBER": "/[0-9]{1,4}/",
             "ARGUMENTS": self._json({"type": "object"} | schema),
         }
         # The name is one literal with the text around it. Alone, one name could be another's
-        # start, and the lexer would have to guess where it ends.
-        parts = BLANK.split(form.replace("NAME", "\0"))
+        # start, and the lexer couldn't tell where it ends.
+        parts = PLACEHOLDER.split(form.replace("NAME", "\0"))
         return " ".join(
-            blanks.get(part) or self._literal(part.replace("\0", function.name)) for part in parts
+            placeholders.get(part) or self._literal(part.replace("\0", function.name))
+            for part in parts
         )
 
     def _json(self, schema: dict[str, Any]) -> str:

@@ -25,9 +25,11 @@ class Detokenizer:
         self._spell = tokenizer.spell
         self._stops, self._min_tokens = stops, min_tokens
         self._parser = parser
-        self._silent: Collection[int] = tokenizer.special
+        self._skipped: Collection[int] = tokenizer.special
         if parser is not None:  # Its markers can be special tokens.
-            self._silent = tokenizer.special - set(map(tokenizer.added.get, parser.layout.tags()))
+            self._skipped = tokenizer.special - set(
+                map(tokenizer.added.get, parser.output_format.tags())
+            )
         self.length = 0
         # It is never flushed: a character that `max_tokens` cuts short is left out.
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -39,7 +41,7 @@ class Detokenizer:
         reason = _REASONS.get(output.finish_reason)
         by_end_token = reason == "stop"
         for count, token in enumerate(tokens[:-1] if by_end_token else tokens, start=1):
-            if token in self._silent:
+            if token in self._skipped:
                 continue
             searched = len(self._unsent)
             self._unsent += self._utf8.decode(self._spell(token))
@@ -53,7 +55,7 @@ class Detokenizer:
         self.length += len(tokens)
         delta = Delta(text, tokens, output.logprobs[: len(tokens)], reason)
         if self._parser is not None:
-            self._parser.split(delta, by_end_token)
+            self._parser.parse(delta, by_end_token)
         return delta
 
     def _find_stop(self, searched: int) -> int | None:

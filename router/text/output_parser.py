@@ -20,7 +20,7 @@ class OutputFormat:
 
     reasoning: Literal["never", "maybe", "begun"]
     """It has begun where the chat template opened it."""
-    format: ToolFormat
+    tool_format: ToolFormat
     functions: Mapping[str, Function]
     parallel_calls: bool = True
     calls_first: bool = False
@@ -29,10 +29,10 @@ class OutputFormat:
 
     def tags(self) -> list[str]:
         thinking = [] if self.reasoning == "never" else [THINK, END_THINK]
-        return thinking + (self.format.tags() if self.functions else [])
+        return thinking + (self.tool_format.tags() if self.functions else [])
 
 
-class _Channel:
+class _TextBuffer:
     """Holds back white space, which is dropped if a marker follows."""
 
     def __init__(self) -> None:
@@ -52,15 +52,15 @@ class _Channel:
 
 
 class OutputParser:
-    def __init__(self, layout: OutputFormat, id_stem: str) -> None:
-        self.layout, self._id_stem = layout, id_stem
+    def __init__(self, output_format: OutputFormat, id_stem: str) -> None:
+        self.output_format, self._id_stem = output_format, id_stem
         self._scanner = Scanner()
-        self._reasoning, self._content = _Channel(), _Channel()
+        self._reasoning, self._content = _TextBuffer(), _TextBuffer()
         self._calls: list[CallDelta] = []
         self._opened = self._completed = 0
         self._steps = self._answer()
 
-    def split(self, delta: Delta, by_end_token: bool) -> None:
+    def parse(self, delta: Delta, by_end_token: bool) -> None:
         """Move the delta's text to where it belongs."""
         self._scanner.unread += delta.text
         self._scanner.ended = delta.finish_reason is not None
@@ -78,39 +78,45 @@ class OutputParser:
             delta.finish_reason = "tool_calls"
 
     def _answer(self) -> Step[None]:
-        scanner, layout, format = self._scanner, self.layout, self.layout.format
-        thinking = layout.reasoning == "begun"
-        if layout.reasoning != "never" and (yield from scanner.peek(THINK)):
+        scanner, output_format, tool_format = (
+            self._scanner,
+            self.output_format,
+            self.output_format.tool_format,
+        )
+        thinking = output_format.reasoning == "begun"
+        if output_format.reasoning != "never" and (yield from scanner.peek(THINK)):
             thinking = bool((yield from scanner.until([THINK], discard)))
         if thinking:
             yield from scanner.skip("\n")
             yield from scanner.until([END_THINK], self._reasoning.write)
             yield from scanner.skip("\n")
-        openings = [format.opening] if layout.functions else []
-        if openings and (format.bare or layout.calls_first):
-            first = yield from scanner.peek(format.opening, *(["{"] if format.bare else []))
+        openings = [tool_format.opening] if output_format.functions else []
+        if openings and (tool_format.bare or output_format.calls_first):
+            first = yield from scanner.peek(
+                tool_format.opening, *(["{"] if tool_format.bare else [])
+            )
             if first == "{":
                 yield from self._section("")
-            if first != format.opening:
+            if first != tool_format.opening:
                 openings = []
         while opening := (yield from scanner.until(openings, self._content.write)):
             yield from self._section(opening)
 
     def _section(self, opening: str) -> Step[None]:
         """If no call comes of it, it was content after all."""
-        scanner, format = self._scanner, self.layout.format
-        start = format.name_between[0] if format.name_between else "{"
-        read_call = self._delimited_call if format.name_between else self._json_call
+        scanner, tool_format = self._scanner, self.output_format.tool_format
+        start = tool_format.name_between[0] if tool_format.name_between else "{"
+        read_call = self._delimited_call if tool_format.name_between else self._json_call
         scanner.record = [opening]
-        while (yield from scanner.until([start, format.closing], discard)) == start:
-            if self._opened and not self.layout.parallel_calls:
+        while (yield from scanner.until([start, tool_format.closing], discard)) == start:
+            if self._opened and not self.output_format.parallel_calls:
                 scanner.record = None
                 yield from scanner.until([], discard)
             elif (yield from read_call()):
                 self._completed += 1
-                if format.bare:  # No marker has to close the calls.
+                if tool_format.bare:  # No marker has to close the calls.
                     yield from scanner.skip(SPACE + ",;")
-                    if not (yield from scanner.peek(start, format.closing)):
+                    if not (yield from scanner.peek(start, tool_format.closing)):
                         break
             elif scanner.record is not None:
                 break
@@ -152,15 +158,15 @@ class OutputParser:
         return bool(text)
 
     def _delimited_call(self) -> Step[bool]:
-        format = self.layout.format
-        assert format.name_between is not None
-        name = ((yield from self._scanner.word(format.name_between[1])) or "").strip()
-        if "NUMBER" in format.call and (numbered := _NUMBERED_NAME.fullmatch(name)):
+        tool_format = self.output_format.tool_format
+        assert tool_format.name_between is not None
+        name = ((yield from self._scanner.word(tool_format.name_between[1])) or "").strip()
+        if "NUMBER" in tool_format.call and (numbered := _NUMBERED_NAME.fullmatch(name)):
             name = numbered[1]
         if not self._open(name):
             return False
         if (yield from self._scanner.peek("<parameter=", "</function>")):
-            return (yield from self._tagged_arguments(self.layout.functions.get(name)))
+            return (yield from self._tagged_arguments(self.output_format.functions.get(name)))
         return (yield from self._json(self._add))
 
     def _tagged_arguments(self, function: Function | None) -> Step[bool]:
@@ -188,12 +194,14 @@ class OutputParser:
         return False
 
     def _open(self, name: str | None) -> bool:
-        layout = self.layout
-        if not name or (layout.format.bare and name not in layout.functions):
+        output_format = self.output_format
+        if not name or (output_format.tool_format.bare and name not in output_format.functions):
             return False
         call_id = f"call_{self._id_stem}_{self._opened}"
-        if "NUMBER" in layout.format.call:  # The template shows the id to the model again.
-            call_id = f"functions.{name}:{layout.earlier_calls + self._opened}"
+        if (
+            "NUMBER" in output_format.tool_format.call
+        ):  # The template shows the id to the model again.
+            call_id = f"functions.{name}:{output_format.earlier_calls + self._opened}"
         self._calls.append(CallDelta(self._opened, call_id, name))
         self._opened += 1
         self._scanner.record = None

@@ -87,18 +87,18 @@ class Scanner:
         """Pass on the object, array or string that starts here. False if it breaks off."""
         depth, quoted, escaped = 0, False, False
         while True:
-            for place, character in enumerate(self.unread):
+            for position, character in enumerate(self.unread):
                 if quoted:
                     quoted = escaped or character != '"'
                     escaped = not escaped and character == "\\"
                 elif character in "<`":  # The model has gone on to its closing marker.
-                    sink(self.take(place))
+                    sink(self.take(position))
                     return False
                 else:
                     quoted = character == '"'
                     depth += (character in "{[") - (character in "}]")
                 if depth == 0 and not quoted:
-                    sink(self.take(place + 1))
+                    sink(self.take(position + 1))
                     return True
             sink(self.take(len(self.unread)))
             if self.ended:

@@ -11,7 +11,7 @@ from router.protocol.errors import InvalidRequest
 from router.protocol.schema import check_object
 from router.text.output_parser import OutputFormat
 from router.text.tokenizer import Tokenizer
-from router.text.tool_formats import END_THINK, THINK, pick_tool_format, splits_reasoning
+from router.text.tool_formats import END_THINK, THINK, pick_tool_format, parses_reasoning
 
 Json = dict[str, Any]
 CallStyle = Literal["object", "string", "content"]
@@ -39,8 +39,8 @@ class Template:
         self._loaded = loaded = tokenizer.loaded
         sources = loaded.chat_template or ""
         source = "".join(sources.values()) if isinstance(sources, dict) else sources
-        self._format = pick_tool_format(tool_call_parser, source)
-        self._reasons = splits_reasoning(reasoning_parser, source)
+        self._tool_format = pick_tool_format(tool_call_parser, source)
+        self._parses_reasoning = parses_reasoning(reasoning_parser, source)
         # As variables, these would reach transformers itself: `chat_template` is a program.
         self._reserved = {"self", "messages", "conversations"} | {
             name
@@ -69,18 +69,18 @@ class Template:
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidRequest("messages", f"the chat template refused them: {error}") from None
 
-    def layout(self, chat: Chat, prompt: str, constrained: bool) -> OutputFormat | None:
+    def output_format(self, chat: Chat, prompt: str, constrained: bool) -> OutputFormat | None:
         """None if the answer is all content."""
         ending = prompt[-100:].rstrip()
         reasoning: Literal["never", "maybe", "begun"] = "never"
-        if self._reasons and not ending.endswith(END_THINK):
+        if self._parses_reasoning and not ending.endswith(END_THINK):
             reasoning = "begun" if ending.endswith(THINK) else "maybe"
         if reasoning == "never" and not chat.tools:
             return None
         functions = {tool.function.name: tool.function for tool in chat.tools}
         earlier = sum(len(message.tool_calls) for message in chat.messages)
         return OutputFormat(
-            reasoning, self._format, functions, chat.parallel_calls, constrained, earlier
+            reasoning, self._tool_format, functions, chat.parallel_calls, constrained, earlier
         )
 
     def _apply(self, turns: Sequence[Json], tools: list[Json], variables: Mapping[str, Any]) -> str:
@@ -117,7 +117,7 @@ class Template:
             turn["tool_call_id"] = message.tool_call_id
         if message.tool_calls and style == "content":
             calls = [call.function for call in message.tool_calls]
-            turn["content"] += self._format.write((c.name, c.arguments or "{}") for c in calls)
+            turn["content"] += self._tool_format.write((c.name, c.arguments or "{}") for c in calls)
         elif message.tool_calls:
             turn["tool_calls"] = [call.model_dump() for call in message.tool_calls]
             for function in (call["function"] for call in turn["tool_calls"] if style == "object"):
@@ -128,7 +128,7 @@ class Template:
     def _describe(self, tools: list[Json], turns: list[Json]) -> list[Json]:
         """Put the tools in the system message."""
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = self._format.write([("tool_name", '{"parameter": "value"}')])
+        example = self._tool_format.write([("tool_name", '{"parameter": "value"}')])
         text = f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
         if turns[0]["role"] == "system":
             return [turns[0] | {"content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]

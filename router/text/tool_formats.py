@@ -10,7 +10,7 @@ THINK, END_THINK = "<think>", "</think>"
 REASONING_PARSERS = ("deepseek_r1", "kimi_k2", "nemotron_v3", "qwen3")
 """vLLM's names for what, in these families, is one format."""
 
-BLANK = re.compile("(NAME|NUMBER|ARGUMENTS)")
+PLACEHOLDER = re.compile("(NAME|NUMBER|ARGUMENTS)")
 TAG = re.compile(r"(<[^<>]+>)")
 """A tokenizer may have one token for such a piece of a format."""
 
@@ -19,7 +19,7 @@ TAG = re.compile(r"(<[^<>]+>)")
 class ToolFormat:
     """Calls stand between `opening` and `closing`. This serves to write, force and read them."""
 
-    signs: tuple[str, ...]
+    template_markers: tuple[str, ...]
     """A chat template that has all of these uses this format."""
     opening: str
     call: str
@@ -39,7 +39,7 @@ class ToolFormat:
         texts = []
         for number, (name, arguments) in enumerate(calls):
             values = {"NAME": name, "NUMBER": str(number), "ARGUMENTS": arguments}
-            texts.append("".join(values.get(part, part) for part in BLANK.split(self.call)))
+            texts.append("".join(values.get(part, part) for part in PLACEHOLDER.split(self.call)))
         body = self.brackets[0] + self.separator.join(texts) + self.brackets[1]
         return body if self.bare else self.opening + body + self.closing
 
@@ -51,10 +51,10 @@ def _deepseek(word: str) -> str:
 _CALLS, _END_CALLS = _deepseek("tool calls begin"), _deepseek("tool calls end")
 _CALL, _END_CALL, _SEP = map(_deepseek, ("tool call begin", "tool call end", "tool sep"))
 
-# By vLLM's names. The first whose signs match is taken.
+# By vLLM's names. The first whose markers match is taken.
 TOOL_FORMATS = {
     "qwen3_coder": ToolFormat(
-        signs=("<tool_call>", "<function=", "<parameter="),
+        template_markers=("<tool_call>", "<function=", "<parameter="),
         opening="<tool_call>",
         # The model writes <parameter> tags. A forced call has JSON, which a schema can constrain.
         call="\n<function=NAME>\nARGUMENTS\n</function>\n",
@@ -63,14 +63,14 @@ TOOL_FORMATS = {
         name_between=("<function=", ">"),
     ),
     "hermes": ToolFormat(
-        signs=("<tool_call>",),
+        template_markers=("<tool_call>",),
         opening="<tool_call>",
         call='\n{"name": "NAME", "arguments": ARGUMENTS}\n',
         separator="</tool_call>\n<tool_call>",
         closing="</tool_call>",
     ),
     "nemotron_json": ToolFormat(
-        signs=("<TOOLCALL>",),
+        template_markers=("<TOOLCALL>",),
         opening="<TOOLCALL>",
         call='{"name": "NAME", "arguments": ARGUMENTS}',
         separator=", ",
@@ -78,7 +78,7 @@ TOOL_FORMATS = {
         brackets=("[", "]"),
     ),
     "llama3_json": ToolFormat(
-        signs=("<|start_header_id|>",),
+        template_markers=("<|start_header_id|>",),
         opening="<|python_tag|>",
         call='{"name": "NAME", "parameters": ARGUMENTS}',
         separator="; ",
@@ -86,7 +86,7 @@ TOOL_FORMATS = {
         bare=True,
     ),
     "deepseek_v3": ToolFormat(
-        signs=(_CALLS, "```json"),
+        template_markers=(_CALLS, "```json"),
         opening=_CALLS,
         call=f"{_CALL}function{_SEP}NAME\n```json\nARGUMENTS\n```{_END_CALL}",
         separator="\n",
@@ -94,7 +94,7 @@ TOOL_FORMATS = {
         name_between=(_SEP, "```json"),
     ),
     "deepseek_v31": ToolFormat(
-        signs=(_CALLS,),
+        template_markers=(_CALLS,),
         opening=_CALLS,
         call=f"{_CALL}NAME{_SEP}ARGUMENTS{_END_CALL}",
         separator="",
@@ -102,7 +102,7 @@ TOOL_FORMATS = {
         name_between=(_CALL, _SEP),
     ),
     "kimi_k2": ToolFormat(
-        signs=("<|tool_calls_section_begin|>",),
+        template_markers=("<|tool_calls_section_begin|>",),
         opening="<|tool_calls_section_begin|>",
         call="<|tool_call_begin|>functions.NAME:NUMBER"
         "<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",
@@ -116,7 +116,9 @@ TOOL_FORMATS = {
 def pick_tool_format(name: str, template: str) -> ToolFormat:
     """Raises SetupError. A model with no format of its own gets the commonest."""
     if name == "auto":
-        matches = (f for f in TOOL_FORMATS.values() if all(sign in template for sign in f.signs))
+        matches = (
+            f for f in TOOL_FORMATS.values() if all(m in template for m in f.template_markers)
+        )
         return next(matches, TOOL_FORMATS["hermes"])
     if name not in TOOL_FORMATS:
         names = ", ".join(["auto", *sorted(TOOL_FORMATS)])
@@ -124,7 +126,7 @@ def pick_tool_format(name: str, template: str) -> ToolFormat:
     return TOOL_FORMATS[name]
 
 
-def splits_reasoning(name: str, template: str) -> bool:
+def parses_reasoning(name: str, template: str) -> bool:
     """Raises SetupError."""
     if name not in (names := ("auto", "none", *REASONING_PARSERS)):
         raise SetupError(f"--reasoning-parser {name} is unknown; choose from {', '.join(names)}")

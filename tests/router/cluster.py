@@ -139,7 +139,7 @@ class Wire:
 
 
 class Service:
-    """A started router, with clients for both of its doors."""
+    """A started router, with clients for HTTP and gRPC."""
 
     def __init__(self, loop, folder, **changes):
         port, grpc_port = free_ports(2)

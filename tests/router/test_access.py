@@ -94,7 +94,7 @@ def make_certificate(folder, name, *options):
     return chain, key
 
 
-def test_tls_covers_both_doors(new_service, decode, tmp_path):
+def test_tls_covers_http_and_grpc(new_service, decode, tmp_path):
     chain, key = make_certificate(tmp_path, "ours", "-nodes")
     service = new_service(decode, prefill=0, ssl_certfile=chain, ssl_keyfile=key)
     url, trust = service.url.replace("http", "https"), ssl.create_default_context(cafile=chain)
@@ -145,7 +145,7 @@ def test_a_full_queue_refuses_at_once_and_the_admitted_finish(new_service, new_w
     assert service.total("baton_request_failures_total", code="429") == 2
 
 
-def test_targets_are_judged(new_service, decode):
+def test_slo_targets_are_counted(new_service, decode):
     service = new_service(decode, prefill=0, ttft_slo_ms=1e-6, itl_slo_ms=1e9)
     service.client.generate("Hello", max_tokens=3, ignore_eos=True)
     assert service.total("baton_slo_requests_total") == 2

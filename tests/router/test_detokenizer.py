@@ -14,7 +14,7 @@ def tokenizer():
     return load_tokenizer(smollm())
 
 
-def transcribe(tokenizer, tokens, stops=(), group=1, reason=pb.LENGTH, **options):
+def detokenize(tokenizer, tokens, stops=(), group=1, reason=pb.LENGTH, **options):
     detokenizer, deltas = Detokenizer(tokenizer, stops, **options), []
     for start in range(0, len(tokens), group):
         last = start + group >= len(tokens)
@@ -36,11 +36,11 @@ def test_split_characters_arrive_whole(tokenizer, group):
     text = "Crabs 🦀, 齉 and naïve ẞ"
     tokens = tokenizer.encode_prompt(text)
     assert any(tokenizer.label(token).startswith("bytes:") for token in tokens)
-    assert text_of(transcribe(tokenizer, tokens, group=group)) == text
+    assert text_of(detokenize(tokenizer, tokens, group=group)) == text
 
 
 def test_a_character_cut_short_by_the_limit_is_left_out(tokenizer):
-    assert text_of(transcribe(tokenizer, tokenizer.encode_prompt("crab🦀")[:-1])) == "crab"
+    assert text_of(detokenize(tokenizer, tokenizer.encode_prompt("crab🦀")[:-1])) == "crab"
 
 
 def test_any_tokens_read_as_transformers_decodes_them(tokenizer):
@@ -50,7 +50,7 @@ def test_any_tokens_read_as_transformers_decodes_them(tokenizer):
         tokens = [rng.randrange(rng.choice([300, len(reference)])) for _ in range(20)]
         tokens += tokenizer.encode_prompt(".")
         expected = reference.decode(tokens, skip_special_tokens=True)
-        assert text_of(transcribe(tokenizer, tokens)) == expected
+        assert text_of(detokenize(tokenizer, tokens)) == expected
 
 
 @pytest.mark.parametrize("group", [1, 2, 7])
@@ -60,17 +60,17 @@ def test_text_ends_before_any_stop_string(tokenizer, group):
     for start in range(len(text)):
         for end in range(start + 1, len(text) + 1):
             stop = text[start:end]
-            deltas = transcribe(tokenizer, tokens, ["absent", stop], group)
+            deltas = detokenize(tokenizer, tokens, ["absent", stop], group)
             assert text_of(deltas) == text[: text.index(stop)]
             assert deltas[-1].finish_reason == "stop"
             kept = [token for delta in deltas for token in delta.token_ids]
-            assert stop in text_of(transcribe(tokenizer, kept))
-            assert stop not in text_of(transcribe(tokenizer, kept[:-1]))
+            assert stop in text_of(detokenize(tokenizer, kept))
+            assert stop not in text_of(detokenize(tokenizer, kept[:-1]))
 
 
 def test_only_what_could_become_a_stop_string_is_held_back(tokenizer):
     tokens = tokenizer.encode_prompt("one two three two")
-    deltas = transcribe(tokenizer, tokens, ["two four"])
+    deltas = detokenize(tokenizer, tokens, ["two four"])
     assert [delta.text for delta in deltas] == ["one", " ", "two three", " two"]
     assert deltas[-1].finish_reason == "length"
 
@@ -83,16 +83,16 @@ def test_a_stop_string_within_min_tokens_is_passed_over(tokenizer, group):
         (3, "one two three "),
         (5, "one two three two three two"),
     ]:
-        deltas = transcribe(tokenizer, tokens, ["two t"], group, min_tokens=min_tokens)
+        deltas = detokenize(tokenizer, tokens, ["two t"], group, min_tokens=min_tokens)
         assert text_of(deltas) == text
 
 
-def test_the_end_token_is_counted_but_not_spoken(tokenizer):
+def test_the_end_token_is_counted_but_adds_no_text(tokenizer):
     tokens = tokenizer.encode_prompt("Yes.")
-    (delta,) = transcribe(tokenizer, tokens, group=9, reason=pb.STOP)
+    (delta,) = detokenize(tokenizer, tokens, group=9, reason=pb.STOP)
     assert (delta.text, delta.token_ids, delta.finish_reason) == ("Yes", tokens, "stop")
 
 
 def test_tokens_that_the_tokenizer_lacks_add_no_text(tokenizer):
-    assert text_of(transcribe(tokenizer, [60_000, *tokenizer.encode_prompt("ok")])) == "ok"
+    assert text_of(detokenize(tokenizer, [60_000, *tokenizer.encode_prompt("ok")])) == "ok"
     assert tokenizer.label(60_000) == "token_id:60000"

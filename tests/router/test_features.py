@@ -49,9 +49,9 @@ def colocated(loop, folder, decode):
 
 
 @pytest.fixture(scope="module")
-def thinker(loop, folder, tmp_path_factory):
+def reasoning_service(loop, folder, tmp_path_factory):
     """A service whose model reasons, and has tokens for its markers. Also that of </think>."""
-    copy = shutil.copytree(folder, tmp_path_factory.mktemp("thinker"), dirs_exist_ok=True)
+    copy = shutil.copytree(folder, tmp_path_factory.mktemp("reasoning_service"), dirs_exist_ok=True)
     save_tokenizer_with_tags(copy)
     (copy / "chat_template.jinja").write_text(THINKING_TEMPLATE)
     workers = [Worker(loop, role, copy) for role in ("prefill", "decode")]
@@ -92,7 +92,7 @@ def calls_of(choice):
     ],
     ids=lambda fields: next(iter(fields)),
 )
-def test_a_field_has_one_effect_split_or_colocated_on_either_door(service, colocated, fields):
+def test_a_field_has_one_effect_split_or_colocated_over_either_api(service, colocated, fields):
     prompt, common = random_prompt(40), {"seed": 3, "max_tokens": 24, "n": 2}
     body = {"structured_outputs": fields} if "regex" in fields else fields
     answers = []
@@ -243,7 +243,7 @@ def test_an_invalid_schema_is_refused_and_its_neighbours_finish(service):
         jsonschema.validate(json.loads(neighbour.result().choices[0].message.content), SCHEMA)
 
 
-def test_a_named_tool_is_called_on_either_door_and_its_result_is_taken(service):
+def test_a_named_tool_is_called_over_either_api_and_its_result_is_taken(service):
     options = dict(tools=TOOLS, tool_choice=WEATHER, seed=1)
     (choice,) = chat(service, **options).choices
     ((name, arguments),) = calls_of(choice)
@@ -271,8 +271,8 @@ def test_a_stop_string_inside_a_tool_call_streams_as_it_reads_whole(service):
         assert answer.choices[0].finish_reason == "stop"
 
 
-def test_required_calls_follow_the_reasoning_as_indexed_deltas(thinker):
-    service, end_of_thought = thinker
+def test_required_calls_follow_the_reasoning_as_indexed_deltas(reasoning_service):
+    service, end_of_thought = reasoning_service
     bias = {end_of_thought: 11, END: -100}
     options = dict(tools=TOOLS, tool_choice="required", seed=2, max_tokens=150, logit_bias=bias)
     (whole,) = chat(service, **options).choices
@@ -298,8 +298,8 @@ def test_required_calls_follow_the_reasoning_as_indexed_deltas(thinker):
 
 
 @pytest.mark.parametrize("thinks", [True, False])
-def test_a_schema_applies_after_the_reasoning(thinker, thinks):
-    service, end_of_thought = thinker
+def test_a_schema_applies_after_the_reasoning(reasoning_service, thinks):
+    service, end_of_thought = reasoning_service
     answer = service.client.generate(
         MESSAGES, json_schema=SCHEMA, seed=2, logit_bias={end_of_thought: 11},
         chat_template_kwargs={"enable_thinking": thinks},

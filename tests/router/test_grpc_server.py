@@ -44,7 +44,7 @@ def test_the_client_is_exact(service, folder):
     assert (answer.finish_reason, answer.usage.prompt_tokens) == ("length", 33)
 
 
-def test_both_doors_give_the_same_answer(service):
+def test_http_and_grpc_give_the_same_answer(service):
     options = dict(max_tokens=12, seed=-3, temperature=0.8, top_p=0.9)
     chat = service.openai.chat.completions.create(model=MODEL, messages=MESSAGES, **options)
     text = chat.choices[0].message.content

@@ -310,7 +310,7 @@ def test_metrics_cover_the_router_and_both_workers(service):
     assert len(headings) == len(set(headings))
 
 
-def test_the_tokenizer_has_routes_on_both_doors(service, tokenizer):
+def test_the_tokenizer_has_routes_in_both_apis(service, tokenizer):
     text = "<|im_start|>Crabs 🦀 " * 100
     tokens = tokenizer.encode(text)
     answer = json.loads(service.http("/tokenize", {"prompt": text, "model": MODEL})[1])

@@ -20,7 +20,7 @@ from tests.support.oracle import assert_exact, random_prompt
 pytestmark = pytest.mark.anyio
 
 BOTH = pytest.mark.parametrize("family", ["deepseek_v3", "nemotron_h"])
-SHAPED = dict(temperature=1, frequency_penalty=0.5, repetition_penalty=1.2, logit_bias={5: 9.0})
+PENALIZED = dict(temperature=1, frequency_penalty=0.5, repetition_penalty=1.2, logit_bias={5: 9.0})
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def busy(service, role):
 @pytest.mark.parametrize("fate", ["killed", "killed and replaced", "drained"])
 @BOTH
 async def test_streams_go_on_as_if_undisturbed(family, fate):
-    jobs = [job(random_prompt(40), 300, seed=seed, **SHAPED) for seed in range(2)]
+    jobs = [job(random_prompt(40), 300, seed=seed, **PENALIZED) for seed in range(2)]
     async with cluster(tiny(family), decode=1 if "replaced" in fate else 2) as service:
         expected, disturbed = await service.run(*jobs), []
 
@@ -89,34 +89,36 @@ async def test_a_poisonous_request_is_given_up_and_its_neighbour_is_not():
         model._embed = embed
 
     async with cluster(tiny("llama"), prefill=0) as service:
-        deaths = []
+        crashes = []
 
         async def replace_the_dead():
             while True:
                 poison(server := service.servers[0])
                 await asyncio.wait([server._stepping])
-                deaths.append(server)
+                crashes.append(server)
                 await service.kill(server)
                 await service.add("decode")
 
         replacing = asyncio.create_task(replace_the_dead())
-        innocent = service.run(job([4, 5], 200, logit_bias={2: -100.0}))
+        neighbour = service.run(job([4, 5], 200, logit_bias={2: -100.0}))
         (answer,), error = await asyncio.gather(
-            innocent, service.run(job([3, 2, 3])), return_exceptions=True
+            neighbour, service.run(job([3, 2, 3])), return_exceptions=True
         )
-        await until(lambda: len(deaths) >= dispatcher.MAX_STRIKES and service.fleet.whole)
+        await until(
+            lambda: len(crashes) >= dispatcher.MAX_CRASH_STREAK and service.fleet.has_every_role
+        )
         replacing.cancel()
         assert len(answer.tokens) == 200
         assert isinstance(error, RequestError)
         assert "won't be tried again" in str(error)
-        assert len(deaths) == dispatcher.MAX_STRIKES
+        assert len(crashes) == dispatcher.MAX_CRASH_STREAK
 
 
 async def test_the_last_try_gives_up_on_a_hand_off_that_keeps_failing():
     async with cluster(tiny("llama"), prefill=2) as service:
         for server in service.of("prefill"):
             server.role.loop.engine.model.forward = None
-        async with service.fleet.probation:
+        async with service.fleet.isolation_lock:
             answer = asyncio.create_task(service.exact(random_prompt(50)))
             await until(lambda: service.fleet.retries["handoff"] == 2)
             await service.add("prefill", max_model_len=32)
@@ -142,13 +144,13 @@ async def test_a_fork_that_is_restarted_with_its_leader_is_not_also_restarted_al
         await service.until_idle()
 
 
-async def test_suspects_do_not_each_wait_out_a_role_that_is_gone():
+async def test_isolated_retries_do_not_each_wait_out_a_role_that_is_gone():
     async with cluster(tiny("llama"), recovery_seconds=1) as service:
         await service.kill(*service.of("prefill"))
-        await until(lambda: not service.fleet.whole)
+        await until(lambda: not service.fleet.has_every_role)
         async with asyncio.timeout(30):
             for _ in range(100):
-                await service.fleet.until(lambda: service.fleet.whole)
+                await service.fleet.until(lambda: service.fleet.has_every_role)
 
 
 async def test_a_slow_reader_frees_its_worker_and_loses_nothing(monkeypatch):

@@ -17,7 +17,7 @@ from router.text.output_parser import OutputFormat, OutputParser
 from router.text.tokenizer import load_tokenizer
 from router.text.tool_formats import END_THINK, THINK, TOOL_FORMATS
 from tests.baton.test_grammar import allowed
-from tests.router.test_detokenizer import transcribe
+from tests.router.test_detokenizer import detokenize
 from tests.support.models import smollm
 
 END, VOCAB_SIZE = 2, 49_280
@@ -76,7 +76,9 @@ WRITTEN = {
 def save_tokenizer_with_tags(folder):
     """SmolLM2's, with a token for each marker. As in real ones, only some are special."""
     loaded = Vocabulary(smollm(), trust_remote_code=False).loaded
-    tags = {tag for format in TOOL_FORMATS.values() for tag in format.tags() if "=" not in tag}
+    tags = {
+        tag for tool_format in TOOL_FORMATS.values() for tag in tool_format.tags() if "=" not in tag
+    }
     for tag in sorted(tags - {"</function>"} | {THINK, END_THINK}):
         loaded.add_tokens(AddedToken(tag, special="|" in tag, normalized=False))
     loaded.save_pretrained(folder)
@@ -100,18 +102,18 @@ def grammars(checkpoint):
     return Grammars(checkpoint, VOCAB_SIZE, trust_remote_code=False)
 
 
-def layout_of(name="hermes", reasoning="maybe", functions=FUNCTIONS, **options):
+def format_of(name="hermes", reasoning="maybe", functions=FUNCTIONS, **options):
     return OutputFormat(reasoning, TOOL_FORMATS[name], functions, **options)
 
 
-def read(tokenizer, output, layout, stops=(), ended=True):
+def read(tokenizer, output, output_format, stops=(), ended=True):
     """Reasoning, content, calls and finish reason, the same however the tokens are grouped."""
     tokens = tokenizer.encode(output) if isinstance(output, str) else output
     tokens, reason = ([*tokens, END], pb.STOP) if ended else (tokens, pb.LENGTH)
     results = []
     for group in (1, 2, 7, len(tokens)):
-        deltas = transcribe(
-            tokenizer, tokens, stops, group, reason, parser=OutputParser(layout, "x")
+        deltas = detokenize(
+            tokenizer, tokens, stops, group, reason, parser=OutputParser(output_format, "x")
         )
         calls = []
         for piece in (piece for delta in deltas for piece in delta.calls):
@@ -135,23 +137,23 @@ def parsed(calls):
 def test_every_format_reads_the_same_with_1_2_or_7_tokens_a_chunk(tokenizer, name):
     preface = "" if name == "llama3_json" else "Let me look."
     output = f"<think>\nThe user < wants\n\nit.\n</think>\n\n{preface}\n{WRITTEN[name]}\n"
-    reasoning, text, calls, reason = read(tokenizer, output, layout_of(name))
+    reasoning, text, calls, reason = read(tokenizer, output, format_of(name))
     assert (reasoning, text, reason) == ("The user < wants\n\nit.", preface, "tool_calls")
     assert parsed(calls) == CALLS
-    _, _, calls, reason = read(tokenizer, output, layout_of(name, parallel_calls=False))
+    _, _, calls, reason = read(tokenizer, output, format_of(name, parallel_calls=False))
     assert (parsed(calls), reason) == (CALLS[:1], "tool_calls")
 
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_an_answer_that_is_cut_anywhere_gives_a_start_of_the_whole(tokenizer, name):
-    tokens, layout = tokenizer.encode(WRITTEN[name]), layout_of(name)
-    whole = read(tokenizer, tokens, layout)[2]
+    tokens, output_format = tokenizer.encode(WRITTEN[name]), format_of(name)
+    whole = read(tokenizer, tokens, output_format)[2]
     for end in range(1, len(tokens), 3):
-        _, text, calls, reason = read(tokenizer, tokens[:end], layout, ended=False)
+        _, text, calls, reason = read(tokenizer, tokens[:end], output_format, ended=False)
         assert reason == "length"
         written = tokenizer.decode(tokens[:end]).rstrip("\ufffd")
         if calls:  # Only a second section that has no name yet can be content.
-            second = written.partition(layout.format.closing + "\n")[2]
+            second = written.partition(output_format.tool_format.closing + "\n")[2]
             assert text == (second.rstrip() if len(calls) == 1 else "")
         else:
             assert text == written
@@ -164,20 +166,20 @@ def test_an_answer_that_is_cut_anywhere_gives_a_start_of_the_whole(tokenizer, na
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_text_after_calls_is_content(tokenizer, name):
     output = f"{WRITTEN[name]}\n\nThat is < all.\n"
-    _, text, calls, reason = read(tokenizer, output, layout_of(name))
+    _, text, calls, reason = read(tokenizer, output, format_of(name))
     assert (text, parsed(calls), reason) == ("That is < all.", CALLS, "tool_calls")
 
 
 def test_text_around_calls_is_joined_by_line_breaks(tokenizer):
     call = '<tool_call>{"name": "weather_now"}</tool_call>'
-    _, text, calls, _ = read(tokenizer, f"One.{call}Two. {call}\n\n{call} Three.", layout_of())
+    _, text, calls, _ = read(tokenizer, f"One.{call}Two. {call}\n\n{call} Three.", format_of())
     assert (text, len(calls)) == ("One.\nTwo.\nThree.", 3)
 
 
 def test_a_stop_string_inside_a_half_written_call(tokenizer):
-    _, text, calls, reason = read(tokenizer, WRITTEN["hermes"], layout_of(), ['3", "da'])
+    _, text, calls, reason = read(tokenizer, WRITTEN["hermes"], format_of(), ['3", "da'])
     assert (text, calls, reason) == ("", [("weather", JSON[: JSON.index('3", "da')])], "stop")
-    assert read(tokenizer, WRITTEN["hermes"], layout_of(), ["ther"])[1:] == (
+    assert read(tokenizer, WRITTEN["hermes"], format_of(), ["ther"])[1:] == (
         '<tool_call>\n{"name": "wea', [], "stop",
     )  # fmt: skip
 
@@ -193,30 +195,30 @@ def test_a_stop_string_inside_a_half_written_call(tokenizer):
     ],
 )
 def test_calls_as_models_also_write_them(tokenizer, name, output, expected):
-    layout = layout_of(name, functions={"f": Function(name="f")})
-    assert read(tokenizer, output, layout) == ("", "", [("f", expected)], "tool_calls")
+    output_format = format_of(name, functions={"f": Function(name="f")})
+    assert read(tokenizer, output, output_format) == ("", "", [("f", expected)], "tool_calls")
 
 
 @pytest.mark.parametrize(
-    ("layout", "output"),
+    ("output_format", "output"),
     [
-        (layout_of(), "  Plain < text, then <think> and a space "),
-        (layout_of(), "<thin"),
-        (layout_of(), "Use <tool_call> like so</tool_call>, or <tool_call>{1: 2} and so on"),
-        (layout_of(reasoning="never"), "<think>Not split</think>"),
-        (layout_of(functions={}), WRITTEN["hermes"]),
-        (layout_of(calls_first=True), json.dumps({"example": WRITTEN["hermes"]})),
-        (layout_of("llama3_json"), ' {"name": "Ada", "age": 36}'),
-        (layout_of("llama3_json"), "For example: " + WRITTEN["llama3_json"]),
+        (format_of(), "  Plain < text, then <think> and a space "),
+        (format_of(), "<thin"),
+        (format_of(), "Use <tool_call> like so</tool_call>, or <tool_call>{1: 2} and so on"),
+        (format_of(reasoning="never"), "<think>Not split</think>"),
+        (format_of(functions={}), WRITTEN["hermes"]),
+        (format_of(calls_first=True), json.dumps({"example": WRITTEN["hermes"]})),
+        (format_of("llama3_json"), ' {"name": "Ada", "age": 36}'),
+        (format_of("llama3_json"), "For example: " + WRITTEN["llama3_json"]),
     ],
 )
-def test_what_is_no_call_stays_content(tokenizer, layout, output):
-    assert read(tokenizer, output, layout) == ("", output, [], "stop")
+def test_what_is_no_call_stays_content(tokenizer, output_format, output):
+    assert read(tokenizer, output, output_format) == ("", output, [], "stop")
 
 
 def test_a_broken_call_is_not_reported_as_finished(tokenizer):
     output = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"</tool_call>'
-    assert read(tokenizer, output, layout_of()) == (
+    assert read(tokenizer, output, format_of()) == (
         "",
         "",
         [("weather", '{"city": "Oslo"')],
@@ -225,9 +227,12 @@ def test_a_broken_call_is_not_reported_as_finished(tokenizer):
 
 
 def test_reasoning_that_the_template_began(tokenizer):
-    layout = layout_of(reasoning="begun")
-    assert read(tokenizer, "Hm.\n</think>\n\nYes.", layout) == ("Hm.", "Yes.", [], "stop")
-    assert read(tokenizer, "Hm <tool_call>", layout, ended=False)[:2] == ("Hm <tool_call>", "")
+    output_format = format_of(reasoning="begun")
+    assert read(tokenizer, "Hm.\n</think>\n\nYes.", output_format) == ("Hm.", "Yes.", [], "stop")
+    assert read(tokenizer, "Hm <tool_call>", output_format, ended=False)[:2] == (
+        "Hm <tool_call>",
+        "",
+    )
 
 
 def accepts(grammars, tokenizer, grammar, text):
@@ -237,15 +242,15 @@ def accepts(grammars, tokenizer, grammar, text):
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_whatever_a_forced_call_allows_is_read_as_valid_calls(tokenizer, grammars, name):
-    layout, rng = layout_of(name, reasoning="begun"), random.Random(name)
-    grammar = build_grammar(None, layout, list(FUNCTIONS.values()), tokenizer.added)
+    output_format, rng = format_of(name, reasoning="begun"), random.Random(name)
+    grammar = build_grammar(None, output_format, list(FUNCTIONS.values()), tokenizer.added)
     for _ in range(3):
         matcher, tokens = grammars.matcher(grammar, [END]), tokenizer.encode("Hm</think>")
         assert all(map(matcher.advance, tokens))
         while END not in (options := allowed(matcher, VOCAB_SIZE)):
             tokens.append(rng.choice(list(options)))
             assert matcher.advance(tokens[-1])
-        reasoning, text, calls, reason = read(tokenizer, tokens, layout)
+        reasoning, text, calls, reason = read(tokenizer, tokens, output_format)
         assert (reasoning, text, reason) == ("Hm", "", "tool_calls")
         for function, arguments in parsed(calls):
             jsonschema.validate(arguments, FUNCTIONS[function].parameters or {"const": {}})
@@ -253,25 +258,25 @@ def test_whatever_a_forced_call_allows_is_read_as_valid_calls(tokenizer, grammar
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_a_grammar_allows_the_models_own_way_and_no_wrong_arguments(tokenizer, grammars, name):
-    format, functions = TOOL_FORMATS[name], list(FUNCTIONS.values())
+    tool_format, functions = TOOL_FORMATS[name], list(FUNCTIONS.values())
     if name != "qwen3_coder":
-        assert format.write([("weather", JSON), ("weather_now", "{}")]) == WRITTEN[name]
-    good = format.write([("weather", '{"city": "Oslo"}'), ("weather_now", "{}")])
+        assert tool_format.write([("weather", JSON), ("weather_now", "{}")]) == WRITTEN[name]
+    good = tool_format.write([("weather", '{"city": "Oslo"}'), ("weather_now", "{}")])
     bad = good.replace('"Oslo"', "5")
 
-    def verdicts(layout, required, *texts, constraint=None):
-        grammar = build_grammar(constraint, layout, required, tokenizer.added)
+    def verdicts(output_format, required, *texts, constraint=None):
+        grammar = build_grammar(constraint, output_format, required, tokenizer.added)
         return [accepts(grammars, tokenizer, grammar, text) for text in texts]
 
     thought = "<think>\nHm.\n</think>\n\n"
-    assert verdicts(layout_of(name), functions, good, thought + good, bad, "No.", thought) == [
+    assert verdicts(format_of(name), functions, good, thought + good, bad, "No.", thought) == [
         True, True, False, False, False,
     ]  # fmt: skip
-    assert verdicts(layout_of(name, parallel_calls=False), functions, good) == [False]
+    assert verdicts(format_of(name, parallel_calls=False), functions, good) == [False]
     strict = {key: each.model_copy(update={"strict": True}) for key, each in FUNCTIONS.items()}
-    layout, preface = layout_of(name, "never", strict), "" if format.bare else "Sure.\n"
-    assert verdicts(layout, [], "No.", preface + good, preface + bad) == [True, True, False]
+    output_format, preface = format_of(name, "never", strict), "" if tool_format.bare else "Sure.\n"
+    assert verdicts(output_format, [], "No.", preface + good, preface + bad) == [True, True, False]
     yes = Constraint("choice", "choice", ["Yes."])
-    assert verdicts(layout_of(name), [], thought + "Yes.", good, "No.", constraint=yes) == [
+    assert verdicts(format_of(name), [], thought + "Yes.", good, "No.", constraint=yes) == [
         True, True, False,
     ]  # fmt: skip

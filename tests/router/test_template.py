@@ -71,7 +71,9 @@ def test_a_template_that_knows_no_tools_still_shows_them_to_the_model(template_o
 def test_the_format_is_picked_from_the_template_or_by_name(template_of, name):
     example = "<|start_header_id|>" if name == "llama3_json" else WRITTEN[name]
     for template in (template_of(f"{{% raw %}}{example}{{% endraw %}}"), template_of(tools=name)):
-        assert template.layout(chat(tools=TOOLS), "", False).format is TOOL_FORMATS[name]
+        assert (
+            template.output_format(chat(tools=TOOLS), "", False).tool_format is TOOL_FORMATS[name]
+        )
 
 
 def test_the_prompts_end_says_whether_reasoning_has_begun(template_of):
@@ -79,8 +81,8 @@ def test_the_prompts_end_says_whether_reasoning_has_begun(template_of):
 
     def reasoning(template, mode):
         conversation = chat(chat_template_kwargs={"mode": mode})
-        layout = template.layout(conversation, template.render(conversation), False)
-        return layout and layout.reasoning
+        output_format = template.output_format(conversation, template.render(conversation), False)
+        return output_format and output_format.reasoning
 
     assert [reasoning(template_of(source), mode) for mode in range(3)] == ["maybe", "begun", None]
     assert reasoning(template_of(source, reasoning="none"), 1) is None
