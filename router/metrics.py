@@ -9,12 +9,13 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client import Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from baton.settings import Settings
+from baton.settings import RoleName
 from router.dispatch.fleet import Fleet
 from router.protocol.request import Delta
 
@@ -42,8 +43,9 @@ class _Histogram:
 class Metrics:
     """For use on the event loop only."""
 
-    def __init__(self, model_name: str, settings: Settings) -> None:
-        self._model_name = model_name
+    def __init__(self, model_name: str, fleet: Fleet) -> None:
+        self._model_name, self._fleet = model_name, fleet
+        settings = fleet.settings
         self._id = f"router-{uuid.uuid4().hex[:8]}"
         self.ttft = _Histogram("time_to_first_token", "From arrival to the first token.")
         self.itl = _Histogram("inter_token_latency", "Between one choice's outputs.")
@@ -58,31 +60,54 @@ class Metrics:
     def count_slo(self, slo: str, seconds: float) -> None:
         self._slo[slo, seconds <= self.slo_seconds[slo]] += 1
 
-    async def page(self, fleet: Fleet) -> bytes:
+    async def page(self) -> bytes:
         """Prometheus' text format. A worker that doesn't answer is left out."""
-        links = [member.link for member in fleet.members]
+        links = [member.link for member in self._fleet.members]
         texts = await asyncio.gather(*(link.scrape() for link in links))
-        page = _Page(self._model_name)
-        own = generate_latest(_Families([*self._families(), *fleet.metrics()]))
-        page.add(own.decode(), "router", self._id)
+        families: dict[str, list[str]] = {}
+        self._merge(families, generate_latest(self).decode(), "router", self._id)
         for link, text in zip(links, texts, strict=True):
-            page.add(text, link.worker.role, link.worker.id)
-        return page.text().encode()
+            self._merge(families, text, link.worker.role, link.worker.id)
+        return "".join(f"{line}\n" for lines in families.values() for line in lines).encode()
 
-    def _families(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator[Metric]:
         yield from (each.family() for each in (self.ttft, self.itl, self.latency))
-        yield CounterMetricFamily(
-            "baton_prompt_tokens", "Prompt tokens of answered requests.", self.prompt_tokens
-        )
-        yield CounterMetricFamily(
-            "baton_generation_tokens", "Tokens generated for clients.", self.generated
-        )
+        retries = self._fleet.retries
+        for name, help_text, total in (
+            ("prompt_tokens", "Prompt tokens of answered requests.", self.prompt_tokens),
+            ("generation_tokens", "Tokens generated for clients.", self.generated),
+            ("migrations", "Choices moved to another worker.", retries["migration"]),
+            ("handoff_retries", "Hand-offs that failed and were redone.", retries["handoff"]),
+        ):
+            yield CounterMetricFamily(f"baton_{name}", help_text, total)
         finished = {(reason,): count for reason, count in self.finished.items()}
         yield _counters("request_success", "Choices that finished.", ["finished_reason"], finished)
         failures = {(str(code),): count for code, count in self.failures.items()}
         yield _counters("request_failures", "Errors sent, by HTTP status.", ["code"], failures)
-        slo = {(slo, str(met).lower()): count for (slo, met), count in self._slo.items()}
-        yield _counters("slo_requests", "Requests, by target met.", ["slo", "met"], slo)
+        by_slo = {(slo, str(met).lower()): count for (slo, met), count in self._slo.items()}
+        yield _counters("slo_requests", "Requests, by target met.", ["slo", "met"], by_slo)
+        workers = GaugeMetricFamily("baton_workers", "Workers in service.", labels=["pool"])
+        for role in get_args(RoleName):
+            workers.add_metric([role], len(self._fleet.serving(role)))
+        yield workers
+
+    def _merge(self, families: dict[str, list[str]], text: str, role: str, worker: str) -> None:
+        """The format wants all the samples of one name together, whichever process they are from.
+
+        The texts are our own, so they are spliced line by line: parsing would stall the streams.
+        """
+        values = {"model_name": self._model_name, "role": role, "worker": worker}
+        origin = ",".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in values.items())
+        for block in f"\n{text}".split("\n# HELP ")[1:]:
+            help_line, type_line, *samples = block.rstrip("\n").split("\n")
+            name, _, _ = help_line.partition(" ")
+            if name.endswith("_created"):
+                continue
+            lines = families.setdefault(name, [f"# HELP {help_line}", type_line])
+            for sample in samples:
+                series, rest = _AFTER_NAME.split(sample, maxsplit=1)
+                separator = "," if sample[len(series)] == "{" else "} "
+                lines.append(f"{series}{{{origin}{separator}{rest}")
 
 
 class RequestTimer:
@@ -125,36 +150,3 @@ def _counters(name: str, help_text: str, labels: list[str], counts: dict) -> Met
     for values, count in counts.items():
         family.add_metric(values, count)
     return family
-
-
-class _Families(list[Metric]):
-    def collect(self) -> list[Metric]:
-        return self
-
-
-class _Page:
-    """The format wants all the samples of one name together, whichever process they are from.
-
-    The texts are our own, so they are spliced line by line: parsing them would stall the streams.
-    """
-
-    def __init__(self, model_name: str) -> None:
-        self._model_name = model_name
-        self._families: dict[str, list[str]] = {}
-
-    def add(self, text: str, role: str, worker: str) -> None:
-        values = {"model_name": self._model_name, "role": role, "worker": worker}
-        origin = ",".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in values.items())
-        for block in f"\n{text}".split("\n# HELP ")[1:]:
-            help_line, type_line, *samples = block.rstrip("\n").split("\n")
-            name = help_line.partition(" ")[0]
-            if name.endswith("_created"):
-                continue
-            lines = self._families.setdefault(name, [f"# HELP {help_line}", type_line])
-            for sample in samples:
-                series, rest = _AFTER_NAME.split(sample, maxsplit=1)
-                separator = "," if sample[len(series)] == "{" else "} "
-                lines.append(f"{series}{{{origin}{separator}{rest}")
-
-    def text(self) -> str:
-        return "".join(f"{line}\n" for lines in self._families.values() for line in lines)

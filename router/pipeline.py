@@ -12,8 +12,8 @@ from typing import Any, Self, TypeVar
 from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
 from router.dispatch.dispatcher import Dispatcher
-from router.dispatch.fleet import Fleet
-from router.dispatch.jobs import Limits, build_jobs, check_token_ids
+from router.dispatch.fleet import Fleet, Limits
+from router.dispatch.jobs import build_jobs, check_token_ids
 from router.metrics import Metrics, RequestTimer
 from router.protocol.conversation import Chat
 from router.protocol.defaults import Defaults, load_defaults
@@ -52,13 +52,13 @@ class ModelAssets:
 class Pipeline:
     """Its methods raise RequestError."""
 
-    def __init__(self, settings: Settings, assets: ModelAssets, fleet: Fleet) -> None:
-        self.model_name = settings.served_model_name or settings.model
+    def __init__(self, assets: ModelAssets, fleet: Fleet) -> None:
+        self.model_name = fleet.settings.served_model_name or fleet.settings.model
         self.tokenizer = assets.tokenizer
-        self.metrics = Metrics(self.model_name, settings)
+        self.metrics = Metrics(self.model_name, fleet)
         self._template, self._defaults = assets.template, assets.defaults
-        self._fleet = fleet
-        self._max_waiting = settings.max_num_queued_reqs
+        self.fleet = fleet
+        self._max_waiting = fleet.settings.max_num_queued_reqs
         self._waiting = 0
         """Prompts that have no token yet."""
         self._tokenizer_pool = ThreadPoolExecutor(1)
@@ -69,7 +69,7 @@ class Pipeline:
     def limits(self) -> Limits | None:
         """None while no request would be served: there is no decode worker, or we are stopping."""
         try:
-            return Limits(*self._fleet.limits())
+            return self.fleet.limits()
         except Unavailable:
             return None
 
@@ -89,15 +89,14 @@ class Pipeline:
             raise InvalidRequest(request.prompt_field, problem)
         timer, waiting = RequestTimer(self.metrics), set(range(count))
         self._waiting += count
-        self._fleet.open_requests += 1
+        self.fleet.open_requests += 1
         dispatcher = None
         try:
             size = sum(map(_size, request.prompts)) * n + bool(request.constraint) * INLINE_SIZE
-            jobs, output_format = await offload(
-                size, self._preprocess, request, Limits(*self._fleet.limits())
-            )
+            limits = self.fleet.limits()
+            jobs, output_format = await offload(size, self._preprocess, request, limits)
             processor = _OutputProcessor(request, request_id, jobs, output_format, self.tokenizer)
-            dispatcher = Dispatcher(self._fleet, request_id, jobs)
+            dispatcher = Dispatcher(self.fleet, request_id, jobs)
             async with contextlib.aclosing(dispatcher.outputs()) as outputs:
                 async for index, output in outputs:
                     if waiting and index // n in waiting:
@@ -116,7 +115,7 @@ class Pipeline:
             raise InvalidRequest(field, error.problem) from None
         finally:
             self._waiting -= len(waiting)
-            self._fleet.open_requests -= 1
+            self.fleet.open_requests -= 1
             timer.close()
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
@@ -162,9 +161,7 @@ class Pipeline:
         for prompt in request.prompts:
             if isinstance(prompt, Chat):
                 text = fitting(self._template.render(prompt))
-                output_format = self._template.output_format(
-                    prompt, text, request.constraint is not None
-                )
+                output_format = self._template.output_format(prompt, text, bool(request.constraint))
                 required = [tool.function for tool in prompt.required]
                 # The template writes whatever special tokens the model expects.
                 prompts.append(self.tokenizer.encode(text))
@@ -190,17 +187,12 @@ class _OutputProcessor:
         self._request, self._jobs, self._unfinished = request, jobs, len(jobs)
         sampling = request.sampling
         self._usage = Usage(sum(len(job.prompt) for job in jobs[:: sampling.n]))
-        self._detokenizers = [
-            Detokenizer(
-                tokenizer,
-                sampling.stop,
-                sampling.min_tokens,
-                OutputParser(output_format, f"{request_id[:16]}_{index}")
-                if output_format
-                else None,
-            )
-            for index in range(len(jobs))
-        ]
+        self._detokenizers: list[Detokenizer] = []
+        for index in range(len(jobs)):
+            id_stem = f"{request_id[:16]}_{index}"
+            parser = OutputParser(output_format, id_stem) if output_format else None
+            detokenizer = Detokenizer(tokenizer, sampling.stop, sampling.min_tokens, parser)
+            self._detokenizers.append(detokenizer)
 
     def extend(self, index: int, output: pb.Output) -> Delta:
         request, detokenizer, usage = self._request, self._detokenizers[index], self._usage

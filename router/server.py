@@ -51,23 +51,17 @@ class Router:
     def __init__(self, folder: Path, settings: Settings, secret: str) -> None:
         """`secret` is what this service's workers ask of their callers."""
         self._folder = folder
-        self._settings = settings
         self.fleet = Fleet(settings, secret)
         self.admin_routes = worker_routes(self.fleet)
         """Those under /admin. The host may add its own before `start`."""
         self._running = contextlib.AsyncExitStack()
 
-    @property
-    def ready(self) -> bool:
-        """True once every worker first came up, then while a decode worker is in service."""
-        return self.fleet.ready
-
     async def start(self) -> None:
         """Start both servers. Raises SetupError, and then holds no port."""
-        settings = self._settings
+        settings = self.fleet.settings
         certificate = load_certificate(settings)
         assets = await asyncio.to_thread(ModelAssets.load, self._folder, settings)
-        pipeline = Pipeline(settings, assets, self.fleet)
+        pipeline = Pipeline(assets, self.fleet)
         calm_collector()
         async with contextlib.AsyncExitStack() as stack:
             listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
@@ -77,11 +71,11 @@ class Router:
             exposed = not (settings.api_key or ipaddress.ip_address(ip).is_loopback)
             if exposed:
                 logger.warning(_EXPOSED, settings.host)
-            grpc_server = GrpcServer(pipeline, self.fleet)
+            grpc_server = GrpcServer(pipeline)
             address = f"{f'[{ip}]' if ':' in ip else ip}:{settings.grpc_port}"
             await grpc_server.start(address, certificate)
             stack.push_async_callback(grpc_server.stop, GRACE_SECONDS)
-            http_server = HttpServer(pipeline, self.fleet, None if exposed else self.admin_routes)
+            http_server = HttpServer(pipeline, None if exposed else self.admin_routes)
             http_server.start(listener, certificate)
             stack.push_async_callback(http_server.stop, GRACE_SECONDS)
             self._running = stack.pop_all()

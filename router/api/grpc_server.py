@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -15,7 +14,6 @@ from grpc_reflection.v1alpha import reflection
 from baton.v1 import inference_pb2 as pb
 from router.api.access import Certificate, check_key
 from router.api.grpc_messages import decode, read_generate, read_tokenize, write_delta
-from router.dispatch.fleet import Fleet
 from router.pipeline import Pipeline, new_request_id, offload
 from router.protocol.errors import RequestError, Unauthenticated, for_client
 from router.protocol.schema import MAX_REQUEST_BYTES
@@ -30,14 +28,12 @@ _OPTIONS = [
 ]
 
 
-class GrpcServer:
-    def __init__(self, pipeline: Pipeline, fleet: Fleet) -> None:
+class GrpcServer(grpc.aio.ServerInterceptor):
+    def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._fleet = fleet
+        self._key = pipeline.fleet.settings.api_key
         self._health = health.aio.HealthServicer()
-        key = fleet.settings.api_key
-        interceptors = [_KeyInterceptor(key, self._refuse)] if key else []
-        self._server = grpc.aio.server(options=_OPTIONS, interceptors=interceptors)
+        self._server = grpc.aio.server(options=_OPTIONS, interceptors=[self] if self._key else [])
         streamed, unary = grpc.unary_stream_rpc_method_handler, grpc.unary_unary_rpc_method_handler
         methods = {
             "Generate": self._handler(streamed, self._generate),
@@ -57,30 +53,40 @@ class GrpcServer:
         else:
             pairs = [(certificate.key, certificate.chain)]
             self._server.add_secure_port(address, grpc.ssl_server_credentials(pairs))
-        await self._publish_health()
+        self._watcher = asyncio.create_task(self._publish_health())  # It runs before any call.
         await self._server.start()
-        self._watcher = asyncio.create_task(self._watch_fleet())
 
     async def stop(self, grace_seconds: float) -> None:
         self._watcher.cancel()
         await self._health.enter_graceful_shutdown()
         await self._server.stop(grace_seconds)
 
-    async def _watch_fleet(self) -> None:
-        while await self._fleet.changed.wait():
-            self._fleet.changed.clear()
-            await self._publish_health()
+    async def intercept_service(self, proceed: Any, call: grpc.HandlerCallDetails) -> Any:
+        """Asks for the key in every call but a health check, before the request is read."""
+        try:
+            if not call.method.startswith(f"/{health.SERVICE_NAME}/"):
+                given = dict(call.invocation_metadata).get("authorization", "")
+                check_key(self._key, given.encode())
+        except Unauthenticated as error:
+
+            async def refuse(*_: object, error: RequestError = error) -> None:
+                raise error
+
+            return self._handler(grpc.stream_stream_rpc_method_handler, refuse)
+        return await proceed(call)
 
     async def _publish_health(self) -> None:
-        states = health_pb2.HealthCheckResponse
-        for name in ("", SERVICE):
-            await self._health.set(
-                name, states.SERVING if self._fleet.ready else states.NOT_SERVING
-            )
+        fleet, states = self._pipeline.fleet, health_pb2.HealthCheckResponse
+        while True:
+            changed = fleet.changed
+            for name in ("", SERVICE):
+                await self._health.set(name, states.SERVING if fleet.ready else states.NOT_SERVING)
+            await changed.wait()
 
     def _handler(self, kind: Any, method: Method) -> grpc.RpcMethodHandler:
         async def handle(body: bytes, context: Context) -> Message | None:
-            request_id = _identify(context)
+            request_id = new_request_id()
+            context.set_trailing_metadata([("x-request-id", request_id)])
             try:
                 return await method(body, context, request_id)
             except grpc.aio.InternalError:
@@ -88,15 +94,12 @@ class GrpcServer:
                 raise asyncio.CancelledError from None
             except Exception as cause:
                 error = for_client(cause, request_id)
-            await self._refuse(error, context)
+            self._pipeline.metrics.failures[error.http_status] += 1
+            await context.abort(error.grpc_status, str(error))
             return None
 
         # Requests arrive as bytes: gRPC would answer a malformed one with a logged traceback.
         return kind(handle, response_serializer=lambda message: message.SerializeToString())
-
-    async def _refuse(self, error: RequestError, context: Context) -> None:
-        self._pipeline.metrics.failures[error.http_status] += 1
-        await context.abort(error.grpc_status, str(error))
 
     async def _generate(self, body: bytes, context: Context, request_id: str) -> None:
         request = await offload(len(body) // 50, read_generate, body)
@@ -118,34 +121,5 @@ class GrpcServer:
     async def _get_model(self, body: bytes, *_: object) -> pb.Model:
         decode(pb.GetModelRequest, body)
         pipeline = self._pipeline
-        limits = dataclasses.asdict(pipeline.limits) if pipeline.limits else {}
+        limits = pipeline.limits._asdict() if pipeline.limits else {}
         return pb.Model(name=pipeline.model_name, **limits, **pipeline.tokenizer.describe())
-
-
-def _identify(context: Context) -> str:
-    request_id = new_request_id()
-    context.set_trailing_metadata([("x-request-id", request_id)])
-    return request_id
-
-
-class _KeyInterceptor(grpc.aio.ServerInterceptor):
-    """Asks for the key in every call but a health check, before the request is read."""
-
-    def __init__(
-        self, key: str, refuse: Callable[[RequestError, Context], Awaitable[None]]
-    ) -> None:
-        self._key, self._refuse = key, refuse
-
-    async def intercept_service(self, proceed: Any, call: grpc.HandlerCallDetails) -> Any:
-        try:
-            if not call.method.startswith(f"/{health.SERVICE_NAME}/"):
-                given = dict(call.invocation_metadata).get("authorization", "")
-                check_key(self._key, given.encode())
-        except Unauthenticated as error:
-
-            async def refuse(_: object, context: Context, error: RequestError = error) -> None:
-                _identify(context)
-                await self._refuse(error, context)
-
-            return grpc.stream_stream_rpc_method_handler(refuse)
-        return await proceed(call)

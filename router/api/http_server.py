@@ -18,15 +18,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from router.api.access import Certificate, check_key
 from router.api.openai_replies import ChatReply, CompletionReply, Json, Reply, error_object
-from router.api.openai_requests import (
-    Body,
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    GenerationBody,
-    TokenizeBody,
-)
-from router.dispatch.fleet import Fleet
+from router.api.openai_requests import Body, DetokenizeBody, GenerationBody, TokenizeBody
 from router.pipeline import Pipeline, new_request_id, offload
 from router.protocol.errors import (
     Forbidden,
@@ -53,14 +45,13 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class HttpServer:
-    def __init__(self, pipeline: Pipeline, fleet: Fleet, admin: Sequence[Route] | None) -> None:
+    def __init__(self, pipeline: Pipeline, admin: Sequence[Route] | None) -> None:
         """With None, /admin is closed."""
-        self._pipeline = pipeline
-        self._fleet = fleet
+        self._pipeline, self._fleet = pipeline, pipeline.fleet
         self._admin = None if admin is None else Router(admin)
         self._created = int(time.time())
-        completions = _GenerationEndpoint(pipeline, CompletionBody, CompletionReply)
-        chat = _GenerationEndpoint(pipeline, ChatBody, ChatReply)
+        completions = _GenerationEndpoint(pipeline, CompletionReply)
+        chat = _GenerationEndpoint(pipeline, ChatReply)
         self._routes = Router(
             [
                 Route("/v1/completions", completions, methods=["POST"]),
@@ -175,7 +166,7 @@ class HttpServer:
         return _error(Unavailable("waiting for workers"))
 
     async def _metrics(self, _: Request) -> Response:
-        page = await self._pipeline.metrics.page(self._fleet)
+        page = await self._pipeline.metrics.page()
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
@@ -188,13 +179,11 @@ class _Server(uvicorn.Server):
 class _GenerationEndpoint:
     """An ASGI endpoint that answers for only as long as its client stays, streamed or not."""
 
-    def __init__(self, pipeline: Pipeline, body: type[GenerationBody], reply: type[Reply]) -> None:
-        self._pipeline = pipeline
-        self._body_class = body
-        self._reply_class = reply
+    def __init__(self, pipeline: Pipeline, reply_class: type[Reply]) -> None:
+        self._pipeline, self._reply_class = pipeline, reply_class
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await _read(Request(scope, receive), self._body_class)
+        body = await _read(Request(scope, receive), self._reply_class.body_class)
         answer = asyncio.create_task(self._answer(body, scope, receive, send))
         # With the body read, the next event is the end of the response or of the connection.
         disconnect = asyncio.ensure_future(receive())

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from baton.v1.worker_pb2 import Logprobs
-from router.api.openai_requests import GenerationBody
+from router.api.openai_requests import ChatBody, CompletionBody, GenerationBody
 from router.pipeline import Pipeline
 from router.protocol.errors import RequestError
 from router.protocol.request import CallDelta, Delta, GenerationRequest, Usage
@@ -21,6 +21,7 @@ LOWEST_LOGPROB = -9999.0
 class Reply(ABC):
     """One request's answer: call `chunks` for each delta, or `whole` once."""
 
+    body_class: type[GenerationBody]
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -66,6 +67,7 @@ class Reply(ABC):
 
 
 class CompletionReply(Reply):
+    body_class = CompletionBody
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -105,6 +107,7 @@ class CompletionReply(Reply):
 
 
 class ChatReply(Reply):
+    body_class = ChatBody
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

@@ -40,21 +40,19 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 """Features that some or all routes lack, with the values that ask for nothing."""
 
-IGNORED = frozenset(
-    {
-        "cache_prompt",
-        "metadata",
-        "parallel_tool_calls",
-        "priority",
-        "prompt_cache_key",
-        "prompt_cache_retention",
-        "request_id",
-        "safety_identifier",
-        "service_tier",
-        "store",
-        "user",
-    }
-)
+IGNORED = {
+    "cache_prompt",
+    "metadata",
+    "parallel_tool_calls",
+    "priority",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
 """Fields that can't change the result. Any other unknown field might, and is refused."""
 
 

@@ -5,12 +5,9 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Literal, get_args
-
-from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from typing import Literal, NamedTuple
 
 from baton.settings import RoleName, Settings
 from baton.worker.wire import HEARTBEAT_SECONDS
@@ -19,6 +16,11 @@ from router.dispatch.link import WorkerLink, WorkerLoss
 from router.protocol.errors import Unavailable
 
 logger = logging.getLogger(__name__)
+
+
+class Limits(NamedTuple):
+    max_model_len: int
+    vocab_size: int
 
 
 @dataclass(slots=True)
@@ -36,6 +38,7 @@ class Fleet:
     def __init__(self, settings: Settings, secret: str) -> None:
         self.settings = settings
         self.changed = asyncio.Event()
+        """Set at the next change, and then replaced."""
         self.counts = settings.worker_counts()
         """The workers that each role should have. Scaling changes this."""
         self.was_up = False
@@ -50,11 +53,11 @@ class Fleet:
         self._secret = secret
         self._members: dict[str, Member] = {}
         self._updating = asyncio.Lock()
-        self._next_change = asyncio.Event()
         self._lost_at = time.monotonic()
 
     @property
     def ready(self) -> bool:
+        """True once every worker first came up, then while a decode worker is in service."""
         return self.was_up and self.has("decode") and not self.finishing
 
     @property
@@ -75,12 +78,12 @@ class Fleet:
     def has(self, role: RoleName) -> bool:
         return bool(self._candidates(role))
 
-    def limits(self) -> tuple[int, int]:
-        """The context length and vocabulary size that hold on every decode worker."""
+    def limits(self) -> Limits:
+        """Those that hold on every decode worker."""
         if self.finishing:  # Every new request asks for the limits, and no migrating one does.
             raise Unavailable("the service is stopping")
         workers = [link.worker for link in self._decoders()]
-        return min(w.max_model_len for w in workers), min(w.vocab_size for w in workers)
+        return Limits(min(w.max_model_len for w in workers), min(w.vocab_size for w in workers))
 
     def pick_decode(self, prompt: placement.Prompt) -> WorkerLink:
         links = {link.view: link for link in _prefer_responsive(self._decoders())}
@@ -100,7 +103,7 @@ class Fleet:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(left):
                 while not (self.closed or condition()):
-                    await self._next_change.wait()
+                    await self.changed.wait()
 
     async def await_heartbeats(self) -> None:
         """Returns when each worker has either sent another message or been given up."""
@@ -148,20 +151,6 @@ class Fleet:
             await asyncio.gather(*tasks, return_exceptions=True)
         self._notify()
 
-    def metrics(self) -> Iterator[Metric]:
-        yield CounterMetricFamily(
-            "baton_migrations", "Choices moved to another worker.", self.retries["migration"]
-        )
-        yield CounterMetricFamily(
-            "baton_handoff_retries",
-            "Hand-offs that failed and were redone.",
-            self.retries["handoff"],
-        )
-        workers = GaugeMetricFamily("baton_workers", "Workers in service.", labels=["pool"])
-        for role in get_args(RoleName):
-            workers.add_metric([role], len(self._serving(role)))
-        yield workers
-
     async def _join(self, address: str) -> None:
         link = await WorkerLink.connect(address, self._secret)
         if link is None:
@@ -182,8 +171,7 @@ class Fleet:
 
     def _notify(self) -> None:
         self.changed.set()
-        self._next_change.set()
-        self._next_change = asyncio.Event()
+        self.changed = asyncio.Event()
 
     def _migrate_streams(self) -> None:
         """A stream stays on a draining worker until there is somewhere else to go."""

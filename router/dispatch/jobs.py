@@ -3,21 +3,15 @@
 import hashlib
 import secrets
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 from baton.v1 import worker_pb2 as pb
+from router.dispatch.fleet import Limits
 from router.protocol.defaults import Defaults
 from router.protocol.errors import InvalidRequest
 from router.protocol.request import GenerationRequest
 
 NEGLIGIBLE = 1e-6
 """Workers hold temperature and top-p in fp32, where smaller values overflow or round to zero."""
-
-
-@dataclass(frozen=True, slots=True)
-class Limits:
-    max_model_len: int
-    vocab_size: int
 
 
 def build_jobs(

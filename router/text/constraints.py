@@ -12,7 +12,7 @@ from router.protocol.conversation import Function
 from router.protocol.errors import InvalidRequest
 from router.protocol.request import Constraint
 from router.text.output_parser import OutputFormat
-from router.text.tool_formats import PLACEHOLDER, END_THINK, TAG, THINK
+from router.text.tool_formats import END_THINK, PLACEHOLDER, TAG, THINK
 
 MAX_GRAMMAR_BYTES = 256 * 2**10
 # Compiling can take time and memory by the square of these, and can't be cancelled.

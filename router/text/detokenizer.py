@@ -1,7 +1,7 @@
 """One choice's output tokens, turned into text as they come."""
 
 import codecs
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from baton.v1 import worker_pb2 as pb
 from router.protocol.request import Delta, FinishReason
@@ -25,11 +25,9 @@ class Detokenizer:
         self._spell = tokenizer.spell
         self._stops, self._min_tokens = stops, min_tokens
         self._parser = parser
-        self._skipped: Collection[int] = tokenizer.special
+        self._skipped = tokenizer.special
         if parser is not None:  # Its markers can be special tokens.
-            self._skipped = tokenizer.special - set(
-                map(tokenizer.added.get, parser.output_format.tags())
-            )
+            self._skipped = tokenizer.special.difference(map(tokenizer.added.get, parser.tags))
         self.length = 0
         # It is never flushed: a character that `max_tokens` cuts short is left out.
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")

@@ -27,10 +27,6 @@ class OutputFormat:
     """A marker later in the content is part of that content, which a grammar is shaping."""
     earlier_calls: int = 0
 
-    def tags(self) -> list[str]:
-        thinking = [] if self.reasoning == "never" else [THINK, END_THINK]
-        return thinking + (self.tool_format.tags() if self.functions else [])
-
 
 class _TextBuffer:
     """Holds back white space, which is dropped if a marker follows."""
@@ -53,7 +49,11 @@ class _TextBuffer:
 
 class OutputParser:
     def __init__(self, output_format: OutputFormat, id_stem: str) -> None:
-        self.output_format, self._id_stem = output_format, id_stem
+        self.tags = [] if output_format.reasoning == "never" else [THINK, END_THINK]
+        if output_format.functions:
+            self.tags += output_format.tool_format.tags()
+        self._format, self._tool_format = output_format, output_format.tool_format
+        self._id_stem = id_stem
         self._scanner = Scanner()
         self._reasoning, self._content = _TextBuffer(), _TextBuffer()
         self._calls: list[CallDelta] = []
@@ -78,11 +78,7 @@ class OutputParser:
             delta.finish_reason = "tool_calls"
 
     def _answer(self) -> Step[None]:
-        scanner, output_format, tool_format = (
-            self._scanner,
-            self.output_format,
-            self.output_format.tool_format,
-        )
+        scanner, output_format, tool_format = self._scanner, self._format, self._tool_format
         thinking = output_format.reasoning == "begun"
         if output_format.reasoning != "never" and (yield from scanner.peek(THINK)):
             thinking = bool((yield from scanner.until([THINK], discard)))
@@ -104,12 +100,12 @@ class OutputParser:
 
     def _section(self, opening: str) -> Step[None]:
         """If no call comes of it, it was content after all."""
-        scanner, tool_format = self._scanner, self.output_format.tool_format
+        scanner, tool_format = self._scanner, self._tool_format
         start = tool_format.name_between[0] if tool_format.name_between else "{"
         read_call = self._delimited_call if tool_format.name_between else self._json_call
         scanner.record = [opening]
         while (yield from scanner.until([start, tool_format.closing], discard)) == start:
-            if self._opened and not self.output_format.parallel_calls:
+            if self._opened and not self._format.parallel_calls:
                 scanner.record = None
                 yield from scanner.until([], discard)
             elif (yield from read_call()):
@@ -158,7 +154,7 @@ class OutputParser:
         return bool(text)
 
     def _delimited_call(self) -> Step[bool]:
-        tool_format = self.output_format.tool_format
+        tool_format = self._tool_format
         assert tool_format.name_between is not None
         name = ((yield from self._scanner.word(tool_format.name_between[1])) or "").strip()
         if "NUMBER" in tool_format.call and (numbered := _NUMBERED_NAME.fullmatch(name)):
@@ -166,7 +162,7 @@ class OutputParser:
         if not self._open(name):
             return False
         if (yield from self._scanner.peek("<parameter=", "</function>")):
-            return (yield from self._tagged_arguments(self.output_format.functions.get(name)))
+            return (yield from self._tagged_arguments(self._format.functions.get(name)))
         return (yield from self._json(self._add))
 
     def _tagged_arguments(self, function: Function | None) -> Step[bool]:
@@ -194,14 +190,11 @@ class OutputParser:
         return False
 
     def _open(self, name: str | None) -> bool:
-        output_format = self.output_format
-        if not name or (output_format.tool_format.bare and name not in output_format.functions):
+        if not name or (self._tool_format.bare and name not in self._format.functions):
             return False
         call_id = f"call_{self._id_stem}_{self._opened}"
-        if (
-            "NUMBER" in output_format.tool_format.call
-        ):  # The template shows the id to the model again.
-            call_id = f"functions.{name}:{output_format.earlier_calls + self._opened}"
+        if "NUMBER" in self._tool_format.call:  # The template shows the id to the model again.
+            call_id = f"functions.{name}:{self._format.earlier_calls + self._opened}"
         self._calls.append(CallDelta(self._opened, call_id, name))
         self._opened += 1
         self._scanner.record = None

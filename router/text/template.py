@@ -11,7 +11,7 @@ from router.protocol.errors import InvalidRequest
 from router.protocol.schema import check_object
 from router.text.output_parser import OutputFormat
 from router.text.tokenizer import Tokenizer
-from router.text.tool_formats import END_THINK, THINK, pick_tool_format, parses_reasoning
+from router.text.tool_formats import END_THINK, THINK, parses_reasoning, pick_tool_format
 
 Json = dict[str, Any]
 CallStyle = Literal["object", "string", "content"]

@@ -58,7 +58,7 @@ def test_requests_go_where_the_load_is_least(
     other_prefill, other_decode = new_worker("prefill"), new_worker("decode")
     wire = new_wire(prefill)
     service = new_service(wire, decode, prefill=2, decode=2)
-    assert not service.router.ready
+    assert not service.router.fleet.ready
 
     def four_requests():
         for _ in range(4):
@@ -68,7 +68,7 @@ def test_requests_go_where_the_load_is_least(
     stuck = pool.submit(generate_exactly, service, folder)
     wait_until(lambda: prefill.total("baton_leases_held") == 1)
     service.set_workers(wire, decode, other_prefill, other_decode)
-    assert service.router.ready
+    assert service.router.fleet.ready
     workers = prefill, other_prefill, decode, other_decode
     assert computed_during(four_requests, *workers) == [0, 4 * 39, 0, 4]
 

@@ -15,7 +15,7 @@ def health(service):
     check = health_pb2_grpc.HealthStub(service.channel).Check
     requests = [health_pb2.HealthCheckRequest(service=name) for name in ("", "baton.v1.Inference")]
     over_grpc = [check(request).status == SERVING for request in requests]
-    return {service.router.ready, service.http("/health")[0] == 200, *over_grpc}
+    return {service.router.fleet.ready, service.http("/health")[0] == 200, *over_grpc}
 
 
 def test_health_waits_for_all_workers_and_then_follows_decode(
