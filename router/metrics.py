@@ -28,8 +28,9 @@ class _Histogram:
     """prometheus_client's takes locks and walks its buckets, which is too much for every token."""
 
     def __init__(self, name: str, help_text: str) -> None:
-        self._name, self._help_text = f"baton_{name}_seconds", help_text
-        self._counts, self._sum = [0] * len(_BOUNDS), 0.0
+        self._name, self._help_text = name, help_text
+        self._counts = [0] * len(_BOUNDS)
+        self._sum = 0.0
 
     def observe(self, seconds: float) -> None:
         self._counts[bisect.bisect_left(_SECONDS, seconds)] += 1
@@ -37,7 +38,7 @@ class _Histogram:
 
     def family(self) -> Metric:
         buckets = list(zip(_BOUNDS, itertools.accumulate(self._counts), strict=True))
-        return HistogramMetricFamily(self._name, self._help_text, buckets, self._sum)
+        return HistogramMetricFamily(f"baton_{self._name}", self._help_text, buckets, self._sum)
 
 
 class Metrics:
@@ -47,9 +48,9 @@ class Metrics:
         self._model_name, self._fleet = model_name, fleet
         settings = fleet.settings
         self._id = f"router-{uuid.uuid4().hex[:8]}"
-        self.ttft = _Histogram("time_to_first_token", "From arrival to the first token.")
-        self.itl = _Histogram("inter_token_latency", "Between one choice's outputs.")
-        self.latency = _Histogram("e2e_request_latency", "From arrival to the last token.")
+        self.ttft = _Histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self.itl = _Histogram("inter_token_latency_seconds", "Between one choice's outputs.")
+        self.e2e = _Histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self.prompt_tokens = self.generated = 0
         self.finished = Counter(stop=0, length=0, tool_calls=0)
         # A series that starts at its first event would have no rate for that event.
@@ -71,7 +72,7 @@ class Metrics:
         return "".join(f"{line}\n" for lines in families.values() for line in lines).encode()
 
     def collect(self) -> Iterator[Metric]:
-        yield from (each.family() for each in (self.ttft, self.itl, self.latency))
+        yield from (each.family() for each in (self.ttft, self.itl, self.e2e))
         retries = self._fleet.retries
         for name, help_text, total in (
             ("prompt_tokens", "Prompt tokens of answered requests.", self.prompt_tokens),
@@ -120,7 +121,8 @@ class RequestTimer:
         self._later_tokens, self._later_seconds = 0, 0.0
 
     def record(self, delta: Delta) -> None:
-        metrics, now = self._metrics, time.monotonic()
+        metrics = self._metrics
+        now = time.monotonic()
         if (previous_at := self._previous_at.get(delta.index)) is not None:
             metrics.itl.observe(now - previous_at)
             self._later_tokens += len(delta.token_ids)
@@ -134,15 +136,15 @@ class RequestTimer:
         if delta.finish_reason:
             metrics.finished[delta.finish_reason] += 1
         if delta.last:
-            metrics.latency.observe(now - self._arrived_at)
+            metrics.e2e.observe(now - self._arrived_at)
 
     def close(self) -> None:
         """A client that gave up counts too, or an overload would look like success."""
-        metrics, waited = self._metrics, time.monotonic() - self._arrived_at
+        waited = time.monotonic() - self._arrived_at
         if self._later_tokens:
-            metrics.count_slo("itl", self._later_seconds / self._later_tokens)
-        elif not self._previous_at and waited > metrics.slo_seconds["ttft"]:
-            metrics.count_slo("ttft", waited)
+            self._metrics.count_slo("itl", self._later_seconds / self._later_tokens)
+        elif not self._previous_at and waited > self._metrics.slo_seconds["ttft"]:
+            self._metrics.count_slo("ttft", waited)
 
 
 def _counters(name: str, help_text: str, labels: list[str], counts: dict) -> Metric:

@@ -83,16 +83,18 @@ class Pipeline:
         self.check_model(request.model)
         if self._waiting >= self._max_waiting:
             raise Overloaded(f"{self._waiting} prompts are already waiting; try again shortly")
-        n, count = request.sampling.n, len(request.prompts)
+        n = request.sampling.n
+        count = len(request.prompts)
         if count * n > MAX_CHOICES:
             problem = f"{count} prompts with n = {n} make more than {MAX_CHOICES} choices"
             raise InvalidRequest(request.prompt_field, problem)
-        timer, waiting = RequestTimer(self.metrics), set(range(count))
+        timer = RequestTimer(self.metrics)
+        waiting = set(range(count))
         self._waiting += count
         self.fleet.open_requests += 1
         dispatcher = None
         try:
-            size = sum(map(_size, request.prompts)) * n + bool(request.constraint) * INLINE_SIZE
+            size = INLINE_SIZE if request.constraint else sum(map(_size, request.prompts)) * n
             limits = self.fleet.limits()
             jobs, output_format = await offload(size, self._preprocess, request, limits)
             processor = _OutputProcessor(request, request_id, jobs, output_format, self.tokenizer)
@@ -184,7 +186,8 @@ class _OutputProcessor:
         output_format: OutputFormat | None,
         tokenizer: Tokenizer,
     ) -> None:
-        self._request, self._jobs, self._unfinished = request, jobs, len(jobs)
+        self._request, self._jobs = request, jobs
+        self._unfinished = len(jobs)
         sampling = request.sampling
         self._usage = Usage(sum(len(job.prompt) for job in jobs[:: sampling.n]))
         self._detokenizers: list[Detokenizer] = []
@@ -195,7 +198,8 @@ class _OutputProcessor:
             self._detokenizers.append(detokenizer)
 
     def extend(self, index: int, output: pb.Output) -> Delta:
-        request, detokenizer, usage = self._request, self._detokenizers[index], self._usage
+        request, usage = self._request, self._usage
+        detokenizer = self._detokenizers[index]
         first = detokenizer.length == 0
         if request.sampling.max_tokens == 0:
             delta = Delta("", [], [], "length")
@@ -206,8 +210,10 @@ class _OutputProcessor:
         if first and request.echo:
             delta.echo = Echo(self._jobs[index].prompt, output.prompt_logprobs)
         usage.completion_tokens += len(delta.token_ids)
-        self._unfinished -= delta.finish_reason is not None
-        delta.index, delta.usage, delta.last = index, usage, self._unfinished == 0
+        delta.index, delta.usage = index, usage
+        if delta.finish_reason:
+            self._unfinished -= 1
+            delta.last = self._unfinished == 0
         return delta
 
 
@@ -233,10 +239,9 @@ def _bounded(text: str, field: str) -> str:
 def _size(prompt: Prompt) -> int:
     if not isinstance(prompt, Chat):
         return len(prompt) + 10
-    if prompt.tools or prompt.variables:
+    if prompt.tools or prompt.variables or any(turn.tool_calls for turn in prompt.messages):
         return INLINE_SIZE
     return sum(
         len(turn.content or "") + len(turn.reasoning or turn.reasoning_content or "") + 20
-        + len(turn.tool_calls) * INLINE_SIZE
         for turn in prompt.messages
-    )  # fmt: skip
+    )

@@ -67,13 +67,13 @@ class Router:
             listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
             # gRPC can't say why it fails to bind, so try its port with a plain socket first.
             with _listen(settings.host, settings.grpc_port, "--grpc-port") as probe:
-                ip = probe.getsockname()[0]
+                ip, *_ = probe.getsockname()
             exposed = not (settings.api_key or ipaddress.ip_address(ip).is_loopback)
             if exposed:
                 logger.warning(_EXPOSED, settings.host)
             grpc_server = GrpcServer(pipeline)
-            address = f"{f'[{ip}]' if ':' in ip else ip}:{settings.grpc_port}"
-            await grpc_server.start(address, certificate)
+            host = f"[{ip}]" if ":" in ip else ip
+            await grpc_server.start(f"{host}:{settings.grpc_port}", certificate)
             stack.push_async_callback(grpc_server.stop, GRACE_SECONDS)
             http_server = HttpServer(pipeline, None if exposed else self.admin_routes)
             http_server.start(listener, certificate)
@@ -93,7 +93,8 @@ class Router:
 def _listen(host: str, port: int, flag: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        ip = socket.getaddrinfo(host, port, family)[0][4][0]
+        *_, address = socket.getaddrinfo(host, port, family)[0]
+        ip, *_ = address
     except (OSError, UnicodeError):
         raise SetupError(f"can't listen on {host}: no such host; choose another --host") from None
     try:

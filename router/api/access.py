@@ -12,9 +12,8 @@ from router.protocol.errors import Unauthenticated
 def check_key(key: str | None, authorization: bytes) -> None:
     """Raises Unauthenticated. HTTP and gRPC take the same header."""
     scheme, _, given = authorization.partition(b" ")
-    if key and not (
-        scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), key.encode())
-    ):
+    is_bearer = scheme.lower() == b"bearer"
+    if key and not (is_bearer and hmac.compare_digest(given.strip(), key.encode())):
         problem = "the API key is wrong" if given else "this service needs an API key"
         raise Unauthenticated(f"{problem}; send it as 'Authorization: Bearer KEY'")
 
@@ -39,7 +38,7 @@ def load_certificate(settings: Settings) -> Certificate | None:
         raise SetupError(f"the private key in {key} is encrypted; give it without a password")
 
     try:
-        texts = chain.read_bytes(), key.read_bytes()
+        chain_pem, key_pem = chain.read_bytes(), key.read_bytes()
         context.load_cert_chain(chain, key, refuse_password)
     except ssl.SSLError:
         raise SetupError(
@@ -48,4 +47,4 @@ def load_certificate(settings: Settings) -> Certificate | None:
         ) from None
     except OSError as error:
         raise SetupError(f"can't read {error.filename} for TLS: {error.strerror}") from None
-    return Certificate(context, *texts)
+    return Certificate(context, chain_pem, key_pem)

@@ -76,7 +76,8 @@ class GrpcServer(grpc.aio.ServerInterceptor):
         return await proceed(call)
 
     async def _publish_health(self) -> None:
-        fleet, states = self._pipeline.fleet, health_pb2.HealthCheckResponse
+        fleet = self._pipeline.fleet
+        states = health_pb2.HealthCheckResponse
         while True:
             changed = fleet.changed
             for name in ("", SERVICE):

@@ -198,7 +198,8 @@ class _GenerationEndpoint:
     async def _answer(
         self, body: GenerationBody, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        request, request_id = body.to_request(), scope["request_id"]
+        request = body.to_request()
+        request_id = scope["request_id"]
         reply = self._reply_class(body, request, request_id, self._pipeline)
         async with contextlib.aclosing(self._pipeline.generate(request, request_id)) as deltas:
             if body.stream:

@@ -85,11 +85,13 @@ class CompletionReply(Reply):
         entries: Sequence[Logprobs | None] = delta.logprobs
         offsets = []
         if delta.echo:
-            tokens, entries = [*delta.echo.tokens, *tokens], [None, *delta.echo.logprobs, *entries]
+            tokens = [*delta.echo.tokens, *tokens]
+            entries = [None, *delta.echo.logprobs, *entries]
             # From the end, since a start token that the tokenizer added isn't in the text.
             offset = self._offsets[delta.index] = echoed_chars
             for token in reversed(delta.echo.tokens):
-                offsets.append(offset := max(0, offset - _characters(tokenizer.spell(token))))
+                offset = max(0, offset - _characters(tokenizer.spell(token)))
+                offsets.append(offset)
             offsets.reverse()
         for token in delta.token_ids:
             offsets.append(self._offsets[delta.index])
@@ -113,7 +115,8 @@ class ChatReply(Reply):
     chunk_object = "chat.completion.chunk"
 
     def _output(self, delta: Delta) -> Json:
-        streamed, message = self._body.stream, Json()
+        streamed = self._body.stream
+        message = Json()
         if delta.index not in self._begun:  # Clients join the chunks field by field.
             self._begun.add(delta.index)
             message["role"] = "assistant"
@@ -129,7 +132,7 @@ class ChatReply(Reply):
         return {
             "content": [
                 self._candidate(token, entry.logprob)
-                | {"top_logprobs": [self._candidate(*pair) for pair in _top(entry)]}
+                | {"top_logprobs": [self._candidate(t, p) for t, p in _top(entry)]}
                 for token, entry in zip(delta.token_ids, delta.logprobs, strict=True)
             ]
         }

@@ -67,8 +67,10 @@ class Body(Schema):
             raise InvalidRequest("body", str(error)) from None
         if not isinstance(fields, dict):
             raise InvalidRequest("body", "must be a JSON object")
-        for name in sorted(fields.keys() & (NEUTRAL.keys() | IGNORED) - cls.model_fields.keys()):
-            if (value := fields.pop(name)) is not None and value not in NEUTRAL.get(name, [value]):
+        unsupported = (NEUTRAL.keys() | IGNORED) - cls.model_fields.keys()
+        for name in sorted(fields.keys() & unsupported):
+            value = fields.pop(name)
+            if name in NEUTRAL and value is not None and value not in NEUTRAL[name]:
                 allowed = " or ".join(map(json.dumps, NEUTRAL[name]))
                 raise InvalidRequest(name, f"isn't supported here, except as {allowed}")
         return cls.parse(fields)

@@ -100,9 +100,8 @@ class Attempt:
         if not links:
             self._fail_handoff("is gone")
             return
-        view, work = placement.pick_prefill(
-            list(links), self._prompt, reserved.offer.computed_tokens
-        )
+        offered = reserved.offer.computed_tokens
+        view, work = placement.pick_prefill(list(links), self._prompt, offered)
         job = self._job
         request = pb.Prefill(
             prompt=self._prompt.tokens,
@@ -111,9 +110,8 @@ class Attempt:
             offer=reserved.offer if reserved.HasField("offer") else None,
         )
         self._prefill = links[view]
-        self._prefill.open(
-            pb.Command(request_id=self.id, prefill=request), self._on_prefill_update, work
-        )
+        command = pb.Command(request_id=self.id, prefill=request)
+        self._prefill.open(command, self._on_prefill_update, work)
 
     def _on_prefill_update(self, update: pb.Update | WorkerLoss) -> None:
         assert self._prefill is not None

@@ -29,11 +29,10 @@ MAX_UNREAD = 1024
 
 
 class Choice:
-    def __init__(
-        self, dispatcher: "Dispatcher", index: int, job: pb.Generate, leader: "Choice | None"
-    ) -> None:
+    def __init__(self, dispatcher: "Dispatcher", index: int, job: pb.Generate) -> None:
         self.index, self.job = index, job
         self.tokens: list[int] = []
+        self.scores: list[pb.Logprobs] = []
         self.attempt: Attempt | None = None
         self.forks: list[Choice] = []
         self.failed_prefills: list[str] = []
@@ -41,11 +40,10 @@ class Choice:
         self.progressed = asyncio.Event()
         """Its attempt has given a token, or has ended."""
         self._dispatcher = dispatcher
-        self._scores: list[pb.Logprobs] = [] if leader is None else leader._scores
 
     def add_output(self, output: pb.Output) -> None:
         if not self.tokens:
-            output.prompt_logprobs.extend(self._scores)
+            output.prompt_logprobs.extend(self.scores)
         self.tokens += output.token_ids[:]
         self.crash_streak = 0
         self.progressed.set()
@@ -55,7 +53,7 @@ class Choice:
 
     def add_scores(self, scores: pb.Scores) -> None:
         # A prompt that is computed again is scored again.
-        self._scores += scores.logprobs[len(self._scores) + 1 - scores.position :]
+        self.scores += scores.logprobs[len(self.scores) + 1 - scores.position :]
 
     def fail(self, cause: Retryable | RequestError) -> None:
         self._dispatcher.recover(self, cause)
@@ -85,14 +83,13 @@ class Dispatcher:
     def __init__(self, fleet: Fleet, request_id: str, jobs: Sequence[pb.Generate]) -> None:
         """Neighbouring jobs with the same prompt have it computed once."""
         self._fleet, self._id = fleet, request_id
-        self._choices: list[Choice] = []
+        self._choices = [Choice(self, index, job) for index, job in enumerate(jobs)]
         self._leaders: list[Choice] = []
-        for index, job in enumerate(jobs):
-            if self._leaders and (leader := self._leaders[-1]).job.prompt == job.prompt:
-                leader.forks.append(choice := Choice(self, index, job, leader))
-            else:
-                self._leaders.append(choice := Choice(self, index, job, None))
-            self._choices.append(choice)
+        for _, (leader, *forks) in itertools.groupby(self._choices, lambda each: each.job.prompt):
+            self._leaders.append(leader)
+            leader.forks = forks
+            for fork in forks:
+                fork.scores = leader.scores  # One list, since only the leader's prompt is scored.
         self.unfinished = set(self._choices)
         self._attempts = itertools.count()
         self._unread: deque[tuple[int, pb.Output]] = deque()
@@ -145,8 +142,9 @@ class Dispatcher:
         logger.log(level, "request %s: %s %s", choice.attempt.id, cause.worker_id, cause.reason)
         for member in reversed(choice.group):
             member.close_attempt()
-        choice.crash_streak += cause.died
-        choice.crashes += cause.died
+        if cause.died:
+            choice.crash_streak += 1
+            choice.crashes += 1
         if choice.crash_streak >= MAX_CRASH_STREAK or choice.crashes >= MAX_CRASHES:
             problem = f"{choice.crashes} workers were lost while serving this request"
             self._give_up(RequestError(f"{problem}, so it won't be tried again"))
@@ -190,7 +188,8 @@ class Dispatcher:
         scoring = job.HasField("prompt_logprobs") and not choice.tokens and choice in self._leaders
         tokens = [*job.prompt, *choice.tokens]
         prompt = placement.Prompt(tokens, job.cache_salt, fleet.settings.block_size, not scoring)
-        decode, avoid = fleet.pick_decode(prompt), choice.failed_prefills
+        decode = fleet.pick_decode(prompt)
+        avoid = choice.failed_prefills
         for member in choice.group:
             member.close_attempt()  # With two, it would get each token twice.
             sent = pb.Generate(output=member.tokens)

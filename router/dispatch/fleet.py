@@ -185,7 +185,8 @@ class Fleet:
         return [m.link for m in members if m.in_service and m.link.worker.role == role]
 
     def _candidates(self, role: RoleName) -> list[WorkerLink]:
-        if (links := self._serving(role)) or role == "prefill":
+        links = self._serving(role)
+        if links or role == "prefill":
             return links
         return [m.link for m in self._members.values() if m.listed and m.link.worker.role == role]
 

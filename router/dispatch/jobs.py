@@ -22,7 +22,9 @@ def build_jobs(
     limits: Limits,
 ) -> list[pb.Generate]:
     """One for each choice, prompt by prompt."""
-    shared, seed, jobs = _shared(request, grammar, defaults, limits), request.sampling.seed, []
+    shared = _shared(request, grammar, defaults, limits.vocab_size)
+    seed = request.sampling.seed
+    jobs = []
     for prompt in prompts:
         max_tokens = _max_tokens(request, len(prompt), limits.max_model_len)
         check_token_ids(prompt, limits.vocab_size, request.prompt_field)
@@ -31,11 +33,12 @@ def build_jobs(
         first.seed = secrets.randbits(64) if seed is None else seed % 2**64
         jobs.append(first)
         for choice in range(1, request.sampling.n):
-            jobs.append(job := pb.Generate())
+            job = pb.Generate()
             job.CopyFrom(first)
             # Hashed, so that no choice repeats one of a request with a neighbouring seed.
             digest = hashlib.blake2b(f"{first.seed}/{choice}".encode(), digest_size=8).digest()
             job.seed = int.from_bytes(digest)
+            jobs.append(job)
     return jobs
 
 
@@ -45,22 +48,21 @@ def check_token_ids(tokens: Collection[int], vocab_size: int, field: str) -> Non
 
 
 def _shared(
-    request: GenerationRequest, grammar: str, defaults: Defaults, limits: Limits
+    request: GenerationRequest, grammar: str, defaults: Defaults, vocab_size: int
 ) -> pb.Generate:
-    asked, vocab_size = request.sampling, limits.vocab_size
+    asked = request.sampling
     for name in ("logit_bias", "stop_token_ids"):
         check_token_ids(getattr(asked, name), vocab_size, request.sampling_prefix + name)
     end_tokens = [token for token in defaults.end_tokens if token < vocab_size]
     if grammar and not end_tokens:
         field = request.constraint.field if request.constraint else "tools"
         raise InvalidRequest(field, "needs an end token, and this model names none")
-    stop_tokens = {*asked.stop_token_ids, *(end_tokens if grammar or not asked.ignore_eos else ())}
+    stop_tokens = set(asked.stop_token_ids)
+    if grammar or not asked.ignore_eos:
+        stop_tokens.update(end_tokens)
     temperature = defaults.temperature if asked.temperature is None else asked.temperature
     top_k = defaults.top_k if asked.top_k is None else asked.top_k
     repetition_penalty = asked.repetition_penalty or defaults.repetition_penalty
-    logprobs, prompt_logprobs = (
-        count and min(count, vocab_size) for count in (request.logprobs, request.prompt_logprobs)
-    )
     return pb.Generate(
         min_tokens=asked.min_tokens,
         stop_token_ids=sorted(stop_tokens),
@@ -74,8 +76,8 @@ def _shared(
         logit_bias=asked.logit_bias,
         grammar=grammar,
         end_token_ids=end_tokens if grammar else (),
-        logprobs=logprobs,
-        prompt_logprobs=prompt_logprobs,
+        logprobs=request.logprobs and min(request.logprobs, vocab_size),
+        prompt_logprobs=request.prompt_logprobs and min(request.prompt_logprobs, vocab_size),
         cache_salt=request.cache_salt.encode(),
     )
 

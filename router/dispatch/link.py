@@ -34,7 +34,8 @@ class WorkerLink:
         self.status = pb.Status()
         """The latest that the worker sent."""
         self.last_message_at = time.monotonic()
-        self._channel, self._metadata = channel, credentials(secret)
+        self._channel = channel
+        self._metadata = credentials(secret)
         self._stub = WorkerStub(channel)
         self._listeners: dict[str, Listener] = {}
         self._loads: dict[str, int] = {}
@@ -45,7 +46,8 @@ class WorkerLink:
     @classmethod
     async def connect(cls, address: str, secret: str) -> Self | None:
         """None if no worker of this cluster answers there."""
-        channel, worker = open_channel(address), None
+        channel = open_channel(address)
+        worker = None
         try:
             worker = await WorkerStub(channel).Describe(
                 pb.Empty(), timeout=CALL_TIMEOUT_SECONDS, metadata=credentials(secret)
@@ -127,7 +129,8 @@ class WorkerLink:
 
     async def _read(self, call: grpc.aio.StreamStreamCall, on_drain: Callable[[], None]) -> None:
         async for message in call:
-            self._missed_beats, self.last_message_at = 0, time.monotonic()
+            self._missed_beats = 0
+            self.last_message_at = time.monotonic()
             self.view.hear(message)
             # Sliced, since iterating over a repeated field ends by raising an exception.
             for update in message.updates[:]:

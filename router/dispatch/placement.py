@@ -54,10 +54,8 @@ class WorkerView:
 
     def move_cost(self, tokens: int) -> float:
         """Of pulling this many tokens' KV, and a state."""
-        worker = self.worker
-        state_tokens = (
-            worker.slot_bytes * worker.page_size / (worker.page_bytes or worker.slot_bytes)
-        )
+        page_bytes = self.worker.page_bytes or self.worker.slot_bytes
+        state_tokens = self.worker.slot_bytes * self.worker.page_size / page_bytes
         return MOVE_COST * (tokens + state_tokens)
 
 
@@ -80,7 +78,8 @@ def pick_decode(
 ) -> WorkerView:
     if len(views) == 1:
         return views[0]
-    elsewhere = max((view.cached(prompt)[1] for view in prefills), default=None)
+    hits = [view.cached(prompt) for view in prefills]
+    elsewhere = max((usable for _, usable in hits), default=None)
 
     def cost(view: WorkerView) -> float:
         kv, usable = view.cached(prompt)
@@ -103,17 +102,16 @@ def pick_prefill(
     # A cache is no reason to overload a worker, but a share is known only after some requests.
     allowance = FAIR_SHARE * sum(view.recent_work for view in views) / len(views)
     allowance += prompt.to_cover
-
-    def plan(view: WorkerView) -> tuple[tuple[float, float], WorkerView, int]:
+    costs, work = {}, {}
+    for view in views:
         kv, usable = view.cached(prompt)
-        work = prompt.to_cover - max(usable, offered)
+        work[view] = prompt.to_cover - max(usable, offered)
         moving = view.move_cost(max(0, offered - kv)) if offered > usable else 0
-        charged = prompt.to_cover if view.recent_work > allowance else work + moving
-        return (view.tokens + RECOMPUTE_COST * charged, view.recent_work), view, work
-
-    _, chosen, work = min(map(plan, views), key=lambda option: option[0])
-    _charge(views, chosen, work + 1)
-    return chosen, work
+        charged = prompt.to_cover if view.recent_work > allowance else work[view] + moving
+        costs[view] = view.tokens + RECOMPUTE_COST * charged
+    chosen = min(views, key=lambda view: (costs[view], view.recent_work))
+    _charge(views, chosen, work[chosen] + 1)
+    return chosen, work[chosen]
 
 
 def _charge(views: Sequence[WorkerView], chosen: WorkerView, work: int) -> None:

@@ -109,7 +109,8 @@ class ChatFields(Schema):
         by_name = {tool.function.name: tool for tool in self.tools}
         if len(by_name) < len(self.tools):
             raise InvalidRequest("tools", "two of them have the same name")
-        tools, required, parallel = self.tools, [], self.parallel_tool_calls
+        tools, parallel = self.tools, self.parallel_tool_calls
+        required = []
         match self.tool_choice:
             case "auto":
                 pass
@@ -120,7 +121,8 @@ class ChatFields(Schema):
             case "required":
                 raise InvalidRequest("tool_choice", "requires a call, but there are no tools")
             case {"type": "function", "function": {"name": str(name)}} if name in by_name:
-                required, parallel = [by_name[name]], False
+                required = [by_name[name]]
+                parallel = False
             case {"type": "function", "function": {"name": str(name)}}:
                 raise InvalidRequest("tool_choice", f"{name!r} isn't among the tools")
             case _:

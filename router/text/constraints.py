@@ -11,7 +11,7 @@ from baton.sampling.grammar import GrammarError, check_grammar
 from router.protocol.conversation import Function
 from router.protocol.errors import InvalidRequest
 from router.protocol.request import Constraint
-from router.text.output_parser import OutputFormat
+from router.text.output_parser import OutputFormat, ReasoningMode
 from router.text.tool_formats import END_THINK, PLACEHOLDER, TAG, THINK
 
 MAX_GRAMMAR_BYTES = 256 * 2**10
@@ -55,11 +55,12 @@ def build_grammar(
         answer = f"({rules.content(constraint)} | {rules.calls(output_format, functions)})"
     else:
         answer = rules.content(constraint)
-    return rules.grammar(f"{rules.reasoning(output_format)} {answer}")
+    return rules.grammar(f"{rules.reasoning(output_format.reasoning)} {answer}")
 
 
 def _check_cost(schemas: object, field: str) -> None:
-    unseen, characters, properties = [schemas], 0, 0
+    unseen = [schemas]
+    characters = properties = 0
     while unseen:
         node = unseen.pop()
         if isinstance(node, list):
@@ -109,30 +110,21 @@ class _Rules:
             raise InvalidRequest(constraint.field, "ends in the middle of an escape")
         return self._rule(f"/{regex_to_lark(constraint.value, 'dw')}/", "TEXT")
 
-    def reasoning(self, output_format: OutputFormat) -> str:
-        if output_format.reasoning == "never":
+    def reasoning(self, mode: ReasoningMode) -> str:
+        if mode == "never":
             return ""
         thought = f'{self._through(END_THINK)} ("\\n" | "\\n\\n")?'
-        return (
-            thought
-            if output_format.reasoning == "begun"
-            else f"({self._literal(THINK)} {thought})?"
-        )
+        return thought if mode == "begun" else f"({self._literal(THINK)} {thought})?"
 
     def calls(self, output_format: OutputFormat, functions: Sequence[Function]) -> str:
-        opening = (
-            ""
-            if output_format.tool_format.bare
-            else self._literal(output_format.tool_format.opening)
-        )
+        tool_format = output_format.tool_format
+        opening = "" if tool_format.bare else self._literal(tool_format.opening)
         return f"{opening} {self._after_opening(output_format, functions)}"
 
     def text_then_calls(self, output_format: OutputFormat, functions: Sequence[Function]) -> str:
         """Anything, except that a call must fit its schema."""
-        opening, calls = (
-            output_format.tool_format.opening,
-            self._after_opening(output_format, functions),
-        )
+        opening = output_format.tool_format.opening
+        calls = self._after_opening(output_format, functions)
         if output_format.tool_format.bare:
             text = self._rule(rf"/\s*[^\s{{]{_ANYTHING}/", "TEXT")
             return f"({text} | {self._literal(opening)}? {calls})"
@@ -143,26 +135,20 @@ class _Rules:
     def _after_opening(self, output_format: OutputFormat, functions: Sequence[Function]) -> str:
         tool_format = output_format.tool_format
         call = self._rule(" | ".join(self._call(tool_format.call, each) for each in functions))
-        more = (
-            f"({self._literal(tool_format.separator)} {call})*"
-            if output_format.parallel_calls
-            else ""
-        )
-        end = tool_format.brackets[1] + ("" if tool_format.bare else tool_format.closing)
-        return f"{self._literal(tool_format.brackets[0])} {call} {more} {self._literal(end)}"
+        separator = self._literal(tool_format.separator)
+        more = f"({separator} {call})*" if output_format.parallel_calls else ""
+        start, end = tool_format.brackets
+        closing = "" if tool_format.bare else tool_format.closing
+        return f"{self._literal(start)} {call} {more} {self._literal(end + closing)}"
 
     def _call(self, form: str, function: Function) -> str:
         schema = function.parameters or {"properties": {}, "additionalProperties": False}
-        placeholders = {
-            "NUMBER": "/[0-9]{1,4}/",
-            "ARGUMENTS": self._json({"type": "object"} | schema),
-        }
+        rules = {"NUMBER": "/[0-9]{1,4}/", "ARGUMENTS": self._json({"type": "object"} | schema)}
         # The name is one literal with the text around it. Alone, one name could be another's
         # start, and the lexer couldn't tell where it ends.
         parts = PLACEHOLDER.split(form.replace("NAME", "\0"))
         return " ".join(
-            placeholders.get(part) or self._literal(part.replace("\0", function.name))
-            for part in parts
+            rules.get(part) or self._literal(part.replace("\0", function.name)) for part in parts
         )
 
     def _json(self, schema: dict[str, Any]) -> str:

@@ -38,13 +38,15 @@ class Detokenizer:
         tokens = output.token_ids[:]
         reason = _REASONS.get(output.finish_reason)
         by_end_token = reason == "stop"
-        for count, token in enumerate(tokens[:-1] if by_end_token else tokens, start=1):
+        text_tokens = tokens[:-1] if by_end_token else tokens
+        for count, token in enumerate(text_tokens, start=1):
             if token in self._skipped:
                 continue
             searched = len(self._unsent)
             self._unsent += self._utf8.decode(self._spell(token))
             may_stop = self._stops and self.length + count > self._min_tokens
-            if may_stop and (stop_at := self._find_stop(searched)) is not None:
+            stop_at = self._find_stop(searched) if may_stop else None
+            if stop_at is not None:
                 self._unsent, tokens = self._unsent[:stop_at], tokens[:count]
                 reason, by_end_token = "stop", False
                 break

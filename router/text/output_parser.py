@@ -11,15 +11,17 @@ from router.protocol.request import CallDelta, Delta
 from router.text.scanner import SPACE, Scanner, Sink, Step, discard
 from router.text.tool_formats import END_THINK, THINK, ToolFormat
 
-_NUMBERED_NAME = re.compile(r"(?:functions\.)?(.*?)(?::\d+)?", re.DOTALL)
+ReasoningMode = Literal["never", "maybe", "begun"]
+"""It has begun where the chat template opened it."""
+
+_NUMBERED_NAME = re.compile(r"(?:functions\.)?(?P<name>.*?)(?::\d+)?", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
 class OutputFormat:
     """What the answer to one prompt can hold."""
 
-    reasoning: Literal["never", "maybe", "begun"]
-    """It has begun where the chat template opened it."""
+    reasoning: ReasoningMode
     tool_format: ToolFormat
     functions: Mapping[str, Function]
     parallel_calls: bool = True
@@ -38,7 +40,8 @@ class _TextBuffer:
     def write(self, text: str) -> None:
         if words := text.rstrip(SPACE):
             self.ready += self.held + words
-            self.held, self.begun = text[len(words) :], True
+            self.held = text[len(words) :]
+            self.begun = True
         else:
             self.held += text
 
@@ -68,10 +71,9 @@ class OutputParser:
         delta.reasoning, delta.text = self._reasoning.read(), self._content.read()
         delta.calls, self._calls = self._calls, []
         for call in delta.calls:  # A JSON escape can spell half a character.
-            call.id, call.name, call.arguments = (
-                text.encode(errors="replace").decode()
-                for text in (call.id, call.name, call.arguments)
-            )
+            call.id = call.id.encode(errors="replace").decode()
+            call.name = call.name.encode(errors="replace").decode()
+            call.arguments = call.arguments.encode(errors="replace").decode()
         if delta.finish_reason and not self._opened:
             delta.text += self._content.held
         if by_end_token and self._completed == self._opened > 0:
@@ -80,7 +82,7 @@ class OutputParser:
     def _answer(self) -> Step[None]:
         scanner, output_format, tool_format = self._scanner, self._format, self._tool_format
         thinking = output_format.reasoning == "begun"
-        if output_format.reasoning != "never" and (yield from scanner.peek(THINK)):
+        if output_format.reasoning != "never" and (yield from scanner.peek([THINK])):
             thinking = bool((yield from scanner.until([THINK], discard)))
         if thinking:
             yield from scanner.skip("\n")
@@ -88,9 +90,8 @@ class OutputParser:
             yield from scanner.skip("\n")
         openings = [tool_format.opening] if output_format.functions else []
         if openings and (tool_format.bare or output_format.calls_first):
-            first = yield from scanner.peek(
-                tool_format.opening, *(["{"] if tool_format.bare else [])
-            )
+            starts = [tool_format.opening, "{"] if tool_format.bare else openings
+            first = yield from scanner.peek(starts)
             if first == "{":
                 yield from self._section("")
             if first != tool_format.opening:
@@ -101,8 +102,8 @@ class OutputParser:
     def _section(self, opening: str) -> Step[None]:
         """If no call comes of it, it was content after all."""
         scanner, tool_format = self._scanner, self._tool_format
-        start = tool_format.name_between[0] if tool_format.name_between else "{"
-        read_call = self._delimited_call if tool_format.name_between else self._json_call
+        start = tool_format.before_name or "{"
+        read_call = self._delimited_call if tool_format.before_name else self._json_call
         scanner.record = [opening]
         while (yield from scanner.until([start, tool_format.closing], discard)) == start:
             if self._opened and not self._format.parallel_calls:
@@ -112,7 +113,7 @@ class OutputParser:
                 self._completed += 1
                 if tool_format.bare:  # No marker has to close the calls.
                     yield from scanner.skip(SPACE + ",;")
-                    if not (yield from scanner.peek(start, tool_format.closing)):
+                    if not (yield from scanner.peek([start, tool_format.closing])):
                         break
             elif scanner.record is not None:
                 break
@@ -125,7 +126,8 @@ class OutputParser:
 
     def _json_call(self) -> Step[bool]:
         """The rest of {"name": ..., "arguments": ...}, in either order."""
-        scanner, early = self._scanner, list[str]()
+        scanner = self._scanner
+        early: list[str] = []
         named = filled = False
         while True:
             yield from scanner.skip(SPACE + ",")
@@ -136,17 +138,19 @@ class OutputParser:
             key = yield from scanner.json_string()
             yield from scanner.skip(SPACE + ":")
             if key == "name" and not named:
-                if not (named := self._open((yield from scanner.json_string()))):
+                named = self._open((yield from scanner.json_string()))
+                if not named:
                     return False
                 self._add("".join(early))
             elif key in ("arguments", "parameters") and not filled:
-                if not (filled := (yield from self._json(self._add if named else early.append))):
+                filled = yield from self._json(self._add if named else early.append)
+                if not filled:
                     return False
             elif key != "type" or (yield from scanner.json_string()) is None:
                 return False
 
     def _json(self, sink: Sink) -> Step[bool]:
-        if (yield from self._scanner.peek("{")):
+        if (yield from self._scanner.peek(["{"])):
             yield from self._scanner.skip(SPACE)
             return (yield from self._scanner.json_value(sink))
         text = yield from self._scanner.json_string()  # Some models quote the object.
@@ -154,14 +158,12 @@ class OutputParser:
         return bool(text)
 
     def _delimited_call(self) -> Step[bool]:
-        tool_format = self._tool_format
-        assert tool_format.name_between is not None
-        name = ((yield from self._scanner.word(tool_format.name_between[1])) or "").strip()
-        if "NUMBER" in tool_format.call and (numbered := _NUMBERED_NAME.fullmatch(name)):
-            name = numbered[1]
+        name = ((yield from self._scanner.word(self._tool_format.after_name)) or "").strip()
+        if "NUMBER" in self._tool_format.call and (numbered := _NUMBERED_NAME.fullmatch(name)):
+            name = numbered["name"]
         if not self._open(name):
             return False
-        if (yield from self._scanner.peek("<parameter=", "</function>")):
+        if (yield from self._scanner.peek(["<parameter=", "</function>"])):
             return (yield from self._tagged_arguments(self._format.functions.get(name)))
         return (yield from self._json(self._add))
 
@@ -174,10 +176,12 @@ class OutputParser:
             if tag == "</function>":
                 self._add("}")
                 return True
-            if (key := (yield from scanner.word(">"))) is None:
+            key = yield from scanner.word(">")
+            if key is None:
                 break
             self._add(f"{comma}{_dump(key)}: ")
-            comma, types = ", ", _types(function, key)
+            comma = ", "
+            types = _types(function, key)
             yield from scanner.accept("\n")
             if types == {"string"}:
                 self._add('"')

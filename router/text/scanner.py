@@ -13,6 +13,7 @@ Step = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 SPACE = " \t\r\n"
+_NESTING = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 
 def unsettled_from(text: str, markers: Sequence[str]) -> int:
@@ -42,7 +43,7 @@ class Scanner:
             self.record.append(taken)
         return taken
 
-    def peek(self, *options: str) -> Step[str | None]:
+    def peek(self, options: Sequence[str]) -> Step[str | None]:
         """Which of them comes next, after any white space. Nothing is read."""
         while True:
             text = self.unread.lstrip(SPACE)
@@ -62,7 +63,7 @@ class Scanner:
     def accept(self, character: str) -> Step[bool]:
         while not (self.unread or self.ended):
             yield
-        return bool(self.take(self.unread.startswith(character)))
+        return self.unread.startswith(character) and bool(self.take(1))
 
     def until(self, markers: Sequence[str], sink: Sink) -> Step[str | None]:
         """Pass on the text before the first marker, and read that. None at the end of the text."""
@@ -96,7 +97,7 @@ class Scanner:
                     return False
                 else:
                     quoted = character == '"'
-                    depth += (character in "{[") - (character in "}]")
+                    depth += _NESTING.get(character, 0)
                 if depth == 0 and not quoted:
                     sink(self.take(position + 1))
                     return True

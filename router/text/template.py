@@ -9,7 +9,7 @@ from typing import Any, Literal
 from router.protocol.conversation import Chat, Message
 from router.protocol.errors import InvalidRequest
 from router.protocol.schema import check_object
-from router.text.output_parser import OutputFormat
+from router.text.output_parser import OutputFormat, ReasoningMode
 from router.text.tokenizer import Tokenizer
 from router.text.tool_formats import END_THINK, THINK, parses_reasoning, pick_tool_format
 
@@ -55,15 +55,15 @@ class Template:
 
     def render(self, chat: Chat) -> str:
         if not self._loaded.chat_template:
-            raise InvalidRequest(
-                "messages", "this model has no chat template; serve it with --chat-template"
-            )
+            problem = "this model has no chat template; serve it with --chat-template"
+            raise InvalidRequest("messages", problem)
         if clash := self._reserved & chat.variables.keys():
             raise InvalidRequest("chat_template_kwargs", f"{min(clash)} can't be set here")
         turns = [self._turn(message, self._call_style) for message in chat.messages]
         tools = [tool.model_dump(exclude_none=True) for tool in chat.tools]
         if tools and not self._shows_tools:
-            turns, tools = self._describe(tools, turns), []
+            turns = self._describe(tools, turns)
+            tools = []
         try:
             return self._apply(turns, tools, chat.variables)
         except Exception as error:  # A template is a program, and may raise anything.
@@ -72,7 +72,7 @@ class Template:
     def output_format(self, chat: Chat, prompt: str, constrained: bool) -> OutputFormat | None:
         """None if the answer is all content."""
         ending = prompt[-100:].rstrip()
-        reasoning: Literal["never", "maybe", "begun"] = "never"
+        reasoning: ReasoningMode = "never"
         if self._parses_reasoning and not ending.endswith(END_THINK):
             reasoning = "begun" if ending.endswith(THINK) else "maybe"
         if reasoning == "never" and not chat.tools:
@@ -120,9 +120,10 @@ class Template:
             turn["content"] += self._tool_format.write((c.name, c.arguments or "{}") for c in calls)
         elif message.tool_calls:
             turn["tool_calls"] = [call.model_dump() for call in message.tool_calls]
-            for function in (call["function"] for call in turn["tool_calls"] if style == "object"):
-                with contextlib.suppress(ValueError):
-                    function["arguments"] = check_object(function["arguments"] or "{}")
+            if style == "object":
+                for function in (call["function"] for call in turn["tool_calls"]):
+                    with contextlib.suppress(ValueError):
+                        function["arguments"] = check_object(function["arguments"] or "{}")
         return turn
 
     def _describe(self, tools: list[Json], turns: list[Json]) -> list[Json]:

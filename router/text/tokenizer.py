@@ -16,7 +16,8 @@ class Tokenizer:
         self._vocabulary = vocabulary
         self.loaded = vocabulary.loaded
         """The transformers object, which renders chat templates."""
-        self.added, self.special = vocabulary.added, frozenset(vocabulary.special)
+        self.added = vocabulary.added
+        self.special = frozenset(vocabulary.special)
         self.encode = vocabulary.encode
         self.spell = functools.cache(vocabulary.spell)
         self.label = functools.cache(self._label)

@@ -27,8 +27,9 @@ class ToolFormat:
     separator: str
     closing: str
     brackets: tuple[str, str] = ("", "")
-    name_between: tuple[str, str] | None = None
-    """None where each call is a JSON object."""
+    before_name: str = ""
+    """Empty where each call is a JSON object."""
+    after_name: str = ""
     bare: bool = False
     """Calls have no marker that must come first, so they count only as the whole answer."""
 
@@ -40,7 +41,8 @@ class ToolFormat:
         for number, (name, arguments) in enumerate(calls):
             values = {"NAME": name, "NUMBER": str(number), "ARGUMENTS": arguments}
             texts.append("".join(values.get(part, part) for part in PLACEHOLDER.split(self.call)))
-        body = self.brackets[0] + self.separator.join(texts) + self.brackets[1]
+        start, end = self.brackets
+        body = start + self.separator.join(texts) + end
         return body if self.bare else self.opening + body + self.closing
 
 
@@ -60,7 +62,8 @@ TOOL_FORMATS = {
         call="\n<function=NAME>\nARGUMENTS\n</function>\n",
         separator="</tool_call>\n<tool_call>",
         closing="</tool_call>",
-        name_between=("<function=", ">"),
+        before_name="<function=",
+        after_name=">",
     ),
     "hermes": ToolFormat(
         template_markers=("<tool_call>",),
@@ -91,7 +94,8 @@ TOOL_FORMATS = {
         call=f"{_CALL}function{_SEP}NAME\n```json\nARGUMENTS\n```{_END_CALL}",
         separator="\n",
         closing=_END_CALLS,
-        name_between=(_SEP, "```json"),
+        before_name=_SEP,
+        after_name="```json",
     ),
     "deepseek_v31": ToolFormat(
         template_markers=(_CALLS,),
@@ -99,7 +103,8 @@ TOOL_FORMATS = {
         call=f"{_CALL}NAME{_SEP}ARGUMENTS{_END_CALL}",
         separator="",
         closing=_END_CALLS,
-        name_between=(_CALL, _SEP),
+        before_name=_CALL,
+        after_name=_SEP,
     ),
     "kimi_k2": ToolFormat(
         template_markers=("<|tool_calls_section_begin|>",),
@@ -108,7 +113,8 @@ TOOL_FORMATS = {
         "<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",
         separator="",
         closing="<|tool_calls_section_end|>",
-        name_between=("<|tool_call_begin|>", "<|tool_call_argument_begin|>"),
+        before_name="<|tool_call_begin|>",
+        after_name="<|tool_call_argument_begin|>",
     ),
 }
 
@@ -116,10 +122,10 @@ TOOL_FORMATS = {
 def pick_tool_format(name: str, template: str) -> ToolFormat:
     """Raises SetupError. A model with no format of its own gets the commonest."""
     if name == "auto":
-        matches = (
-            f for f in TOOL_FORMATS.values() if all(m in template for m in f.template_markers)
-        )
-        return next(matches, TOOL_FORMATS["hermes"])
+        for tool_format in TOOL_FORMATS.values():
+            if all(marker in template for marker in tool_format.template_markers):
+                return tool_format
+        return TOOL_FORMATS["hermes"]
     if name not in TOOL_FORMATS:
         names = ", ".join(["auto", *sorted(TOOL_FORMATS)])
         raise SetupError(f"--tool-call-parser {name} is unknown; choose from {names}")
@@ -128,6 +134,9 @@ def pick_tool_format(name: str, template: str) -> ToolFormat:
 
 def parses_reasoning(name: str, template: str) -> bool:
     """Raises SetupError."""
-    if name not in (names := ("auto", "none", *REASONING_PARSERS)):
+    names = ("auto", "none", *REASONING_PARSERS)
+    if name not in names:
         raise SetupError(f"--reasoning-parser {name} is unknown; choose from {', '.join(names)}")
-    return THINK in template or END_THINK in template if name == "auto" else name != "none"
+    if name == "auto":
+        return THINK in template or END_THINK in template
+    return name != "none"
