@@ -24,11 +24,6 @@ from router.protocol.schema import MAX_VALUES, JsonObject, Schema
 
 M = TypeVar("M", bound=Message)
 
-_REASONS = {
-    "stop": pb.FINISH_REASON_STOP,
-    "length": pb.FINISH_REASON_LENGTH,
-    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
-}
 _CHAT_FIELDS = tuple(ChatFields.model_fields)
 _CONSTRAINTS: dict[str, Any] = {"json_schema": "json", "regex": "regex", "choices": "choice"}
 
@@ -117,7 +112,7 @@ def write_delta(delta: Delta) -> pb.GenerateResponse:
     if delta.echo:
         _write_logprobs(delta.echo.logprobs, response.prompt_logprobs)
     if delta.finish_reason:
-        response.finish_reason = _REASONS[delta.finish_reason]
+        response.finish_reason = getattr(pb, f"FINISH_REASON_{delta.finish_reason.upper()}")
     if delta.last:
         response.usage.prompt_tokens = delta.usage.prompt_tokens
         response.usage.completion_tokens = delta.usage.completion_tokens

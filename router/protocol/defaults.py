@@ -21,9 +21,9 @@ _UNAPPLIED = {
 @dataclass(frozen=True, slots=True)
 class Defaults:
     end_tokens: tuple[int, ...]
-    temperature: float
-    top_p: float
-    top_k: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
 
@@ -43,15 +43,10 @@ def load_defaults(folder: Path, tokenizer_end_token: int | None) -> Defaults:
         end_tokens = _end_tokens(ModelConfig.optional(folder / "config.json"))
         if tokenizer_end_token is not None:
             end_tokens.add(tokenizer_end_token)
-    temperature = 1.0 if given.temperature is None else given.temperature
-    return Defaults(
-        end_tokens=tuple(sorted(end_tokens)),
-        temperature=temperature if generation.flag("do_sample", True) else 0.0,
-        top_p=given.top_p or 1.0,
-        top_k=given.top_k or 0,
-        min_p=given.min_p or 0.0,
-        repetition_penalty=given.repetition_penalty or 1.0,
-    )
+    sampling = given.model_dump(include=set(_APPLIED), exclude_none=True)
+    if not generation.flag("do_sample", True):
+        sampling["temperature"] = 0.0
+    return Defaults(tuple(sorted(end_tokens)), **sampling)
 
 
 def _end_tokens(config: ModelConfig) -> set[int]:

@@ -158,7 +158,9 @@ class OutputParser:
         return bool(text)
 
     def _delimited_call(self) -> Step[bool]:
-        name = ((yield from self._scanner.word(self._tool_format.after_name)) or "").strip()
+        name = (
+            (yield from self._scanner.text_before([self._tool_format.after_name])) or ""
+        ).strip()
         if "NUMBER" in self._tool_format.call and (numbered := _NUMBERED_NAME.fullmatch(name)):
             name = numbered["name"]
         if not self._open(name):
@@ -176,7 +178,7 @@ class OutputParser:
             if tag == "</function>":
                 self._add("}")
                 return True
-            key = yield from scanner.word(">")
+            key = yield from scanner.text_before([">"])
             if key is None:
                 break
             self._add(f"{comma}{_dump(key)}: ")
@@ -188,9 +190,9 @@ class OutputParser:
                 if (yield from scanner.until(ends, lambda text: self._add(_dump(text)[1:-1]))):
                     self._add('"')
             else:
-                pieces: list[str] = []
-                if (yield from scanner.until(ends, pieces.append)):
-                    self._add(_typed("".join(pieces), types))
+                value = yield from scanner.text_before(ends)
+                if value is not None:
+                    self._add(_typed(value, types))
         return False
 
     def _open(self, name: str | None) -> bool:

@@ -78,10 +78,10 @@ class Scanner:
                 return None
             yield
 
-    def word(self, marker: str) -> Step[str | None]:
-        """The text before the marker, if that comes."""
+    def text_before(self, markers: Sequence[str]) -> Step[str | None]:
+        """The text before the first marker, if one comes."""
         pieces: list[str] = []
-        found = yield from self.until([marker], pieces.append)
+        found = yield from self.until(markers, pieces.append)
         return "".join(pieces) if found else None
 
     def json_value(self, sink: Sink) -> Step[bool]:
