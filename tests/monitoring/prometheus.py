@@ -97,7 +97,11 @@ class Prometheus:
             return []
         except urllib.error.URLError:
             return []
-        return [(each["metric"], float(each["value"][1])) for each in found]
+        series = []
+        for each in found:
+            _timestamp, value = each["value"]
+            series.append((each["metric"], float(value)))
+        return series
 
     def values(self, expression):
         return [value for _, value in self.query(expression)]

@@ -26,14 +26,17 @@ class Site:
     def __init__(self, stack):
         small = dict(hidden_size=32, mamba_num_heads=2, ssm_state_size=16, chunk_size=16)
         self._folder = tiny("nemotron_h", text=True, vocab_size=49_280, **small)
-        self._stack, self._loop = stack, stack.enter_context(contextlib.closing(Loop()))
+        self._stack = stack
+        self._loop = stack.enter_context(contextlib.closing(Loop()))
         self.routers = [Service(self._loop, self._folder) for _ in range(2)]
-        self.leader, self.workers = self.routers[0], []
+        self.leader = self.routers[0]
+        self.workers = []
         for router in self.routers:
             stack.callback(router.stop)
 
     def add(self, role):
-        self.workers.append(worker := Worker(self._loop, role, self._folder))
+        worker = Worker(self._loop, role, self._folder)
+        self.workers.append(worker)
         self._stack.callback(worker.stop)
         for router in self.routers:
             router.set_workers(*self.workers)
@@ -85,7 +88,7 @@ def prometheus(request, tmp_path_factory):
         wait_until(lambda: len(server.query("baton_pages_in_use")) == len(site.workers))
         for number, router in enumerate(site.routers):
             complete(router, 100 * number)
-        assert site.leader.http("/v1/completions", {"prompt": []})[0] == 400
+        assert site.leader.http("/v1/completions", {"prompt": []}).status == 400
         after = f"timestamp(baton_generation_tokens_total) > {time.time()}"
         wait_until(lambda: len(server.query(after)) == 2)
         yield server
@@ -95,7 +98,10 @@ def assert_all(items, holds):
     """Each may take a while: on a busy machine a scrape can time out, which hides its series."""
     assert items
     deadline = time.monotonic() + PATIENCE_SECONDS
-    while (items := [item for item in items if not holds(item)]) and time.monotonic() < deadline:
+    while True:
+        items = [item for item in items if not holds(item)]
+        if not items or time.monotonic() >= deadline:
+            break
         time.sleep(0.2)
     assert not items
 
@@ -134,7 +140,9 @@ def test_workers_are_counted_once_and_found_as_they_come(site, prometheus):
     generated = "baton_generation_tokens_total"
     agrees(generated, sum(router.total(generated) for router in site.routers))
     # Copies would merge into one series, and their interleaved samples would look like resets.
-    own = [s for s in samples(site.routers[1].http("/metrics")[1]) if s.labels["role"] == "router"]
+    own = [
+        s for s in samples(site.routers[1].http("/metrics").text) if s.labels["role"] == "router"
+    ]
     agrees('scrape_samples_post_metric_relabeling{leader="false"}', len(own))
     site.add("decode")
     agrees("group by (worker) (baton_decode_steps_total)", 2)
@@ -143,13 +151,13 @@ def test_workers_are_counted_once_and_found_as_they_come(site, prometheus):
 
 
 def test_promtool_accepts_a_scrape(site):
-    promtool("check", "metrics", text=site.leader.http("/metrics")[1])
+    promtool("check", "metrics", text=site.leader.http("/metrics").text)
 
 
 def test_the_manual_lists_exactly_the_series_of_a_scrape(site):
     scraped = {}
-    for family in text_string_to_metric_families(site.leader.http("/metrics")[1]):
-        name = family.name + "_total" * (family.type == "counter")
+    for family in text_string_to_metric_families(site.leader.http("/metrics").text):
+        name = f"{family.name}_total" if family.type == "counter" else family.name
         labels = {key for sample in family.samples for key in sample.labels} - ORIGIN - {"le"}
         scraped[name] = family.type, labels, {sample.labels["role"] for sample in family.samples}
 
@@ -159,7 +167,8 @@ def test_the_manual_lists_exactly_the_series_of_a_scrape(site):
         if line.startswith("### "):
             roles = headings.get(line[4:])
         elif row := re.match(r"\| `(baton_\w+)(?:{(.*?)})?` \| (\w+) \|", line):
-            listed[row[1]] = row[3], set(re.findall(r"\w+", row[2] or "")), roles
+            name, labels, kind = row.groups("")
+            listed[name] = kind, set(re.findall(r"\w+", labels)), roles
     assert listed == scraped
 
 

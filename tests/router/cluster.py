@@ -8,6 +8,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
+from typing import NamedTuple
 
 import grpc
 from prometheus_client.parser import text_string_to_metric_families
@@ -45,6 +46,11 @@ def samples(text):
 
 def open_channel(address):
     return grpc.insecure_channel(address, [NO_PROXY])
+
+
+class HttpResponse(NamedTuple):
+    status: int
+    text: str
 
 
 class Loop:
@@ -96,7 +102,8 @@ class Wire:
     """The network between the router and one worker, which a test can stall or cut."""
 
     def __init__(self, loop, worker):
-        self._loop, self._target = loop, worker.address.rsplit(":", 1)
+        self._loop = loop
+        self._target = worker.address.rsplit(":", 1)
         self._flowing = asyncio.Event()
         self._flowing.set()
         self._writers = []
@@ -164,21 +171,21 @@ class Service:
         self.loop.run(self.router.set_workers([worker.address for worker in workers]))
 
     def http(self, path, body=None):
-        """Status and text. A body that isn't bytes is sent as JSON."""
+        """A body that isn't bytes is sent as JSON."""
         if body is not None and not isinstance(body, bytes):
             body = json.dumps(body).encode()
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             with opener.open(self.url + path, body, PATIENCE_SECONDS) as response:
-                return response.status, response.read().decode()
+                return HttpResponse(response.status, response.read().decode())
         except urllib.error.HTTPError as error:
-            return error.code, error.read().decode()
+            return HttpResponse(error.code, error.read().decode())
 
     def workers(self):
-        return json.loads(self.http("/admin/workers")[1])
+        return json.loads(self.http("/admin/workers").text)
 
     def total(self, name, **labels):
-        found = samples(self.http("/metrics")[1])
+        found = samples(self.http("/metrics").text)
         return sum(s.value for s in found if s.name == name and labels.items() <= s.labels.items())
 
     def stop(self):

@@ -78,8 +78,8 @@ def test_beyond_loopback_without_a_key_admin_is_closed(new_service, decode, monk
     service = new_service(decode, prefill=0)
     assert "--api-key" in caplog.text
     for path in ("/admin/workers", "/admin/added"):
-        assert service.http(path)[0] == 403
-    assert service.http(CHAT, HELLO)[0] == 200
+        assert service.http(path).status == 403
+    assert service.http(CHAT, HELLO).status == 200
 
 
 def test_a_web_page_cannot_use_admin(service):
@@ -97,7 +97,8 @@ def make_certificate(folder, name, *options):
 def test_tls_covers_http_and_grpc(new_service, decode, tmp_path):
     chain, key = make_certificate(tmp_path, "ours", "-nodes")
     service = new_service(decode, prefill=0, ssl_certfile=chain, ssl_keyfile=key)
-    url, trust = service.url.replace("http", "https"), ssl.create_default_context(cafile=chain)
+    url = service.url.replace("http", "https")
+    trust = ssl.create_default_context(cafile=chain)
     assert httpx2.post(url + CHAT, json=HELLO, verify=trust, trust_env=False).status_code == 200
     with baton.Client(service.address, tls=chain) as client:
         assert client.generate("Hello", max_tokens=1).token_ids
@@ -127,7 +128,7 @@ def test_a_full_queue_refuses_at_once_and_the_admitted_finish(new_service, new_w
     next(running)
     wire.stall()
     # A request that is refused, or that runs out of time, gives its place back.
-    assert service.http("/v1/completions", {"prompt": ["a", "b", ""]})[0] == 400
+    assert service.http("/v1/completions", {"prompt": ["a", "b", ""]}).status == 400
     late = code_of(service.client.generate, "Hello", max_tokens=1, timeout=0.3)
     assert late == grpc.StatusCode.DEADLINE_EXCEEDED
     wait_until(lambda: member.link.requests == 1)
@@ -140,8 +141,8 @@ def test_a_full_queue_refuses_at_once_and_the_admitted_finish(new_service, new_w
         assert code_of(service.client.generate, "Hello") == grpc.StatusCode.RESOURCE_EXHAUSTED
         running.close()
         wire.resume()
-        assert [each.result()[0] for each in admitted] == [200] * 3
-    assert service.http(CHAT, HELLO)[0] == 200
+        assert [each.result().status for each in admitted] == [200] * 3
+    assert service.http(CHAT, HELLO).status == 200
     assert service.total("baton_request_failures_total", code="429") == 2
 
 
@@ -161,7 +162,8 @@ def test_the_id_that_a_client_sees_is_the_one_in_the_log(service, caplog):
 
 
 def test_a_bug_shows_no_traceback_and_logs_no_prompt(service, decode, monkeypatch, caplog):
-    secret, extend = "-".join(["private", "words"]), Detokenizer.extend
+    secret = "-".join(["private", "words"])
+    extend = Detokenizer.extend
 
     def faulty(self, output):
         if self.length:
@@ -183,7 +185,7 @@ def test_a_bug_shows_no_traceback_and_logs_no_prompt(service, decode, monkeypatc
     for message in (midway.value.message, over_grpc.value.details(), whole):
         (request_id,) = re.fullmatch("an internal error; .* request (.{32})", message).groups()
         assert f"request {request_id} failed with KeyError" in caplog.text
-    assert service.http(CHAT, request | {"tool_choice": secret})[0] == 400
+    assert service.http(CHAT, request | {"tool_choice": secret}).status == 400
     assert secret not in caplog.text
     wait_until(lambda: decode.held() == 0)
     caplog.get_records("call").clear()

@@ -15,7 +15,8 @@ def tokenizer():
 
 
 def detokenize(tokenizer, tokens, stops=(), group=1, reason=pb.LENGTH, **options):
-    detokenizer, deltas = Detokenizer(tokenizer, stops, **options), []
+    detokenizer = Detokenizer(tokenizer, stops, **options)
+    deltas = []
     for start in range(0, len(tokens), group):
         last = start + group >= len(tokens)
         output = pb.Output(
@@ -44,7 +45,8 @@ def test_a_character_cut_short_by_the_limit_is_left_out(tokenizer):
 
 
 def test_any_tokens_read_as_transformers_decodes_them(tokenizer):
-    reference, rng = AutoTokenizer.from_pretrained(smollm()), random.Random(0)
+    reference = AutoTokenizer.from_pretrained(smollm())
+    rng = random.Random(0)
     for _ in range(200):
         # The first 300 hold the special tokens and the single bytes.
         tokens = [rng.randrange(rng.choice([300, len(reference)])) for _ in range(20)]

@@ -69,7 +69,7 @@ def test_requests_go_where_the_load_is_least(
     wait_until(lambda: prefill.total("baton_leases_held") == 1)
     service.set_workers(wire, decode, other_prefill, other_decode)
     assert service.router.fleet.ready
-    workers = prefill, other_prefill, decode, other_decode
+    workers = [prefill, other_prefill, decode, other_decode]
     assert computed_during(four_requests, *workers) == [0, 4 * 39, 0, 4]
 
     wire.resume()
@@ -157,7 +157,7 @@ def test_without_its_prefill_worker_decode_computes_the_prompt(
 
     assert computed_during(lose_it_under_a_request, decode) == [40]
     assert [worker["role"] for worker in service.workers()] == ["decode"]
-    assert service.http("/health")[0] == 200
+    assert service.http("/health").status == 200
     assert computed_during(one_request, prefill, decode) == [0, 40]
     wait_until(lambda: prefill.held() == 0)
     service.set_workers(prefill, decode)
@@ -207,7 +207,7 @@ def test_an_unlisted_worker_finishes_its_requests(
     wait_until(lambda: prefill.total("baton_leases_held") == 1)
     service.set_workers(wire)
     assert [worker["state"] for worker in service.workers()] == ["ready", "draining"]
-    assert service.http("/v1/completions", {"prompt": PROMPT})[0] == 503
+    assert service.http("/v1/completions", {"prompt": PROMPT}).status == 503
     wire.resume()
     request.result()
     service.set_workers(wire)

@@ -93,7 +93,8 @@ def calls_of(choice):
     ids=lambda fields: next(iter(fields)),
 )
 def test_a_field_has_one_effect_split_or_colocated_over_either_api(service, colocated, fields):
-    prompt, common = random_prompt(40), {"seed": 3, "max_tokens": 24, "n": 2}
+    prompt = random_prompt(40)
+    common = {"seed": 3, "max_tokens": 24, "n": 2}
     body = {"structured_outputs": fields} if "regex" in fields else fields
     answers = []
     for salt, each in enumerate([service, colocated]):
@@ -131,7 +132,8 @@ def test_echo_scores_every_prompt_position_cold_and_warm(service, colocated, fol
         (choice,) = complete(
             each, prompt, echo=True, logprobs=1, max_tokens=1, temperature=0
         ).choices
-        scores, tokens = choice.logprobs, [*prompt[1:], *choice.token_ids]
+        scores = choice.logprobs
+        tokens = [*prompt[1:], *choice.token_ids]
         assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
         assert_exact(folder, prompt[:1], tokens, scores.token_logprobs[1:], greedy=False)
         best = [max(top.values()) for top in scores.top_logprobs[1:]]
@@ -149,7 +151,8 @@ def test_echo_puts_the_prompt_before_the_text(service, max_tokens):
     prompt = "<|im_start|>Once upon a time"
     options = dict(prompt=prompt, echo=True, logprobs=0, temperature=0, max_tokens=max_tokens)
     answer = complete(service, **options)
-    (choice,), scores = answer.choices, answer.choices[0].logprobs
+    (choice,) = answer.choices
+    scores = choice.logprobs
     assert choice.text.startswith(prompt)
     assert (len(scores.tokens), answer.usage.completion_tokens) == (5 + max_tokens, max_tokens)
     for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
@@ -161,10 +164,10 @@ def test_echo_puts_the_prompt_before_the_text(service, max_tokens):
 
 def test_three_choices_of_two_prompts_compute_each_prompt_once(service, prefill, decode, folder):
     prompts = [random_prompt(40, seed="n"), random_prompt(23, seed="n")]
-    before = prefill.computed(), decode.computed()
+    prefill_before, decode_before = prefill.computed(), decode.computed()
     answer = complete(service, prompts, n=3, seed=5, max_tokens=6, logprobs=0)
     # Each choice feeds the last prompt token for itself.
-    assert (prefill.computed() - before[0], decode.computed() - before[1]) == (39 + 22, 6)
+    assert (prefill.computed() - prefill_before, decode.computed() - decode_before) == (39 + 22, 6)
     assert [choice.index for choice in answer.choices] == list(range(6))
     assert len({tuple(choice.token_ids) for choice in answer.choices}) == 6
     for choice in answer.choices:

@@ -94,7 +94,7 @@ def test_ignore_eos_gives_exactly_max_tokens(
 def test_a_stream_has_one_finish_reason_per_choice_then_usage_then_done(service):
     body = {"messages": MESSAGES, "max_tokens": 5, "seed": 1, "ignore_eos": True, "n": 3}
     service.http(CHAT, body)  # So that both of the next two find it cached.
-    whole = json.loads(service.http(CHAT, body)[1])
+    whole = json.loads(service.http(CHAT, body).text)
     _, text = service.http(CHAT, body | {"stream": True, "stream_options": {"include_usage": True}})
     *events, done = [event.removeprefix("data: ") for event in text.strip().split("\n\n")]
     *chunks, usage = map(json.loads, events)
@@ -271,7 +271,7 @@ def test_unknown_models_and_routes_are_not_found(service):
         service.openai.completions.create(model="other", prompt="Hello")
     with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
         service.openai.embeddings.create(model=MODEL, input="Hello")
-    assert service.http(COMPLETIONS)[0] == 405
+    assert service.http(COMPLETIONS).status == 405
 
 
 def test_the_model_and_workers_are_listed(service):
@@ -303,7 +303,7 @@ def test_metrics_cover_the_router_and_both_workers(service):
     for (name, labels, growth), start in zip(expected, before, strict=True):
         assert service.total(name, **labels) - start == growth, name
 
-    page = service.http("/metrics")[1]
+    page = service.http("/metrics").text
     assert {sample.labels["model_name"] for sample in samples(page)} == {MODEL}
     assert len({sample.labels["worker"] for sample in samples(page)}) == 3
     headings = [line for line in page.splitlines() if line.startswith("# TYPE")]
@@ -313,23 +313,24 @@ def test_metrics_cover_the_router_and_both_workers(service):
 def test_the_tokenizer_has_routes_in_both_apis(service, tokenizer):
     text = "<|im_start|>Crabs 🦀 " * 100
     tokens = tokenizer.encode(text)
-    answer = json.loads(service.http("/tokenize", {"prompt": text, "model": MODEL})[1])
+    answer = json.loads(service.http("/tokenize", {"prompt": text, "model": MODEL}).text)
     assert answer == {"tokens": tokens, "count": len(tokens), "max_model_len": MAX_MODEL_LEN}
-    assert json.loads(service.http("/detokenize", {"tokens": tokens})[1]) == {"prompt": text}
+    assert json.loads(service.http("/detokenize", {"tokens": tokens}).text) == {"prompt": text}
     assert (service.client.tokenize(text), service.client.detokenize(tokens)) == (tokens, text)
 
     chat = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
-    assert json.loads(service.http("/tokenize", {"messages": MESSAGES})[1])["tokens"] == chat
+    assert json.loads(service.http("/tokenize", {"messages": MESSAGES}).text)["tokens"] == chat
     assert service.client.tokenize(MESSAGES) == chat
 
-    info, model = json.loads(service.http("/tokenizer_info")[1]), service.client.get_model()
+    info = json.loads(service.http("/tokenizer_info").text)
+    model = service.client.get_model()
     assert info == {name: getattr(tokenizer, name) for name in info}
     assert info == {name: getattr(model, name) for name in info}
     assert (model.name, model.max_model_len, model.vocab_size) == (MODEL, MAX_MODEL_LEN, 49_280)
 
-    assert service.http("/tokenize", {})[0] == 400
+    assert service.http("/tokenize", {}).status == 400
     for bad in (-1, 49_280, 10**30, "a"):
-        assert service.http("/detokenize", {"tokens": [bad]})[0] == 400
+        assert service.http("/detokenize", {"tokens": [bad]}).status == 400
 
 
 def test_tokenizing_a_long_prompt_stalls_no_other_request(service, monkeypatch):
@@ -350,6 +351,6 @@ def test_tokenizing_a_long_prompt_stalls_no_other_request(service, monkeypatch):
             assert len(tokens_of(service, max_tokens=2)) == 2
             assert not long.done()
             released.set()
-            assert long.result()[0] == 200
+            assert long.result().status == 200
         entered.clear()
         released.clear()

@@ -89,17 +89,18 @@ def test_the_tokenizers_queue_is_bounded(new_service, monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(service.http, "/tokenize", {"prompt": "a" * 2000})
         assert entered.wait(PATIENCE_SECONDS)
-        long, short = (service.http("/detokenize", {"tokens": [5] * n})[0] for n in (2000, 2))
+        long, short = (service.http("/detokenize", {"tokens": [5] * n}).status for n in (2000, 2))
         released.set()
-    assert (first.result()[0], long, short) == (200, 429, 200)
-    assert service.http("/detokenize", {"tokens": [5] * 2000})[0] == 200
+    assert (first.result().status, long, short) == (200, 429, 200)
+    assert service.http("/detokenize", {"tokens": [5] * 2000}).status == 200
 
 
 def test_a_large_answer_is_written_off_the_loop_choice_by_choice(service, monkeypatch):
     encode, pieces = http_server._encode, []
 
     def watched(content):
-        pieces.append((threading.current_thread().name, len(text := encode(content))))
+        text = encode(content)
+        pieces.append((threading.current_thread().name, len(text)))
         return text
 
     monkeypatch.setattr(http_server, "_encode", watched)
@@ -117,7 +118,7 @@ def test_a_stopping_service_still_lists_its_model_and_tokenizes(service, monkeyp
     monkeypatch.setattr(service.router.fleet, "limits", stopping)
     (model,) = service.openai.models.list()
     assert (model.id, model.max_model_len, service.client.get_model().name) == (MODEL, None, MODEL)
-    tokens = json.loads(service.http("/tokenize", {"prompt": "Hello"})[1])["tokens"]
+    tokens = json.loads(service.http("/tokenize", {"prompt": "Hello"}).text)["tokens"]
     assert service.client.detokenize(tokens) == "Hello"
     assert error_of(service, "/v1/completions", {"prompt": "a"}) == (503, "the service is stopping")
 
@@ -151,7 +152,8 @@ def test_a_long_chain_of_references_overflows_no_stack(service):
 
 
 def test_a_grammar_that_is_slow_to_compile_is_refused_first(service):
-    pattern, names = "a" * 16_385, list(map(str, range(5001)))
+    pattern = "a" * 16_385
+    names = list(map(str, range(5001)))
     wide = {"properties": {name: {} for name in names}}
     for fields, problem in [
         ({"structured_outputs": {"regex": pattern}}, "of patterns"),

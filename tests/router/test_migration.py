@@ -37,11 +37,13 @@ def busy(service, role):
 async def test_streams_go_on_as_if_undisturbed(family, fate):
     jobs = [job(random_prompt(40), 300, seed=seed, **PENALIZED) for seed in range(2)]
     async with cluster(tiny(family), decode=1 if "replaced" in fate else 2) as service:
-        expected, disturbed = await service.run(*jobs), []
+        expected = await service.run(*jobs)
+        disturbed = []
 
         async def disturb(answers):
             if len(answers[1].tokens) == 5 and not disturbed:
-                disturbed.append(server := busy(service, "decode"))
+                server = busy(service, "decode")
+                disturbed.append(server)
                 if fate == "drained":
                     await server.drain(seconds=60)
                     assert not server.role.links
@@ -93,7 +95,8 @@ async def test_a_poisonous_request_is_given_up_and_its_neighbour_is_not():
 
         async def replace_the_dead():
             while True:
-                poison(server := service.servers[0])
+                server = service.servers[0]
+                poison(server)
                 await asyncio.wait([server._stepping])
                 crashes.append(server)
                 await service.kill(server)
@@ -155,10 +158,12 @@ async def test_isolated_retries_do_not_each_wait_out_a_role_that_is_gone():
 
 async def test_a_slow_reader_frees_its_worker_and_loses_nothing(monkeypatch):
     monkeypatch.setattr(dispatcher, "MAX_UNREAD", 10)
-    prompt, answer = random_prompt(20), Answer()
+    prompt = random_prompt(20)
+    answer = Answer()
     async with cluster(tiny("nemotron_h")) as service:
         async with contextlib.aclosing(service.dispatcher(job(prompt, 100)).outputs()) as outputs:
-            answer.add((await anext(outputs))[1])
+            _, first = await anext(outputs)
+            answer.add(first)
             await service.until_idle()
             assert service.of("decode")[0].status().generated_tokens < 100
             async for _, output in outputs:
@@ -169,7 +174,8 @@ async def test_a_slow_reader_frees_its_worker_and_loses_nothing(monkeypatch):
 
 async def test_a_lease_is_renewed_for_as_long_as_its_reader_waits(monkeypatch):
     async with cluster(tiny("llama"), lease_seconds=1, max_num_batched_tokens=32) as service:
-        (prefill,), gate = service.of("prefill"), threading.Semaphore(1)
+        (prefill,) = service.of("prefill")
+        gate = threading.Semaphore(1)
         runner, leases = prefill.role.loop.engine.runner, prefill.role.transfers.leases
         run = runner.run
         monkeypatch.setattr(runner, "run", lambda *batch: gate.acquire() and run(*batch))
@@ -232,7 +238,8 @@ async def test_a_worker_answers_nobody_without_the_secret():
 async def test_a_stuck_worker_is_unhealthy_and_a_busy_one_is_not(fault, monkeypatch):
     async with cluster(tiny("llama"), prefill=0) as service:
         # Only the worker's own patience is short: its router still hears it.
-        server, over = await service.add("decode", hang_seconds=1), threading.Event()
+        server = await service.add("decode", hang_seconds=1)
+        over = threading.Event()
         runner = server.role.loop.engine.runner
         run = runner.run
 

@@ -115,16 +115,17 @@ def read(tokenizer, output, output_format, stops=(), ended=True):
         deltas = detokenize(
             tokenizer, tokens, stops, group, reason, parser=OutputParser(output_format, "x")
         )
-        calls = []
+        names, arguments = [], []
         for piece in (piece for delta in deltas for piece in delta.calls):
             if piece.name:
-                calls.append([piece.name, ""])
-            assert (piece.index, bool(piece.id)) == (len(calls) - 1, bool(piece.name))
-            calls[-1][1] += piece.arguments
-        reasoning, text = (
-            "".join(getattr(d, key) for d in deltas) for key in ("reasoning", "text")
-        )
-        results.append((reasoning, text, list(map(tuple, calls)), deltas[-1].finish_reason))
+                names.append(piece.name)
+                arguments.append("")
+            assert (piece.index, bool(piece.id)) == (len(names) - 1, bool(piece.name))
+            arguments[-1] += piece.arguments
+        calls = list(zip(names, arguments, strict=True))
+        reasoning = "".join(delta.reasoning for delta in deltas)
+        text = "".join(delta.text for delta in deltas)
+        results.append((reasoning, text, calls, deltas[-1].finish_reason))
     assert results[1:] == results[:-1]
     return results[0]
 
@@ -146,8 +147,9 @@ def test_every_format_reads_the_same_with_1_2_or_7_tokens_a_chunk(tokenizer, nam
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_an_answer_that_is_cut_anywhere_gives_a_start_of_the_whole(tokenizer, name):
-    tokens, output_format = tokenizer.encode(WRITTEN[name]), format_of(name)
-    whole = read(tokenizer, tokens, output_format)[2]
+    tokens = tokenizer.encode(WRITTEN[name])
+    output_format = format_of(name)
+    _, _, whole, _ = read(tokenizer, tokens, output_format)
     for end in range(1, len(tokens), 3):
         _, text, calls, reason = read(tokenizer, tokens[:end], output_format, ended=False)
         assert reason == "length"
@@ -157,10 +159,10 @@ def test_an_answer_that_is_cut_anywhere_gives_a_start_of_the_whole(tokenizer, na
             assert text == (second.rstrip() if len(calls) == 1 else "")
         else:
             assert text == written
-        for (name, arguments), expected in zip(calls, whole, strict=False):
-            assert name == expected[0]
+        for (name, arguments), (whole_name, whole_arguments) in zip(calls, whole, strict=False):
+            assert name == whole_name
             # A marker that is cut short can't be told from the value before it.
-            assert expected[1].startswith(arguments.partition("\\n")[0])
+            assert whole_arguments.startswith(arguments.partition("\\n")[0])
 
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
@@ -242,10 +244,12 @@ def accepts(grammars, tokenizer, grammar, text):
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_whatever_a_forced_call_allows_is_read_as_valid_calls(tokenizer, grammars, name):
-    output_format, rng = format_of(name, reasoning="begun"), random.Random(name)
+    output_format = format_of(name, reasoning="begun")
+    rng = random.Random(name)
     grammar = build_grammar(None, output_format, list(FUNCTIONS.values()), tokenizer.added)
     for _ in range(3):
-        matcher, tokens = grammars.matcher(grammar, [END]), tokenizer.encode("Hm</think>")
+        matcher = grammars.matcher(grammar, [END])
+        tokens = tokenizer.encode("Hm</think>")
         assert all(map(matcher.advance, tokens))
         while END not in (options := allowed(matcher, VOCAB_SIZE)):
             tokens.append(rng.choice(list(options)))
@@ -258,7 +262,8 @@ def test_whatever_a_forced_call_allows_is_read_as_valid_calls(tokenizer, grammar
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_a_grammar_allows_the_models_own_way_and_no_wrong_arguments(tokenizer, grammars, name):
-    tool_format, functions = TOOL_FORMATS[name], list(FUNCTIONS.values())
+    tool_format = TOOL_FORMATS[name]
+    functions = list(FUNCTIONS.values())
     if name != "qwen3_coder":
         assert tool_format.write([("weather", JSON), ("weather_now", "{}")]) == WRITTEN[name]
     good = tool_format.write([("weather", '{"city": "Oslo"}'), ("weather_now", "{}")])
@@ -274,7 +279,8 @@ def test_a_grammar_allows_the_models_own_way_and_no_wrong_arguments(tokenizer, g
     ]  # fmt: skip
     assert verdicts(format_of(name, parallel_calls=False), functions, good) == [False]
     strict = {key: each.model_copy(update={"strict": True}) for key, each in FUNCTIONS.items()}
-    output_format, preface = format_of(name, "never", strict), "" if tool_format.bare else "Sure.\n"
+    output_format = format_of(name, "never", strict)
+    preface = "" if tool_format.bare else "Sure.\n"
     assert verdicts(output_format, [], "No.", preface + good, preface + bad) == [True, True, False]
     yes = Constraint("choice", "choice", ["Yes."])
     assert verdicts(format_of(name), [], thought + "Yes.", good, "No.", constraint=yes) == [

@@ -15,7 +15,7 @@ def health(service):
     check = health_pb2_grpc.HealthStub(service.channel).Check
     requests = [health_pb2.HealthCheckRequest(service=name) for name in ("", "baton.v1.Inference")]
     over_grpc = [check(request).status == SERVING for request in requests]
-    return {service.router.fleet.ready, service.http("/health")[0] == 200, *over_grpc}
+    return {service.router.fleet.ready, service.http("/health").status == 200, *over_grpc}
 
 
 def test_health_waits_for_all_workers_and_then_follows_decode(
@@ -50,7 +50,8 @@ def test_a_worker_that_doesnt_answer_is_left_out_of_the_metrics(
 
 @pytest.mark.parametrize(("busy", "spare"), [("port", "grpc_port"), ("grpc_port", "port")])
 def test_a_port_of_another_router_is_refused(service, loop, folder, busy, spare):
-    port, (spare_port,) = getattr(service.settings, busy), free_ports(1)
+    port = getattr(service.settings, busy)
+    (spare_port,) = free_ports(1)
     flag = busy.replace("_", "-")
     with pytest.raises(SetupError, match=rf"^.*:{port} \(--{flag}\): address already in use$"):
         Service(loop, folder, **{busy: port, spare: spare_port})

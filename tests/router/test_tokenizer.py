@@ -26,7 +26,8 @@ def sentencepiece(tmp_path):
     pieces = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ahi", "▁h", "▁hi"]
     vocabulary = {piece: token for token, piece in enumerate(pieces)}
     model = tokenizers.models.BPE(vocabulary, [("▁", "h"), ("▁h", "i")], byte_fallback=True)
-    built, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    built = tokenizers.Tokenizer(model)
+    decoders = tokenizers.decoders
     built.add_special_tokens(["<s>"])
     built.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     built.post_processor = tokenizers.processors.TemplateProcessing(
