@@ -28,7 +28,7 @@ class EngineConfig(Resources):
     ranks: int = 1
     """How many processes, each with a device, divide the model."""
 
-    # These are `baton serve`'s settings of the same names.
+    # These are `baton serve`'s settings of the same names, which take their defaults from here.
     dtype: DtypeName = "auto"
     kv_cache_dtype: DtypeName = "auto"
     enforce_eager: bool = False
@@ -40,8 +40,8 @@ class EngineConfig(Resources):
     num_blocks: int | None = None
     num_state_slots: int | None = None
     host_blocks: int = 0
-    enable_prefix_caching: bool = False
-    local_prefill_tokens: int = 0
+    enable_prefix_caching: bool = True
+    local_prefill_tokens: int = 16
     speculative: Literal["ngram", "mtp"] | None = None
     num_speculative_tokens: int | None = None
 

@@ -5,7 +5,10 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from baton.engine_config import DtypeName, EngineConfig
+
 RoleName = Literal["prefill", "decode"]
+_ENGINE = EngineConfig()
 
 # What one role may set for itself. The rest describes the service, or must agree for a hand-off.
 PER_ROLE = (
@@ -62,15 +65,18 @@ class Settings(BaseModel):
         None, gt=0, le=1, description="A worker's share of a GPU. By default, as much as there is."
     )
     gpu_memory_utilization: float = Field(
-        0.9, gt=0, le=1, description="The part of each GPU's memory that its workers may use."
+        _ENGINE.gpu_memory_utilization,
+        gt=0,
+        le=1,
+        description="The part of each GPU's memory that its workers may use.",
     )
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        "auto", description="auto is the fast choice, float32 the exact one."
+    dtype: DtypeName = Field(
+        _ENGINE.dtype, description="auto is the fast choice, float32 the exact one."
     )
-    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        "auto", description="auto follows --dtype."
+    kv_cache_dtype: DtypeName = Field(_ENGINE.kv_cache_dtype, description="auto follows --dtype.")
+    enforce_eager: bool = Field(
+        _ENGINE.enforce_eager, description="Decode without padding or CUDA graphs."
     )
-    enforce_eager: bool = Field(False, description="Decode without padding or CUDA graphs.")
 
     speculative: Literal["ngram", "mtp"] | None = Field(
         None, description="Draft from a request's own tokens, or with the model's MTP layer."
@@ -87,7 +93,7 @@ class Settings(BaseModel):
     )
     max_num_seqs: int | None = Field(None, ge=1, description="The most requests a worker runs.")
     max_num_batched_tokens: int | None = Field(None, ge=1, description="The most tokens in a step.")
-    block_size: int = Field(16, ge=1, description="Tokens in a KV page.")
+    block_size: int = Field(_ENGINE.block_size, ge=1, description="Tokens in a KV page.")
     num_blocks: int | None = Field(None, ge=2, description="KV pages, one of them scratch.")
     num_state_slots: int | None = Field(
         None, ge=2, description="Slots for recurrent state, one of them scratch."
@@ -95,10 +101,16 @@ class Settings(BaseModel):
     max_num_queued_reqs: int = Field(
         1024, ge=1, description="The most prompts that a router lets wait for a first token."
     )
-    enable_prefix_caching: bool = Field(True, description="Reuse the cache of shared prefixes.")
-    host_blocks: int = Field(0, ge=0, description="KV pages in host memory, as a second tier.")
+    enable_prefix_caching: bool = Field(
+        _ENGINE.enable_prefix_caching, description="Reuse the cache of shared prefixes."
+    )
+    host_blocks: int = Field(
+        _ENGINE.host_blocks, ge=0, description="KV pages in host memory, as a second tier."
+    )
     local_prefill_tokens: int = Field(
-        16, ge=0, description="Prompts with at most this many uncached tokens aren't split."
+        _ENGINE.local_prefill_tokens,
+        ge=0,
+        description="Prompts with at most this many uncached tokens aren't split.",
     )
     lease_seconds: float = Field(
         30.0, gt=0, description="How long a prefill worker keeps a prompt's cache for its reader."
@@ -195,9 +207,8 @@ class Settings(BaseModel):
 
     def most_workers(self, role: RoleName | None = None) -> int:
         """Of one role, or of all."""
-        return sum(
-            self.worker_bounds(each)[1] for each in ([role] if role else self.worker_counts())
-        )
+        roles = [role] if role else self.worker_counts()
+        return sum(most for _, most in map(self.worker_bounds, roles))
 
     def most_ranks(self, role: RoleName | None = None) -> int:
         """The processes of that many workers."""

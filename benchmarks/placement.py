@@ -37,6 +37,7 @@ def read_trace(path: Path) -> Trace:
 class Worker:
     def __init__(self, pages: int) -> None:
         limits = dict(page_size=PAGE, pages=pages + 1, token_budget=BUDGET, max_rows=64)
+        limits |= dict(host_pages=0, local_prefill_tokens=0)
         self.scheduler = Scheduler(
             SchedulerConfig(**limits, prefill_only=True, prefix_caching=True)
         )

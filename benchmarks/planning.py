@@ -26,6 +26,8 @@ class Worker:
             token_budget=8192,
             max_rows=RUNNING,
             prefix_caching=True,
+            host_pages=0,
+            local_prefill_tokens=0,
         )
         self.rows: list[int] = []
         self._scheduler, self._numbers = Scheduler(config), itertools.count()

@@ -10,7 +10,7 @@ class SchedulerConfig:
     """The pool's size, scratch included."""
     slots: int | None = None
     """Likewise. None for a model without recurrent state."""
-    host_pages: int = 0
+    host_pages: int
     host_slots: int = 0
     """The second tier. It has no scratch."""
     token_budget: int
@@ -21,8 +21,8 @@ class SchedulerConfig:
     """Whether prefill and decode rows share a step."""
     prefill_only: bool = False
     """Stop one token short of each prompt, and hold its cache for a decode worker."""
-    prefix_caching: bool = False
-    local_prefill_tokens: int = 0
+    prefix_caching: bool
+    local_prefill_tokens: int
     """Compute up to this many uncached tokens here rather than receive them."""
 
     def pages_for(self, tokens: int) -> int:

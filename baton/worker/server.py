@@ -15,9 +15,9 @@ from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
 from baton.worker.loop import StepLoop
-from baton.worker.spec import WorkerSpec, engine_config
 from baton.worker.role import Role, WorkerContext
 from baton.worker.service import RequireSecret, WorkerService
+from baton.worker.spec import WorkerSpec, engine_config
 from baton.worker.watchdog import Stuck, watch, watch_ranks
 from baton.worker.wire import HEARTBEAT_SECONDS
 

@@ -61,6 +61,8 @@ def random_engine(work: Workload, rows: int, tokens: int) -> Iterator[Engine]:
         max_model_len=tokens,
         max_num_seqs=rows,
         max_num_batched_tokens=work.token_budget,
+        enable_prefix_caching=False,
+        local_prefill_tokens=0,
     )
     weights = _RandomCheckpoint(work.device)
     with _folder(work) as folder, mock.patch.object(load_plan, "Checkpoint", return_value=weights):

@@ -107,7 +107,10 @@ def _join_ray(settings: Settings, interrupt: Interrupt) -> Resources:
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise SetupError(f"can't join Ray at {settings.address}: {reason(error)}") from None
     share = cluster_share(settings)
-    print(f"Starting {_workers(settings)}, on {'CPUs' if share.gpu is None else 'GPUs'} ...", flush=True)
+    print(
+        f"Starting {_workers(settings)}, on {'CPUs' if share.gpu is None else 'GPUs'} ...",
+        flush=True,
+    )
     return share
 
 

@@ -108,7 +108,9 @@ class WorkerReplica(Replica):
         settings = self._settings
         work = functools.partial(follow, role, folder, settings, spec, gang.rank)
         self._following = await gang.follow(work, settings.hang_seconds)
-        logger.info("Rank %d of %s, with %d CPU threads", gang.rank, gang.worker, spec.resources.threads)
+        logger.info(
+            "Rank %d of %s, with %d CPU threads", gang.rank, gang.worker, spec.resources.threads
+        )
         # Any other fault is the first rank's to find. It then ends, and Serve ends the gang.
         self._watchdog = asyncio.create_task(watchdog.watch(settings.hang_seconds, lambda: None))
 

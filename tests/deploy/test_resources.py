@@ -5,7 +5,14 @@ import pytest
 from baton.engine_config import Resources
 from baton.errors import SetupError
 from baton.settings import Settings
-from deploy.resources import divide, divide_cluster, gpu_fraction, gpu_ordinal, on_node, usable_cores
+from deploy.resources import (
+    divide,
+    divide_cluster,
+    gpu_fraction,
+    gpu_ordinal,
+    on_node,
+    usable_cores,
+)
 
 
 @pytest.mark.parametrize(

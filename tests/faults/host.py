@@ -14,11 +14,11 @@ from dataclasses import replace
 import psutil
 import torch
 
+from baton.engine_config import Resources
 from baton.worker import server as worker_server
 from baton.worker.link import RouterLink
 from baton.worker.server import WorkerServer
 from baton.worker.spec import WorkerSpec
-from baton.engine_config import Resources
 from tests.support.workers import ROLES, SECRET
 
 _gate = threading.Event()

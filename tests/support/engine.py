@@ -16,6 +16,7 @@ GREEDY = SamplingParams(logprobs=0)
 def make_engine(folder, **changes):
     """Exact, with small pools, unless `changes` say otherwise."""
     defaults = dict(dtype="float32", num_blocks=256, max_num_seqs=20)
+    defaults |= dict(enable_prefix_caching=False, local_prefill_tokens=0)
     return Engine(folder, EngineConfig(**defaults | changes))
 
 

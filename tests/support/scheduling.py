@@ -6,8 +6,9 @@ from baton.scheduler.scheduler import Scheduler
 
 
 def make(prompts=None, **changes):
-    config = dict(page_size=16, pages=1000, token_budget=512, max_rows=8) | changes
-    scheduler = Scheduler(SchedulerConfig(**config))
+    config = dict(page_size=16, pages=1000, token_budget=512, max_rows=8)
+    config |= dict(host_pages=0, prefix_caching=False, local_prefill_tokens=0)
+    scheduler = Scheduler(SchedulerConfig(**config | changes))
     for request_id, length in (prompts or {}).items():
         scheduler.submit(request_id, range(length))
     return scheduler

@@ -10,13 +10,13 @@ import grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.engine.executor import Rendezvous
+from baton.engine_config import Resources
 from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
 from baton.worker.follower import follow
 from baton.worker.server import WorkerServer
 from baton.worker.spec import WorkerSpec
-from baton.engine_config import Resources
 from baton.worker.wire import credentials
 from decode_worker.role import DecodeRole
 from prefill_worker.role import PrefillRole

@@ -21,7 +21,8 @@ def layout(slot_mib=0):
 
 
 def test_pools_are_no_larger_than_their_requests_could_fill():
-    sizes = size_pools(EngineConfig(max_num_seqs=2), layout(1), context=160, spare_bytes=GIB)
+    config = EngineConfig(max_num_seqs=2, enable_prefix_caching=False)
+    sizes = size_pools(config, layout(1), context=160, spare_bytes=GIB)
     assert sizes == PoolSizes(pages=23, slots=5, max_model_len=160)
 
 
