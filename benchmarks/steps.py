@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from baton.engine.engine import Engine
+from baton.engine.step import RequestState
 from baton.engine_config import EngineConfig
 from baton.sampling.params import SamplingParams
 from baton.scheduler.plan import Plan, Row, RowKind
@@ -53,7 +54,7 @@ def load(folder: Path, config: EngineConfig) -> Engine:
 
 def step_seconds(engine: Engine, rows: list[Row]) -> float:
     """From the launch until the step completes."""
-    settings = {row.request_id: SamplingParams(temperature=0) for row in rows}
+    requests = {row.request_id: RequestState(SamplingParams()) for row in rows}
     start = time.perf_counter()
-    engine.launch(Plan(0, rows), settings).result()
+    engine.launch(Plan(0, rows), requests).result()
     return time.perf_counter() - start

@@ -120,10 +120,9 @@ class DecodeRole(Role):
             "mode",
             {mode: self.loop.engine.decode_steps[mode] for mode in get_args(Mode)},
         )
-        yield CounterMetricFamily("baton_draft_tokens", "Drafts verified.", self.loop.drafted)
-        yield CounterMetricFamily(
-            "baton_accepted_draft_tokens", "Drafts that were right.", self.loop.accepted
-        )
+        stats = self.loop.stats
+        yield CounterMetricFamily("baton_draft_tokens", "Drafts verified.", stats.drafted)
+        yield CounterMetricFamily("baton_accepted_draft_tokens", "Drafts accepted.", stats.accepted)
         yield from self._stages.metrics()
 
     def _accept(self, request_id: str, request: pb.Generate, link: RouterLink) -> None:
@@ -169,21 +168,13 @@ class DecodeRole(Role):
 
     def _submit(self, request_id: str, sampling: SamplingParams) -> None:
         job = self._jobs[request_id]
-        request, tokens = job.request, [*job.request.prompt, *job.request.output]
+        request = job.request
+        tokens = [*request.prompt, *request.output]
+        options = dict(receive=request.receive, salt=request.cache_salt, fork_of=request.fork_of)
         try:
-            self.loop.submit(
-                request_id,
-                tokens,
-                job.stream.remaining,
-                receive=request.receive,
-                salt=request.cache_salt,
-                cold=sampling.prompt_logprobs is not None,
-                fork_of=request.fork_of,
-            )
+            self.loop.submit(request_id, tokens, job.stream.remaining, sampling, **options)
         except Refused as error:
             self.fail(request_id, pb.Failure(message=str(error)))
-        else:
-            self.loop.sampling[request_id] = self.loop.engine.with_drafts(sampling, tokens)
 
     def _received(self, request_id: str, job: _Job, success: bool) -> None:
         self._endpoint.leases.release(job.lease_id)
@@ -201,7 +192,6 @@ class DecodeRole(Role):
 
     def _forget(self, request_id: str) -> _Job:
         del self.links[request_id]
-        self.loop.sampling.pop(request_id, None)
         job = self._jobs.pop(request_id)
         self._endpoint.leases.release(job.lease_id)
         return job

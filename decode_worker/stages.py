@@ -9,11 +9,12 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
 from baton.v1 import worker_pb2 as pb
-from baton.worker.stats import seconds_histogram
+from baton.worker.metrics import seconds_histogram
+from baton.worker.stats import SECONDS, Histogram
 
 logger = logging.getLogger(__name__)
 _STAGES = {
-    "queue": "Waiting for room, on the decode and the prefill worker.",
+    "queue": "Waiting to be admitted, on the decode and the prefill worker.",
     "prefill": "Computing the prompt.",
     "transfer": "Pulling what was left of the cache when prefill ended.",
     "first_step": "From a whole cache to the first token.",
@@ -34,28 +35,31 @@ class Progress:
 
 class Stages:
     def __init__(self) -> None:
-        self._stages = [
-            seconds_histogram(f"request_{stage}_time", meaning)
-            for stage, meaning in _STAGES.items()
-        ]
+        self._stages = {stage: Histogram(SECONDS) for stage in _STAGES}
         self._queried = self._hit = 0
 
     def record(self, request_id: str, progress: Progress, cached_tokens: int) -> None:
-        now, admitted = time.monotonic(), progress.admitted_at or progress.arrived_at
-        prefilled, received = progress.prefilled_at or now, progress.received_at or now
+        now = time.monotonic()
+        admitted = progress.admitted_at or progress.arrived_at
+        prefilled = progress.prefilled_at or now
+        received = progress.received_at or now
         queued_there = progress.handoff.queue_seconds if progress.handoff else 0
-        queue = admitted - progress.arrived_at + queued_there
-        parts = queue, prefilled - admitted - queued_there, received - prefilled, now - received
-        for stage, seconds in zip(self._stages, parts, strict=True):
-            stage.observe(seconds)
+        seconds = {
+            "queue": admitted - progress.arrived_at + queued_there,
+            "prefill": prefilled - admitted - queued_there,
+            "transfer": received - prefilled,
+            "first_step": now - received,
+        }
+        for stage, histogram in self._stages.items():
+            histogram.observe(seconds[stage])
         self._queried += progress.prompt_tokens
         self._hit += cached_tokens
         line = "request %s: queue %.3f s, prefill %.3f s, transfer %.3f s, first step %.3f s"
-        logger.info(line, request_id, *parts)
+        logger.info(line, request_id, *seconds.values())
 
     def metrics(self) -> Iterator[Metric]:
-        for stage in self._stages:
-            yield from stage.collect()
+        for stage, meaning in _STAGES.items():
+            yield seconds_histogram(f"request_{stage}_time", meaning, self._stages[stage])
         yield CounterMetricFamily(
             "baton_prefix_cache_queries", "Prompt tokens of started requests.", self._queried
         )

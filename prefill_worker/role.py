@@ -45,23 +45,24 @@ class PrefillRole(Role):
         if not command.HasField("prefill"):
             raise Refused(f"a prefill worker doesn't take {command.WhichOneof('kind')}")
         request_id, request = command.request_id, command.prefill
-        scored = request.HasField("prompt_logprobs")
-        options = dict(salt=request.cache_salt, cold=scored, offered=request.offer.computed_tokens)
-        self.loop.submit(request_id, request.prompt, max_tokens=None, **options)
-        if scored:
-            self.loop.sampling[request_id] = SamplingParams(
-                prompt_logprobs=request.prompt_logprobs, prompt_length=len(request.prompt)
-            )
-        self._jobs[request_id] = _Job(
-            handoff_of(request.offer) if request.HasField("offer") else None
+        params = SamplingParams(
+            prompt_logprobs=request.prompt_logprobs
+            if request.HasField("prompt_logprobs")
+            else None,
+            prompt_length=len(request.prompt),
         )
+        options = dict(salt=request.cache_salt, offered=request.offer.computed_tokens)
+        self.loop.submit(request_id, request.prompt, None, params, **options)
+        offer = handoff_of(request.offer) if request.HasField("offer") else None
+        self._jobs[request_id] = _Job(offer)
         self.links[request_id] = link
 
     def abort(self, request_id: str, tainted: bool = False) -> None:
         del self.links[request_id]
-        self.loop.sampling.pop(request_id, None)
         job = self._jobs.pop(request_id)
-        self.loop.report(Abort(request_id, tainted), *[LeaseEnded(request_id)] * job.held)
+        self.loop.report(Abort(request_id, tainted))
+        if job.held:
+            self.loop.report(LeaseEnded(request_id))
         if job.pull:
             job.pull.cancel()
         if job.lease_id:

@@ -8,7 +8,10 @@ import pytest
     ("modules", "absent"),
     [
         ("baton, baton.scheduler.scheduler", "torch grpc ray nixl"),
-        ("baton.engine.engine, kv_transfer.pull", "ray grpc google.protobuf pydantic numba"),
+        (
+            "baton.worker.loop, kv_transfer.pull",
+            "ray grpc google.protobuf pydantic numba prometheus_client",
+        ),
     ],
 )
 def test_imports_stay_light(modules, absent):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,10 +31,19 @@ def is_decode(row: Row) -> bool:
     return row.offset > 0 and row.known == 1
 
 
+class PerToken(NamedTuple):
+    tokens: NDArray[np.int64]
+    positions: NDArray[np.int64]
+    pages: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    req_indices: NDArray[np.int64]
+    """Of the request whose last sample is the token, or 0."""
+
+
 @dataclass(frozen=True, slots=True)
 class HostBatch:
     per_token: NDArray[np.int64]
-    """[5, tokens]: token, position, page, offset, and the seat whose last sample is the token."""
+    """A `PerToken`, packed so that one copy takes it to the device."""
     rows: RowTable
     decodes: int
     static: bool
@@ -41,11 +51,11 @@ class HostBatch:
 
 
 class Batcher:
-    """Keeps each seat's page table, so that a row costs the same however long its request is."""
+    """Keeps each request's page table, so that a row costs the same however long its request is."""
 
-    def __init__(self, req_indices: int, page_size: int, most_tokens: int) -> None:
+    def __init__(self, max_rows: int, page_size: int, most_tokens: int) -> None:
         self._page_size = page_size
-        self._tables = np.zeros((1 + req_indices, 1 + most_tokens // page_size), np.int32)
+        self._tables = np.zeros((1 + max_rows, 1 + most_tokens // page_size), np.int32)
 
     def batch(self, rows: Sequence[Row], bucket: int | None, width: int = 1) -> HostBatch:
         """With a bucket, the rows are padded to it, for the static path.
@@ -57,8 +67,7 @@ class Batcher:
         tokens: list[int] = []
         for row in rows:
             tokens += row.tokens or (0,)
-            if width > 1:
-                tokens += [0] * (width - 1)
+            tokens += [0] * (width - 1)
             if row.new_pages:
                 first = row.held_pages - len(row.new_pages)
                 self._tables[row.req_index, first : row.held_pages] = row.new_pages

@@ -16,19 +16,20 @@ from baton.engine.batch import PADDING, Batcher
 from baton.engine.executor import Executor, Rendezvous, results
 from baton.engine.model_runner import ModelRunner
 from baton.engine.rank import Rank
-from baton.engine.step import Step, StepOutput
+from baton.engine.step import RequestState, Step, StepOutput
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.sampling.params import SamplingParams
 from baton.scheduler.config import SchedulerConfig
 from baton.scheduler.plan import Copy, Plan, Row, RowKind
 from baton.spec_decode.ngram import Drafter
+from baton.spec_decode.proposal import SpecConfig
 
 Mode = Literal["graph", "static", "eager"]
 
 _DEPTH = 2  # One step runs while the next is prepared and queued behind it.
 _HEAD_START_SECONDS = 0.002
-_REHEARSED = SamplingParams(temperature=1.0, top_k=50, top_p=0.9, logprobs=1)
+_DUMMY = RequestState(SamplingParams(temperature=1.0, top_k=50, top_p=0.9, logprobs=1))
 
 
 class Engine:
@@ -37,6 +38,8 @@ class Engine:
     ) -> None:
         """With several ranks, this process is the first. The others come to `rendezvous`."""
         self.config = config
+        device_type = "cpu" if config.gpu is None else "cuda"
+        self._spec = SpecConfig(config.speculative, config.width, config.drafting_rows, device_type)
         self.decode_steps = Counter[Mode]()
         self._rank = Rank(folder, config, ip=rendezvous.ip if rendezvous else "")
         self.executor = Executor(self._rank, rendezvous)
@@ -74,9 +77,8 @@ class Engine:
             prefill_only=self.config.prefill_only,
         )
 
-    def with_drafts(self, settings: SamplingParams, tokens: Sequence[int]) -> SamplingParams:
-        """A request's settings as `launch` needs them."""
-        return replace(settings, drafts=Drafter(tokens)) if self.config.width > 1 else settings
+    def request_state(self, params: SamplingParams, tokens: Sequence[int]) -> RequestState:
+        return RequestState(params, Drafter(tokens) if self.config.width > 1 else None)
 
     def next_width(self, running: int, in_flight: int) -> int | None:
         """The width to plan the next step with, or None if it is too soon.
@@ -85,11 +87,12 @@ class Engine:
         step that may have drafts is alone in flight.
         """
         width = self.config.width if running <= self.config.drafting_rows else 1
-        return width if in_flight < (1 if width > 1 or self._latest_is_wide else _DEPTH) else None
+        depth = 1 if width > 1 or self._latest_is_wide else _DEPTH
+        return width if in_flight < depth else None
 
-    def launch(self, plan: Plan, settings: Mapping[str, SamplingParams]) -> Future[StepOutput]:
-        """Queue a step. The future is done when its samples and its cache writes have landed."""
-        step = self._prepare(plan, settings)
+    def launch(self, plan: Plan, requests: Mapping[str, RequestState]) -> Future[StepOutput]:
+        """Queue a step. The future is done when the device has finished it."""
+        step = self._prepare(plan, requests)
         if self.config.width > 1:
             self._latest_is_wide = any(row.length > row.known for row in plan.rows)
         if (batch := step.inputs.batch) and batch.decodes and not self.config.prefill_only:
@@ -118,21 +121,20 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compile every kernel and capture the graphs, on scratch, before any request."""
-        self._rehearse(
-            decodes=0, length=min(self.config.token_budget, self.sizes.max_model_len, 80)
-        )
-        self._rehearse(decodes=1, length=0)
+        length = min(self.config.token_budget, self.sizes.max_model_len, 80)
+        self._dummy_run(decodes=0, length=length)
+        self._dummy_run(decodes=1, length=0)
         shapes = self.runner.buckets.shapes
         if self.config.gpu is not None and shapes and self.model.kernels.capturable:
-            padding = [self._batcher.batch([], *shape) for shape in shapes]
+            padding = [self._batcher.batch([], rows, width) for rows, width in shapes]
             self.executor.everywhere("step", Rank.capture, padding)
 
     def close(self) -> None:
         self._rank.close()
         self.executor.close()
 
-    def _prepare(self, plan: Plan, settings: Mapping[str, SamplingParams]) -> Step:
-        return Step(self.config, self.runner, self._batcher, plan, settings, self._latest.result)
+    def _prepare(self, plan: Plan, requests: Mapping[str, RequestState]) -> Step:
+        return Step(self._spec, self.runner, self._batcher, plan, requests, self._latest.result)
 
     def _launch(self, step: Step) -> Future[StepOutput]:
         def feed() -> tuple[Callable[[], None], list[Future[None]]]:
@@ -144,7 +146,7 @@ class Engine:
             await_device, others = fed.result()
             await_device()
             if self.config.gpu is None and self._newest is not step:
-                # Landing takes the GIL. Let the feeder get the next step's kernels going first.
+                # Completing takes the GIL. Let the step thread start the next kernels first.
                 time.sleep(min(_HEAD_START_SECONDS, (time.monotonic() - began) / 5))
             for other in others:
                 other.result()
@@ -160,7 +162,8 @@ class Engine:
         if rendezvous:
             executor.everywhere("step", Rank.join, rendezvous.store_address)
         identities, spares = zip(*executor.everywhere("step", Rank.load), strict=True)
-        self.model, self.identity = self._rank.model, identities[0]
+        self.model = self._rank.model
+        self.identity = identities[0]
         for name, value in self.identity.items():
             if any(other[name] != value for other in identities):
                 raise SetupError(f"the ranks of one worker differ in their {name}")
@@ -170,18 +173,18 @@ class Engine:
             executor.everywhere("step", Rank.allocate, sizing.PoolSizes(1, 1, context))
             decodes = config.max_rows - 1
             length = min(config.token_budget - decodes, context)
-            self._rehearse(decodes, length, prompts=(config.token_budget - decodes) // length)
+            self._dummy_run(decodes, length, prompts=(config.token_budget - decodes) // length)
             # As many states as prompts can start with, and as many samples as drafts can ask for.
-            self._rehearse(0, 1, prompts=max(config.max_rows, config.drafting_rows * config.width))
+            self._dummy_run(0, 1, prompts=max(config.max_rows, config.drafting_rows * config.width))
             spares = tuple(executor.everywhere("step", Rank.spare_gpu_memory))
         self.sizes = sizing.size_pools(config, self.model.layout, context, min(spares))
         executor.everywhere("step", Rank.allocate, self.sizes)
 
-    def _rehearse(self, decodes: int, length: int, prompts: int = 1) -> None:
+    def _dummy_run(self, decodes: int, length: int, prompts: int = 1) -> None:
         """Run decode rows and prompts on scratch."""
         produces = int(not self.config.prefill_only)
         rows: list[Row] = [replace(PADDING, offset=1, produces=produces)] * decodes
         if length:
             prompt = replace(PADDING, kind=RowKind.PREFILL, produces=produces)
             rows += [replace(prompt, length=length, known=length, tokens=[0] * length)] * prompts
-        self._launch(self._prepare(Plan(0, rows), {PADDING.request_id: _REHEARSED})).result()
+        self._launch(self._prepare(Plan(0, rows), {PADDING.request_id: _DUMMY})).result()

@@ -1,7 +1,8 @@
-"""A step as every rank gets it. It is all host data, with none of the requests' settings."""
+"""A step as every rank gets it. It is all host data, with none of the requests' sampling parameters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -12,10 +13,7 @@ from baton.engine.batch import HostBatch
 from baton.scheduler.plan import Copy
 
 Indices = NDArray[np.int64]
-
-
-def _none() -> Indices:
-    return np.empty(0, np.int64)
+_none = partial(np.empty, 0, np.int64)
 
 
 @dataclass(slots=True)
@@ -29,18 +27,21 @@ class ModelInput:
     """Of the sampling rows."""
     limits: Indices = field(default_factory=_none)
     """With drafts, the most tokens that each row may produce."""
-    scored: Sequence[tuple[int, int]] = ()
+    scored: list[slice] = field(default_factory=list)
     """Spans of tokens whose logits the reader wants."""
     successors: Indices = field(default_factory=_none)
-    """For the predictor: the token after each, where that isn't still to be sampled."""
-    draft_batches: Sequence[HostBatch] = ()
-    """For the predictor to make each draft after the first."""
+    """For the MTP layer: the token after each, where that isn't still to be sampled."""
+    draft_batches: list[HostBatch] = field(default_factory=list)
+    """For the MTP layer to make each draft after the first."""
 
 
 class LogitsReader(Protocol):
-    """What rank 0 does with the logits. Nothing here may keep the tensors that it is given."""
+    """What rank 0 does with the logits. They are overwritten in the next step."""
 
     def choose(self, logits: Tensor, mtp_drafts: Tensor | None) -> Tensor:
-        """A token for each row of logits. The guesses are the predictor's, for each request."""
+        """A token for each row of logits. The drafts are for each request."""
+
+    def accept(self, counts: Tensor) -> None:
+        """How many tokens each row of a step with drafts has produced."""
 
     def score(self, span: int, logits: Tensor) -> None: ...

@@ -23,28 +23,25 @@ class ModelRunner:
     """A static step has up to three parts, each a graph: `_forward`, `_commit` and `_predict`."""
 
     def __init__(
-        self, model: CausalLM, pools: Pools, host: Pools, req_indices: int, buckets: Buckets
+        self, model: CausalLM, pools: Pools, host: Pools, max_rows: int, buckets: Buckets
     ) -> None:
         self.model, self.pools, self.host, self.buckets = model, pools, host, buckets
         self.graphs: CudaGraphs | None = None
         self._device = model.kernels.device
         indices = partial(torch.zeros, dtype=torch.int64, device=self._device)
         activations = partial(torch.zeros, dtype=model.kernels.dtype, device=self._device)
-        self._last_samples = indices(1 + req_indices)
+        self._last_samples = indices(1 + max_rows)
         # The static path's inputs, for each token and for each row, and its outputs.
         tokens = max(map(math.prod, buckets.shapes), default=0)
-        self._per_token, self._slots, self._kept = (
-            indices(4, tokens),
-            indices(req_indices),
-            indices(req_indices),
-        )
-        self._picks_and_indices = indices(2, req_indices)
+        self._per_token = indices(4, tokens)
+        self._slots, self._kept = indices(max_rows), indices(max_rows)
+        self._mtp_inputs = indices(2, max_rows)
         self._logits = torch.empty(tokens, model.vocab_size, device=self._device)
         self._hidden = activations(tokens, model.hidden_size)
         self._recurrences: dict[int, list[Callable[[], object]]] = {}
-        # For each seat, the predictor's guess at the token after the last sample, and its reasons.
-        self._mtp_drafts = indices(1 + req_indices)
-        self._draft_hidden = activations(1 + req_indices, model.hidden_size)
+        # For each request, the MTP layer's draft after its last sample, and that hidden state.
+        self._mtp_drafts = indices(1 + max_rows)
+        self._draft_hidden = activations(1 + max_rows, model.hidden_size)
 
     def run(self, inputs: ModelInput, reader: LogitsReader | None) -> None:
         """Only rank 0 has a reader."""
@@ -61,23 +58,22 @@ class ModelRunner:
         graphs = CudaGraphs()
         for host in padding:
             batch = self._stage(host)
-            self._picks_and_indices.zero_()
+            self._mtp_inputs.zero_()
             parts = [self._forward]
-            parts += [self._commit] * (
-                host.width > 1 and self.model.layout.entry_bytes("state") > 0
-            )
-            parts += [self._predict] * (self.model.mtp is not None)
+            if host.width > 1 and self.model.layout.entry_bytes("state"):
+                parts.append(self._commit)
+            if self.model.mtp is not None:
+                parts.append(self._predict)
             for part in parts:
                 part(batch)
                 graphs.capture((part.__name__, host.decodes, host.width), partial(part, batch))
         self.graphs = graphs
 
     def _compute(self, inputs: ModelInput, host: HostBatch, reader: LogitsReader | None) -> None:
-        model, rows = self.model, len(inputs.req_indices)
-        req_indices, picks = (
-            to_device(inputs.req_indices, self._device),
-            to_device(inputs.sampled, self._device),
-        )
+        model = self.model
+        rows = len(inputs.req_indices)
+        req_indices = to_device(inputs.req_indices, self._device)
+        sampled = to_device(inputs.sampled, self._device)
         mtp_drafts = self._draft(inputs, req_indices) if model.mtp and rows else None
         batch = self._stage(host)
         if mtp_drafts is not None and host.width > 1:
@@ -88,18 +84,22 @@ class ModelRunner:
         else:
             hidden = self._run_model(batch)
 
-        sampled, tokens = picks, torch.empty_like(picks)
+        tokens = torch.empty_like(sampled)
+        picks = sampled  # Where each row's last kept token is.
         if rows:
-            logits = self._logits_at(inputs.sampled, picks, hidden, batch)
+            logits = self._logits_at(inputs.sampled, sampled, hidden, batch)
             tokens = reader.choose(logits, mtp_drafts) if reader else tokens
             model.group.broadcast(tokens)
             if host.width > 1:
-                picks = self._accept(batch, tokens, to_device(inputs.limits, self._device))
+                counts = self._accept(batch, tokens, to_device(inputs.limits, self._device))
+                picks = torch.arange(-1, len(tokens) - 1, host.width, device=self._device) + counts
+                if reader:
+                    reader.accept(counts)
             self._last_samples[req_indices] = tokens[picks] if host.width > 1 else tokens
-        for span, (start, stop) in enumerate(inputs.scored):
-            logits = model.logits(hidden[start:stop]).float()
+        for number, span in enumerate(inputs.scored):
+            logits = model.logits(hidden[span]).float()
             if reader:
-                reader.score(span, logits)
+                reader.score(number, logits)
         if model.mtp:
             batch.tokens.copy_(to_device(inputs.successors, self._device))
             batch.tokens[sampled] = tokens
@@ -116,8 +116,19 @@ class ModelRunner:
             tokens, positions, pages, offsets = static
             slots = self._slots[: len(slots)].copy_(slots)
         kept = self._kept[: len(slots)].zero_() if host.width > 1 else None
-        shape = host.rows, host.decodes, host.static, host.width
-        self.model.prepare(batch := Batch(tokens, positions, pages, offsets, slots, *shape, kept))
+        batch = Batch(
+            tokens,
+            positions,
+            pages,
+            offsets,
+            slots,
+            host.rows,
+            host.decodes,
+            host.static,
+            host.width,
+            kept,
+        )
+        self.model.prepare(batch)
         return batch
 
     def _logits_at(self, places: Indices, picks: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
@@ -127,22 +138,20 @@ class ModelRunner:
         return self._logits[: len(places)] if places[-1] < len(places) else self._logits[picks]
 
     def _accept(self, batch: Batch, tokens: Tensor, limits: Tensor) -> Tensor:
-        """Move the states on by the accepted tokens. Returns where each row's last one is."""
+        """Move the states on by the accepted tokens. Returns how many each row has."""
         assert batch.kept is not None
-        rows, width = len(limits), batch.width
-        agreed = batch.tokens.view(-1, width)[:rows, 1:] == tokens.view(rows, width)[:, :-1]
+        rows = len(limits)
+        agreed = batch.tokens.view(-1, batch.width)[:rows, 1:] == tokens.view(rows, -1)[:, :-1]
         counts = torch.minimum(1 + agreed.cumprod(1).sum(1), limits)
         batch.kept[:rows] = counts
         if self._recurrences[len(batch.slots)]:
             self._play(self._commit, batch)
-        return torch.arange(-1, rows * width - 1, width, device=self._device) + counts
+        return counts
 
     def _draft(self, inputs: ModelInput, req_indices: Tensor) -> Tensor:
         """[rows, drafts]. The step before left the first. Each further one takes a short pass."""
-        drafts, picks = (
-            [self._mtp_drafts[req_indices]],
-            torch.arange(len(req_indices), device=self._device),
-        )
+        drafts = [self._mtp_drafts[req_indices]]
+        picks = torch.arange(len(req_indices), device=self._device)
         for host in inputs.draft_batches:
             batch = self._stage(host)
             batch.tokens[: len(req_indices)] = drafts[-1]
@@ -156,11 +165,9 @@ class ModelRunner:
     def _advance_mtp(
         self, batch: Batch, hidden: Tensor, picks: Tensor, req_indices: Tensor
     ) -> None:
-        """Fill the predictor's cache for the batch, and keep its guess after each pick."""
+        """Fill the MTP layer's cache for the batch, and keep its draft after each pick."""
         if batch.static:
-            self._picks_and_indices.zero_()[:, : len(req_indices)] = torch.stack(
-                [picks, req_indices]
-            )
+            self._mtp_inputs.zero_()[:, : len(req_indices)] = torch.stack([picks, req_indices])
             self._play(self._predict, batch)
         else:
             self._run_mtp(batch, hidden, picks, req_indices)
@@ -185,14 +192,14 @@ class ModelRunner:
             recurrence()
 
     def _predict(self, batch: Batch) -> None:
-        picks, req_indices = self._picks_and_indices[:, : len(batch.slots)]
+        picks, req_indices = self._mtp_inputs[:, : len(batch.slots)]
         self._run_mtp(batch, self._hidden[: len(batch.tokens)], picks, req_indices)
 
     def _run_model(self, batch: Batch) -> Tensor:
-        step = self.model.context(batch, self.pools.views)
+        context = self.model.context(batch, self.pools.views)
         if batch.width > 1:
-            self._recurrences[len(batch.slots)] = step.recurrences
-        return self.model.forward(step)
+            self._recurrences[len(batch.slots)] = context.recurrences
+        return self.model.forward(context)
 
     def _run_mtp(self, batch: Batch, hidden: Tensor, picks: Tensor, req_indices: Tensor) -> None:
         hidden = self.model.predict(hidden, self.model.context(batch, self.pools.views))

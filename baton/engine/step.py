@@ -1,4 +1,4 @@
-"""One step on rank 0: prepared by the caller, read as the runner goes, and landed."""
+"""One step on rank 0: prepared by the caller, read as the runner goes, and completed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,15 +7,23 @@ import numpy as np
 from torch import Tensor
 
 from baton.engine import device, sampler
-from baton.engine.batch import Batcher, HostBatch, is_decode
+from baton.engine.batch import Batcher, HostBatch, PerToken, is_decode
 from baton.engine.model_input import ModelInput
 from baton.engine.model_runner import ModelRunner
-from baton.engine_config import EngineConfig
 from baton.sampling.params import Sample, SamplingParams
 from baton.scheduler.plan import Plan, Row
-from baton.spec_decode import proposal
+from baton.spec_decode.ngram import Drafter
+from baton.spec_decode.proposal import Proposal, SpecConfig, at_each_draft, propose
 
 _SCORED_AT_ONCE = 256  # Logits for a whole chunk can take gigabytes.
+
+
+@dataclass(frozen=True, slots=True)
+class RequestState:
+    """What the engine needs of a request beside its rows."""
+
+    params: SamplingParams
+    drafter: Drafter | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,67 +57,71 @@ class _Span:
 class Step:
     def __init__(
         self,
-        config: EngineConfig,
+        spec: SpecConfig,
         runner: ModelRunner,
         batcher: Batcher,
         plan: Plan,
-        settings: Mapping[str, SamplingParams],
+        requests: Mapping[str, RequestState],
         await_earlier_steps: Callable[[], object],
     ) -> None:
-        """`settings` has an entry for each request that samples or is scored."""
         self._kernels, self._await_earlier_steps = runner.model.kernels, await_earlier_steps
-        rows = plan.rows if config.width == 1 else sorted(plan.rows, key=is_decode, reverse=True)
-        self._sampling = [(row, settings[row.request_id]) for row in rows if row.produces]
-        self._proposal = (
-            proposal.propose(config, rows, self._sampling) if config.width > 1 else None
-        )
-        self._width = width = self._proposal.width if self._proposal else 1
+        rows = plan.rows if spec.width == 1 else sorted(plan.rows, key=is_decode, reverse=True)
+        self._sampling = [(row, requests[row.request_id]) for row in rows if row.produces]
+        self._proposal = Proposal()
+        if spec.width > 1:
+            drafters = [(row, request.drafter) for row, request in self._sampling]
+            self._proposal = propose(spec, rows, drafters)
+        self._width = width = self._proposal.width
         self._spans: list[_Span] = []
         self._sampled: sampler.Sampled | None = None
         self._mtp_drafts: Tensor | None = None
+        self._counts: Tensor | None = None
         self.inputs = inputs = ModelInput(plan.before, plan.after)
         if not rows:
             return
 
-        scored = {i: one for i, row in enumerate(rows) if (one := _scoring(row, settings))}
+        scored = [i for i, row in enumerate(rows) if _is_scored(row, requests[row.request_id])]
         bucket = runner.buckets.fit(len(rows)) if all(map(is_decode, rows)) and not scored else None
         inputs.batch = batch = batcher.batch(rows, bucket, width)
-        inputs.scored = [
-            span for i, one in scored.items() for span in self._cut(batch, i, rows[i], one)
-        ]
+        per_token = PerToken(*batch.per_token)
+        for index in scored:
+            self._add_spans(
+                rows[index], requests[rows[index].request_id], int(batch.rows.starts[index])
+            )
         ends = batch.rows.starts[1:][[i for i, row in enumerate(rows) if row.produces]]
         inputs.sampled = (ends[:, None] + np.arange(-width, 0)).ravel()
         inputs.req_indices = np.array([row.req_index for row, _ in self._sampling], np.int64)
-        each = [one for _, one in self._sampling for _ in range(width)]
-        positions = batch.per_token[1, inputs.sampled] + 1
-        self._draws = sampler.make_draws(each, positions, runner.model.vocab_size)
-        if self._proposal and width > 1:
+        params = [request.params for _, request in self._sampling for _ in range(width)]
+        positions = per_token.positions[inputs.sampled] + 1
+        self._draws = sampler.make_draws(params, positions, runner.model.vocab_size)
+        if width > 1:
             _add_drafts(inputs, batch, self._proposal)
         if runner.model.mtp:
-            inputs.successors = np.zeros_like(batch.per_token[0])
+            inputs.successors = np.zeros_like(per_token.tokens)
             for row, start in zip(rows, batch.rows.starts, strict=False):
                 inputs.successors[start : start + len(row.successors)] = row.successors
-            later = (
-                [replace(row, offset=row.offset + n) for row in rows] for n in range(width - 2)
-            )
-            inputs.draft_batches = [batcher.batch(each, bucket) for each in later]
+            for ahead in range(width - 2):
+                later = [replace(row, offset=row.offset + ahead) for row in rows]
+                inputs.draft_batches.append(batcher.batch(later, bucket))
 
     def choose(self, logits: Tensor, mtp_drafts: Tensor | None) -> Tensor:
-        settings = [one for _, one in self._sampling]
+        params = [request.params for _, request in self._sampling]
+        processed = any(one.processor for one in params)
         if mtp_drafts is not None:
             self._mtp_drafts = mtp_drafts.to("cpu", non_blocking=True)
-        if any(one.processor for one in settings):
-            self._await_earlier_steps()  # Their tokens shape these logits. The device has work.
+        if processed:
+            self._await_earlier_steps()  # Their tokens change these logits. The device has work.
             if mtp_drafts is not None and self._width > 1:
                 device.fence(logits.device)()
         if self._width > 1:
-            drafts = (
-                self._drafts() if any(one.processor for one in settings) else [[]] * len(settings)
-            )
-            pairs = zip(settings, drafts, strict=True)
-            settings = [one for pair in pairs for one in proposal.at_each_draft(*pair, self._width)]
-        tokens, self._sampled = sampler.sample(self._kernels, logits, settings, self._draws)
+            drafts = self._drafts() if processed else [[]] * len(params)
+            pairs = zip(params, drafts, strict=True)
+            params = [each for one, own in pairs for each in at_each_draft(one, own, self._width)]
+        tokens, self._sampled = sampler.sample(self._kernels, logits, params, self._draws)
         return tokens
+
+    def accept(self, counts: Tensor) -> None:
+        self._counts = counts.to("cpu", non_blocking=True)
 
     def score(self, span: int, logits: Tensor) -> None:
         wanted = self._spans[span]
@@ -118,56 +130,53 @@ class Step:
 
     def complete(self) -> StepOutput:
         """Call once the device has finished the step."""
-        results, width, drafts = StepOutput(), self._width, self._drafts()
+        output = StepOutput()
+        drafts = self._drafts()
         samples = self._sampled.read() if self._sampled else []
-        for index, (row, settings) in enumerate(self._sampling):
-            accepted = 0
-            if self._proposal and width > 1:  # As the runner has decided, from the same numbers.
-                tried, own = self._proposal.counts[index], samples[index * width :]
-                while accepted < tried and own[accepted].token == drafts[index][accepted]:
-                    accepted += 1
-                results.drafted += tried
-                results.accepted += accepted
-            results.samples[row.request_id] = new = samples[
-                index * width : index * width + accepted + 1
-            ]
-            if settings.processor:
+        counts = [1] * len(self._sampling)
+        if self._counts is not None:
+            counts = self._counts.tolist()
+            output.drafted = sum(self._proposal.counts)
+            output.accepted = sum(counts) - len(counts)
+        for index, (row, request) in enumerate(self._sampling):
+            first = index * self._width
+            output.samples[row.request_id] = new = samples[first : first + counts[index]]
+            if request.params.processor:
                 for sample in new:
-                    settings.processor.push(sample.token)
-            if settings.drafts:
+                    request.params.processor.push(sample.token)
+            if request.drafter:
                 drafted = self._mtp_drafts is None or row.tokens is None
-                settings.drafts.learn(drafts[index] if drafted else (), [s.token for s in new])
+                request.drafter.learn(drafts[index] if drafted else (), [s.token for s in new])
         for span in self._spans:
             assert span.report is not None
-            results.scores.append(Scores(span.request_id, span.position, span.report.read()))
-        return results
+            output.scores.append(Scores(span.request_id, span.position, span.report.read()))
+        return output
 
-    def _drafts(self) -> list[list[int]]:
+    def _drafts(self) -> Sequence[list[int]]:
         if self._mtp_drafts is not None:
             return self._mtp_drafts.tolist()
-        return self._proposal.ngram_drafts if self._proposal else []
+        return self._proposal.ngram_drafts
 
-    def _cut(
-        self, batch: HostBatch, index: int, row: Row, settings: SamplingParams
-    ) -> list[tuple[int, int]]:
-        start, spans = int(batch.rows.starts[index]), []
-        successors = row.successors[: settings.prompt_length - 1 - row.offset]
+    def _add_spans(self, row: Row, request: RequestState, start: int) -> None:
+        successors = row.successors[: request.params.prompt_length - 1 - row.offset]
         for done in range(0, len(successors), _SCORED_AT_ONCE):
-            part, position = successors[done : done + _SCORED_AT_ONCE], row.offset + done + 1
-            self._spans.append(_Span(row.request_id, position, part, settings.prompt_logprobs))
-            spans.append((start + done, start + done + len(part)))
-        return spans
+            part = successors[done : done + _SCORED_AT_ONCE]
+            span = _Span(
+                row.request_id, row.offset + done + 1, part, request.params.prompt_logprobs
+            )
+            self._spans.append(span)
+            self.inputs.scored.append(slice(start + done, start + done + len(part)))
 
 
-def _add_drafts(inputs: ModelInput, batch: HostBatch, proposal: proposal.Proposal) -> None:
+def _add_drafts(inputs: ModelInput, batch: HostBatch, proposal: Proposal) -> None:
     inputs.limits = 1 + np.array(proposal.counts)
-    tokens, _, _, _, req_indices = batch.per_token.reshape(5, -1, batch.width)
-    req_indices[:, 1:] = 0  # Only a row's first token is the last sample.
-    for drafts, mtp_drafts in zip(tokens[:, 1:], proposal.ngram_drafts, strict=False):
-        drafts[: len(mtp_drafts)] = mtp_drafts
+    by_row = PerToken(*(values.reshape(-1, batch.width) for values in batch.per_token))
+    by_row.req_indices[:, 1:] = 0  # Only a row's first token is the last sample.
+    for tokens, drafts in zip(by_row.tokens[:, 1:], proposal.ngram_drafts, strict=False):
+        tokens[: len(drafts)] = drafts
 
 
-def _scoring(row: Row, settings: Mapping[str, SamplingParams]) -> SamplingParams | None:
-    one = settings.get(row.request_id) if row.successors else None
-    wanted = one and one.prompt_logprobs is not None and row.offset < one.prompt_length - 1
-    return one if wanted else None
+def _is_scored(row: Row, request: RequestState) -> bool:
+    if not row.successors or request.params.prompt_logprobs is None:
+        return False
+    return row.offset < request.params.prompt_length - 1

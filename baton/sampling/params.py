@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from baton.sampling.logits_processor import LogitsProcessor
-from baton.spec_decode.ngram import Drafter
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,8 +19,7 @@ class SamplingParams:
     """Likewise, for each of the first `prompt_length` tokens that follows another."""
     prompt_length: int = 0
     processor: LogitsProcessor | None = None
-    drafts: Drafter | None = None
-    """The engine keeps these two up with the tokens that it samples."""
+    """The engine keeps it up with the tokens that it samples."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -57,11 +57,14 @@ class InvalidTransition(RuntimeError):
 @dataclass(frozen=True, slots=True)
 class Gauges:
     waiting: int
+    running: int
     prefilling: int
     decoding: int
     receiving: int
     pages_in_use: int
     slots_in_use: int
+    page_usage: float
+    slot_usage: float
     cached_pages: int
     host_pages: int
     """In use or cached."""
@@ -179,11 +182,14 @@ class Scheduler:
             aborted += isinstance(state, Receiving) and state.aborted
         return Gauges(
             waiting=sum(states[s] for s in (Waiting, Following, Preempted, Retracting, Retracted)),
+            running=self.running,
             prefilling=states[Prefilling] + states[Prefilled],
             decoding=states[Decoding],
             receiving=states[Receiving],
             pages_in_use=len(cache.pages.holders),
             slots_in_use=len(cache.slots.holders),
+            page_usage=len(cache.pages.holders) / cache.pages.capacity,
+            slot_usage=len(cache.slots.holders) / (cache.slots.capacity or 1),
             cached_pages=len(cache.pages.idle),
             host_pages=cache.host_pages.capacity - len(cache.host_pages.free),
             preemptions=scheduler.preemptions,

@@ -6,12 +6,12 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from baton.engine.engine import Engine
-from baton.engine.step import Scores, StepOutput
+from baton.engine.step import RequestState, Scores, StepOutput
 from baton.sampling.params import Sample, SamplingParams
-from baton.scheduler.events import Event, OffloadDone, StepCompleted, TransferDone
+from baton.scheduler.events import Abort, Event, Finish, OffloadDone, StepCompleted, TransferDone
 from baton.scheduler.plan import Load, Offload, Plan, Publish, Receive
 from baton.scheduler.scheduler import Refused, Scheduler
 from baton.worker.stats import StepStats
@@ -33,20 +33,28 @@ class Host(Protocol):
     def announce_cache(self) -> None: ...
 
 
+class Launched(NamedTuple):
+    step: int
+    output: asyncio.Future[StepOutput]
+
+
 class StepLoop:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.scheduler = Scheduler(engine.scheduler_config)
-        self.sampling: dict[str, SamplingParams] = {}
-        """The role keeps an entry here for each request that may sample, or is scored."""
+        self.requests: dict[str, RequestState] = {}
         self.stats = StepStats()
-        self.drafted = self.accepted = 0
-        self.in_flight: deque[tuple[int, asyncio.Future[StepOutput]]] = deque()
+        self.in_flight: deque[Launched] = deque()
         self._busy_since = 0.0
         self._wake = asyncio.Event()
 
     def submit(
-        self, request_id: str, tokens: Sequence[int], max_tokens: int | None, **options: Any
+        self,
+        request_id: str,
+        tokens: Sequence[int],
+        max_tokens: int | None,
+        params: SamplingParams,
+        **options: Any,
     ) -> None:
         """The options are the scheduler's."""
         limit, vocab_size = self.engine.sizes.max_model_len, self.engine.model.vocab_size
@@ -55,38 +63,51 @@ class StepLoop:
         if max(tokens, default=0) >= vocab_size:
             raise Refused(f"the prompt has a token outside the vocabulary of {vocab_size}")
         max_length = None if max_tokens is None else len(tokens) + max_tokens
-        self.scheduler.submit(request_id, tokens, max_length, **options)
+        self.scheduler.submit(
+            request_id, tokens, max_length, cold=params.prompt_logprobs is not None, **options
+        )
+        self.requests[request_id] = self.engine.request_state(params, tokens)
         self._wake.set()
 
-    def report(self, *events: Event) -> None:
-        self.scheduler.report(*events)
+    def report(self, event: Event) -> None:
+        if isinstance(event, Finish | Abort):
+            self.requests.pop(event.request_id, None)
+        self.scheduler.report(event)
         self._wake.set()
 
     async def run(self, host: Host) -> None:
         while True:
             await self._wake.wait()
-            while self.in_flight and self.in_flight[0][1].done():
-                self._complete(host, *self.in_flight.popleft())
-            self._wake.clear()
-            while width := self.engine.next_width(self.scheduler.running, len(self.in_flight)):
-                if not self._launch(host, self.scheduler.plan(width)):
-                    break
-            self.engine.set_busy(bool(self.in_flight))
-            host.announce_cache()
+            while self.in_flight and self.in_flight[0].output.done():
+                self.complete_step(host)
+            self.launch_steps(host)
 
-    def _complete(self, host: Host, step: int, future: asyncio.Future[StepOutput]) -> None:
-        results, now = future.result(), time.monotonic()
-        self.stats.count_completion(now - self._busy_since)
+    def launch_steps(self, host: Host) -> None:
+        """As many as the engine takes."""
+        self._wake.clear()
+        while width := self.engine.next_width(self.scheduler.running, len(self.in_flight)):
+            if not self._launch_plan(host, self.scheduler.plan(width)):
+                break
+        self.engine.set_busy(bool(self.in_flight))
+        host.announce_cache()
+
+    def complete_step(self, host: Host) -> None:
+        """The oldest, which is done."""
+        step, future = self.in_flight.popleft()
+        output = future.result()
+        now = time.monotonic()
+        self.stats.steps += 1
+        self.stats.step_seconds.observe(now - self._busy_since)
         self._busy_since = now
-        self.drafted += results.drafted
-        self.accepted += results.accepted
-        for scores in results.scores:
+        self.stats.drafted += output.drafted
+        self.stats.accepted += output.accepted
+        for scores in output.scores:
             host.deliver_scores(scores)
-        for request_id, samples in results.samples.items():
+        for request_id, samples in output.samples.items():
             host.deliver(request_id, samples)
         self.scheduler.report(StepCompleted(step))
 
-    def _launch(self, host: Host, plan: Plan) -> bool:
+    def _launch_plan(self, host: Host, plan: Plan) -> bool:
         for operation in plan.operations:  # First, so that they don't wait for this step.
             if isinstance(operation, Load | Offload):
                 copying = asyncio.wrap_future(self.engine.copy(operation.copies))
@@ -94,9 +115,9 @@ class StepLoop:
         if plan.has_step:
             if not self.in_flight:
                 self._busy_since = time.monotonic()
-            results = asyncio.wrap_future(self.engine.launch(plan, self.sampling))
-            results.add_done_callback(lambda _: self._wake.set())
-            self.in_flight.append((plan.step, results))
+            output = asyncio.wrap_future(self.engine.launch(plan, self.requests))
+            output.add_done_callback(lambda _: self._wake.set())
+            self.in_flight.append(Launched(plan.step, output))
             self.stats.count_rows(plan.rows)
         for request_id in plan.admitted:
             host.admitted(request_id)

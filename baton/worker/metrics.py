@@ -1,14 +1,17 @@
 """The series that every worker has. Most are read at a scrape, so a step pays nothing for them."""
 
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import get_args
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from baton.cache.layout import Kind
 from baton.worker.role import Role
+from baton.worker.stats import Histogram
 
 
 class WorkerMetrics(Collector):
@@ -16,20 +19,17 @@ class WorkerMetrics(Collector):
         self._role = role
 
     def collect(self) -> Iterator[Metric]:
-        loop, leases = self._role.loop, self._role.transfers.leases
-        now, stats, traffic = loop.scheduler.gauges(), loop.stats, self._role.transfers.traffic
-        running = now.prefilling + now.decoding + now.receiving
-        sizes = loop.engine.sizes
-        usage = now.pages_in_use / (sizes.pages - 1)
-        slot_usage = now.slots_in_use / (sizes.slots - 1) if sizes.slots else 0
+        now = self._role.loop.scheduler.gauges()
+        stats = self._role.loop.stats
+        leases, traffic = self._role.transfers.leases, self._role.transfers.traffic
         for name, meaning, value in [
             ("num_requests_waiting", "Requests that wait to be admitted.", now.waiting),
-            ("num_requests_running", "Requests being computed or received.", running),
+            ("num_requests_running", "Requests being computed or received.", now.running),
             ("queued_prompt_tokens", "Prompt tokens still to compute.", now.queued_tokens),
             ("pages_in_use", "KV pages held by requests or transfers.", now.pages_in_use),
             ("state_slots_in_use", "State slots held by requests or transfers.", now.slots_in_use),
-            ("kv_cache_usage_perc", "The share of KV pages in use, from 0 to 1.", usage),
-            ("state_slot_usage_ratio", "The share of state slots in use.", slot_usage),
+            ("kv_cache_usage_perc", "The share of KV pages in use, from 0 to 1.", now.page_usage),
+            ("state_slot_usage_ratio", "The share of state slots in use.", now.slot_usage),
             ("pages_cached", "KV pages that only the prefix cache holds.", now.cached_pages),
             ("host_pages_cached", "KV pages in the host tier.", now.host_pages),
             ("leases_held", "Caches held for a peer to read.", len(leases)),
@@ -40,11 +40,7 @@ class WorkerMetrics(Collector):
             ("num_preemptions", "Requests evicted for lack of pages.", now.preemptions),
             ("retractions", "Evictions that kept the cache on the host.", now.retractions),
             ("prompt_tokens_computed", "Prompt tokens run through the model.", stats.prompt_tokens),
-            (
-                "kv_transfer_late_bytes",
-                "Bytes left to pull when prefill ended.",
-                traffic.late_bytes,
-            ),
+            ("kv_transfer_late_bytes", "Bytes left when prefill ended.", traffic.late_bytes),
             ("kv_transfer_checked_bytes", "Bytes whose checksums agreed.", traffic.checked_bytes),
             ("kv_transfer_seconds", "Time spent reading from other workers.", traffic.seconds),
             ("kv_transfer_failures", "Pulls that had to be discarded.", traffic.failures),
@@ -52,8 +48,12 @@ class WorkerMetrics(Collector):
             yield CounterMetricFamily(f"baton_{name}", meaning, value)
         moved = {kind: traffic.bytes[kind] for kind in get_args(Kind)}
         yield labelled_counter("baton_kv_transfer_bytes", "Bytes pulled from peers.", "kind", moved)
-        yield from stats.step_seconds.collect()
-        yield from stats.batch_rows.collect()
+        yield seconds_histogram("step_time", "How long a step took.", stats.step_seconds)
+        meaning = "Rows of a kind, in the steps that have any."
+        batch_rows = HistogramMetricFamily("baton_batch_rows", meaning, labels=["kind"])
+        for kind, rows in stats.batch_rows.items():
+            batch_rows.add_metric([kind.name.lower()], _buckets(rows), rows.sum)
+        yield batch_rows
         yield from self._role.metrics()
 
 
@@ -62,3 +62,12 @@ def labelled_counter(name: str, meaning: str, label: str, values: Mapping[str, i
     for key, value in values.items():
         counter.add_metric([key], value)
     return counter
+
+
+def seconds_histogram(name: str, meaning: str, seconds: Histogram) -> Metric:
+    return HistogramMetricFamily(f"baton_{name}_seconds", meaning, _buckets(seconds), seconds.sum)
+
+
+def _buckets(histogram: Histogram) -> list[tuple[str, int]]:
+    bounds = map(floatToGoString, histogram.bounds)
+    return list(zip(bounds, accumulate(histogram.counts), strict=True))

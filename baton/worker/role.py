@@ -32,7 +32,7 @@ class Leases(Protocol):
 
 
 class Transfers(Protocol):
-    """`kv_transfer`'s endpoint, as this floor sees it."""
+    """`kv_transfer`'s endpoint, which this package may not import."""
 
     metadata: bytes
     traffic: Traffic
@@ -81,7 +81,7 @@ class Role(ABC):
 
     @abstractmethod
     def admitted(self, request_id: str) -> None:
-        """It has room. A victim is admitted again."""
+        """It has its allocation. A victim is admitted again."""
 
     @abstractmethod
     def operate(self, operation: Publish | Receive) -> None:
@@ -116,18 +116,18 @@ class Role(ABC):
             link.add_changes(changes)
 
     def status(self) -> pb.Status:
-        now, stats, sizes = self.loop.scheduler.gauges(), self.loop.stats, self.loop.engine.sizes
-        slots = now.slots_in_use / (sizes.slots - 1) if sizes.slots else 0
+        now = self.loop.scheduler.gauges()
+        stats = self.loop.stats
         return pb.Status(
             draining=self.draining,
             waiting=now.waiting,
-            running=now.prefilling + now.decoding + now.receiving,
-            cache_usage=max(now.pages_in_use / (sizes.pages - 1), slots),
+            running=now.running,
+            cache_usage=max(now.page_usage, now.slot_usage),
             queued_tokens=now.queued_tokens,
             prompt_tokens=stats.prompt_tokens,
             generated_tokens=stats.generated_tokens,
             steps=stats.steps,
-            busy_seconds=stats.busy_seconds,
+            busy_seconds=stats.step_seconds.sum,
             peers=[
                 pb.PeerLink(source_id=key, transport=p.transport, bytes=p.bytes, seconds=p.seconds)
                 for key, p in self.transfers.traffic.peers.items()

@@ -9,7 +9,7 @@ from baton.scheduler.state import SchedulerState
 from baton.v1 import worker_pb2 as pb
 from tests.support.models import tiny
 from tests.support.oracle import TOLERANCE, assert_exact, random_prompt, reference_logprobs
-from tests.support.workers import worker_pair
+from tests.support.pair import worker_pair
 
 pytestmark = pytest.mark.anyio
 
@@ -64,13 +64,13 @@ async def test_shipping_the_state_after_n_tokens_is_caught(monkeypatch):
         assert_exact(folder, prompt, *result)
 
 
-def without_sampling(line):
-    launch = line.server.role.loop.engine.launch
+def without_sampling(client):
+    launch = client.server.role.loop.engine.launch
 
-    def launch_without_sampling(plan, settings):
+    def launch_without_sampling(plan, requests):
         for row in plan.rows:
             row.produces = 0
-        return launch(plan, settings)
+        return launch(plan, requests)
 
     return launch_without_sampling
 
@@ -79,8 +79,8 @@ def without_sampling(line):
 async def test_short_prompts_in_dirty_slots_beside_running_decodes(family):
     folder = tiny(family)
     async with worker_pair(folder, num_state_slots=5) as pair:
-        for line in (pair.prefill, pair.decode):
-            for pool in line.server.role.loop.engine.pools.tensors.values():
+        for client in (pair.prefill, pair.decode):
+            for pool in client.server.role.loop.engine.pools.tensors.values():
                 pool.fill_(3.0)
         prompts = [random_prompt(30, seed) for seed in range(2)]
         running = [await pair.reserve(prompt, 2000) for prompt in prompts]
@@ -178,8 +178,8 @@ async def test_an_abort_at_any_stage_frees_both_workers(stage):
                 await pair.decode.send(request_id, pull=handoff)
             if stage == "decoding":
                 await pair.decode.expect(request_id, "output")
-        for line in (pair.decode, pair.prefill):
-            await line.send(request_id, abort=pb.Empty())
+        for client in (pair.decode, pair.prefill):
+            await client.send(request_id, abort=pb.Empty())
         await pair.until_idle()
         assert await pair.decode.metric("decode_steps_total", mode="static") < 5000
         await check(pair, folder, [random_prompt(20)], 3)

@@ -15,7 +15,7 @@ from tests.support.oracle import TOLERANCE, random_prompt
 
 pytestmark = pytest.mark.anyio
 
-PREDICTING = pytest.mark.parametrize("family", ["deepseek_v3", "nemotron_h"])
+WITH_MTP = pytest.mark.parametrize("family", ["deepseek_v3", "nemotron_h"])
 
 
 @pytest.fixture
@@ -24,20 +24,20 @@ def always_drafting(monkeypatch):
 
 
 @pytest.mark.parametrize("prefill", [1, 0], ids=["split", "colocated"])
-@PREDICTING
+@WITH_MTP
 async def test_draft_logits_are_those_of_transformers(family, prefill, always_drafting):
     folder, prompt = with_mtp(family), random_prompt(45)
     options = dict(speculative="mtp", max_num_batched_tokens=20)
     async with cluster(folder, prefill, **options) as service:
         runner, found = service.of("decode")[0].role.loop.engine.runner, []
-        guess = runner._draft
+        run_mtp = runner._run_mtp
 
         def spy(batch, hidden, picks, req_indices):
-            guess(batch, hidden, picks, req_indices)
+            run_mtp(batch, hidden, picks, req_indices)
             if len(req_indices):
                 found.append(runner.model.logits(runner._draft_hidden[req_indices])[0])
 
-        runner._draft = spy
+        runner._run_mtp = spy
         tokens = prompt + (await service.exact(prompt, 3)).tokens
         assert service.metric("accepted_draft_tokens_total") == 0
     for step in range(2):
@@ -45,7 +45,7 @@ async def test_draft_logits_are_those_of_transformers(family, prefill, always_dr
         assert (torch.stack(found[3 * step : 3 * step + 3]) - expected).abs().max() <= TOLERANCE
 
 
-@PREDICTING
+@WITH_MTP
 async def test_drafts_with_the_cache_retraction_and_the_way_back(family):
     options = dict(speculative="mtp", num_blocks=20, host_blocks=100)
     async with cluster(with_mtp(family, damping=0.015), **options) as service:
@@ -89,7 +89,7 @@ async def test_a_stream_with_drafts_outlives_its_worker():
 
 @pytest.mark.parametrize("speculative", ["ngram", "mtp"])
 async def test_drafts_under_a_grammar(speculative, always_drafting):
-    # Words that repeat for the look-up, and free text for the predictor.
+    # Words that repeat for the look-up, and free text for the MTP layer.
     item = (
         dict(enum=["red", "green"]) if speculative == "ngram" else dict(type="string", maxLength=20)
     )

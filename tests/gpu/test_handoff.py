@@ -25,16 +25,16 @@ def prefill(family):
     """In the other process, which holds the cache until it ends."""
     with gpu_engine(family, prefill_only=True, **SIZES) as engine:
         _agents.append(Agent(f"prefill-{family}", engine.pools))
-        return _agents[-1].card, publish(engine)
+        return _agents[-1].metadata, publish(engine)
 
 
 def publish(engine):
     driver = Driver(engine)
-    driver.scheduler.submit("0", random_prompt(PROMPT_TOKENS))
+    driver.submit("0", random_prompt(PROMPT_TOKENS), count=None)
     run = engine.runner.run
 
     def late_run(*args):
-        """If a page were published before its step had landed, the read would find it empty."""
+        """If a page were published before its step had completed, the read would find it empty."""
         torch.cuda._sleep(500_000_000)
         return run(*args)
 
@@ -62,8 +62,8 @@ def test_split_serving_equals_unsplit(device, prefill_process, family):
         driver.drain()
         (reserved,) = driver.operations
 
-        card, extent = prefill_process.submit(prefill, family).result()
-        agent.connect("prefill", [card])
+        metadata, extent = prefill_process.submit(prefill, family).result()
+        agent.connect("prefill", [metadata])
         tcp_bytes = transport.tcp_bytes_received()
         moved = agent.read("prefill", extent, reserved.extent)
         carrier = transport.name_transport(tcp_bytes, moved, same_host=True)

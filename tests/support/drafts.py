@@ -21,14 +21,15 @@ class Scripted(Drafter):
     def expect(self, count):
         return 100 * count
 
-    def learn(self, mtp_drafts, tokens):
+    def learn(self, drafts, tokens):
         del self._script[: len(tokens)]
 
 
 def run_scripted(engine, prompts, outputs, sampling=lambda _: GREEDY, **script):
     driver = Driver(engine)
     for index, (prompt, (tokens, _)) in enumerate(zip(prompts, outputs, strict=True)):
-        settings = replace(sampling(prompt), drafts=Scripted(tokens, **script))
-        driver.submit(str(index), prompt, len(tokens), settings)
+        driver.submit(str(index), prompt, len(tokens), sampling(prompt))
+        requests = driver.loop.requests
+        requests[str(index)] = replace(requests[str(index)], drafter=Scripted(tokens, **script))
     driver.drain()
     return driver, [driver.result(str(index)) for index in range(len(prompts))]

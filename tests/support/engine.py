@@ -1,14 +1,14 @@
-"""Drives an engine with the real scheduler, below the worker."""
+"""Drives an engine with the real step loop and scheduler, and no gRPC."""
 
-from collections import defaultdict, deque
-from concurrent.futures import Future
+import asyncio
+import weakref
+from collections import defaultdict
 
 from baton.engine.engine import Engine
 from baton.engine_config import EngineConfig
 from baton.sampling.params import SamplingParams
-from baton.scheduler.events import Finish, OffloadDone, StepCompleted, TokensProduced, TransferDone
-from baton.scheduler.plan import Load, Offload, Plan
-from baton.scheduler.scheduler import Scheduler
+from baton.scheduler.events import Finish, TokensProduced
+from baton.worker.loop import StepLoop
 
 GREEDY = SamplingParams(logprobs=0)
 
@@ -21,63 +21,60 @@ def make_engine(folder, **changes):
 
 
 class Driver:
-    """Keeps two steps in flight, as a worker does."""
+    """Stands in for a worker's role, and collects what the step loop hands to it."""
 
     def __init__(self, engine):
-        self.engine = engine
-        self.scheduler = Scheduler(engine.scheduler_config)
+        self.loop = StepLoop(engine)
+        self.scheduler, self.stats = self.loop.scheduler, self.loop.stats
         self.samples = defaultdict(list)
-        self.operations, self.cached_tokens, self._copies = [], {}, deque()
-        self.drafted = self.accepted = 0
-        self._settings, self._counts = {}, {}
-        self._in_flight: deque[tuple[Plan, Future]] = deque()
+        self.operations, self.cached_tokens, self._counts = [], {}, {}
+        self._events = asyncio.new_event_loop()
+        weakref.finalize(self, self._events.close)
 
     def submit(self, request_id, prompt, count, sampling=GREEDY, **options):
-        sampling = sampling if sampling.drafts else self.engine.with_drafts(sampling, prompt)
-        self._settings[request_id], self._counts[request_id] = sampling, count
-        self.scheduler.submit(request_id, prompt, len(prompt) + count, **options)
+        self.loop.submit(request_id, prompt, count, sampling, **options)
+        self._counts[request_id] = count
 
     def step(self):
-        """Land one step. False if there was nothing to do."""
-        while width := self.engine.next_width(self.scheduler.running, len(self._in_flight)):
-            plan = self.scheduler.plan(width)
-            for operation in plan.operations:
-                self._operate(operation)
-            if not plan.has_step:
-                break
-            self._in_flight.append((plan, self.engine.launch(plan, self._settings)))
-        if self._copies and (self._copies[0][1].done() or not self._in_flight):
-            event, future = self._copies.popleft()
-            future.result()
-            self.scheduler.report(event)
-            return True
-        if not self._in_flight:
-            return False
-        plan, future = self._in_flight.popleft()
-        self.drafted += future.result().drafted
-        self.accepted += future.result().accepted
-        for request_id, samples in future.result().samples.items():
-            if samples := samples[: self._counts[request_id] - len(self.samples[request_id])]:
-                if not self.samples[request_id]:
-                    self.cached_tokens[request_id] = self.scheduler.cached_tokens(request_id)
-                self.samples[request_id] += samples
-                self.scheduler.report(TokensProduced(request_id, tuple(s.token for s in samples)))
-                if len(self.samples[request_id]) == self._counts[request_id]:
-                    self.scheduler.report(Finish(request_id))
-        self.scheduler.report(StepCompleted(plan.step))
-        return True
-
-    def _operate(self, operation):
-        self.operations.append(operation)
-        if isinstance(operation, Load | Offload):
-            done = TransferDone if isinstance(operation, Load) else OffloadDone
-            self._copies.append(
-                (done(operation.request_id, True), self.engine.copy(operation.copies))
-            )
+        """Complete one step."""
+        assert self._events.run_until_complete(self._step()), "there was nothing to do"
 
     def drain(self):
-        while self.step():
-            pass
+        async def steps():
+            while await self._step():
+                pass
+
+        self._events.run_until_complete(steps())
+
+    async def _step(self):
+        self.loop.launch_steps(self)
+        while not self.loop.in_flight:
+            await asyncio.wrap_future(self.loop.engine.copy([]))  # It ends after any earlier copy.
+            if not self.loop._wake.is_set():
+                return False
+            self.loop.launch_steps(self)
+        await self.loop.in_flight[0].output
+        self.loop.complete_step(self)
+        return True
+
+    def deliver(self, request_id, samples):
+        earlier = self.samples[request_id]
+        if samples := samples[: self._counts[request_id] - len(earlier)]:
+            if not earlier:
+                self.cached_tokens[request_id] = self.scheduler.cached_tokens(request_id)
+            earlier += samples
+            self.loop.report(TokensProduced(request_id, tuple(s.token for s in samples)))
+            if len(earlier) == self._counts[request_id]:
+                self.loop.report(Finish(request_id))
+
+    def operate(self, operation):
+        self.operations.append(operation)
+
+    def admitted(self, request_id):
+        pass
+
+    def announce_cache(self):
+        pass
 
     def result(self, request_id):
         """The tokens and their log-probabilities."""

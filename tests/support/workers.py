@@ -75,20 +75,16 @@ class WorkerClient:
                 pb.Commands(commands=[pb.Command(request_id=request_id, **kind)])
             )
 
-    async def expect(self, request_id, *kinds):
+    async def expect(self, request_id, kind):
         update = await asyncio.wait_for(self._inboxes[request_id].get(), 60)
-        assert update.WhichOneof("kind") in kinds, update
-        return getattr(update, update.WhichOneof("kind"))
+        assert update.WhichOneof("kind") == kind, update
+        return getattr(update, kind)
 
-    async def outputs(self, request_id, on_eviction=None):
+    async def outputs(self, request_id):
         """The tokens and log-probabilities up to the request's end."""
         tokens, logprobs = [], []
-        kinds = ["output", "reserved"] if on_eviction else ["output"]
         while True:
-            output = await self.expect(request_id, *kinds)
-            if isinstance(output, pb.Reserved):
-                await on_eviction(tokens)
-                continue
+            output = await self.expect(request_id, "output")
             tokens += output.token_ids
             logprobs += [entry.logprob for entry in output.logprobs]
             if output.finish_reason:
@@ -110,63 +106,3 @@ class WorkerClient:
     async def close(self):
         await self._channel.close()
         await asyncio.gather(self._reader, return_exceptions=True)
-
-
-class Pair:
-    """A prefill and a decode worker, with each stage of a hand-off as its own call."""
-
-    def __init__(self, prefill, decode):
-        self.prefill, self.decode = prefill, decode
-
-    async def reserve(self, prompt, count):
-        request_id = f"request-{next(_numbers)}"
-        request = pb.Generate(prompt=prompt, max_tokens=count, logprobs=0, receive=len(prompt) > 1)
-        await self.decode.send(request_id, generate=request)
-        if request.receive:
-            await self.decode.expect(request_id, "reserved")
-        return request_id
-
-    async def compute(self, request_id, prompt):
-        """The last hand-off, which names the whole cache."""
-        await self.prefill.send(request_id, prefill=pb.Prefill(prompt=prompt))
-        while (handoff := await self.prefill.expect(request_id, "handoff")).partial:
-            pass
-        return handoff
-
-    async def resume(self, request_id, handoff):
-        await self.decode.send(request_id, pull=handoff)
-        return await self.decode.outputs(request_id)
-
-    async def refusal(self, request_id, handoff):
-        await self.decode.send(request_id, pull=handoff)
-        failure = await self.decode.expect(request_id, "failure")
-        assert failure.cause == pb.Failure.TRANSFER
-        return failure.message
-
-    async def generate(self, prompt, count):
-        request_id = await self.reserve(prompt, count)
-
-        async def hand_off(output):
-            handoff = await self.compute(request_id, [*prompt, *output])
-            await self.decode.send(request_id, pull=handoff)
-
-        if len(prompt) > 1:
-            await hand_off([])
-        return await self.decode.outputs(request_id, on_eviction=hand_off)
-
-    async def until_idle(self):
-        await self.prefill.until_idle()
-        await self.decode.until_idle()
-
-
-@contextlib.asynccontextmanager
-async def worker_pair(folder, **changes):
-    settings = exact_settings(folder, **changes)
-    async with contextlib.AsyncExitStack() as stack:
-        lines = []
-        for role in ROLES:
-            server = await start_worker(role, folder, settings)
-            stack.push_async_callback(server.stop)
-            lines.append(WorkerClient(server))
-            stack.push_async_callback(lines[-1].close)
-        yield Pair(*lines)

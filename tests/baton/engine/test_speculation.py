@@ -27,7 +27,7 @@ def test_output_is_exact_whatever_becomes_of_the_drafts(family, kernels):
         driver, results = run_scripted(engine, prompts, plain, spoiled=spoiled)
         for prompt, result in zip(prompts, results, strict=True):
             assert_exact(folder, prompt, *result)
-        share = driver.accepted / driver.drafted
+        share = driver.stats.accepted / driver.stats.drafted
         assert {0: "all rejected", 1: "all accepted"}.get(share, "partly accepted") == fate
     assert engine.decode_steps["eager"] == 0
 
@@ -45,7 +45,7 @@ def test_a_short_prompt_or_last_chunk_is_never_taken_for_drafts(family, depth):
         assert_exact(folder, prompt, *one)
         assert other[0] == one[0]
         assert other[1] == pytest.approx(one[1], abs=2e-4)
-    assert driver.accepted
+    assert driver.stats.accepted
 
 
 @pytest.mark.parametrize("changes", [{}, dict(enforce_eager=True), dict(num_blocks=7)], ids=str)
@@ -61,7 +61,7 @@ def test_a_seed_and_penalties_give_the_same_tokens_with_drafts(changes):
     engine = make_engine(folder, speculative="ngram", **changes)
     driver, results = run_scripted(engine, prompts, plain, sampling)
     assert results == plain
-    assert driver.accepted > 20
+    assert driver.stats.accepted > 20
     assert bool(driver.scheduler.gauges().preemptions) == ("num_blocks" in changes)
 
 
@@ -76,7 +76,7 @@ def test_a_predictor_that_is_often_right_saves_steps(family, changes):
     driver.drain()
     for index, prompt in enumerate(prompts):
         assert_exact(folder, prompt, *driver.result(str(index)))
-    assert 0.3 < driver.accepted / driver.drafted < 0.95
+    assert 0.3 < driver.stats.accepted / driver.stats.drafted < 0.95
     assert engine.decode_steps.total() < 45
 
 
@@ -86,7 +86,7 @@ def test_drafting_backs_off_when_it_is_wrong_or_the_batch_is_large():
         for seed in range(requests):
             driver.submit(str(seed), random_prompt(5, seed), 40)
         driver.drain()
-        return driver.drafted
+        return driver.stats.drafted
 
     assert 0 < drafted(with_mtp("deepseek_v3"), 1) <= 12
     assert drafted(with_mtp("deepseek_v3", damping=0.015), 1) > 30

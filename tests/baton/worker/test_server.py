@@ -5,7 +5,8 @@ import pytest
 from baton.v1 import worker_pb2 as pb
 from tests.support.models import tiny
 from tests.support.oracle import random_prompt
-from tests.support.workers import WorkerClient, worker_pair
+from tests.support.pair import worker_pair
+from tests.support.workers import WorkerClient
 
 pytestmark = pytest.mark.anyio
 

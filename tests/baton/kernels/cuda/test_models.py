@@ -45,13 +45,13 @@ def test_a_captured_verify_step_keeps_only_the_accepted_tokens(device, family):
     with gpu_engine(family, False, dtype="float32", **options) as engine:
         driver, results = run_scripted(engine, prompts, plain, **script)
         assert_same(results, plain)
-        assert 0 < driver.accepted < driver.drafted
+        assert 0 < driver.stats.accepted < driver.stats.drafted
     with gpu_engine(family, False, **options) as engine:
         _, expected = run_scripted(engine, prompts, plain, **script)
         engine.warm_up()
         driver, results = run_scripted(engine, prompts, plain, **script)
         assert_same(results, expected)
-        assert driver.accepted
+        assert driver.stats.accepted
         assert engine.decode_steps["graph"]
 
 
