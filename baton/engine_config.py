@@ -66,6 +66,5 @@ class EngineConfig(Resources):
 
     @property
     def token_budget(self) -> int:
-        return self.max_num_batched_tokens or max(
-            512 if self.gpu is None else 8192, self.max_num_seqs or 0
-        )
+        usual = 512 if self.gpu is None else 8192
+        return self.max_num_batched_tokens or max(usual, self.max_num_seqs or 0)

@@ -1,4 +1,4 @@
-"""Reserve room, pull a prompt's cache into it, resume from the last token, and stream."""
+"""Reserve pages, pull a prompt's cache into them, resume from the last token, and stream."""
 
 import asyncio
 import time
@@ -10,7 +10,6 @@ from typing import get_args
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 
-from baton.cache.handoff import Handoff
 from baton.engine.engine import Mode
 from baton.sampling.grammar import GrammarError, Grammars
 from baton.sampling.params import Sample, SamplingParams
@@ -42,15 +41,16 @@ class _Job:
 
 class DecodeRole(Role):
     name = "decode"
+    transfers: Endpoint
 
     def __init__(self, loop: StepLoop, context: WorkerContext) -> None:
         super().__init__(loop, context)
-        self._endpoint = Endpoint(context.worker_id, loop.engine, context.dial, context.settings)
-        self.transfers = self._endpoint
+        self.transfers = Endpoint(context.worker_id, loop.engine, context.dial, context.settings)
         vocab_size = loop.engine.model.vocab_size
         self._grammars = Grammars(context.folder, vocab_size, context.settings.trust_remote_code)
         self._jobs: dict[str, _Job] = {}
-        self._compiling: dict[str, tuple[asyncio.Task[None], list[str]]] = {}
+        self._compiling: dict[str, list[str]] = {}  # For each leader, its family.
+        self._compile_tasks: dict[str, asyncio.Task[None]] = {}
         self._stages = Stages()
 
     def command(self, command: pb.Command, link: RouterLink) -> None:
@@ -62,7 +62,8 @@ class DecodeRole(Role):
                 if job and job.pull:
                     job.pull.add(handoff_of(command.pull))
                 if job and job.progress:
-                    job.progress.handoff, job.progress.prefilled_at = command.pull, time.monotonic()
+                    job.progress.handoff = command.pull
+                    job.progress.prefilled_at = time.monotonic()
             case other:
                 raise Refused(f"a decode worker doesn't take {other}")
 
@@ -77,21 +78,20 @@ class DecodeRole(Role):
             progress.admitted_at = progress.admitted_at or time.monotonic()
 
     def operate(self, operation: Publish | Receive) -> None:
-        """Tell the router that there is room, so that the prefill may start."""
+        """Tell the router that the pages are reserved, so that the prefill may start."""
         assert isinstance(operation, Receive)
-        request_id, job, offer = operation.request_id, self._jobs[operation.request_id], None
+        request_id, offer = operation.request_id, None
+        job = self._jobs[request_id]
         if operation.offer:
-            job.lease_id = self._endpoint.leases.grant()
-            where = self.context.worker_id, self.context.address, job.lease_id
-            offer = handoff_message(Handoff(*where, None, operation.offer))
+            job.lease_id = self.transfers.leases.grant()
+            name, address = self.context.worker_id, self.context.address
+            offer = handoff_message(name, address, job.lease_id, operation.offer)
 
         def fail(reason: str) -> None:
             self.fail(request_id, pb.Failure(message=reason, cause="TRANSFER"))
 
-        job.pull = Pull(self._endpoint, operation, fail, partial(self._received, request_id, job))
-        self.links[request_id].send(
-            pb.Update(request_id=request_id, reserved=pb.Reserved(offer=offer))
-        )
+        job.pull = Pull(self.transfers, operation, fail, partial(self._received, request_id, job))
+        self.send(request_id, reserved=pb.Reserved(offer=offer))
 
     def deliver(self, request_id: str, samples: Sequence[Sample]) -> None:
         if (job := self._jobs.get(request_id)) is None:  # This step was planned before it ended.
@@ -100,26 +100,21 @@ class DecodeRole(Role):
         if output.token_ids:
             if job.progress:
                 self._start(request_id, job, job.progress, output)
-            self.links[request_id].send(pb.Update(request_id=request_id, output=output))
+            self.send(request_id, output=output)
             self.loop.stats.generated_tokens += len(output.token_ids)
             self.loop.report(TokensProduced(request_id, tuple(output.token_ids)))
         if output.finish_reason:
             self._forget(request_id)
             self.loop.report(Finish(request_id))
-        elif len(output.token_ids) < len(samples) and (
-            fault := samples[len(output.token_ids)].fault
-        ):
+        elif fault := next((sample.fault for sample in samples if sample.fault), None):
             cause = pb.Failure.GRAMMAR if fault.source == "grammar" else pb.Failure.FINAL
             failure = pb.Failure(message=fault.message, cause=cause)
             self.fail(request_id, failure, tainted=fault.source == "model")
 
     def metrics(self) -> Iterator[Metric]:
-        yield labelled_counter(
-            "baton_decode_steps",
-            "Steps with decode rows, by how they ran.",
-            "mode",
-            {mode: self.loop.engine.decode_steps[mode] for mode in get_args(Mode)},
-        )
+        steps = {mode: self.loop.engine.decode_steps[mode] for mode in get_args(Mode)}
+        meaning = "Steps with decode rows, by how they ran."
+        yield labelled_counter("baton_decode_steps", meaning, "mode", steps)
         stats = self.loop.stats
         yield CounterMetricFamily("baton_draft_tokens", "Drafts verified.", stats.drafted)
         yield CounterMetricFamily("baton_accepted_draft_tokens", "Drafts accepted.", stats.accepted)
@@ -128,29 +123,24 @@ class DecodeRole(Role):
     def _accept(self, request_id: str, request: pb.Generate, link: RouterLink) -> None:
         if request_id in self._jobs:
             raise Refused(f"request {request_id!r} is already here")
-        named = [*request.logit_bias, *(request.stop_token_ids if request.min_tokens else ())]
-        if max(named, default=0) >= self.loop.engine.model.vocab_size:
+        banned = request.stop_token_ids if request.min_tokens else ()
+        if max([*request.logit_bias, *banned], default=0) >= self.loop.engine.model.vocab_size:
             raise Refused("a stop token or a biased one is outside the vocabulary")
         progress = Progress(len(request.prompt) + len(request.output))
-        self._jobs[request_id], self.links[request_id] = (
-            _Job(request, Stream(request), progress),
-            link,
-        )
+        self._jobs[request_id] = _Job(request, Stream(request), progress)
+        self.links[request_id] = link
         if not request.grammar:
             self._submit(request_id, sampling_of(request, None))
         elif request.fork_of in self._compiling:  # A fork must be submitted with its leader.
-            self._compiling[request.fork_of][1].append(request_id)
+            self._compiling[request.fork_of].append(request_id)
         else:
-            self._compiling[request_id] = (
-                asyncio.create_task(self._compile(request_id)),
-                [request_id],
-            )
+            self._compiling[request_id] = [request_id]
+            self._compile_tasks[request_id] = asyncio.create_task(self._compile(request_id))
 
     async def _compile(self, leader_id: str) -> None:
         """Off the step loop, since a schema can take long."""
-        family = self._compiling[leader_id][1]
         ready: dict[str, SamplingParams] = {}
-        for request_id in family:  # It may grow meanwhile.
+        for request_id in self._compiling[leader_id]:  # It may grow meanwhile.
             if job := self._jobs.get(request_id):
                 try:
                     ready[request_id] = await asyncio.to_thread(self._with_grammar, job.request)
@@ -158,7 +148,7 @@ class DecodeRole(Role):
                     self.fail(request_id, pb.Failure(message=str(error), cause="GRAMMAR"))
                 except Exception as error:  # Nothing else would end this request.
                     self.fail(request_id, pb.Failure(message=f"its grammar raised {error!r}"))
-        del self._compiling[leader_id]
+        del self._compiling[leader_id], self._compile_tasks[leader_id]
         for request_id, sampling in ready.items():
             if request_id in self._jobs:
                 self._submit(request_id, sampling)
@@ -177,7 +167,7 @@ class DecodeRole(Role):
             self.fail(request_id, pb.Failure(message=str(error)))
 
     def _received(self, request_id: str, job: _Job, success: bool) -> None:
-        self._endpoint.leases.release(job.lease_id)
+        self.transfers.leases.release(job.lease_id)
         job.pull = None
         if job.progress:
             job.progress.received_at = time.monotonic()
@@ -193,5 +183,5 @@ class DecodeRole(Role):
     def _forget(self, request_id: str) -> _Job:
         del self.links[request_id]
         job = self._jobs.pop(request_id)
-        self._endpoint.leases.release(job.lease_id)
+        self.transfers.leases.release(job.lease_id)
         return job

@@ -19,11 +19,11 @@ def sampling_of(request: pb.Generate, matcher: Matcher | None) -> SamplingParams
         min_tokens=request.min_tokens,
         stop_tokens=tuple(request.stop_token_ids),
     )
-    processor = (
-        None if params.neutral and not matcher else LogitsProcessor(params, request.prompt, matcher)
-    )
-    if processor and not all(map(processor.push, request.output)):
-        raise GrammarError("the grammar refuses the output so far")
+    processor = None
+    if matcher or not params.neutral:
+        processor = LogitsProcessor(params, request.prompt, matcher)
+        if not all(map(processor.push, request.output)):
+            raise GrammarError("the grammar refuses the output so far")
     return SamplingParams(
         temperature=request.temperature,
         top_k=request.top_k or None,

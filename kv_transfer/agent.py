@@ -56,6 +56,8 @@ def _as_transfer_error() -> Iterator[None]:
 class _List:
     """A descriptor for each of some pieces in each entry of its pool."""
 
+    agent: str
+    """Whose pools. Empty for this agent's own."""
     handle: Any
     firsts: dict[tuple[int, int], int]
     """For a piece and its offset, the index of its descriptor in entry 0."""
@@ -65,7 +67,7 @@ class _List:
 class _Remote:
     route: Route
     ours: _List
-    theirs: dict[int, tuple[str, _List]]
+    theirs: dict[int, _List]
     """For each of its ranks that has anything for this one."""
 
 
@@ -75,7 +77,8 @@ class Agent:
     def __init__(self, name: str, pools: Pools, rank: int = 0) -> None:
         """`name` must be new at each start, since peers remember what it stood for."""
         self._pools = list(pools.tensors.values())  # Registered memory must outlive the agent.
-        self._rank, self._regions = rank, regions_of(pools)
+        self._rank = rank
+        self._regions = regions_of(pools)
         self._remotes: dict[str, _Remote] = {}
         self._select_gpu()
         if self._regions[0].gpu is not None:  # Without a GPU, UCX warns that they are unused.
@@ -90,46 +93,45 @@ class Agent:
         route = Route(self._rank, self._regions, [rank.regions for rank in ranks])
         self._select_gpu()
         with _as_transfer_error():
-            ours = self._describe(
-                "", self._regions, route, enumerate(p.offset for p in route.pieces)
-            )
+            offsets = [piece.offset for piece in route.pieces]
+            ours = self._describe("", self._regions, route, enumerate(offsets))
             self._remotes[peer] = remote = _Remote(route, ours, {})
             for rank, metadata in enumerate(ranks):
-                held = [
-                    (n, at) for n, p in enumerate(route.pieces) for r, at in p.sources if r == rank
-                ]
-                if held:
+                sources = [dict(piece.sources) for piece in route.pieces]
+                if held := [(n, each[rank]) for n, each in enumerate(sources) if rank in each]:
                     name = self._nixl.add_remote_agent(base64.b64decode(metadata.agent_metadata))
                     name = name.decode() if isinstance(name, bytes) else name
-                    remote.theirs[rank] = name, self._describe(name, metadata.regions, route, held)
+                    remote.theirs[rank] = self._describe(name, metadata.regions, route, held)
 
     def disconnect(self, peer: str) -> None:
         if remote := self._remotes.pop(peer, None):
             remote.ours.handle.release()
-            for name, descriptors in remote.theirs.values():
+            for descriptors in remote.theirs.values():
                 with contextlib.suppress(TransferError), _as_transfer_error():  # It may be gone.
                     descriptors.handle.release()
-                    self._nixl.remove_remote_agent(name)
+                    self._nixl.remove_remote_agent(descriptors.agent)
 
     def read(self, peer: str, source: Extent, target: Extent) -> int:
         """Copy pool to pool, and return the bytes moved. State moves if the target has a slot.
 
         A transfer can't be cancelled, so there is no timeout: until this returns or raises, bytes
-        may still land in the target.
+        may still arrive in the target.
         """
-        remote, lists = self._remotes[peer], defaultdict[int, list[tuple[int, int]]](list)
+        remote = self._remotes[peer]
+        lists = defaultdict[int, list[tuple[int, int]]](list)
         moved = 0
         for move in remote.route.moves(source, target):
             piece = remote.route.pieces[move.piece]
-            here, moved = remote.ours.firsts[move.piece, piece.offset], moved + piece.length
-            there = remote.theirs[move.source_rank][1].firsts[move.piece, move.source_offset]
+            moved += piece.length
+            here = remote.ours.firsts[move.piece, piece.offset]
+            there = remote.theirs[move.source_rank].firsts[move.piece, move.source_offset]
             lists[move.source_rank].append((here + move.target_entry, there + move.source_entry))
         self._select_gpu()
         for rank, pairs in lists.items():  # In turn, so that after a failure none is under way.
             ours, theirs = np.array(pairs, np.int32).T.copy()
             with _as_transfer_error():
                 handle = self._nixl.make_prepped_xfer(
-                    "READ", remote.ours.handle, ours, remote.theirs[rank][1].handle, theirs
+                    "READ", remote.ours.handle, ours, remote.theirs[rank].handle, theirs
                 )
                 try:
                     self._complete(handle)
@@ -155,9 +157,8 @@ class Agent:
     def _crc(self, route: Route, move: Move, entry: int, offset: int) -> int:
         piece = route.pieces[move.piece]
         data = self._pools[piece.region][entry].view(-1).view(torch.uint8)[offset:][: piece.length]
-        return zlib.crc32(
-            data.cpu().numpy().data, hash((route.rank, move.piece, move.ordinal)) % 2**32
-        )
+        seed = hash((route.rank, move.piece, move.ordinal)) % 2**32
+        return zlib.crc32(data.cpu().numpy().data, seed)
 
     def _complete(self, handle: Any) -> None:
         started = time.monotonic()
@@ -175,12 +176,13 @@ class Agent:
         for number, offset in places:
             piece = route.pieces[number]
             pool = regions[piece.region]
-            runs.append(
-                (pool.address + offset, piece.length, pool.gpu or 0, pool.entry_bytes, pool.entries)
-            )
-            firsts[number, offset], count = count, count + pool.entries
+            address = pool.address + offset
+            runs.append((address, piece.length, pool.gpu or 0, pool.entry_bytes, pool.entries))
+            firsts[number, offset] = count
+            count += pool.entries
         memory = "DRAM" if regions[0].gpu is None else "VRAM"
-        return _List(self._nixl.prep_xfer_dlist(name, np.array(runs, np.uint64), memory), firsts)
+        handle = self._nixl.prep_xfer_dlist(name, np.array(runs, np.uint64), memory)
+        return _List(name, handle, firsts)
 
     def _select_gpu(self) -> None:
         if (gpu := self._regions[0].gpu) is not None:

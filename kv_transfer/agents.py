@@ -22,9 +22,8 @@ class Agents:
 
     def __init__(self, name: str, engine: Engine) -> None:
         self._executor = engine.executor
-        self.metadata = AgentMetadata(
-            self._executor.everywhere("any", _start, name), engine.identity
-        )
+        ranks = self._executor.everywhere("any", _start, name)
+        self.metadata = AgentMetadata(ranks, engine.identity)
 
     def connect(self, peer: str, metadata: AgentMetadata) -> None:
         self._on_all(_call, Agent.connect, peer, metadata.ranks)

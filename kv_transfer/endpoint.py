@@ -16,14 +16,9 @@ from kv_transfer.source import Control, Source
 class TransferConfig(Protocol):
     """The settings that bear on transfers."""
 
-    @property
-    def lease_seconds(self) -> float: ...
-
-    @property
-    def hang_seconds(self) -> float: ...
-
-    @property
-    def checksum_transfers(self) -> bool: ...
+    lease_seconds: float
+    hang_seconds: float
+    checksum_transfers: bool
 
 
 class Endpoint:
@@ -41,7 +36,7 @@ class Endpoint:
         self._watchers: dict[str, asyncio.Task[None]] = {}
 
     def checksum(self, metadata: bytes, extent: Extent) -> int:
-        """Of what the worker with this card reads of the extent. Blocks."""
+        """Of what the worker with this metadata reads of the extent. Blocks."""
         return self.agents.checksum_lent(AgentMetadata.decode(metadata), extent)
 
     def source_of(self, handoff: Handoff) -> Source:

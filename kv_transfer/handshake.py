@@ -74,9 +74,9 @@ class AgentMetadata:
         return cls(ranks, metadata["identity"])
 
     def check_pairs_with(self, ours: "AgentMetadata") -> None:
-        sides = self.ranks[0].regions, ours.ranks[0].regions
-        _agree("cache layout", *([region.layout for region in side] for side in sides))
-        _agree("cache's dtype", *([region.dtype for region in side] for side in sides))
+        there, here = self.ranks[0].regions, ours.ranks[0].regions
+        _agree("cache layout", [each.layout for each in there], [each.layout for each in here])
+        _agree("cache's dtype", [each.dtype for each in there], [each.dtype for each in here])
         for name, value in ours.identity.items():
             _agree(name, self.identity.get(name), value)
 

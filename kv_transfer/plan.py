@@ -65,13 +65,14 @@ class Route:
 
 def _pieces(index: int, ours: Region, theirs: Sequence[Region]) -> Iterator[Piece]:
     cuts = sorted({edge for region in theirs for run in region.runs for edge in run})
-    tables = [([start for start, _ in r.runs], _offsets(r), r.runs) for r in theirs]
+    tables = [(*zip(*region.runs, strict=True), _offsets(region)) for region in theirs]
     for (start, stop), offset in zip(ours.runs, _offsets(ours), strict=False):
         inner = cuts[bisect_right(cuts, start) : bisect_right(cuts, stop - 1)]
         for first, last in pairwise([start, *inner, stop]):
             sources = []
-            for rank, (starts, offsets, runs) in enumerate(tables):
-                if (run := bisect_right(starts, first) - 1) >= 0 and last <= runs[run][1]:
+            for rank, (starts, stops, offsets) in enumerate(tables):
+                run = bisect_right(starts, first) - 1
+                if run >= 0 and last <= stops[run]:
                     sources.append((rank, offsets[run] + first - starts[run]))
             if not sources:
                 raise TransferError(f"no rank there holds all of {ours.layout}")

@@ -19,19 +19,19 @@ class Pull:
     """`on_failure` hears at once why the cache won't come, unless the pull was cancelled.
 
     `on_end` is always called, once, with whether the cache is whole: but only when nothing more can
-    be written to the room. A read can't be cancelled, so that may be much later.
+    be written to the target. A read can't be cancelled, so that may be much later.
     """
 
     def __init__(
         self,
         endpoint: Endpoint,
-        room: Receive,
+        receive: Receive,
         on_failure: Callable[[str], None],
         on_end: Callable[[bool], None],
     ) -> None:
-        self._endpoint, self._target = endpoint, room.extent
+        self._endpoint, self._target = endpoint, receive.extent
         self._on_failure, self._on_end = on_failure, on_end
-        self._pages = room.first_page  # How many are here.
+        self._pages = receive.first_page  # How many are here.
         self._handoffs = asyncio.Queue[Handoff]()
         self._reading: Future[tuple[Counter[Kind], float]] | None = None
         self._source: Source | None = None
@@ -40,7 +40,7 @@ class Pull:
 
     @property
     def writing(self) -> bool:
-        """Whether bytes may still land in the room."""
+        """Whether bytes may still arrive in the target."""
         return self._reading is not None and not self._reading.done()
 
     def add(self, handoff: Handoff) -> None:
@@ -58,10 +58,11 @@ class Pull:
         source.pulls += 1
         async with asyncio.TaskGroup() as tasks:
             renewing = tasks.create_task(self._renew(source, handoff))
-            await source.shake_hands()
+            await source.handshake()
             await self._read(source, handoff)
             while handoff.partial:
-                await self._read(source, handoff := await self._handoffs.get())
+                handoff = await self._handoffs.get()
+                await self._read(source, handoff)
             renewing.cancel()
         # A read knows nothing of who owns the pages. Only a lease that outlasted every read shows
         # that they were this request's throughout.
@@ -75,7 +76,8 @@ class Pull:
                 raise TransferError("the lease ended before the read did")
 
     async def _read(self, source: Source, handoff: Handoff) -> None:
-        theirs, ours, count = handoff.extent, self._target, len(handoff.extent.pages)
+        theirs, ours = handoff.extent, self._target
+        count = len(theirs.pages)
         whole = (theirs.tokens, count) == (ours.tokens, len(ours.pages))
         if count > len(ours.pages) or not (whole or handoff.partial):
             raise TransferError(
@@ -88,12 +90,13 @@ class Pull:
         self._reading = source.read(part, target)
         size = self._endpoint.agents.measure(target).total()
         patience = self._endpoint.config.hang_seconds + size / _SLOWEST_BYTES_PER_SECOND
-        reading, headway = asyncio.wrap_future(self._reading), None
+        reading = asyncio.wrap_future(self._reading)
         try:
             while not reading.done():  # Waiting behind reads that do end is no fault.
-                if headway == (headway := source.traffic.bytes):
-                    raise TransferError(f"a read has been stuck for {patience:.0f} s")
+                before = source.traffic.bytes
                 await asyncio.wait([reading], timeout=patience)
+                if not reading.done() and source.traffic.bytes == before:
+                    raise TransferError(f"a read has been stuck for {patience:.0f} s")
         finally:
             reading.cancel()  # Only one that hasn't begun obeys.
         moved, seconds = reading.result()

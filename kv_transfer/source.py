@@ -44,7 +44,7 @@ class Source:
         self._metadata: AgentMetadata | None = None
         self._connected = False
 
-    async def shake_hands(self) -> None:
+    async def handshake(self) -> None:
         if self._metadata is None:
             metadata = AgentMetadata.decode(await self.control.handshake())
             metadata.check_pairs_with(self._agents.metadata)
@@ -76,10 +76,10 @@ class Source:
 
     def _read(self, source: Extent, target: Extent) -> tuple[Counter[Kind], float]:
         assert self._metadata is not None
-        moved, traffic = self._agents.measure(target), self.traffic
-        probing = not traffic.transport and moved.total() >= LEAST_BYTES * len(
-            self._agents.metadata.ranks
-        )
+        traffic = self.traffic
+        moved = self._agents.measure(target)
+        least_bytes = LEAST_BYTES * len(self._agents.metadata.ranks)
+        probing = not traffic.transport and moved.total() >= least_bytes
         hosts = [rank.host for rank in self._metadata.ranks if probing]
         try:
             if not self._connected:

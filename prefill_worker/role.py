@@ -34,23 +34,19 @@ class _Job:
 
 class PrefillRole(Role):
     name = "prefill"
+    transfers: Endpoint
 
     def __init__(self, loop: StepLoop, context: WorkerContext) -> None:
         super().__init__(loop, context)
-        self._endpoint = Endpoint(context.worker_id, loop.engine, context.dial, context.settings)
-        self.transfers = self._endpoint
+        self.transfers = Endpoint(context.worker_id, loop.engine, context.dial, context.settings)
         self._jobs: dict[str, _Job] = {}
 
     def command(self, command: pb.Command, link: RouterLink) -> None:
         if not command.HasField("prefill"):
             raise Refused(f"a prefill worker doesn't take {command.WhichOneof('kind')}")
         request_id, request = command.request_id, command.prefill
-        params = SamplingParams(
-            prompt_logprobs=request.prompt_logprobs
-            if request.HasField("prompt_logprobs")
-            else None,
-            prompt_length=len(request.prompt),
-        )
+        scored = request.prompt_logprobs if request.HasField("prompt_logprobs") else None
+        params = SamplingParams(prompt_logprobs=scored, prompt_length=len(request.prompt))
         options = dict(salt=request.cache_salt, offered=request.offer.computed_tokens)
         self.loop.submit(request_id, request.prompt, None, params, **options)
         offer = handoff_of(request.offer) if request.HasField("offer") else None
@@ -67,7 +63,7 @@ class PrefillRole(Role):
             job.pull.cancel()
         if job.lease_id:
             # A read may be under way, but its reader will find the lease gone and discard it.
-            self._endpoint.leases.release(job.lease_id)
+            self.transfers.leases.release(job.lease_id)
 
     def admitted(self, request_id: str) -> None:
         job = self._jobs[request_id]
@@ -75,12 +71,13 @@ class PrefillRole(Role):
             job.queue_seconds = time.monotonic() - job.arrived_at
 
     def operate(self, operation: Publish | Receive) -> None:
-        request_id, job = operation.request_id, self._jobs.get(operation.request_id)
+        request_id = operation.request_id
+        job = self._jobs.get(request_id)
         if isinstance(operation, Receive):
             assert job is not None
             assert job.offer is not None
             job.pull = Pull(
-                self._endpoint,
+                self.transfers,
                 operation,
                 partial(self._way_back_failed, request_id, job),
                 lambda success: self.loop.report(TransferDone(request_id, success)),
@@ -97,17 +94,18 @@ class PrefillRole(Role):
             self.fail(request_id, pb.Failure(message=reason, cause="TRANSFER"))
 
     def _publish(self, operation: Publish, job: _Job) -> None:
-        request_id, context, leases = operation.request_id, self.context, self._endpoint.leases
+        request_id, leases = operation.request_id, self.transfers.leases
+        name, address = self.context.worker_id, self.context.address
         job.lease_id = job.lease_id or leases.grant(partial(self._lease_ended, request_id))
         job.held = not operation.partial
-        where = context.worker_id, context.address, job.lease_id, leases.seconds
-        message = handoff_message(Handoff(*where, operation.extent, operation.partial))
+        message = handoff_message(name, address, job.lease_id, operation.extent)
+        message.lease_seconds, message.partial = leases.seconds, operation.partial
         message.cached_tokens = self.loop.scheduler.cached_tokens(request_id)
         message.queue_seconds = job.queue_seconds or 0
-        self.links[request_id].send(pb.Update(request_id=request_id, handoff=message))
+        self.send(request_id, handoff=message)
         if job.held:
-            counts = message.computed_tokens, message.cached_tokens
-            logger.info("request %s: prefilled %d tokens, %d of them cached", request_id, *counts)
+            line = "request %s: prefilled %d tokens, %d of them cached"
+            logger.info(line, request_id, message.computed_tokens, message.cached_tokens)
 
     def _lease_ended(self, request_id: str, expired: bool) -> None:
         if expired:

@@ -20,14 +20,13 @@ class Pools:
             field: huge_pages.empty((entries[field.kind], *shape), field.dtype, device)
             for field, shape in layout.entry_shapes.items()
         }
-        # Host memory that is never written costs nothing. A GPU kernel may read past a row's end.
-        for tensor in self.tensors.values() if device.type != "cpu" else ():
-            tensor.zero_()
-        for tensor in self.tensors.values() if pinned else ():
-            # torch's own pinned memory comes in powers of two, which could nearly double this.
-            torch.cuda.check_error(
-                torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)
-            )
+        for tensor in self.tensors.values():
+            # Host memory that is never written costs nothing. A GPU kernel may read past a row.
+            if device.type != "cpu":
+                tensor.zero_()
+            if pinned:  # torch's own pinned memory comes in powers of two, so up to twice this.
+                status = torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)
+                torch.cuda.check_error(status)
         self.views: list[torch.Tensor] = []
         """For each declaration, [entries, heads, *shape]."""
         layers = Counter[Field]()
@@ -39,9 +38,8 @@ class Pools:
 def copy_entries(copies: Sequence[Copy], device: Pools, host: Pools) -> None:
     """Queue the copies, in order. An entry is one run of bytes in each pool."""
     for copy in copies:
-        sources, targets = (
-            host if on_host else device for on_host in (copy.from_host, copy.to_host)
-        )
+        sources = host if copy.from_host else device
+        targets = host if copy.to_host else device
         for field, pool in targets.tensors.items():
             if field.kind == copy.kind:
                 pool[copy.target].copy_(sources.tensors[field][copy.source], non_blocking=True)

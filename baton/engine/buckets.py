@@ -36,5 +36,6 @@ class Buckets:
     @property
     def shapes(self) -> list[tuple[int, int]]:
         """Rows and width, from the most tokens to the fewest."""
-        shapes = [(rows, 1) for rows in self.plain] + [(n, self.width) for n in self.with_drafts]
+        shapes = [(rows, 1) for rows in self.plain]
+        shapes += [(rows, self.width) for rows in self.with_drafts]
         return sorted(shapes, key=math.prod, reverse=True)

@@ -56,9 +56,8 @@ def _locked(folder: int, start: int, end: int) -> int:
     """How many of these bytes others hold. The kernel names one lock at a time."""
     if start >= end:
         return 0
-    kind, _, first, length, _ = _request(
-        folder, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, start, end - start
-    )
+    lock = _request(folder, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, start, end - start)
+    kind, _, first, length, _ = lock
     if kind == fcntl.F_UNLCK:
         return 0
     stop = first + length if length else end

@@ -35,12 +35,10 @@ class Rendezvous:
         self._listener = Listener((ip, 0), backlog=64, authkey=secret.encode())
         self.address: tuple[str, int] = self._listener.address
         store = socket.create_server((ip, 0))  # Left to itself, it would listen on every address.
-        self.store_address = ip, store.getsockname()[1]
+        _, port = store.getsockname()
+        self.store_address = ip, port
         self._store = dist.TCPStore(
-            *self.store_address,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=store.detach(),
+            ip, port, is_master=True, wait_for_workers=False, master_listen_fd=store.detach()
         )
 
     def gather(self, count: int) -> list[Connection]:
@@ -64,7 +62,8 @@ class Executor:
         self._rendezvous = rendezvous  # Its store serves the process group.
         self._others = rendezvous.gather(first.config.ranks - 1) if rendezvous else []
         self._calls: dict[int, Future[Any]] = {}
-        self._numbers, self._lock = itertools.count(), threading.Lock()
+        self._numbers = itertools.count()
+        self._lock = threading.Lock()
         for rank, connection in enumerate(self._others, start=1):
             threading.Thread(target=self._listen, args=(rank, connection), daemon=True).start()
 
@@ -77,7 +76,8 @@ class Executor:
             with self._lock:
                 if self.lost.done():
                     self.lost.result()
-                self._calls[number := next(self._numbers)] = future = Future[Any]()
+                number = next(self._numbers)
+                self._calls[number] = future = Future[Any]()
                 with contextlib.suppress(OSError):  # The listener fails the call.
                     connection.send((number, lane, function, arguments))
             futures.append(future)
@@ -106,7 +106,8 @@ class Executor:
         self.close()  # This also ends a send that is blocked.
         with self._lock:
             while self._calls:
-                self._calls.popitem()[1].set_exception(cause)
+                _, call = self._calls.popitem()
+                call.set_exception(cause)
         self.first.abort()
 
     def _listen(self, rank: int, connection: Connection) -> None:
@@ -127,7 +128,8 @@ def results(futures: Iterable[Future[T]]) -> list[T]:
 
 def follow(rank: Rank, address: tuple[str, int], secret: str) -> None:
     """Serve as one of the other ranks, until the first is gone or a step fails here."""
-    connection, lock = _without_delay(Client(address, authkey=secret.encode())), threading.Lock()
+    connection = _without_delay(Client(address, authkey=secret.encode()))
+    lock = threading.Lock()
 
     def answer(number: int, lane: Lane, future: Future[Any]) -> None:
         error = future.exception()

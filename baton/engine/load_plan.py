@@ -39,7 +39,8 @@ class LoadPlan:
     def read(cls, folder: Path, config: EngineConfig, weights: bool = True) -> "LoadPlan":
         """With `weights`, check their files against the config. Without, read the config alone."""
         model = ModelConfig.read(folder)
-        family, fp8_block = family_of(model), fp8_block_size(folder, model)
+        family = family_of(model)
+        fp8_block = fp8_block_size(folder, model)
         published = _HALVES.get(model.text(model.spelling("dtype", "torch_dtype"), ""))
         matrix_dtype = _named(config.dtype, auto=published or torch.bfloat16)
         on_cpu = config.gpu is None
@@ -49,22 +50,19 @@ class LoadPlan:
         kv_dtype = _named(config.kv_cache_dtype, auto=kv_dtype)
 
         length = context_length(model, config.max_model_len)
-        spec = ModelSpec(
-            family, model, length, config.block_size, kv_dtype, config.speculative == "mtp"
-        )
+        with_mtp = config.speculative == "mtp"
+        spec = ModelSpec(family, model, length, config.block_size, kv_dtype, with_mtp)
         manifest = share = spec.manifest(activation_dtype, Group())
         if config.ranks > 1:
             manifest.check_ranks(config.ranks)
             share = spec.manifest(activation_dtype, Group(config.ranks - 1, config.ranks))
-        checkpoint, stored = None, {published if published and not fp8_block else torch.float32}
+        checkpoint = None
+        stored = {published if published and not fp8_block else torch.float32}
         if weights:
             checkpoint = Checkpoint(folder, fp8_block)
             checkpoint.check(manifest.shapes, model)
-            stored = {
-                checkpoint.dtype(name)
-                for name, (_, use) in manifest.tensors.items()
-                if use != "fp32"
-            }
+            matrices = [name for name, (_, use) in manifest.tensors.items() if use != "fp32"]
+            stored = set(map(checkpoint.dtype, matrices))
         if on_cpu and config.dtype == "float32" and len(stored) == 1:
             (matrix_dtype,) = stored  # The kernels widen 16-bit weights exactly, as they read them.
         keeps_fp8 = fp8_block is not None and not on_cpu
@@ -93,5 +91,11 @@ class LoadPlan:
 
     def load(self, kernels: Kernels, group: Group) -> CausalLM:
         assert self.checkpoint is not None
-        precision = self.matrix_dtype, self.keeps_fp8
-        return self.spec.load(self.checkpoint, kernels, group, *precision, self.share.parameters)
+        return self.spec.load(
+            self.checkpoint,
+            kernels,
+            group,
+            self.matrix_dtype,
+            self.keeps_fp8,
+            self.share.parameters,
+        )

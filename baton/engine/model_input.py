@@ -1,8 +1,7 @@
-"""A step as every rank gets it. It is all host data, with none of the requests' sampling parameters."""
+"""A step as every rank gets it. It is all host data, with no sampling parameters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +12,10 @@ from baton.engine.batch import HostBatch
 from baton.scheduler.plan import Copy
 
 Indices = NDArray[np.int64]
-_none = partial(np.empty, 0, np.int64)
+
+
+def _none() -> Indices:
+    return np.empty(0, np.int64)
 
 
 @dataclass(slots=True)

@@ -41,17 +41,17 @@ class Rank:
         self.cores = Cores(config.threads, config.cores)
         self.group = Group()
         self.agent: Any = None
-        """For `kv_transfer`, which is a floor above."""
+        """For `kv_transfer`, which this package may not import."""
 
     def join(self, store_address: tuple[str, int]) -> None:
-        store, size = dist.TCPStore(*store_address, timeout=_PATIENCE), self.config.ranks
+        store = dist.TCPStore(*store_address, timeout=_PATIENCE)
         kind = getattr(dist, "ProcessGroupGloo" if self.config.gpu is None else "ProcessGroupNCCL")
         options = kind._Options() if self.config.gpu is None else kind.Options()
         options._timeout = _PATIENCE
         if self.config.gpu is None:  # Left to itself, gloo goes by the host's name.
             options._devices = [kind.create_device(hostname=self._ip)]
-        backend = kind(store, self.number, size, options)
-        self.group = Group(self.number, size, backend)
+        backend = kind(store, self.number, self.config.ranks, options)
+        self.group = Group(self.number, self.config.ranks, backend)
 
     def load(self) -> tuple[dict[str, str], int]:
         """Returns what identifies the model, and the memory that is left for pools."""
@@ -68,12 +68,10 @@ class Rank:
         layout, where = self.model.layout, self.model.kernels.device
         pools = Pools(layout, sizes.pages, sizes.slots or 0, where)
         pinned = where.type == "cuda" and sizes.host_pages > 0
-        host = Pools(
-            layout, 1 + sizes.host_pages, 1 + sizes.host_slots, torch.device("cpu"), pinned
-        )
-        self.runner = ModelRunner(
-            self.model, pools, host, self.config.max_rows, Buckets.of(self.config)
-        )
+        cpu = torch.device("cpu")
+        host = Pools(layout, 1 + sizes.host_pages, 1 + sizes.host_slots, cpu, pinned)
+        buckets = Buckets.of(self.config)
+        self.runner = ModelRunner(self.model, pools, host, self.config.max_rows, buckets)
         if self.config.gpu is not None:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -27,15 +28,15 @@ def _scramble(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def make_draws(
-    settings: Sequence[SamplingParams], positions: ArrayLike, vocab_size: int
+    params: Sequence[SamplingParams], positions: ArrayLike, vocab_size: int
 ) -> SamplingBatch:
-    seeds = np.array([one.seed for one in settings], np.uint64)
+    seeds = np.array([one.seed for one in params], np.uint64)
     keys = _scramble(_scramble(seeds) ^ np.array(positions, np.uint64))
-    temperature = np.array([one.temperature for one in settings], np.float32)
+    temperature = np.array([one.temperature for one in params], np.float32)
     return SamplingBatch(
         temperature=np.where(temperature < _COLDEST, np.float32(0), temperature),
-        top_k=np.array([min(one.top_k or vocab_size, vocab_size) for one in settings], np.int64),
-        top_p=np.array([one.top_p for one in settings], np.float32).clip(min=1e-30),
+        top_k=np.array([min(one.top_k or vocab_size, vocab_size) for one in params], np.int64),
+        top_p=np.array([one.top_p for one in params], np.float32).clip(min=1e-30),
         keys=keys.view(np.uint32).reshape(-1, 2),
     )
 
@@ -47,13 +48,15 @@ class Sampled:
     counts: Sequence[int | None]
     """For each row, how many alternatives to report."""
     faults: dict[int, Fault]
-    tensors: Sequence[Tensor]
-    """Tokens, best logits; then for rows that asked: log-probabilities, top values, top tokens."""
+    tokens: Tensor
+    best_logits: Tensor
+    logprobs: list[Tensor]
+    """For the rows that asked: their own log-probabilities, the top values, and the top tokens."""
 
     def read(self) -> list[Sample]:
         """Call once the device has finished the step."""
-        tokens, best, *columns = (tensor.tolist() for tensor in self.tensors)
-        reports = zip(*columns, strict=True)
+        tokens, best = self.tokens.tolist(), self.best_logits.tolist()
+        reports = zip(*(tensor.tolist() for tensor in self.logprobs), strict=True)
         samples = []
         for row, (token, count) in enumerate(zip(tokens, self.counts, strict=True)):
             fault = self.faults.get(row) if math.isfinite(best[row]) else _NOT_FINITE
@@ -69,37 +72,37 @@ class Sampled:
 def report(
     logits: Tensor, tokens: Tensor, counts: Sequence[int | None], faults: dict[int, Fault]
 ) -> Sampled:
-    results = [tokens, logits.amax(-1)]  # A row's maximum is NaN if any of it is.
+    to_host = partial(Tensor.to, device="cpu", non_blocking=True)
+    best = logits.amax(-1)  # A row's maximum is NaN if any of it is.
+    sampled = Sampled(counts, faults, to_host(tokens), to_host(best), [])
     if asked := {row: count for row, count in enumerate(counts) if count is not None}:
         if len(asked) < len(counts):
             rows = to_device(np.array(list(asked)), logits.device)
             logits, tokens = logits[rows], tokens[rows]
         logprobs = logits.log_softmax(-1)
-        results.append(logprobs.gather(1, tokens[:, None])[:, 0])
-        results += logprobs.topk(min(max(asked.values()), logits.shape[1]))
-    return Sampled(counts, faults, [result.to("cpu", non_blocking=True) for result in results])
+        own = logprobs.gather(1, tokens[:, None]).flatten()
+        top = logprobs.topk(min(max(asked.values()), logits.shape[1]))
+        sampled.logprobs.extend(map(to_host, (own, top.values, top.indices)))
+    return sampled
 
 
 def sample(
-    kernels: Kernels, logits: Tensor, settings: Sequence[SamplingParams], draws: SamplingBatch
+    kernels: Kernels, logits: Tensor, params: Sequence[SamplingParams], draws: SamplingBatch
 ) -> tuple[Tensor, Sampled]:
     """Returns the tokens on the device too, where the next step finds them."""
-    shaped, faults = logits, dict[int, Fault]()
-    processors = {
-        row: one.processor for row, one in enumerate(settings) if one.processor is not None
-    }
+    processed = logits
+    faults: dict[int, Fault] = {}
+    processors = {row: one.processor for row, one in enumerate(params) if one.processor}
     if processors:
-        shaped = logits.clone()
-        _edit(shaped, processors)
-        faults = _mask(shaped, processors)
-    if any(one.min_p for one in settings):
-        gaps = [
-            one.temperature * math.log(one.min_p) if one.min_p else -math.inf for one in settings
-        ]
-        floors = shaped.amax(-1) + to_device(np.array(gaps, np.float32), logits.device)
-        shaped = shaped.masked_fill(shaped < floors[:, None], -torch.inf)
-    tokens = kernels.sample(shaped, draws)
-    return tokens, report(logits, tokens, [one.logprobs for one in settings], faults)
+        processed = logits.clone()
+        _edit(processed, processors)
+        faults = _mask(processed, processors)
+    if any(one.min_p for one in params):
+        gaps = [one.temperature * math.log(one.min_p) if one.min_p else -math.inf for one in params]
+        floors = processed.amax(-1) + to_device(np.array(gaps, np.float32), logits.device)
+        processed = processed.masked_fill(processed < floors[:, None], -torch.inf)
+    tokens = kernels.sample(processed, draws)
+    return tokens, report(logits, tokens, [one.logprobs for one in params], faults)
 
 
 def _edit(logits: Tensor, processors: dict[int, LogitsProcessor]) -> None:
@@ -125,7 +128,8 @@ def _mask(logits: Tensor, processors: dict[int, LogitsProcessor]) -> dict[int, F
         try:
             matcher.fill_mask(mask)
         except ValueError as error:
-            mask[:], faults[row] = -1, Fault("grammar", str(error))
+            mask[:] = -1
+            faults[row] = Fault("grammar", str(error))
     bits = to_device(np.uint8(1) << np.arange(8, dtype=np.uint8), logits.device)
     barred = (to_device(words.view(np.uint8), logits.device)[..., None] & bits == 0).flatten(1)
     rows = to_device(np.array(list(matchers)), logits.device)

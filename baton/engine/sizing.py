@@ -55,17 +55,15 @@ def spare_memory(config: EngineConfig, weight_bytes: int) -> int:
     if weight_bytes < share:
         return share - weight_bytes
     device = "this machine" if config.gpu is None else "the GPU"
-    problem = f"the weights take {format_bytes(weight_bytes)}, but"
+    take = f"the weights take {format_bytes(weight_bytes)}"
+    can = f"can have {format_bytes(share)}"
     if config.ranks > 1:
-        raise SetupError(
-            f"the weights take {format_bytes(weight_bytes)} on each of {config.ranks} ranks, but a "
-            f"rank can have {format_bytes(share)} of {device}"
-        )
+        raise SetupError(f"{take} on each of {config.ranks} ranks, but a rank {can} of {device}")
     if config.sharers == 1:
-        raise SetupError(f"{problem} a worker can have {format_bytes(share)} of {device}")
+        raise SetupError(f"{take}, but a worker {can} of {device}")
     raise SetupError(
-        f"{problem} each of the {config.sharers} workers on {device} can have "
-        f"{format_bytes(share)}; with --prefill 0 --decode 1 they are loaded once"
+        f"{take}, but each of the {config.sharers} workers on {device} {can}; "
+        "with --prefill 0 --decode 1 they are loaded once"
     )
 
 
@@ -82,7 +80,8 @@ def size_pools(config: EngineConfig, layout: Layout, context: int, spare_bytes: 
     if slot_bytes:
         # A finished request keeps its slot while a step or a lease is in flight: hence the extra.
         useful = 2 * config.max_rows if config.prefill_only else config.max_rows + 2
-        useful += 3 * config.max_rows * config.enable_prefix_caching  # For checkpoints.
+        if config.enable_prefix_caching:
+            useful += 3 * config.max_rows  # For checkpoints.
         slots = config.num_state_slots or 1 + max(1, min(useful, budget // 2 // slot_bytes))
     state_bytes = (slots or 0) * slot_bytes
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # The engine runs on hosts without a grammar library.
 
 BANNED = -1e30
 """Finite, so that where a grammar leaves only banned tokens the grammar wins."""
+_BIAS, _REPETITION, _PENALTY = range(3)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,13 +48,15 @@ class LogitsProcessor:
         self._seen: set[int] = set()
         self._places: dict[int, int] = {}
         self._tokens = array("q")
-        self._edits = array("f")  # For each of those tokens: bias, repetition, penalty.
+        self._edits = array("f")  # Three for each of those tokens.
         for token, bias in params.bias.items():
-            self._edits[self._place(token)] = bias
-        for token in params.stop_tokens if params.min_tokens else ():
-            self._edits[self._place(token)] = BANNED
-        for token in set(prompt) if params.repetition != 1 else ():
-            self._edits[self._place(token) + 1] = params.repetition
+            self._edits[self._place(token) + _BIAS] = bias
+        if params.min_tokens:
+            for token in params.stop_tokens:
+                self._edits[self._place(token) + _BIAS] = BANNED
+        if params.repetition != 1:
+            for token in set(prompt):
+                self._edits[self._place(token) + _REPETITION] = params.repetition
 
     def edits(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """Tokens, and [tokens, 3]: add the first, shrink by the second, subtract the third."""
@@ -66,13 +69,14 @@ class LogitsProcessor:
         params = self._params
         if params.penalizes:
             place = self._place(token)
-            self._edits[place + 1] = params.repetition
-            self._edits[place + 2] += params.frequency + params.presence * (token not in self._seen)
+            self._edits[place + _REPETITION] = params.repetition
+            presence = 0.0 if token in self._seen else params.presence
+            self._edits[place + _PENALTY] += params.frequency + presence
             self._seen.add(token)
         self._generated += 1
         if self._generated == params.min_tokens:
             for stop in params.stop_tokens:
-                self._edits[self._place(stop)] = params.bias.get(stop, 0.0)
+                self._edits[self._place(stop) + _BIAS] = params.bias.get(stop, 0.0)
         return True
 
     def copy(self) -> "LogitsProcessor":

@@ -1,10 +1,9 @@
 """Which waiting requests start, and what each one starts from."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from baton.scheduler.cache import Hit
-from baton.scheduler.plan import Copy, Extent, Load, Receive
+from baton.scheduler.plan import Copy, Extent, Load, Receive, prefill_end
 from baton.scheduler.pool import Place, release
 from baton.scheduler.request import (
     Allocation,
@@ -14,7 +13,6 @@ from baton.scheduler.request import (
     Retracted,
     Shortage,
     Waiting,
-    prefill_end,
 )
 from baton.scheduler.state import SchedulerState
 
@@ -27,7 +25,8 @@ _RETRY_STEPS = 64
 def queue_by_length(scheduler: SchedulerState, request: Request) -> None:
     """Queue a prompt ahead of those with over twice its work, which it hardly delays."""
     uncached = len(request.tokens) - max(scheduler.cache.match(request).tokens, request.offered)
-    request.state, place = Waiting(uncached=uncached), len(scheduler.waiting)
+    request.state = Waiting(uncached=uncached)
+    place = len(scheduler.waiting)
     for earlier in reversed(scheduler.waiting):
         state = earlier.state
         if not isinstance(state, Waiting) or state.overtaken >= MAX_OVERTAKES:
@@ -49,13 +48,10 @@ class Admission:
 
     def admit(self) -> Iterator[Request]:
         """Yields each request as it starts, for the caller to spend budget on."""
-        scheduler = self._scheduler
+        waiting, req_indices = self._scheduler.waiting, self._scheduler.free_req_indices
         passed: list[Waiting | Retracted] = []
-        while (
-            len(passed) < min(len(scheduler.waiting), MAX_OVERTAKES)
-            and scheduler.free_req_indices.available
-        ):
-            request = scheduler.waiting[len(passed)]
+        while req_indices.available and len(passed) < min(len(waiting), MAX_OVERTAKES):
+            request = waiting[len(passed)]
             state = request.state
             assert isinstance(state, Waiting | Retracted)
             if self._try(request):
@@ -68,7 +64,8 @@ class Admission:
                 return
 
     def _try(self, request: Request) -> bool:
-        scheduler, end = self._scheduler, len(request.tokens) - 1
+        scheduler = self._scheduler
+        end = len(request.tokens) - 1
         if not (self.has_budget or request.receive) or self._is_still_short(request):
             return False
         hit = scheduler.cache.match(request)
@@ -85,11 +82,8 @@ class Admission:
         if not self.has_budget or self._is_being_computed(request, len(hit.matched)):
             return False
         if not self._fits(request, self._shared(hit), self._copied(hit)):
-            if (
-                scheduler.pages.holders
-                or scheduler.slots.holders
-                or isinstance(request.state, Retracted)
-            ):
+            in_use = scheduler.pages.holders or scheduler.slots.holders
+            if in_use or isinstance(request.state, Retracted):
                 return False
             hit = Hit()  # The pools are too small to hold both a cached entry and its copy.
         self._start(request, hit)
@@ -119,12 +113,12 @@ class Admission:
     def _shared(self, hit: Hit) -> list[Place]:
         """Full pages on the device are used in place."""
         full = hit.pages[: hit.tokens // self._config.page_size]
-        return [place for place in full if not place[0].host]
+        return [place for place in full if not place.pool.host]
 
     def _copied(self, hit: Hit) -> list[Place]:
         full = hit.tokens // self._config.page_size
-        pages = [place for at, place in enumerate(hit.pages) if place[0].host or at >= full]
-        return [*pages, *([hit.state] if hit.state else [])]
+        pages = [place for at, place in enumerate(hit.pages) if place.pool.host or at >= full]
+        return [*pages, hit.state] if hit.state else pages
 
     def _fits(
         self, request: Request, shared: list[Place], sources: list[Place], received: int = 0
@@ -132,7 +126,7 @@ class Admission:
         """Whether the whole prompt fits beside what the running requests will need next.
 
         So half-done prompts never wait for each other's pages, and a victim doesn't come straight
-        back to take the page that it was evicted for. Room for `received` pages can't be taken
+        back to take the page that it was evicted for. The `received` pages can't be taken
         back, so the others must be able to decode for as long as those take to come.
         """
         scheduler, config, state = self._scheduler, self._config, request.state
@@ -143,10 +137,10 @@ class Admission:
         for other, allocation in scheduler.filling.items():
             if isinstance(other.state, Prefilling):
                 others += max(0, self._prompt_pages(other) - len(allocation.pages))
-        growth = 0 if config.prefill_only else received // _PREFILL_SPEEDUP
-        for other in scheduler.running if growth else ():
-            left = other.max_length - len(other.tokens)
-            others += min(growth, left // config.page_size)
+        growth = received // _PREFILL_SPEEDUP
+        if growth and not config.prefill_only:
+            for other in scheduler.running:
+                others += min(growth, (other.max_length - len(other.tokens)) // config.page_size)
         if pages + others <= scheduler.pages.available and slots <= scheduler.slots.available:
             return True
         assert isinstance(state, Waiting | Retracted)
@@ -159,7 +153,8 @@ class Admission:
     def _start(self, request: Request, hit: Hit, promote: bool = False) -> None:
         scheduler, waited = self._scheduler, request.state
         alone = not scheduler.running
-        shared, sources = set(self._shared(hit)), self._copied(hit)
+        shared = set(self._shared(hit))
+        sources = self._copied(hit)
         for pool, entry in (*shared, *sources):
             pool.share([entry])
         allocation = self._admit(request, hit.tokens, hit)
@@ -169,15 +164,14 @@ class Admission:
             if (pool, entry) not in shared:
                 copies.append(Copy("kv", entry, allocation.pages[-1], from_host=pool.host))
         if hit.state and allocation.slot is not None:
-            copies.append(Copy("state", hit.state[1], allocation.slot, from_host=hit.state[0].host))
+            pool, entry = hit.state
+            copies.append(Copy("state", entry, allocation.slot, from_host=pool.host))
         if isinstance(waited, Retracted):
             release(waited.copy.held)
 
         loads = any(copy.from_host for copy in copies)
         if loads and (promote or not alone):  # Others' steps mustn't wait.
-            allocation.pages += scheduler.pages.take(
-                self._prompt_pages(request) - len(allocation.pages)
-            )
+            allocation.pages += scheduler.pages.take(self._prompt_pages(request) - len(hit.pages))
             scheduler.operations.append(Load(request.id, copies))
             request.state = Receiving(allocation, hit.tokens, sources, promotes=promote)
             return
@@ -185,8 +179,8 @@ class Admission:
         if copies:
             self._restores += copies
             allocation.last_step = scheduler.planned_step + 1
-            scheduler.on_completion(partial(release, sources))
-            scheduler.on_completion(partial(scheduler.settle, request, allocation, hit.tokens))
+            scheduler.on_completion(release, sources)
+            scheduler.on_completion(scheduler.settle, request, allocation, hit.tokens)
         elif hit.tokens:
             scheduler.settle(request, allocation, hit.tokens)
 
@@ -208,15 +202,15 @@ class Admission:
         offer = None
         if offers:
             pages = tuple(entry for _, entry in hit.pages)
-            offer = Extent(hit.tokens, pages, hit.state[1] if hit.state else None)
-        scheduler.operations.append(
-            Receive(request.id, scheduler.extent(allocation, tokens), len(shared), offer)
-        )
+            offer = Extent(hit.tokens, pages, hit.state.entry if hit.state else None)
+        extent = scheduler.extent(allocation, tokens)
+        scheduler.operations.append(Receive(request.id, extent, len(shared), offer))
         request.state = Receiving(allocation, tokens, sources)
         return True
 
     def _admit(self, request: Request, start: int, hit: Hit) -> Allocation:
-        allocation, config = self._scheduler.admit(request), self._config
+        config = self._config
+        allocation = self._scheduler.admit(request)
         if config.prefix_caching and config.slots is not None:
             # Where this prompt left an earlier one, others will too: a system prompt ends there.
             junction = len(hit.matched) * config.page_size

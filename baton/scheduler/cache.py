@@ -36,7 +36,8 @@ class Cache:
 
     def match(self, request: Request, host: bool = True) -> Hit:
         """A hit never covers the last token, which a row must feed to get logits."""
-        size, end = self._config.page_size, len(request.tokens) - 1
+        size = self._config.page_size
+        end = len(request.tokens) - 1
         pages = [self.pages, self.host_pages] if host else [self.pages]
         slots = [self.slots, self.host_slots] if host else [self.slots]
         keys, matched = [], []
@@ -63,7 +64,7 @@ class Cache:
         return Hit(matched=matched)
 
     def settle(self, request: Request, allocation: Allocation, tokens: int) -> None:
-        """The room's first `tokens` tokens have landed: cache their full pages."""
+        """The allocation's first `tokens` tokens are written: cache their full pages."""
         count = tokens // self._config.page_size
         if request.hashes is not None and count > allocation.settled_pages:
             keys = request.hashes.extend(request.tokens, tokens)
@@ -85,7 +86,7 @@ class Cache:
         request.latest_checkpoint = key
 
     def purge(self, request: Request) -> None:
-        """Uncache all that the request has read or written, now and when its steps land."""
+        """Uncache all that the request has read or written, now and when its steps complete."""
         if request.hashes is not None:
             keys = list(request.hashes.keys)
             if request.admitted_length > 1:  # Where forks start.
@@ -111,5 +112,5 @@ class Cache:
 def _find(key: Key, tiers: list[Pool]) -> Place | None:
     for pool in tiers:
         if (entry := pool.ids.get(key)) is not None:
-            return pool, entry
+            return Place(pool, entry)
     return None

@@ -25,7 +25,7 @@ class Abort:
 
 @dataclass(frozen=True, slots=True)
 class SetReserve:
-    """Claim room for this many tokens with the next decode row."""
+    """Claim pages for this many tokens with the next decode row."""
 
     request_id: str
     tokens: int

@@ -11,19 +11,15 @@ from baton.scheduler.request import Allocation, HostCopy, Request
 
 
 class Offloader:
-    """Claims host room for one request. Pages that the host already has are shared, not copied."""
+    """Claims host pages and slots for one request. Pages that are there already are shared."""
 
     def __init__(
         self, config: SchedulerConfig, cache: Cache, request: Request, allocation: Allocation
     ) -> None:
         self.copy = HostCopy()
         self.copies: list[Copy] = []
-        self._config, self._cache, self._request, self._allocation = (
-            config,
-            cache,
-            request,
-            allocation,
-        )
+        self._config, self._cache = config, cache
+        self._request, self._allocation = request, allocation
         end = len(request.tokens) - 1
         keys = request.hashes.extend(request.tokens, end) if request.hashes else []
         self._keys: list[Key | None] = [*keys[: end // config.page_size]]
@@ -41,7 +37,7 @@ class Offloader:
         return True
 
     def keep(self) -> None:
-        """The full pages and the checkpoints, as far as there is room. Never the live state."""
+        """The full pages and the checkpoints, as far as they fit. Never the live state."""
         cache, request = self._cache, self._request
         self._keep_pages(self._keys[: self._affordable(self._keys)])
         for key in dict.fromkeys([request.latest_checkpoint, *reversed(request.checkpoints)]):
@@ -49,7 +45,7 @@ class Offloader:
                 continue
             if slot := cache.slots.ids.get(key):
                 cache.slots.share([slot])
-                self.copy.held.append((cache.slots, slot))
+                self.copy.held.append(Place(cache.slots, slot))
                 self._claim("state", slot, key)
 
     def _affordable(self, keys: list[Key | None]) -> int:
@@ -67,14 +63,15 @@ class Offloader:
         pool.share(entry for entry in there if entry)  # First, so that no claim evicts them.
         for page, key, entry in zip(self._allocation.pages, keys, there, strict=False):
             if entry:
-                self.copy.held.append((pool, entry))
-            self.copy.pages.append((pool, entry) if entry else self._claim("kv", page, key))
+                self.copy.held.append(Place(pool, entry))
+            self.copy.pages.append(Place(pool, entry) if entry else self._claim("kv", page, key))
 
     def _claim(self, kind: Literal["kv", "state"], source: int, key: Key | None) -> Place:
         pool = self._cache.host_pages if kind == "kv" else self._cache.host_slots
         (target,) = pool.take(1)
         self.copies.append(Copy(kind, source, target, to_host=True))
-        self.copy.held.append((pool, target))
+        place = Place(pool, target)
+        self.copy.held.append(place)
         if key is not None:
-            self.copy.names.append(((pool, target), key))
-        return pool, target
+            self.copy.names.append((place, key))
+        return place

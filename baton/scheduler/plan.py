@@ -24,6 +24,11 @@ def row_kind(offset: int, length: int, admitted_length: int, width: int) -> RowK
     return RowKind.SHORT_EXTEND if offset < admitted_length else RowKind.DECODE
 
 
+def prefill_end(length: int, handed_off: bool) -> int:
+    """A recurrence can't see a token twice, so the decode worker gets the last one."""
+    return length - 1 if handed_off else length
+
+
 @dataclass(slots=True)
 class Row:
     request_id: str
@@ -40,7 +45,7 @@ class Row:
     produces: int
     """The most tokens that it may give. 0 for a row that stops short of the last known token."""
     req_index: int
-    """The request's line in the engine's tables, for as long as it runs."""
+    """The request's index in the engine's tables, for as long as it runs."""
     slot: int | None
     new_pages: Sequence[int]
     """The pages that no earlier row has named. They are the last of `held_pages`."""
@@ -84,7 +89,7 @@ class Publish:
 
 @dataclass(frozen=True, slots=True)
 class Receive:
-    """This room is reserved. Fill it from another worker, and report `TransferDone`."""
+    """This extent is reserved. Fill it from another worker, and report `TransferDone`."""
 
     request_id: str
     extent: Extent

@@ -1,25 +1,16 @@
 """Who gets into a step."""
 
 from collections.abc import Sequence
-from functools import partial
 from operator import attrgetter
 
 from baton.scheduler.admission import Admission
-from baton.scheduler.plan import Copy, Plan, Row, RowKind, row_kind
-from baton.scheduler.request import (
-    Allocation,
-    Decoding,
-    Prefilled,
-    Prefilling,
-    Request,
-    prefill_end,
-)
+from baton.scheduler.plan import Copy, Plan, Row, RowKind, prefill_end, row_kind
+from baton.scheduler.request import Allocation, Decoding, Prefilled, Prefilling, Request
 from baton.scheduler.snapshots import Snapshots
 from baton.scheduler.state import SchedulerState
 
 _DECODABLE = (Decoding, Prefilled)
 _DECODE = RowKind.DECODE
-_NO_PAGES: Sequence[int] = []
 
 
 class Planner:
@@ -53,7 +44,8 @@ class Planner:
         return plan
 
     def _admit(self) -> list[str]:
-        admission, admitted = Admission(self._scheduler, self._before), []
+        admission = Admission(self._scheduler, self._before)
+        admitted = []
         admission.has_budget = self._budget > 0
         for request in admission.admit():
             admitted.append(request.id)
@@ -67,25 +59,28 @@ class Planner:
         """This runs for every token of every request, so the usual row makes few calls."""
         width, size, req_indices = self._width, self._config.page_size, self._scheduler.req_indices
         rows, step = self._rows, self._step
-        for request in () if self._config.prefill_only else requests:
+        if self._config.prefill_only:
+            return
+        for request in requests:
             if self._budget < width:
                 return
-            state, length, unreported = request.state, len(request.tokens), request.unreported
-            if not isinstance(state, _DECODABLE) or length + len(unreported) >= request.max_length:
+            state, unreported = request.state, request.unreported
+            offset = len(request.tokens) - 1 + sum(unreported)
+            at_end = len(request.tokens) + len(unreported) >= request.max_length
+            if at_end or not isinstance(state, _DECODABLE):
                 continue
-            allocation, offset = state.allocation, length - 1 + sum(unreported)
-            pages = len(
-                allocation.pages
-            )  # An earlier row has named them all, if this one is usual.
+            allocation = state.allocation
+            pages = len(allocation.pages)  # An earlier row has named them, if this one is usual.
             in_page = (pages - 1) * size <= offset < pages * size - width
-            usual = (
-                type(state) is Decoding and not state.reserve and offset >= request.admitted_length
-            )
-            if not (usual and in_page):
+            usual = type(state) is Decoding and not state.reserve
+            if not (usual and in_page and offset >= request.admitted_length):
                 self._add_decode_row(request, state, offset)
                 continue
-            place = req_indices[request], allocation.slot, _NO_PAGES, pages
-            rows.append(Row(request.id, _DECODE, offset, width, 1, None, (), width, *place))
+            index, slot = req_indices[request], allocation.slot
+            row = Row(
+                request.id, _DECODE, offset, width, 1, None, (), width, index, slot, (), pages
+            )
+            rows.append(row)
             unreported.append(width)
             allocation.last_step = step
             self._budget -= width
@@ -97,9 +92,8 @@ class Planner:
         if not self._claim(request, allocation, offset + max(reserve, width)):
             return
         request.state = Decoding(allocation)
-        produces = (
-            width if offset % size + width < size else self._cross(request, allocation, offset)
-        )
+        in_page = offset % size + width < size
+        produces = width if in_page else self._cross(request, allocation, offset)
         tokens = request.tokens[-1:] if offset < request.admitted_length else None
         if request.followers and tokens:
             self._before += self._snapshots.fork(request, allocation)
@@ -110,9 +104,7 @@ class Planner:
         config, width = self._config, self._width
         if request.hashes is None:
             return width
-        self._scheduler.on_completion(
-            partial(self._settle_decoded, request, allocation, offset + width)
-        )
+        self._scheduler.on_completion(self._settle_decoded, request, allocation, offset + width)
         if not config.prefix_caching or allocation.slot is None:
             return width
         rest = config.page_size - offset % config.page_size
@@ -127,7 +119,8 @@ class Planner:
         state = request.state
         if not isinstance(state, Prefilling) or self._budget == 0:
             return
-        allocation, start, end = state.allocation, state.computed, self._prefill_end(request)
+        allocation, start = state.allocation, state.computed
+        end = self._prefill_end(request)
         stop = min(end, start + self._budget, *(stop for stop in allocation.stops if stop > start))
         if not self._claim(request, allocation, stop):
             return
@@ -135,7 +128,7 @@ class Planner:
         produces = 1 if stop == len(request.tokens) else 0
         self._add_row(request, allocation, start, stop - start, tokens, successors, produces)
         request.state = Prefilled(allocation) if stop == end else Prefilling(allocation, stop)
-        self._scheduler.on_completion(partial(self._scheduler.settle, request, allocation, stop))
+        self._scheduler.on_completion(self._scheduler.settle, request, allocation, stop)
         if stop in allocation.stops:
             self._snapshots.want_checkpoint(request, allocation, stop)
 
@@ -145,10 +138,10 @@ class Planner:
         return prefill_end(len(request.tokens), handed_off)
 
     def _claim(self, request: Request, allocation: Allocation, tokens: int) -> bool:
-        """Grow the room to hold `tokens`, evicting if need be. False: not in this step."""
+        """Grow the allocation to hold `tokens`, evicting if need be. False: not in this step."""
         scheduler = self._scheduler
-        missing = scheduler.missing_pages(allocation, tokens)
-        if missing == 0:
+        missing = self._config.pages_for(tokens) - len(allocation.pages)
+        if missing <= 0:
             return True
         while missing > scheduler.pages.available:
             # Pages that are on their way back may be enough, so one victim at a time.
@@ -163,7 +156,7 @@ class Planner:
         A request that has the worker to itself has nobody to wait for, and is evicted itself.
         """
         scheduler = self._scheduler
-        if self._config.prefill_only:  # A peer may be reading its rooms.
+        if self._config.prefill_only:  # A peer may be reading its pages.
             return False
         alone = len(scheduler.running) == 1
         for victim in reversed(scheduler.running):
@@ -203,6 +196,7 @@ class Planner:
         )
         self._rows.append(row)
         self._budget -= length
-        allocation.named_pages, allocation.last_step = len(allocation.pages), self._step
+        allocation.named_pages = len(allocation.pages)
+        allocation.last_step = self._step
         if produces:
             request.unreported.append(produces)

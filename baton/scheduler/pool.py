@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from baton.scheduler.keys import Key
 
@@ -71,7 +72,9 @@ class Pool:
             self.unname(self.ids[key])
 
 
-Place = tuple[Pool, int]
+class Place(NamedTuple):
+    pool: Pool
+    entry: int
 
 
 def release(places: Sequence[Place]) -> None:

@@ -19,7 +19,7 @@ class Allocation:
     last_step: int = 0
     """The latest step that writes here."""
     settled_pages: int = 0
-    """How many of the pages are full, landed and cached."""
+    """How many of the pages are full, written and cached."""
     stops: Sequence[int] = ()
     """The prompt positions at which to take a checkpoint."""
 
@@ -91,18 +91,18 @@ class Decoding:
 
 @dataclass(slots=True)
 class Held:
-    """A decode worker may be reading the room."""
+    """A decode worker may be reading the allocation."""
 
     allocation: Allocation
 
 
 @dataclass(slots=True)
 class Receiving:
-    """A transfer may be writing to the room."""
+    """A transfer may be writing to the allocation."""
 
     allocation: Allocation
     tokens: int
-    """How many the room will then cover."""
+    """How many the allocation will then cover."""
     sources: Sequence[Place] = ()
     """Held here for the transfer to read."""
     aborted: bool = False
@@ -112,7 +112,7 @@ class Receiving:
 
 @dataclass(slots=True)
 class Retracting:
-    """A victim whose room is being copied to the host."""
+    """A victim whose allocation is being copied to the host."""
 
     allocation: Allocation
     copy: HostCopy
@@ -120,7 +120,7 @@ class Retracting:
 
 @dataclass(slots=True)
 class Draining:
-    """It has ended, and its room is being copied to the host."""
+    """It has ended, and its allocation is being copied to the host."""
 
     allocation: Allocation
     copy: HostCopy
@@ -128,7 +128,7 @@ class Draining:
 
 @dataclass(slots=True)
 class Preempted:
-    """A victim: Waiting or Retracted, once its steps have landed and delivered their tokens."""
+    """A victim: Waiting or Retracted, once its steps have completed and delivered their tokens."""
 
     allocation: Allocation
     copy: HostCopy | None = None
@@ -136,7 +136,7 @@ class Preempted:
 
 @dataclass(slots=True)
 class Finished:
-    """Forgotten, as soon as its steps have landed."""
+    """Forgotten, as soon as its steps have completed."""
 
     allocation: Allocation
 
@@ -179,8 +179,3 @@ class Request:
     def next_offset(self) -> int:
         """Where the next decode row starts, if every draft in flight is accepted."""
         return len(self.tokens) - 1 + sum(self.unreported)
-
-
-def prefill_end(length: int, handed_off: bool) -> int:
-    """A recurrence can't see a token twice, so the decode worker gets the last one."""
-    return length - 1 if handed_off else length

@@ -6,23 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from baton.scheduler import events
 from baton.scheduler.admission import queue_by_length
 from baton.scheduler.cache import CacheEvents
 from baton.scheduler.config import SchedulerConfig
-from baton.scheduler.events import (
-    Abort,
-    Event,
-    Finish,
-    LeaseEnded,
-    OffloadDone,
-    RequestEvent,
-    SetReserve,
-    StepCompleted,
-    TokensProduced,
-    TransferDone,
-)
 from baton.scheduler.keys import PageHashes
-from baton.scheduler.plan import Plan
+from baton.scheduler.plan import Plan, prefill_end
 from baton.scheduler.planner import Planner
 from baton.scheduler.pool import release
 from baton.scheduler.request import (
@@ -39,7 +28,6 @@ from baton.scheduler.request import (
     Retracted,
     Retracting,
     Waiting,
-    prefill_end,
 )
 from baton.scheduler.state import SchedulerState
 
@@ -49,7 +37,7 @@ class Refused(ValueError):
 
 
 class InvalidTransition(RuntimeError):
-    def __init__(self, request: Request, event: Event) -> None:
+    def __init__(self, request: Request, event: events.Event) -> None:
         state = type(request.state).__name__
         super().__init__(f"{type(event).__name__} for request {request.id!r}, which is {state}")
 
@@ -72,7 +60,7 @@ class Gauges:
     retractions: int
     """The preemptions that kept a copy on the host."""
     active: int
-    """The requests that hold room and haven't been aborted."""
+    """The requests that hold an allocation and haven't been aborted."""
     queued_tokens: int
     """Prompt tokens that no plan has had yet."""
 
@@ -117,23 +105,18 @@ class Scheduler:
                 f"and the pool has {scheduler.pages.capacity}"
             )
         hashes = PageHashes(salt, config.page_size) if config.prefix_caching else None
-        request = Request(
-            request_id, next(self._arrivals), list(prompt), max_length or sys.maxsize, hashes
-        )
+        arrival = next(self._arrivals)
+        request = Request(request_id, arrival, list(prompt), max_length or sys.maxsize, hashes)
         request.receive, request.cold = receive, cold
         request.offered = 0 if cold or offered >= len(prompt) else offered
         scheduler.requests[request_id] = request
         leader = scheduler.requests.get(fork_of or "")
-        if (
-            leader
-            and isinstance(leader.state, Waiting)
-            and min(len(prompt), len(leader.tokens)) > 1
-        ):
+        has_prefix = leader and min(len(prompt), len(leader.tokens)) > 1
+        if leader and has_prefix and isinstance(leader.state, Waiting):
             if not config.prefix_caching:  # They cache under a salt that nobody else has.
                 salt = str(leader.arrival).encode()
-                leader.hashes, request.hashes = (
-                    PageHashes(salt, config.page_size) for _ in range(2)
-                )
+                leader.hashes = PageHashes(salt, config.page_size)
+                request.hashes = PageHashes(salt, config.page_size)
             leader.followers.append(request)
             request.state = Following(leader)
         elif config.prefill_only:
@@ -147,9 +130,9 @@ class Scheduler:
         """Decode rows have this width, by default the largest."""
         return Planner(self._state, width or self._config.width).plan()
 
-    def report(self, *events: Event) -> None:
-        for event in events:
-            if isinstance(event, StepCompleted):
+    def report(self, *reported: events.Event) -> None:
+        for event in reported:
+            if isinstance(event, events.StepCompleted):
                 self._state.complete(event.step)
             elif request := self._find(event.request_id):
                 self._apply(request, event)
@@ -171,7 +154,8 @@ class Scheduler:
 
     def gauges(self) -> Gauges:
         scheduler, cache = self._state, self._state.cache
-        states, queued, aborted = Counter[type](), 0, 0
+        states = Counter[type]()
+        queued = aborted = 0
         for request in scheduler.requests.values():
             state = request.state
             states[type(state)] += 1
@@ -202,29 +186,29 @@ class Scheduler:
         request = self._state.requests.get(request_id)
         return None if request is None or isinstance(request.state, Finished) else request
 
-    def _apply(self, request: Request, event: RequestEvent) -> None:
+    def _apply(self, request: Request, event: events.RequestEvent) -> None:
         scheduler = self._state
         match request.state, event:
-            case Prefilled() | Decoding() | Preempted() | Retracting(), TokensProduced(tokens=new):
-                request.tokens += new
+            case Prefilled() | Decoding() | Preempted() | Retracting(), events.TokensProduced():
+                request.tokens += event.tokens
                 request.cold = False
                 if request.unreported:
                     request.unreported.popleft()
-            case Decoding(allocation), SetReserve(tokens=reserve):
+            case Decoding(allocation), events.SetReserve(tokens=reserve):
                 request.state = Decoding(allocation, reserve)
-            case Preempted() | Retracting(), SetReserve():
+            case Preempted() | Retracting(), events.SetReserve():
                 pass
-            case Receiving() as state, TransferDone(success=success):
+            case Receiving() as state, events.TransferDone(success=success):
                 self._end_transfer(request, state, success)
-            case (Retracting() | Draining()) as state, OffloadDone(success=success):
+            case (Retracting() | Draining()) as state, events.OffloadDone(success=success):
                 self._end_offload(request, state, success)
             case Draining(), _:
                 pass  # It has ended, so this is late.
-            case Held(allocation), LeaseEnded():
+            case Held(allocation), events.LeaseEnded():
                 scheduler.finish(request, allocation)
-            case Prefilled() | Decoding() | Preempted() | Retracting(), Finish():
+            case Prefilled() | Decoding() | Preempted() | Retracting(), events.Finish():
                 self._end(request)
-            case _, Abort(tainted=tainted):
+            case _, events.Abort(tainted=tainted):
                 if tainted:
                     scheduler.cache.purge(request)
                 self._end(request)

@@ -3,8 +3,6 @@
 None is worth a victim, so each is skipped when no page or slot is to be had.
 """
 
-from functools import partial
-
 from baton.scheduler.plan import Copy
 from baton.scheduler.pool import Place, release
 from baton.scheduler.request import Allocation, Request
@@ -27,10 +25,9 @@ class Snapshots:
         """Call last, so that waiting requests have had the first pick of the slots."""
         slots, copies = self._scheduler.slots, []
         for request, live, position in self._wanted[: slots.available]:
-            copies.append(copy := Copy("state", live, slots.take(1)[0]))
-            self._scheduler.on_completion(
-                partial(self._complete_checkpoint, request, copy.target, position)
-            )
+            (slot,) = slots.take(1)
+            copies.append(Copy("state", live, slot))
+            self._scheduler.on_completion(self._complete_checkpoint, request, slot, position)
         return copies
 
     def fork(self, leader: Request, allocation: Allocation) -> list[Copy]:
@@ -41,12 +38,7 @@ class Snapshots:
             copies.append(Copy("kv", allocation.pages[page], scheduler.pages.take(1)[0]))
         if allocation.slot is not None and scheduler.slots.available:
             copies.append(Copy("state", allocation.slot, scheduler.slots.take(1)[0]))
-        places = [
-            (scheduler.pages if c.kind == "kv" else scheduler.slots, c.target) for c in copies
-        ]
-        scheduler.on_completion(
-            partial(self._complete_fork, leader, places, len(leader.tokens) - 1)
-        )
+        scheduler.on_completion(self._complete_fork, leader, copies, len(leader.tokens) - 1)
         return copies
 
     def _complete_checkpoint(self, request: Request, slot: int, position: int) -> None:
@@ -55,7 +47,9 @@ class Snapshots:
             self._scheduler.cache.keep_checkpoint(request, slot, position)
         self._scheduler.slots.release([slot])
 
-    def _complete_fork(self, leader: Request, places: list[Place], position: int) -> None:
+    def _complete_fork(self, leader: Request, copies: list[Copy], position: int) -> None:
+        pools = {"kv": self._scheduler.pages, "state": self._scheduler.slots}
+        places = [Place(pools[copy.kind], copy.target) for copy in copies]
         if leader.hashes is not None:
             for pool, entry in places:
                 pool.name(entry, leader.hashes.key_at(leader.tokens, position))

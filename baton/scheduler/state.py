@@ -1,8 +1,9 @@
-"""Which request is where, and which pages, slots and seats each one holds."""
+"""Which request is where, and which pages, slots and indices each one holds."""
 
 from bisect import insort
-from collections import deque
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 
 from baton.scheduler.cache import Cache
@@ -38,23 +39,21 @@ class SchedulerState:
         self.req_indices: dict[Request, int] = {}
         self.requests: dict[str, Request] = {}
         self.waiting: list[Request] = []  # By arrival, but see `queue_by_length`.
-        self.running: list[Request] = []  # By arrival. These have seats.
-        self.filling: dict[
-            Request, Allocation
-        ] = {}  # Those of them whose prompts haven't all landed.
-        self.leaving: dict[Request, None] = {}  # These have rooms that are on their way back.
+        self.running: list[Request] = []  # By arrival. Each has a req_index.
+        self.filling: dict[Request, Allocation] = {}  # Those with part of a prompt to come.
+        self.leaving: dict[Request, None] = {}  # Their allocations are on their way back.
         self.operations: list[Operation] = []  # For the next plan.
         self.planned_step = 0
         self.preemptions = self.retractions = 0
         self._completed_step = 0
-        self._on_completion: deque[tuple[int, Callable[[], None]]] = deque()
+        self._on_completion = defaultdict[int, list[Callable[[], None]]](list)
 
     def enqueue(self, request: Request, state: Waiting | Retracted | None = None) -> None:
         request.state = state or Waiting()
         insort(self.waiting, request, key=_ARRIVAL)
 
     def admit(self, request: Request) -> Allocation:
-        """Seat a waiting request, and give it a room with no pages yet."""
+        """Start a waiting request, with an allocation that has no pages yet."""
         self.waiting.remove(request)
         insort(self.running, request, key=_ARRIVAL)
         (self.req_indices[request],) = self.free_req_indices.take(1)
@@ -65,18 +64,18 @@ class SchedulerState:
         return allocation
 
     def resume(self, request: Request, allocation: Allocation, tokens: int) -> None:
-        """The room covers `tokens` tokens, however it came by them. Go on from there."""
+        """The allocation covers `tokens` tokens, however it came by them. Go on from there."""
         if request.cached_tokens is None:
             request.cached_tokens = tokens
         if tokens == 0 or tokens < len(request.tokens) - 1:
             request.state = Prefilling(allocation, tokens)
+        elif self.config.prefill_only:
+            request.state = Prefilled(allocation)
         else:
-            request.state = (
-                Prefilled(allocation) if self.config.prefill_only else Decoding(allocation)
-            )
+            request.state = Decoding(allocation)
 
     def settle(self, request: Request, allocation: Allocation, tokens: int) -> None:
-        """The room's first `tokens` tokens have landed: others may read them."""
+        """The allocation's first `tokens` tokens are written: others may read them."""
         self.cache.settle(request, allocation, tokens)
         if tokens >= request.admitted_length - 1 and not isinstance(request.state, Prefilling):
             self.filling.pop(request, None)
@@ -95,27 +94,24 @@ class SchedulerState:
             self.enqueue(follower)
         leader.followers = []
 
-    def missing_pages(self, allocation: Allocation, tokens: int) -> int:
-        return max(0, self.config.pages_for(tokens) - len(allocation.pages))
-
     def extent(self, allocation: Allocation, tokens: int) -> Extent:
-        return Extent(
-            tokens, tuple(allocation.pages[: self.config.pages_for(tokens)]), allocation.slot
-        )
+        pages = allocation.pages[: self.config.pages_for(tokens)]
+        return Extent(tokens, tuple(pages), allocation.slot)
 
-    def on_completion(self, action: Callable[[], None]) -> None:
-        """For when the step that is being planned has landed, before any room is freed."""
-        self._on_completion.append((self.planned_step + 1, action))
+    def on_completion(self, action: Callable[..., None], *arguments: object) -> None:
+        """For when the step that is being planned has completed, before anything is freed."""
+        self._on_completion[self.planned_step + 1].append(partial(action, *arguments))
 
     def complete(self, step: int) -> None:
         self._completed_step = step
-        while self._on_completion and self._on_completion[0][0] <= step:
-            self._on_completion.popleft()[1]()
+        for due in [each for each in self._on_completion if each <= step]:
+            for action in self._on_completion.pop(due):
+                action()
         for request in list(self.leaving):
             self._free_if_completed(request)
 
     def finish(self, request: Request, allocation: Allocation) -> None:
-        """End a request whose room covers all but its last token."""
+        """End a request whose allocation covers all but its last token."""
         if self.config.host_pages and self.config.prefix_caching:
             offloader = Offloader(self.config, self.cache, request, allocation)
             offloader.keep()
@@ -138,7 +134,7 @@ class SchedulerState:
         self.evict(victim, Preempted(allocation))
 
     def evict(self, request: Request, state: Leaving) -> None:
-        """Take a request out of every later step. Its room follows when the device has left it."""
+        """Take a request out of every later step. Its pages follow once the device is done."""
         request.state = state
         self._stop_running(request)
         self.leaving[request] = None
@@ -152,10 +148,9 @@ class SchedulerState:
 
     def _free_if_completed(self, request: Request) -> None:
         state = request.state
-        if (
-            not isinstance(state, Preempted | Finished)
-            or state.allocation.last_step > self._completed_step
-        ):
+        if not isinstance(state, Preempted | Finished):
+            return
+        if state.allocation.last_step > self._completed_step:
             return
         del self.leaving[request]
         self.pages.release(state.allocation.pages)

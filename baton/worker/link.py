@@ -38,7 +38,8 @@ class RouterLink:
             checkpoints=_listed(self._changes.checkpoints),
             status=self._status,
         )
-        self._updates, self._changes, self._status = [], CacheEvents({}, {}), None
+        self._updates, self._status = [], None
+        self._changes = CacheEvents({}, {})
         return message
 
 

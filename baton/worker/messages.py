@@ -6,16 +6,14 @@ from baton.scheduler.plan import Extent
 from baton.v1 import worker_pb2 as pb
 
 
-def handoff_message(handoff: Handoff) -> pb.Handoff:
+def handoff_message(source_id: str, address: str, lease_id: str, extent: Extent) -> pb.Handoff:
     return pb.Handoff(
-        source_id=handoff.source_id,
-        source_address=handoff.source_address,
-        lease_id=handoff.lease_id,
-        lease_seconds=handoff.lease_seconds,
-        computed_tokens=handoff.extent.tokens,
-        pages=handoff.extent.pages,
-        state_slot=handoff.extent.slot,
-        partial=handoff.partial,
+        source_id=source_id,
+        source_address=address,
+        lease_id=lease_id,
+        computed_tokens=extent.tokens,
+        pages=extent.pages,
+        state_slot=extent.slot,
     )
 
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from prometheus_client import Metric
 
@@ -94,6 +94,9 @@ class Role(ABC):
         """Those that only this role has."""
         yield from ()
 
+    def send(self, request_id: str, **kind: Any) -> None:
+        self.links[request_id].send(pb.Update(request_id=request_id, **kind))
+
     def deliver_scores(self, scores: Scores) -> None:
         request_id = scores.request_id
         if request_id not in self.links:
@@ -102,12 +105,11 @@ class Role(ABC):
             self.fail(request_id, pb.Failure(message=fault.message), tainted=True)
             return
         entries = map(logprobs_message, scores.samples)
-        message = pb.Scores(position=scores.position, logprobs=entries)
-        self.links[request_id].send(pb.Update(request_id=request_id, scores=message))
+        self.send(request_id, scores=pb.Scores(position=scores.position, logprobs=entries))
 
     def fail(self, request_id: str, failure: pb.Failure, tainted: bool = False) -> None:
         if request_id in self.links:
-            self.links[request_id].send(pb.Update(request_id=request_id, failure=failure))
+            self.send(request_id, failure=failure)
             self.abort(request_id, tainted)
 
     def announce_cache(self) -> None:

@@ -70,10 +70,9 @@ class WorkerServer:
 
     def check_health(self) -> None:
         if self._fault or self._stepping.done():
+            worker = self.role.context.worker_id
             cause = self._fault or "it was shut down"
-            raise RuntimeError(
-                f"the step loop of {self.role.context.worker_id} has stopped: {cause}"
-            )
+            raise RuntimeError(f"the step loop of {worker} has stopped: {cause}")
 
     async def drain(self, seconds: float) -> None:
         """Have the routers take their work elsewhere. Returns when none is left, or time is up."""
@@ -95,25 +94,21 @@ class WorkerServer:
             await asyncio.to_thread(self.role.loop.engine.close)
 
     async def _step(self) -> None:
-        role = self.role
+        loop, context = self.role.loop, self.role.context
+        executor = loop.engine.executor
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(role.loop.run(role))
-                tasks.create_task(
-                    watch_ranks(role.loop.engine.executor, role.context.settings.hang_seconds)
-                )
-                tasks.create_task(watch(role.loop, role.context.settings.hang_seconds))
+                tasks.create_task(loop.run(self.role))
+                tasks.create_task(watch_ranks(executor, context.settings.hang_seconds))
+                tasks.create_task(watch(loop, context.settings.hang_seconds))
         except ExceptionGroup as errors:
-            error, lost = errors.exceptions[0], role.loop.engine.executor.lost
-            if (
-                role.loop.engine.config.ranks > 1
-            ):  # A collective may fail before its cause is known.
-                await asyncio.to_thread(futures.wait, [lost], HEARTBEAT_SECONDS)
-            cause = lost.exception() if lost.done() else None
-            error = cause if isinstance(cause, RankLost) else error
+            if loop.engine.config.ranks > 1:  # A collective may fail before its cause is known.
+                await asyncio.to_thread(futures.wait, [executor.lost], HEARTBEAT_SECONDS)
+            cause = executor.lost.exception() if executor.lost.done() else None
+            error = cause if isinstance(cause, RankLost) else errors.exceptions[0]
             self._fault = str(error) if isinstance(error, Stuck | RankLost) else repr(error)
             trace = None if isinstance(error, Stuck | RankLost) else error
-            logger.error("%s has failed: %s", role.context.worker_id, self._fault, exc_info=trace)
+            logger.error("%s has failed: %s", context.worker_id, self._fault, exc_info=trace)
             # The cache can't be trusted now. Closing the links tells the routers at once.
             await self._server.stop(grace=None)
-            role.loop.engine.executor.close()
+            executor.close()

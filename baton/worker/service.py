@@ -59,7 +59,8 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         )
 
     async def Exchange(self, messages: AsyncIterator[pb.Commands], context: Context) -> None:
-        link, role = RouterLink(), self._role
+        role = self._role
+        link = RouterLink()
 
         async def write() -> None:
             while True:
@@ -92,8 +93,9 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         return pb.Peer(metadata=self._role.transfers.metadata)
 
     async def Checksum(self, request: pb.Reading, context: Context) -> pb.Sum:
-        reading = request.reader.metadata, handoff_of(request.handoff).extent
-        return pb.Sum(value=await asyncio.to_thread(self._role.transfers.checksum, *reading))
+        checksum = self._role.transfers.checksum
+        extent = handoff_of(request.handoff).extent
+        return pb.Sum(value=await asyncio.to_thread(checksum, request.reader.metadata, extent))
 
     async def Renew(self, request: pb.Lease, context: Context) -> pb.LeaseOutcome:
         return pb.LeaseOutcome(held=self._role.transfers.leases.renew(request.id))

@@ -22,12 +22,13 @@ async def watch(loop: StepLoop, patience_seconds: float) -> None:
     in_step = motionless = barred = 0.0
     # A GPU works on while the thread that feeds it is idle, so there a long step shows no motion.
     step_patience = patience_seconds * (1 if loop.engine.config.gpu is None else 6)
-    steps, worked = loop.stats.steps, loop.engine.step_thread_seconds()
     while True:
+        steps = loop.stats.steps
+        worked = loop.engine.step_thread_seconds()
         await asyncio.sleep(HEARTBEAT_SECONDS)
-        same_step = steps == (steps := loop.stats.steps)
+        same_step = steps == loop.stats.steps
         in_step = in_step + HEARTBEAT_SECONDS if loop.in_flight and same_step else 0
-        computed = worked != (worked := loop.engine.step_thread_seconds())
+        computed = worked != loop.engine.step_thread_seconds()
         motionless = motionless + HEARTBEAT_SECONDS if in_step and not computed else 0
         if motionless > step_patience and psutil.Process().children():  # It is compiling.
             motionless = 0
@@ -37,7 +38,7 @@ async def watch(loop: StepLoop, patience_seconds: float) -> None:
         now = loop.scheduler.gauges()
         idle = same_step and not (now.active or loop.in_flight)
         barred = barred + HEARTBEAT_SECONDS if idle and now.waiting else 0
-        # Longer, since it may be a hung peer's transfer that holds the room, until that is killed.
+        # Longer, since it may be a hung peer's transfer that holds the pages, until that is killed.
         if barred > 3 * patience_seconds:
             raise Stuck(f"requests wait, and none has been admitted for {barred:.0f} s")
 

@@ -192,5 +192,5 @@ def cut_connections(_):
 
 
 def admit_nothing(server):
-    seats = server.role.loop.scheduler._state.free_req_indices
-    seats.take(seats.available)
+    req_indices = server.role.loop.scheduler._state.free_req_indices
+    req_indices.take(req_indices.available)

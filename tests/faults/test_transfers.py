@@ -40,7 +40,7 @@ def shorten_leases():
         worker.call(host.set_lease_seconds, 600)
 
 
-def test_bytes_that_land_after_a_cancel_harm_nobody(rig):
+def test_bytes_that_arrive_after_a_cancel_harm_nobody(rig):
     prefill, decode = rig.use_workers("prefill", "decode")
     rig.exact()
     decode.call(host.signal_at_next_read, prefill.pid, signal.SIGSTOP)

@@ -1,4 +1,4 @@
-"""The router's fleet and relay over real workers, in the test's own event loop."""
+"""The router's fleet and dispatcher over real workers, in the test's own event loop."""
 
 import asyncio
 import contextlib

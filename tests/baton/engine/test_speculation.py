@@ -67,7 +67,7 @@ def test_a_seed_and_penalties_give_the_same_tokens_with_drafts(changes):
 
 @pytest.mark.parametrize("changes", [{}, dict(enforce_eager=True)], ids=str)
 @pytest.mark.parametrize("family", ["deepseek_v3", "nemotron_h"])
-def test_a_predictor_that_is_often_right_saves_steps(family, changes):
+def test_an_mtp_layer_that_is_often_right_saves_steps(family, changes):
     folder, prompts = with_mtp(family, damping=0.015), [random_prompt(n) for n in (1, 7, 40)]
     engine = make_engine(folder, speculative="mtp", max_num_batched_tokens=16, **changes)
     driver = Driver(engine)

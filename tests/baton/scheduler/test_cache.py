@@ -106,7 +106,7 @@ class TestHits:
 
 
 class TestTransfers:
-    def test_each_landed_chunk_is_published(self):
+    def test_each_completed_chunk_is_published(self):
         scheduler = make({"a": 41}, prefill_only=True, token_budget=20, slots=2)
         step(scheduler)
         assert step(scheduler).operations == [Publish("a", Extent(16, (1,), None), partial=True)]
@@ -123,7 +123,7 @@ class TestTransfers:
         scheduler.report(TransferDone("b", True))
         assert list(scheduler.cache_changes().pages.values()) == [True, True]
 
-    def test_streams_keep_room_to_decode_while_a_long_prompt_is_prefilled(self):
+    def test_streams_keep_pages_to_decode_while_a_long_prompt_is_prefilled(self):
         for length, reserved in [(193 * 16, False), (180 * 16, True)]:
             scheduler = make({"a": 20, "b": 20}, pages=201)
             step(scheduler)
@@ -167,7 +167,7 @@ class TestHostTier:
         assert [copy.kind for copy in plan.before if copy.from_host] == ["kv", "state"]
 
     @pytest.mark.parametrize("host_pages", [1, 16])
-    def test_with_no_room_or_a_failed_offload_it_is_recomputed(self, host_pages):
+    def test_with_no_host_pages_or_a_failed_offload_it_is_recomputed(self, host_pages):
         scheduler, operations = self.retracted(host_pages=host_pages)
         assert len(operations) == (host_pages == 16)
         scheduler.report(*[OffloadDone("a", False)] * len(operations))

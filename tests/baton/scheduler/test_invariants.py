@@ -24,7 +24,7 @@ def next_token(history):
 
 
 class World:
-    """Runs each row when its step lands, and reads its context back from the pages it names.
+    """Runs each row when its step completes, and reads its context back from the pages it names.
 
     A cell holds the salt and every token up to its own, as real keys and values depend on them.
     """

@@ -50,7 +50,7 @@ class TestLifeCycle:
         assert lengths(scheduler.plan()) == [("b", 1)]
         assert (scheduler.length("a"), scheduler.length("b")) == (None, 8)
 
-    def test_pages_and_slot_outlive_a_finish_until_the_step_has_landed(self):
+    def test_pages_and_slot_outlive_a_finish_until_the_step_has_completed(self):
         scheduler = make({"a": 8}, slots=3)
         first, second = scheduler.plan(), scheduler.plan()
         scheduler.report(TokensProduced("a", (1,)), Finish("a"), StepCompleted(first.step))
@@ -300,7 +300,7 @@ class TestMemoryPressure:
     def test_one_missing_page_costs_one_victim(self):
         scheduler = make(dict.fromkeys("abcd", 8), page_size=4, pages=12)
         assert len(scheduler.plan().rows) == 4
-        for _ in range(10):  # Nothing lands, so the victim's pages are long in coming.
+        for _ in range(10):  # Nothing completes, so the victim's pages are long in coming.
             plan = scheduler.plan()
         assert scheduler.gauges().preemptions == 1
         scheduler.report(StepCompleted(plan.step - 1))
