@@ -8,6 +8,7 @@ import signal
 import socket
 import threading
 import time
+import traceback
 from collections import Counter
 from dataclasses import replace
 
@@ -45,8 +46,13 @@ def main(pipe, role, name, folder, settings, platform):
             function, arguments = await asyncio.to_thread(pipe.recv)
             pipe.send(function(server, *arguments))
 
-    with contextlib.suppress(EOFError):
+    try:
         asyncio.run(serve())
+    except EOFError:
+        pass
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send(RuntimeError(f"the {role} worker raised {error!r}"))
     os._exit(0)
 
 

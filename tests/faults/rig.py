@@ -64,7 +64,14 @@ class Worker(cluster.Worker):
 
     def _answer(self):
         assert self._pipe.poll(START_SECONDS), f"the {self.role} worker doesn't answer"
-        return self._pipe.recv()
+        try:
+            answer = self._pipe.recv()
+        except EOFError:
+            self._process.join()
+            raise EOFError(f"the {self.role} worker ended with {self._process.exitcode}") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     @property
     def alive(self):

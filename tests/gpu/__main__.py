@@ -13,7 +13,11 @@ from tests.gpu.harness.runner import Group, Runner
 PREFLIGHT = Group("preflight", ("tests/gpu/test_preflight.py",), share=2, required=True)
 GROUPS = [
     Group("serving", ("tests/gpu/test_serving.py",), share=5),
-    Group("graphs", ("tests/gpu/test_engine.py", "tests/gpu/test_handoff.py"), share=2),
+    Group(
+        "graphs",
+        tuple(f"tests/gpu/test_{name}.py" for name in ("handoff", "engine", "models")),
+        share=2,
+    ),
     Group("kernels", ("tests/gpu/test_kernels.py",), share=2),
     Group("bench", ("tests/gpu/test_bench.py",), share=1),
 ]
@@ -54,6 +58,9 @@ def main():
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         commit=arguments.commit or kit.commit(),
         kit=f"built at {contents['commit']}" if contents else "none",
+        groups=" ".join(arguments.group or ["all"]),
+        tests=arguments.k or "all",
+        tuned=arguments.tune,
     )
     options = [f"--device={arguments.device}"]
     if arguments.k:

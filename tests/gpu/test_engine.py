@@ -1,25 +1,15 @@
-"""Real graphs and streams: the CPU's cases, then what only a GPU can show."""
-
-import time
+"""What only real graphs and streams can show."""
 
 import pytest
 import torch
 
 from tests.baton.kernels.cuda.engines import FAMILIES, assert_same, gpu_engine, serve
-from tests.baton.kernels.cuda.test_models import (  # noqa: F401
-    test_a_captured_verify_step_keeps_only_the_accepted_tokens,
-    test_a_replay_equals_the_static_step,
-    test_float32_is_exact,
-    test_fp8_weights_stay_in_8_bits_and_give_what_they_give_widened,
-    test_the_predictor_replays_as_it_runs,
-)
 from tests.support.engine import Driver
 from tests.support.oracle import random_prompt
 
 LARGE = dict(num_blocks=8192, max_num_seqs=256, max_num_batched_tokens=2048, max_model_len=512)
 # Requests end a few at a time, so the batch passes through every bucket.
 STAGGERED = [(5 + 7 * index % 200, 50 + index // 2) for index in range(256)]
-TIMED_STEPS = 40
 
 EVERY_FAMILY = pytest.mark.parametrize("family", FAMILIES)
 
@@ -33,15 +23,6 @@ def decoding(engine, rows, steps):
         driver.step()
     driver.step()
     return driver
-
-
-@EVERY_FAMILY
-def test_a_checkpoint_made_on_this_host_serves(family):
-    """On the CPU, so that a rehearsal finds what another release of transformers breaks."""
-    with gpu_engine(family, gpu=None, kernels="reference") as engine:
-        ((tokens, logprobs),) = serve(engine, [(5, 3)])
-    assert len(tokens) == 3
-    assert all(-20 < logprob <= 0 for logprob in logprobs)
 
 
 @EVERY_FAMILY
@@ -76,22 +57,3 @@ def test_a_decode_step_never_waits_for_the_gpu(device, family):
             torch.cuda.set_sync_debug_mode("default")
         assert engine.decode_steps["graph"] == replays + 20
         driver.drain()
-
-
-@EVERY_FAMILY
-def test_step_times(device, family, record_property):
-    """Recorded, not judged. These models are tiny, so the times are nearly all launch overhead."""
-    milliseconds = {}
-    for mode in ("graph", "eager"):
-        with gpu_engine(family, enforce_eager=mode == "eager", **LARGE) as engine:
-            for rows in (1, 32, 256):
-                driver = decoding(engine, rows, TIMED_STEPS)
-                before, started = engine.decode_steps[mode], time.perf_counter()
-                for _ in range(TIMED_STEPS):
-                    driver.step()
-                milliseconds[mode, rows] = (time.perf_counter() - started) * 1000 / TIMED_STEPS
-                assert engine.decode_steps[mode] == before + TIMED_STEPS
-                driver.drain()
-    for rows in (1, 32, 256):
-        graph, eager = milliseconds["graph", rows], milliseconds["eager", rows]
-        record_property(f"{family}, {rows} rows", f"graph {graph:.2f} ms, eager {eager:.2f} ms")

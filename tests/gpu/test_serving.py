@@ -154,8 +154,9 @@ def test_that_comparison_notices_a_lost_read(rig, workers):
     prompt = new_prompt(CHUNK + 1)
     decode.call(host.skip_next_read)
     spoiled = over_grpc(rig, prompt)
+    sound = over_grpc(rig, prompt)
     with pytest.raises(AssertionError):
-        assert_same([spoiled], [over_grpc(rig, prompt)])
+        assert_same([spoiled], [sound])
 
 
 def test_http_answers_as_grpc_does(rig, workers):

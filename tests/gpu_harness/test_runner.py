@@ -30,7 +30,8 @@ STAND_INS = {
     "hangs": """
         def test_one():
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            print("child", subprocess.Popen(["sleep", "600"]).pid)
+            code = "import time\\ndef hung_child(): time.sleep(600)\\nhung_child()"
+            print("child", subprocess.Popen([sys.executable, "-c", code]).pid)
         def test_two(): time.sleep(600)
         def test_three(): pass
     """,
@@ -44,7 +45,7 @@ STAND_INS = {
 def group(tmp_path):
     def make(name, share=1, required=False):
         file = tmp_path / f"test_{name}.py"
-        imports = "import ctypes, os, pytest, signal, subprocess, time\n"
+        imports = "import ctypes, os, pytest, signal, subprocess, sys, time\n"
         file.write_text(imports + textwrap.dedent(STAND_INS[name]))
         return Group(name, (str(file),), share, required)
 
@@ -92,6 +93,7 @@ def test_a_hang_is_ended_with_its_children_and_the_next_group_runs(group, tmp_pa
     ]
     log = (tmp_path / LOG).read_text()
     assert "in test_two" in log
+    assert "in hung_child" in log
     child = int(log.partition("child ")[2].split()[0])
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie"
 
@@ -106,6 +108,10 @@ def test_what_the_deadline_leaves_out_is_listed(group, tmp_path):
 def test_nothing_runs_after_a_required_group_fails(group, tmp_path):
     assert not run(tmp_path, [group("fails", required=True), group("passes")])
     assert outcomes(tmp_path)[-1] == ("passes", "", "skipped")
+
+
+def test_a_run_of_only_the_required_group_fails(group, tmp_path):
+    assert not run(tmp_path, [group("passes", required=True)])
 
 
 def test_a_run_adds_to_the_files_and_is_judged_alone(group, tmp_path):

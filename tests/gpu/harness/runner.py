@@ -39,12 +39,12 @@ class Runner:
         out.mkdir(parents=True, exist_ok=True)
         self._log, self._results = out / LOG, out / RESULTS
         self._deadline = deadline - ENDING_SECONDS
-        self._environment = environment | {"PYTHONUNBUFFERED": "1"}
+        self._environment = environment | {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
         self._pytest_arguments = pytest_arguments
         self._earlier = len(results.read(self._results))
 
     def run(self, groups, heading):
-        """Returns whether every test passed that this device can run."""
+        """Returns whether every test passed that this device can run, and any beside the required."""
         results.append(self._results, run=heading)
         self._say("; ".join(f"{name}: {value}" for name, value in heading.items()))
         obstacle = None
@@ -58,7 +58,11 @@ class Runner:
                 obstacle = f"{group.name} failed"
 
         outcomes = Counter(record["outcome"] for record in self._records())
-        passed = outcomes["passed"] > 0 and outcomes.keys() <= set(results.FINE)
+        chosen = [
+            record for group in groups if not group.required for record in self._records(group)
+        ]
+        tested = any(record["outcome"] == "passed" for record in chosen)
+        passed = tested and outcomes.keys() <= set(results.FINE)
         results.append(self._results, summary=outcomes, passed=passed)
         self._say(f"{'PASSED' if passed else 'FAILED'}: {heading['scope']}")
         self._say(f"See {self._results} and {self._log}.")
@@ -105,9 +109,9 @@ class Runner:
         try:
             return process.wait(seconds)
         except subprocess.TimeoutExpired:
-            process.send_signal(signal.SIGABRT)  # pytest then logs where each thread is.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(1)
+            os.killpg(process.pid, signal.SIGABRT)  # Each process then logs where its threads are.
+            time.sleep(1)
+            process.poll()
             return None
         finally:
             with contextlib.suppress(ProcessLookupError):
