@@ -52,7 +52,7 @@ class Worker:
         self.step, changes = None, self.scheduler.cache_changes().pages
         stored = [key for key, there in changes.items() if there]
         removed = changes.keys() - stored
-        self.view.hear(pb.Updates(pages=pb.CacheChanges(stored=stored, removed=removed)))
+        self.view.update(pb.Updates(pages=pb.CacheChanges(stored=stored, removed=removed)))
 
     def launch(self) -> int:
         """Returns the step's tokens."""

@@ -34,7 +34,7 @@ from baton.v1 import inference_pb2 as pb
 from baton.v1 import inference_pb2_grpc, worker_pb2, worker_pb2_grpc
 from baton.worker.wire import HEARTBEAT_SECONDS, open_channel
 from benchmarks.spread import spread
-from router.server import Router, calm_collector
+from router.server import Router, tune_gc
 from router.text.tokenizer import load_tokenizer
 from tests.support.service import free_ports
 
@@ -89,7 +89,7 @@ class BareServer(inference_pb2_grpc.InferenceServicer):
         inference_pb2_grpc.add_InferenceServicer_to_server(self, self._server)
         self._server.add_insecure_port(f"127.0.0.1:{port}")
         await self._server.start()
-        calm_collector()
+        tune_gc()
 
     def step(self) -> None:
         stepped, self._stepped = self._stepped, asyncio.Event()

@@ -35,7 +35,7 @@ def check(folder: Path, settings: Settings) -> None:
     ModelAssets.load(folder, settings)
 
 
-def calm_collector() -> None:
+def tune_gc() -> None:
     """Each step makes a few objects for each stream, which live until the next.
 
     At its default threshold, Python would walk them several times a step and promote them, and
@@ -62,7 +62,7 @@ class Router:
         certificate = load_certificate(settings)
         assets = await asyncio.to_thread(ModelAssets.load, self._folder, settings)
         pipeline = Pipeline(assets, self.fleet)
-        calm_collector()
+        tune_gc()
         async with contextlib.AsyncExitStack() as stack:
             listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
             # gRPC can't say why it fails to bind, so try its port with a plain socket first.

@@ -131,7 +131,7 @@ class WorkerLink:
         async for message in call:
             self._missed_beats = 0
             self.last_message_at = time.monotonic()
-            self.view.hear(message)
+            self.view.update(message)
             # Sliced, since iterating over a repeated field ends by raising an exception.
             for update in message.updates[:]:
                 if listener := self._listeners.get(update.request_id):

@@ -35,7 +35,7 @@ class WorkerView:
     """On a prefill worker those still to compute; on a decode worker, those of its prompts."""
     recent_work: float = 0.0
 
-    def hear(self, message: pb.Updates) -> None:
+    def update(self, message: pb.Updates) -> None:
         if message.HasField("pages"):
             _apply(message.pages, self.pages)
         if message.HasField("checkpoints"):

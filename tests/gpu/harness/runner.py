@@ -44,7 +44,7 @@ class Runner:
         self._earlier = len(results.read(self._results))
 
     def run(self, groups, heading):
-        """Returns whether every test passed that this device can run, and any beside the required."""
+        """Returns whether all that this device can run passed, and more than the required."""
         results.append(self._results, run=heading)
         self._say("; ".join(f"{name}: {value}" for name, value in heading.items()))
         obstacle = None
