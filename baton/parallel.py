@@ -1,4 +1,4 @@
-"""Tensor parallelism's two notions: a rank's part of an axis, and the group of ranks."""
+"""Tensor parallelism's two notions: a rank's shard of an axis, and the group of ranks."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -71,9 +71,9 @@ class Group:
         """[tokens, width] -> [tokens, ranks * width]."""
         if self.size == 1:
             return x
-        parts = x.new_empty(self.size, *x.shape)
-        self.backend.allgather([list(parts.unbind())], [x.contiguous()]).wait()
-        return torch.cat(parts.unbind(), dim=1)
+        shards = x.new_empty(self.size, *x.shape)
+        self.backend.allgather([list(shards.unbind())], [x.contiguous()]).wait()
+        return torch.cat(shards.unbind(), dim=1)
 
     def broadcast(self, x: Tensor) -> None:
         """From rank 0, in place."""

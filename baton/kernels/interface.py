@@ -265,5 +265,5 @@ class Kernels(Protocol):
         state: [slots, heads, key dim, value dim], fp32; the first two axes are strided
         """
 
-    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
+    def sample(self, logits: Tensor, params: SamplingBatch) -> Tensor:
         """[rows, vocabulary], fp32 -> [rows], int64. Leaves the logits as they are."""

@@ -1,4 +1,4 @@
-"""Linear layers, norms and MLPs, and the step that every layer is passed."""
+"""Linear layers, norms and MLPs, and the context that every layer is passed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -92,9 +92,9 @@ class MLP:
     ) -> None:
         self.kernels = build.kernels
         self.activation = form.activation
-        part = build.spread(width)
-        self.up = Linear(build, form.up_outputs(part), hidden, bias)
-        self.down = Linear(build, {form.down: hidden}, part, bias)
+        shard = build.spread(width)
+        self.up = Linear(build, form.up_outputs(shard), hidden, bias)
+        self.down = Linear(build, {form.down: hidden}, shard, bias)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         return self.down(self.kernels.activate(self.up(x), self.activation))

@@ -27,7 +27,7 @@ from baton.parallel import Group, Shard, Size, held
 Use = Literal["linear", "matrix", "fp32"]
 """A `linear` weight goes to `Kernels.pack` as it is, so it may stay in FP8."""
 Source = Callable[[str, tuple[Size, ...], Use], Tensor | Quantized]
-"""Returns this rank's part of the checkpoint's tensor, on the host, in the dtype for its use."""
+"""Returns this rank's shard of the checkpoint's tensor, on the host, in the dtype for its use."""
 Rule = Callable[[int], bool]
 """Whether a number of ranks will do."""
 
@@ -70,13 +70,13 @@ class Builder:
         return child
 
     def heads(self, count: int, shared: bool = False) -> Shard:
-        """This rank's equal part. If heads can be `shared`, several ranks may hold the same one."""
+        """This rank's equal shard. If heads can be `shared`, several ranks may hold one head."""
         self.rules.append(lambda ranks: count % ranks == 0 or (shared and ranks % count == 0))
         first = self.group.rank * count // self.group.size
         return Shard(count, (range(first, first + max(1, count // self.group.size)),))
 
     def spread(self, count: int) -> Shard:
-        """This rank's part of an axis that needn't divide evenly."""
+        """This rank's shard of an axis that needn't divide evenly."""
         self.rules.append(lambda ranks: ranks <= count)
         rank, ranks = self.group.rank, self.group.size
         unit = _ALIGNMENT if count % _ALIGNMENT == 0 and count >= _ALIGNMENT * ranks else 1
@@ -93,23 +93,23 @@ class Builder:
 
     def fused(self, outputs: Mapping[str, Size], inputs: Size) -> Tensor | Quantized:
         """The weights of several linear layers that share their input, as one."""
-        parts: Iterator[Tensor | Quantized] = (
+        weights: Iterator[Tensor | Quantized] = (
             self._source(f"{self._prefix}{name}.weight", (size, inputs), "linear")
             for name, size in outputs.items()
         )
-        first = next(parts)
+        first = next(weights)
         if len(outputs) == 1:
             return first
         if isinstance(first, Quantized):
-            parts = iter(rest := list(parts))
+            weights = iter(rest := list(weights))
             if len(fp8 := [p for p in (first, *rest) if isinstance(p, Quantized)]) == len(outputs):
                 data, scales = torch.cat([p.data for p in fp8]), torch.cat([p.scales for p in fp8])
                 return Quantized(data, scales, first.block)
             first = first.widen()
         sizes = [held(size) for size in outputs.values()]
         whole = first.new_empty(sum(sizes), held(inputs))
-        for place, part in zip(whole.split(sizes), chain([first], parts), strict=True):
-            place.copy_(part.widen() if isinstance(part, Quantized) else part)
+        for place, weight in zip(whole.split(sizes), chain([first], weights), strict=True):
+            place.copy_(weight.widen() if isinstance(weight, Quantized) else weight)
         return whole
 
     def stack(self, numbers: range, weight_of: Callable[[int], Tensor | Quantized]) -> Matrix:

@@ -94,15 +94,15 @@ class CausalLM:
     def __init__(
         self,
         build: Builder,
-        vocabulary: EmbeddingAndHead,
+        embedding: EmbeddingAndHead,
         stack: Stack,
         rope: Rope | None,
         mtp: MtpLayer | None = None,
     ) -> None:
         self.kernels, self.layout, self.group = build.kernels, build.layout, build.group
         self.rules, self._planned = build.rules, build.planned
-        self.vocab_size, self.hidden_size = vocabulary.size, vocabulary.hidden
-        self._embed, self.logits = vocabulary.embed, vocabulary.logits
+        self.vocab_size, self.hidden_size = embedding.size, embedding.hidden
+        self._embed, self.logits = embedding.embed, embedding.logits
         self._stack, self.mtp = stack, mtp
         self._rope = rope and Rope(rope.frequencies.to(self.kernels.device), rope.amplitude)
 

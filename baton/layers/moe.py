@@ -31,25 +31,27 @@ class MoEGate:
     def __init__(self, build: Builder, hidden: int, routing: Routing) -> None:
         self.routing = routing
         self.weight = build.fp32("weight", routing.experts, hidden)
-        self.balance = None
+        self.correction_bias = None
         if routing.scoring == "sigmoid":
-            self.balance = build.fp32("e_score_correction_bias", routing.experts)
+            self.correction_bias = build.fp32("e_score_correction_bias", routing.experts)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, per_token]."""
         routing, logits = self.routing, F.linear(x.float(), self.weight)
-        if self.balance is None:
-            merit = scores = logits.softmax(-1)
+        if self.correction_bias is None:
+            choice_scores = scores = logits.softmax(-1)
         else:
             scores = logits.sigmoid()
-            merit = scores + self.balance  # The bias picks experts, but doesn't weigh them.
+            choice_scores = (
+                scores + self.correction_bias
+            )  # The bias picks experts, but doesn't weigh them.
         if routing.kept_groups < routing.groups:
-            grouped = merit.unflatten(1, (routing.groups, -1))
-            group_merit = grouped.topk(1 if self.balance is None else 2).values.sum(-1)
-            kept = group_merit.topk(routing.kept_groups).indices
-            barred = torch.full_like(group_merit, -torch.inf).scatter_(1, kept, 0.0)
-            merit = (grouped + barred[..., None]).flatten(1)
-        chosen = merit.topk(routing.per_token, sorted=False).indices
+            grouped = choice_scores.unflatten(1, (routing.groups, -1))
+            group_scores = grouped.topk(1 if self.correction_bias is None else 2).values.sum(-1)
+            kept = group_scores.topk(routing.kept_groups).indices
+            group_mask = torch.full_like(group_scores, -torch.inf).scatter_(1, kept, 0.0)
+            choice_scores = (grouped + group_mask[..., None]).flatten(1)
+        chosen = choice_scores.topk(routing.per_token, sorted=False).indices
         weights = scores.gather(1, chosen)
         if routing.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -103,14 +105,14 @@ class Experts:
 
 @dataclass(frozen=True, slots=True)
 class MoE:
-    router: MoEGate
+    gate: MoEGate
     experts: Experts
     shared: Mixer | None
     latent: tuple[Linear, Linear] | None = None
     """The way into and out of a narrower space that the routed experts work in."""
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        choice = self.router(x)
+        choice = self.gate(x)
         if self.latent is None:
             routed = self.experts(x, *choice)
         else:

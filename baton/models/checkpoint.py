@@ -66,11 +66,11 @@ def _open(file: Path) -> Any:
         raise SetupError(f"{file} is truncated or damaged ({error})") from None
 
 
-def _read_part(entry: _Entry, axis: int, part: Shard) -> Tensor:
+def _read_shard(entry: _Entry, axis: int, shard: Shard) -> Tensor:
     """safetensors would read the whole tensor, and then cut it."""
     dtype = _DTYPES.get(entry.dtype, torch.float8_e4m3fn)
-    line = part * (math.prod(entry.shape[axis + 1 :]) * dtype.itemsize)
-    tensor = torch.empty(*entry.shape[:axis], part.size, *entry.shape[axis + 1 :], dtype=dtype)
+    line = shard * (math.prod(entry.shape[axis + 1 :]) * dtype.itemsize)
+    tensor = torch.empty(*entry.shape[:axis], shard.size, *entry.shape[axis + 1 :], dtype=dtype)
     rest = tensor.view(-1).view(torch.uint8).numpy().data
     with entry.file.open("rb", buffering=0) as file:
         for start in entry.span[:: line.total]:
@@ -119,7 +119,7 @@ class Checkpoint:
         unused = [name for name in self._entries if name not in shapes and name not in scales]
         if _HEAD in unused and not torch.equal(self._read(_HEAD), self._read(next(iter(shapes)))):
             raise config.error("tie_word_embeddings", f"{_HEAD} differs from the embedding")
-        if extra := [name for name in unused if not self._is_spare(name, config)]:
+        if extra := [name for name in unused if not self._is_ignorable(name, config)]:
             raise SetupError(f"the checkpoint has {_some(extra)}, which config.json has no use for")
 
     def dtype(self, name: str) -> torch.dtype:
@@ -130,7 +130,7 @@ class Checkpoint:
         return self._entries[name].dtype == _FP8
 
     def read(self, name: str, shape: Sequence[Size]) -> Tensor | Quantized:
-        """Only the ranges of the axis that is a rank's part."""
+        """Only the ranges of the axis that is a rank's shard."""
         tensor = self._read(name, shape)
         if self._block is None or not self.is_fp8(name):
             return tensor
@@ -143,7 +143,7 @@ class Checkpoint:
         entry = self._entries[name]
         for axis, size in enumerate(shape):
             if held(size) < whole(size):
-                return _read_part(entry, axis, Shard.of(size))
+                return _read_shard(entry, axis, Shard.of(size))
         if self._open is None or self._open[0] != entry.file:
             self._open = (entry.file, _open(entry.file))
         return self._open[1].get_tensor(entry.key)
@@ -174,7 +174,7 @@ class Checkpoint:
                     f"{name} has shape {list(entry.shape)}, but config.json implies {list(shape)}"
                 )
 
-    def _is_spare(self, name: str, config: ModelConfig) -> bool:
+    def _is_ignorable(self, name: str, config: ModelConfig) -> bool:
         """A stored copy of something derived, or part of a multi-token prediction (MTP) layer."""
         if name == _HEAD or name.endswith("rotary_emb.inv_freq") or name.startswith("mtp."):
             return True

@@ -40,4 +40,4 @@ def _deepseek(
         return parts.mixture(layer / "mlp", config, routing)
 
     rotation = rope.rope(sizes.rope_dim, max_model_len)
-    return parts.transformer(build, config, attention, mlp, rotation, predicts=True)
+    return parts.transformer(build, config, attention, mlp, rotation, has_mtp=True)

@@ -1,4 +1,4 @@
-"""From a folder to a model: survey what the config calls for, check the files, then load."""
+"""From a folder to a model: list what the config calls for, check the files, then load."""
 
 import logging
 import math

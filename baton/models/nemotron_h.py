@@ -94,7 +94,7 @@ def _mtp_layer(layers: Builder, config: ModelConfig) -> MtpLayer:
 
 def nemotron_h(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM:
     key = config.spelling("layers_block_type", "layer_types", "hybrid_override_pattern")
-    vocabulary, mixers = (
+    embedding, mixers = (
         parts.embedding(build, config, "backbone.embeddings"),
         config.each(key, _MIXERS),
     )
@@ -102,4 +102,4 @@ def nemotron_h(build: Builder, config: ModelConfig, max_model_len: int) -> Causa
     wanted = parts.wants_mtp(build, config)
     mtp = _mtp_layer(build / "mtp.layers", config) if wanted else None
     # The config has a rope_theta, but this attention takes its order from the Mamba layers.
-    return CausalLM(build, vocabulary, stack, None, mtp)
+    return CausalLM(build, embedding, stack, None, mtp)

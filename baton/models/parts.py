@@ -32,17 +32,17 @@ def transformer(
     mlp: MakeMixer,
     rope: Rope | None,
     multipliers: Multipliers | None = None,
-    predicts: bool = False,
+    has_mtp: bool = False,
 ) -> CausalLM:
     """Llama's skeleton: each layer is a normed attention, then a normed MLP.
 
-    In a family that `predicts`, the layer after the last is for multi-token prediction.
+    In a family that `has_mtp`, the layer after the last is for multi-token prediction.
     """
     config.choice("hidden_act", "silu", "swish")
-    hidden, times = config.size("hidden_size"), multipliers or Multipliers()
+    hidden, scales = config.size("hidden_size"), multipliers or Multipliers()
     # The stream is kept divided by the residual multiplier, which a norm notices only in its eps.
-    eps = config.number("rms_norm_eps") / times.residual**2
-    vocabulary = embedding(build, config, "model.embed_tokens", times.embedding / times.residual)
+    eps = config.number("rms_norm_eps") / scales.residual**2
+    embed = embedding(build, config, "model.embed_tokens", scales.embedding / scales.residual)
     layers, count = build / "model.layers", config.size("num_hidden_layers")
 
     def blocks(index: int) -> list[Block]:
@@ -54,11 +54,11 @@ def transformer(
 
     main = [block for index in range(count) for block in blocks(index)]
     norm, mtp = RMSNorm(build / "model.norm", hidden, eps), None
-    norm.weight *= times.logits
-    if predicts and wants_mtp(build, config):
+    norm.weight *= scales.logits
+    if has_mtp and wants_mtp(build, config):
         last_norm = RMSNorm(layers / count / "shared_head.norm", hidden, eps)
         mtp = MtpLayer(layers / count, hidden, eps, Stack(build, blocks(count), last_norm))
-    return CausalLM(build, vocabulary, Stack(build, main, norm), rope, mtp)
+    return CausalLM(build, embed, Stack(build, main, norm), rope, mtp)
 
 
 def wants_mtp(build: Builder, config: ModelConfig) -> bool:

@@ -48,7 +48,7 @@ def with_scales(
 ) -> Quantized:
     """`weight` is these rows and columns of a matrix, and `scale` is the whole matrix's."""
     (span,) = columns.ranges
-    width = math.gcd(block[1], span.start)  # A part that starts inside a block has smaller ones.
+    width = math.gcd(block[1], span.start)  # A shard that starts mid-block has smaller blocks.
     lines = torch.tensor([row // block[0] for run in rows.ranges for row in run])
     bands = torch.tensor(span[::width]) // block[1]
     return Quantized(weight, scale.float()[..., lines, :][..., bands], width)

@@ -64,9 +64,9 @@ class Matcher:
         return self._parser.validate_tokens([token]) == 1 and self._parser.consume_token(token)
 
     def copy(self) -> "Matcher":
-        twin = copy.copy(self)
-        twin._parser = self._parser.deep_copy()
-        return twin
+        clone = copy.copy(self)
+        clone._parser = self._parser.deep_copy()
+        return clone
 
 
 class Grammars:
@@ -127,7 +127,7 @@ def check_grammar(grammar: str) -> None:
 def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     """llguidance recurses along a schema's `$ref`s, and running out of stack ends the process.
 
-    So it gets a thread with room for the largest grammar. Only the pages that it touches are real.
+    So it gets a thread whose stack fits the largest grammar. Only the pages it touches are real.
     """
     with ThreadPoolExecutor(1) as thread:
         with _sizing_stack:

@@ -70,10 +70,10 @@ class CpuKernels(ReferenceKernels):
         chosen: Tensor,
         weights: Tensor,
     ) -> Tensor:
-        owners, order = chosen.flatten().sort()
+        expert_ids, order = chosen.flatten().sort()
         hidden = x.index_select(0, order // chosen.shape[1])
-        hidden = self.activate(linear.product(hidden, up, self.pool, owners), activation)
-        outputs = linear.product(hidden, down, self.pool, owners)
+        hidden = self.activate(linear.product(hidden, up, self.pool, expert_ids), activation)
+        outputs = linear.product(hidden, down, self.pool, expert_ids)
         result, places = x.new_empty(*x.shape), order.argsort().view(chosen.shape)
         views = view(result), view(outputs), view(places), view(weights)
         self.pool.run(pointwise.weighted_sum, len(x), *views, chosen.shape[1], x.shape[1])
@@ -123,8 +123,8 @@ class CpuKernels(ReferenceKernels):
     ) -> Tensor:
         return recurrent.delta_scan(qkv, decay, beta, state, batch, self.pool)
 
-    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
-        return sampling.sample(logits, draws, self.pool)
+    def sample(self, logits: Tensor, params: SamplingBatch) -> Tensor:
+        return sampling.sample(logits, params, self.pool)
 
     def _swiglu(self, gate: Tensor, up: Tensor, shift: int, width: int) -> Tensor:
         tokens = gate.shape[0]

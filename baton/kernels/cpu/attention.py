@@ -39,7 +39,7 @@ _QUERIES = 96
 _CHUNK = 128
 """Keys between updates of the softmax."""
 _FEW_QUERIES = 3 * FEW_ROWS
-"""For so few, turning the keys into columns would cost more than it saves."""
+"""For so few, rope the keys into columns would cost more than it saves."""
 _RUN = 8
 """Values that few queries mix at a time, so that memory is read nearly in order."""
 _LINE = 32
@@ -73,7 +73,7 @@ class _Paged:
         self._offsets = torch.zeros(pool.size, 2, _CHUNK, dtype=torch.int64)
         self._scratch_views = tuple(map(view, self._scratch)), view(self._offsets)
         # A replay has its arguments fixed, so it finds each step's tables through this.
-        self._whereabouts = torch.zeros(2, 2, dtype=torch.int64)
+        self._table_pointers = torch.zeros(2, 2, dtype=torch.int64)
 
     def prepare(self, batch: Batch) -> None:
         """Cut the rows into blocks: (row, first query, queries, position minus token index, keys).
@@ -89,18 +89,18 @@ class _Paged:
                 blocks.append((row, first, count, shift, (first + count - 1) // group + shift + 1))
         # A prompt's last blocks are its slowest, so threads finish together if those go first.
         self._tables = np.array(blocks[::-1], np.int64), np.array(rows.pages, np.int64, order="C")
-        self._whereabouts.numpy()[:] = [(one.ctypes.data, one.shape[1]) for one in self._tables]
+        self._table_pointers.numpy()[:] = [(one.ctypes.data, one.shape[1]) for one in self._tables]
 
     def _attend(
-        self, query: Tensor, turning: tuple[Any, ...], cache: Tensor, value_offset: int
+        self, query: Tensor, rope: tuple[Any, ...], cache: Tensor, value_offset: int
     ) -> Tensor:
-        """`turning` is the query's rotary part, the rotation, that part's size and its order."""
+        """`rope` is the query's rotary part, the rotation, that part's size and its order."""
         result = query.new_empty(query.shape[0], self._heads, self._value_dim)
         tasks = len(self._tables[0]) * self._kv_heads
         self._pool.run(
             _attend,
             tasks,
-            *(view(result), view(query), turning, view(cache), view(self._whereabouts)),
+            *(view(result), view(query), rope, view(cache), view(self._table_pointers)),
             *(*self._scratch_views, self._sizes, value_offset, self._scale, tasks),
         )
         return result
@@ -119,8 +119,8 @@ class PagedAttention(_Paged):
             *(view(qkv), view(rotation), view(cache), view(batch.pages), view(batch.offsets)),
             *(shape.heads, shape.kv_heads, shape.head_dim),
         )
-        turning = view(qkv), view(rotation), shape.head_dim, False
-        return self._attend(qkv, turning, cache, cache.stride(2)).flatten(1)
+        rope = view(qkv), view(rotation), shape.head_dim, False
+        return self._attend(qkv, rope, cache, cache.stride(2)).flatten(1)
 
 
 class PagedLatentAttention(_Paged):
@@ -146,8 +146,8 @@ class PagedLatentAttention(_Paged):
             *(view(batch.pages), view(batch.offsets)),
             *(shape.rank, shape.rope_dim, shape.interleaved),
         )
-        turning = view(query_rope), view(rotation), shape.rope_dim, shape.interleaved
-        return self._attend(query, turning, cache, 0)
+        rope = view(query_rope), view(rotation), shape.rope_dim, shape.interleaved
+        return self._attend(query, rope, cache, 0)
 
 
 @helper
@@ -206,9 +206,9 @@ def _append_latents(
 
 @helper
 def _load_query(
-    target: Pointer, query: View, turning: tuple[Any, ...], place: tuple[int, ...], scale: float
+    target: Pointer, query: View, rope: tuple[Any, ...], place: tuple[int, ...], scale: float
 ) -> None:
-    (rotary, rotation, rope_dim, interleaved), (token, head, dim) = turning, place
+    (rotary, rotation, rope_dim, interleaved), (token, head, dim) = rope, place
     copy(target, at(query, token, head), dim - rope_dim)
     rest = target + (dim - rope_dim)
     _rotate(rest, at(rotary, token, head), rotation, token, rope_dim, interleaved)
@@ -217,8 +217,8 @@ def _load_query(
 
 
 @helper
-def _table(whereabouts: View, index: int) -> View:
-    return np.int64(0), at(whereabouts, index)[0], at(whereabouts, index)[1], 1, 0
+def _table(tables: View, index: int) -> View:
+    return np.int64(0), at(tables, index)[0], at(tables, index)[1], 1, 0
 
 
 @helper
@@ -242,8 +242,8 @@ def _locate(offsets: Pointer, paging: tuple[Any, ...], task: int, first: int) ->
 @helper
 def _fetch(entries: Rows, depth: int, dim: int, done: int, count: int) -> None:
     """Prefetch `count` more of a chunk's entries, far apart: memory serves one run more slowly."""
-    for part in range(count):
-        entry = entries[0] + entries[1][(part * depth + done) // count]
+    for run in range(count):
+        entry = entries[0] + entries[1][(run * depth + done) // count]
         for i in range(0, dim, _LINE):
             prefetch(entry + i)
 
@@ -347,9 +347,9 @@ def _attend(
     thread: int,
     result: View,
     query: View,
-    turning: tuple[Any, ...],
+    rope: tuple[Any, ...],
     cache: View,
-    whereabouts: View,
+    tables: View,
     scratch: tuple[View, ...],
     offsets: View,
     sizes: tuple[int, ...],
@@ -358,7 +358,7 @@ def _attend(
     tasks: int,
 ) -> None:
     kv_heads, group, key_dim, value_dim, page_size = sizes
-    blocks, pages = _table(whereabouts, 0), _table(whereabouts, 1)
+    blocks, pages = _table(tables, 0), _table(tables, 1)
     block, kv_head = at(blocks, task // kv_heads), task % kv_heads
     first, count, shift, length = block[1], block[2], block[3], block[4]
     queries, mixed, scores = at(scratch[0], thread), at(scratch[1], thread), at(scratch[2], thread)
@@ -373,7 +373,7 @@ def _attend(
 
     for q in range(count):
         token, head = (first + q) // group, kv_head * group + (first + q) % group
-        _load_query(queries + q * key_dim, query, turning, (token, head, key_dim), scale)
+        _load_query(queries + q * key_dim, query, rope, (token, head, key_dim), scale)
         running[2 * q], running[2 * q + 1] = _LOWEST, ZERO
     for i in range(count * width):
         mixed[i] = ZERO

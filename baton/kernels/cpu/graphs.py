@@ -32,7 +32,7 @@ class CpuGraphs:
         self._buffers: dict[str, list[Tensor]] = defaultdict(list)
 
     def play(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
-        """The first time, `step` itself runs. Tapes of one name share their memory."""
+        """The first time, `step` itself runs. Graphs of one name share their memory."""
         if graph := self._graphs.get((name, shape)):
             for action in graph[0]:
                 action()
@@ -47,8 +47,8 @@ class CpuGraphs:
         actions: list[Any] = []
         for of_torch, group in itertools.groupby(recorder.actions, callable):
             run = list(group)
-            actions += run if of_torch else [self._pool.player(recorder.join(run))]
-        # A job has only addresses, so the tape has to keep its buffers alive.
+            actions += run if of_torch else [self._pool.replayer(recorder.join(run))]
+        # A job has only addresses, so the graph has to keep its buffers alive.
         self._graphs[name, shape] = actions, list(self._buffers[name])
 
 
@@ -100,8 +100,8 @@ class _Recorder(TorchDispatchMode):
     def _place(self, like: Tensor) -> Tensor:
         index, size = self._used, like.numel() * like.element_size()
         if index == len(self._buffers) or len(self._buffers[index]) < size:
-            room = 2 ** math.ceil(math.log2(max(size, 64)))  # So that few shapes outgrow it.
-            self._buffers[index : index + 1] = [torch.empty(room, dtype=torch.uint8)]
+            capacity = 2 ** math.ceil(math.log2(max(size, 64)))  # So that few shapes outgrow it.
+            self._buffers[index : index + 1] = [torch.empty(capacity, dtype=torch.uint8)]
         self._used += 1
         return self._buffers[index][:size].view(like.dtype).view(like.shape)
 

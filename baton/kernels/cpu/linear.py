@@ -48,11 +48,13 @@ def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
     return matrix.data[tokens // PANEL, :, tokens % PANEL].float()
 
 
-def product(x: Tensor, matrix: Matrix, pool: ThreadPool, owners: Tensor | None = None) -> Tensor:
+def product(
+    x: Tensor, matrix: Matrix, pool: ThreadPool, expert_ids: Tensor | None = None
+) -> Tensor:
     """[tokens, inputs] -> [tokens, outputs], by one matrix or by a stack.
 
-    Matrix g of a stack takes x[:, g]. Or, given sorted `owners`, it takes the tokens whose owner
-    is g; those with no matrix get zeros.
+    Matrix g of a stack takes x[:, g]. Or, given sorted `expert_ids`, it takes the tokens whose
+    expert is g; those with no matrix get zeros.
     """
     *leading, inputs = x.shape
     if inputs != matrix.inputs or x.dtype != torch.float32:
@@ -60,26 +62,26 @@ def product(x: Tensor, matrix: Matrix, pool: ThreadPool, owners: Tensor | None =
     panels = -(-matrix.outputs // PANEL)
     result, tokens = x.new_empty(*leading, panels * PANEL), leading[0]
     height = max(_BLOCK_ELEMENTS // inputs, _FEWEST_BLOCK_ROWS)
-    strip = WIDE_PANELS * -(-_STRIP // inputs)
-    views, strips = (view(result), view(x), view(matrix.data)), -(-panels // strip)
-    if owners is None:
+    strip_panels = WIDE_PANELS * -(-_STRIP // inputs)
+    views, strips = (view(result), view(x), view(matrix.data)), -(-panels // strip_panels)
+    if expert_ids is None:
         blocks = -(-tokens // height)
         tasks = math.prod(leading[1:]) * blocks * strips
-        pool.run(_product, tasks, *views, (inputs, panels, strip), tokens, blocks)
+        pool.run(_product, tasks, *views, (inputs, panels, strip_panels), tokens, blocks)
     else:
         count = len(matrix.data)
-        bounds = torch.searchsorted(owners, torch.arange(count + 2))
-        routing = view(owners), view(bounds), count, height
-        pool.run(_routed_product, tokens * strips, *views, (inputs, panels, strip), *routing)
+        bounds = torch.searchsorted(expert_ids, torch.arange(count + 2))
+        routing = view(expert_ids), view(bounds), count, height
+        pool.run(_routed_product, tokens * strips, *views, (inputs, panels, strip_panels), *routing)
     return result[..., : matrix.outputs].contiguous() if matrix.outputs % PANEL else result
 
 
 @helper
 def _multiply_strip(
-    sums: Rows, x: Rows, weights: Pointer, rows: int, part: int, sizes: tuple[int, ...]
+    sums: Rows, x: Rows, weights: Pointer, rows: int, strip: int, sizes: tuple[int, ...]
 ) -> None:
-    inputs, panels, strip = sizes
-    first, end = part * strip, min(panels, (part + 1) * strip)
+    inputs, panels, strip_panels = sizes
+    first, end = strip * strip_panels, min(panels, (strip + 1) * strip_panels)
     while rows <= WIDE_ROWS and first + WIDE_PANELS <= end:
         right = weights + first * inputs * PANEL
         c, ahead = (sums[0] + first * PANEL, sums[1]), (right + WIDE_LEAD, PANEL)
@@ -106,12 +108,12 @@ def _product(
 ) -> None:
     """One block of a group's tokens, by one strip of its panels."""
     strips = (sizes[1] + sizes[2] - 1) // sizes[2]
-    group, block, part = task // (blocks * strips), task // strips % blocks, task % strips
+    group, block, strip = task // (blocks * strips), task // strips % blocks, task % strips
     height = (tokens + blocks * TILE_ROWS - 1) // (blocks * TILE_ROWS) * TILE_ROWS
     first = block * height
     if first < tokens:
         sums, left = (at(result, first, group), stride(result)), (at(x, first, group), stride(x))
-        _multiply_strip(sums, left, at(weights, group), min(height, tokens - first), part, sizes)
+        _multiply_strip(sums, left, at(weights, group), min(height, tokens - first), strip, sizes)
 
 
 @kernel(repeatable=True)
@@ -122,19 +124,21 @@ def _routed_product(
     x: View,
     weights: View,
     sizes: tuple[int, ...],
-    owners: View,
+    expert_ids: View,
     bounds: View,
     count: int,
     height: int,
 ) -> None:
     """The block that starts at a token, if one does. So the tasks don't depend on the routing."""
-    _, panels, strip = sizes
-    token, part = divmod(task, (panels + strip - 1) // strip)
-    owner = at(owners, token)[0]
-    start, end = at(bounds, owner)[0], at(bounds, owner)[1]
-    if owner == count:
-        for column in range(part * strip * PANEL, min(panels, (part + 1) * strip) * PANEL):
+    _, panels, strip_panels = sizes
+    token, strip = divmod(task, (panels + strip_panels - 1) // strip_panels)
+    expert = at(expert_ids, token)[0]
+    start, end = at(bounds, expert)[0], at(bounds, expert)[1]
+    if expert == count:
+        for column in range(
+            strip * strip_panels * PANEL, min(panels, (strip + 1) * strip_panels) * PANEL
+        ):
             at(result, token)[column] = ZERO
     elif (token - start) % height == 0:
         sums, left = (at(result, token), stride(result)), (at(x, token), stride(x))
-        _multiply_strip(sums, left, at(weights, owner), min(height, end - token), part, sizes)
+        _multiply_strip(sums, left, at(weights, expert), min(height, end - token), strip, sizes)

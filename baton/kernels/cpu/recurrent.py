@@ -36,8 +36,8 @@ def _row(rows: tuple[Any, ...], index: int) -> tuple[int, int, int, int, bool]:
     return start, end, at(slots, index)[0], at(positions, start)[0], count > 0
 
 
-def _spare(state: Tensor, pool: ThreadPool) -> Tensor:
-    """For each thread, room for one head's state, to try drafts on."""
+def _draft_state(state: Tensor, pool: ThreadPool) -> Tensor:
+    """For each thread, scratch for one head's state, to try drafts on."""
     return state.new_empty(pool.size, state.shape[2] * state.shape[3])
 
 
@@ -45,9 +45,9 @@ def causal_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch, pool: ThreadPool
 ) -> Tensor:
     taps, channels = weight.shape
-    result, rows, parts = x.new_empty(*x.shape), len(batch.slots), -(-channels // _CHANNELS)
+    result, rows, blocks = x.new_empty(*x.shape), len(batch.slots), -(-channels // _CHANNELS)
     views = map(view, (result, x, weight, bias, window))
-    pool.run(_causal_conv, rows * parts, _rows(batch), *views, parts, taps, channels)
+    pool.run(_causal_conv, rows * blocks, _rows(batch), *views, blocks, taps, channels)
     return result
 
 
@@ -63,8 +63,8 @@ def mamba_scan(
     pool: ThreadPool,
 ) -> Tensor:
     (_, heads, head_dim), (_, groups, state_dim) = x.shape, b.shape
-    result, rows, spare = x.new_empty(*x.shape), len(batch.slots), _spare(state, pool)
-    views = map(view, (result, x, dt, a, b, c, d, state, spare))
+    result, rows, draft_state = x.new_empty(*x.shape), len(batch.slots), _draft_state(state, pool)
+    views = map(view, (result, x, dt, a, b, c, d, state, draft_state))
     pool.run(_mamba_scan, rows * heads, _rows(batch), *views, (heads, groups, head_dim, state_dim))
     return result
 
@@ -74,8 +74,8 @@ def delta_scan(
 ) -> Tensor:
     tokens, _, heads, dim = qkv.shape
     result, rows = qkv.new_empty(tokens, heads, dim), len(batch.slots)
-    scratch, spare = qkv.new_empty(pool.size, 2, dim), _spare(state, pool)
-    views = map(view, (result, qkv, decay, beta, state, scratch, spare))
+    scratch, draft_state = qkv.new_empty(pool.size, 2, dim), _draft_state(state, pool)
+    views = map(view, (result, qkv, decay, beta, state, scratch, draft_state))
     pool.run(_delta_scan, rows * heads, _rows(batch), *views, heads, dim)
     return result
 
@@ -90,12 +90,12 @@ def _causal_conv(
     weight: View,
     bias: View,
     window: View,
-    parts: int,
+    blocks: int,
     taps: int,
     channels: int,
 ) -> None:
-    start, end, slot, earlier, keeps = _row(rows, task // parts)
-    first = task % parts * _CHANNELS
+    start, end, slot, earlier, keeps = _row(rows, task // blocks)
+    first = task % blocks * _CHANNELS
     width, kept = min(_CHANNELS, channels - first), taps - 1
     if earlier == 0:
         for place in range(kept):
@@ -134,7 +134,7 @@ def _mamba_scan(
     c: View,
     d: View,
     state: View,
-    spare: View,
+    draft_state: View,
     sizes: tuple[int, ...],
 ) -> None:
     heads, groups, head_dim, state_dim = sizes
@@ -142,8 +142,8 @@ def _mamba_scan(
     head = task % heads
     memory, group = at(state, slot, head), head // (heads // groups)
     if not keeps:
-        copy(at(spare, thread), memory, head_dim * state_dim)
-        memory = at(spare, thread)
+        copy(at(draft_state, thread), memory, head_dim * state_dim)
+        memory = at(draft_state, thread)
     if earlier == 0:
         for i in range(head_dim * state_dim):
             memory[i] = ZERO
@@ -173,7 +173,7 @@ def _delta_scan(
     beta: View,
     state: View,
     scratch: View,
-    spare: View,
+    draft_state: View,
     heads: int,
     dim: int,
 ) -> None:
@@ -181,8 +181,8 @@ def _delta_scan(
     head = task % heads
     memory, kept, change = at(state, slot, head), at(scratch, thread, 0), at(scratch, thread, 1)
     if not keeps:
-        copy(at(spare, thread), memory, dim * dim)
-        memory = at(spare, thread)
+        copy(at(draft_state, thread), memory, dim * dim)
+        memory = at(draft_state, thread)
     if earlier == 0:
         for i in range(dim * dim):
             memory[i] = ZERO

@@ -19,21 +19,21 @@ from baton.kernels.interface import SamplingBatch
 from baton.kernels.reference.sampling import LARGEST_UNIFORM, MIX
 
 
-def sample(logits: Tensor, draws: SamplingBatch, pool: ThreadPool) -> Tensor:
+def sample(logits: Tensor, params: SamplingBatch, pool: ThreadPool) -> Tensor:
     values = logits.numpy()
     tokens = torch.from_numpy(values.argmax(-1))
-    rows, vocabulary = values.shape
-    if not (draws.temperature > 0).any():
+    rows, vocab_size = values.shape
+    if not (params.temperature > 0).any():
         return tokens
     floors = np.full(rows, -np.inf, np.float32)
-    for row in np.flatnonzero((draws.temperature > 0) & (draws.top_k < vocabulary)):
-        place = vocabulary - draws.top_k[row]
+    for row in np.flatnonzero((params.temperature > 0) & (params.top_k < vocab_size)):
+        place = vocab_size - params.top_k[row]
         floors[row] = np.partition(values[row], place)[place]
-    settings = torch.from_numpy(np.stack([draws.temperature, draws.top_p, floors], 1))
-    keys = torch.from_numpy(draws.keys.astype(np.int64, order="C"))
-    scratch = logits.new_empty(pool.size, 2, vocabulary)
+    settings = torch.from_numpy(np.stack([params.temperature, params.top_p, floors], 1))
+    keys = torch.from_numpy(params.keys.astype(np.int64, order="C"))
+    scratch = logits.new_empty(pool.size, 2, vocab_size)
     views = map(view, (tokens, logits, settings, keys, scratch))
-    pool.run(_draw, rows, *views, vocabulary, MIX, np.float32(LARGEST_UNIFORM))
+    pool.run(_sample, rows, *views, vocab_size, MIX, np.float32(LARGEST_UNIFORM))
     return tokens
 
 
@@ -45,20 +45,20 @@ def _mix(word: np.uint32, multipliers: tuple[int, int]) -> np.uint32:
 
 
 @helper
-def _mass_above(masses: Pointer, floor: np.float32, vocabulary: int) -> float:
+def _mass_above(masses: Pointer, floor: np.float32, vocab_size: int) -> float:
     total = 0.0
-    for token in range(vocabulary):
+    for token in range(vocab_size):
         total += masses[token] if masses[token] > floor else 0.0
     return total
 
 
 @helper
 def _race(
-    masses: Pointer, uniforms: Pointer, floor: np.float32, likeliest: int, vocabulary: int
+    masses: Pointer, uniforms: Pointer, floor: np.float32, likeliest: int, vocab_size: int
 ) -> int:
     """The first to arrive of the tokens whose mass is over `floor`."""
     winner, soonest = likeliest, -math.log1p(-uniforms[likeliest])
-    for token in range(vocabulary):
+    for token in range(vocab_size):
         # An exponential is never less than its uniform, which spares nearly every logarithm.
         if uniforms[token] < soonest * masses[token] and masses[token] > floor:
             arrival = -math.log1p(-uniforms[token]) / masses[token]
@@ -68,7 +68,7 @@ def _race(
 
 
 @kernel()
-def _draw(
+def _sample(
     row: int,
     thread: int,
     tokens: View,
@@ -76,7 +76,7 @@ def _draw(
     settings: View,
     keys: View,
     scratch: View,
-    vocabulary: int,
+    vocab_size: int,
     multipliers: tuple[int, int],
     largest_uniform: np.float32,
 ) -> None:
@@ -88,20 +88,20 @@ def _draw(
     if not (temperature > 0 and math.isfinite(best)):
         return
     masses, uniforms = at(scratch, thread, 0), at(scratch, thread, 1)
-    for token in range(vocabulary):
+    for token in range(vocab_size):
         mass = exp((values[token] - best) / temperature)
         masses[token] = mass if values[token] >= lowest else ZERO
     first_key, second_key = key[0], key[1]
-    for token in range(vocabulary):
+    for token in range(vocab_size):
         word = _mix(np.uint32(token ^ first_key), multipliers)
         word = _mix(np.uint32(word ^ second_key), multipliers)
         uniform = (np.float32(word) + np.float32(0.5)) * np.float32(2.0**-32)
         uniforms[token] = min(uniform, largest_uniform)
 
-    winner = _race(masses, uniforms, ZERO, likeliest, vocabulary)
+    winner = _race(masses, uniforms, ZERO, likeliest, vocab_size)
     if top_p < 1:
-        allowed = top_p * _mass_above(masses, ZERO, vocabulary)
+        allowed = top_p * _mass_above(masses, ZERO, vocab_size)
         # The floor rises every round and the likeliest token is always in, so this ends.
-        while winner != likeliest and _mass_above(masses, masses[winner], vocabulary) >= allowed:
-            winner = _race(masses, uniforms, masses[winner], likeliest, vocabulary)
+        while winner != likeliest and _mass_above(masses, masses[winner], vocab_size) >= allowed:
+            winner = _race(masses, uniforms, masses[winner], likeliest, vocab_size)
     at(tokens, row)[0] = winner

@@ -35,15 +35,15 @@ Jobs = NDArray[np.int64]
 """[jobs, JOB_WORDS]"""
 
 # These are torch's own OpenMP threads. A second pool would compete with those for the worker's
-# cores, and OpenMP gives each calling thread its own team, so engines can't collide.
+# cores, and OpenMP gives each caller threads of its own, so engines can't collide.
 # A thread polls for a while after its work (GOMP_SPINCOUNT), and then sleeps.
 _IN_PARALLEL = ctypes.CDLL(torch._C.__file__).GOMP_parallel
 _IN_PARALLEL.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
 _IN_PARALLEL.restype = None
 _JOINED, _THREADS, _FIRST_JOB, _JOBS = range(4)
 _LINE = 8
-"""Words in a cache line. After the first, an order has one for each thread's current claim."""
-_PATIENCE = 100_000
+"""Words in a cache line. The control block has one for the above, then one per thread's claim."""
+_SPIN_POLLS = 100_000
 """Polls, about 50 microseconds, before a thread supposes that another has lost its core."""
 
 
@@ -54,8 +54,8 @@ class ThreadPool:
         self.on_job: Callable[[Jobs, Tensor | None], None] | None = None
         self._allowed, self._work = allowed, _compiled_work().address
         self._job = np.zeros((1, JOB_WORDS), np.int64)
-        self._order = np.zeros(_LINE * (1 + size), np.int64)
-        self._job_address, self._order_address = self._job.ctypes.data, self._order.ctypes.data
+        self._control = np.zeros(_LINE * (1 + size), np.int64)
+        self._job_address, self._control_address = self._job.ctypes.data, self._control.ctypes.data
 
     def run(
         self,
@@ -73,7 +73,7 @@ class ThreadPool:
             self.on_job(self._job.copy(), overwrites)
         self._start(self._job, self._job_address, count > self._job[0, GRAIN])
 
-    def player(self, jobs: Jobs) -> Callable[[], None]:
+    def replayer(self, jobs: Jobs) -> Callable[[], None]:
         """A function that runs these jobs again."""
         shared = bool((jobs[:, COUNT] > jobs[:, GRAIN]).any())
         return functools.partial(self._start, jobs, jobs.ctypes.data, shared)
@@ -83,8 +83,8 @@ class ThreadPool:
         if threads > 1 and torch.get_num_threads() not in (1, threads):
             torch.set_num_threads(threads)  # Or OpenMP ends and starts threads at every switch.
         jobs[:, : DONE + 1] = 0
-        self._order[: _JOBS + 1] = 0, threads, address, len(jobs)
-        _IN_PARALLEL(self._work, self._order_address, threads, 0)
+        self._control[: _JOBS + 1] = 0, threads, address, len(jobs)
+        _IN_PARALLEL(self._work, self._control_address, threads, 0)
 
 
 @functools.cache
@@ -92,11 +92,15 @@ def _compiled_work() -> Any:
     return jit.callback(_work)
 
 
-def _work(order: int) -> None:
+def _work(control: int) -> None:
     """What each thread runs."""
-    thread, threads, jobs = _add(order, _JOINED, 1), _read(order, _THREADS), _read(order, _JOBS)
+    thread, threads, jobs = (
+        _add(control, _JOINED, 1),
+        _read(control, _THREADS),
+        _read(control, _JOBS),
+    )
     for index in range(jobs):
-        job = _read(order, _FIRST_JOB) + 8 * JOB_WORDS * index
+        job = _read(control, _FIRST_JOB) + 8 * JOB_WORDS * index
         count, polls = _read(job, COUNT), 0
         while _read(job, CLAIMED) < count:
             # Long runs keep memory streaming, and short ones at the end keep the threads level.
@@ -105,28 +109,28 @@ def _work(order: int) -> None:
             first = _add(job, CLAIMED, size)
             if first < count:
                 claim = (first * (count + 1) + min(first + size, count)) * jobs + index
-                _replace(order, _LINE * (1 + thread), 0, claim)
-                _settle(order, job, thread, claim, thread)
+                _replace(control, _LINE * (1 + thread), 0, claim)
+                _run_claim(control, job, thread, claim, thread)
         while _read(job, DONE) < count:
             polls += 1
-            if polls < _PATIENCE:
+            if polls < _SPIN_POLLS:
                 continue
             for other in range(threads if _read(job, REPEATABLE) else 0):
-                claim = _read(order, _LINE * (1 + other))
+                claim = _read(control, _LINE * (1 + other))
                 if claim != 0 and claim % jobs == index:
-                    _settle(order, job, other, claim, thread)
+                    _run_claim(control, job, other, claim, thread)
             if _read(job, DONE) < count:
-                _doze()
+                _sleep()
 
 
 @helper
-def _settle(order: int, job: int, owner: int, claim: int, thread: int) -> None:
+def _run_claim(control: int, job: int, owner: int, claim: int, thread: int) -> None:
     """Do a claim's tasks, unless another thread finishes first. Only that one counts them."""
-    first, end = divmod(claim // _read(order, _JOBS), _read(job, COUNT) + 1)
+    first, end = divmod(claim // _read(control, _JOBS), _read(job, COUNT) + 1)
     for task in range(first, end):
-        if _read(order, _LINE * (1 + owner)) == claim:
+        if _read(control, _LINE * (1 + owner)) == claim:
             _call(_read(job, ENTRY), job, task, thread)
-    if _replace(order, _LINE * (1 + owner), claim, 0):
+    if _replace(control, _LINE * (1 + owner), claim, 0):
         _add(job, DONE, end - first)
 
 
@@ -172,7 +176,7 @@ def _call(typing: Any, entry: Any, job: Any, task: Any, thread: Any) -> Any:
 
 
 @intrinsic
-def _doze(typing: Any) -> Any:
+def _sleep(typing: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         kind = ir.FunctionType(cgutils.int32_t, [cgutils.int32_t])
         usleep = cgutils.get_or_insert_function(builder.module, kind, "usleep")

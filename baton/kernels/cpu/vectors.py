@@ -53,10 +53,10 @@ def _prefetch(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, level:
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, WORD(0), WORD(4 - level), WORD(1))
 
 
-def _interleave(builder: ir.IRBuilder, index: ir.Value, count: ir.Value, parts: int) -> ir.Value:
-    """Goes through `count` places as that many parts, side by side."""
-    place, part = builder.udiv(index, _INDEX(parts)), builder.urem(index, _INDEX(parts))
-    return builder.add(builder.mul(part, builder.udiv(count, _INDEX(parts))), place)
+def _interleave(builder: ir.IRBuilder, index: ir.Value, count: ir.Value, runs: int) -> ir.Value:
+    """Goes through `count` places as that many runs, side by side."""
+    place, run = builder.udiv(index, _INDEX(runs)), builder.urem(index, _INDEX(runs))
+    return builder.add(builder.mul(run, builder.udiv(count, _INDEX(runs))), place)
 
 
 def _fetch_order(builder: ir.IRBuilder, index: ir.Value, depth: ir.Value, panels: int) -> ir.Value:

@@ -84,8 +84,8 @@ class CudaKernels(ReferenceKernels):
         return experts.combine(outputs, order, weights)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        parts = x if x.ndim == 3 else x[:, None]
-        return norms.rms_norm(parts, weight.expand(parts.shape[1:]), eps).view(x.shape)
+        grouped = x if x.ndim == 3 else x[:, None]
+        return norms.rms_norm(grouped, weight.expand(grouped.shape[1:]), eps).view(x.shape)
 
     def add_rms_norm(self, residual: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return norms.rms_norm(residual[:, None], weight[None], eps, addend=x).view(x.shape)
@@ -93,8 +93,8 @@ class CudaKernels(ReferenceKernels):
     def gated_rms_norm(
         self, x: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float
     ) -> Tensor:
-        parts = x.unflatten(1, (groups, -1))
-        return norms.rms_norm(parts, weight.view(groups, -1), eps, gate=gate).view(x.shape)
+        grouped = x.unflatten(1, (groups, -1))
+        return norms.rms_norm(grouped, weight.view(groups, -1), eps, gate=gate).view(x.shape)
 
     def attention(self, shape: AttentionShape) -> AttentionBackend:
         if self._falls_back(shape):

@@ -4,7 +4,7 @@ A FlashInfer wrapper plans on the host and leaves its schedule in device buffers
 those buffers' addresses, so each static batch size keeps a wrapper, planned before every replay.
 
 The previous step may still be running during `prepare`. So everything that it uploads leaves from
-fresh pinned memory, which torch doesn't reuse before the copy is done, and lands in stream order.
+fresh pinned memory, which torch doesn't reuse before the copy is done, and arrives in stream order.
 """
 
 import logging
@@ -106,7 +106,7 @@ class _Planner(ABC):
         self._static_pages = self._buffer(MAX_STATIC_CONTEXT_TOKENS // page_size)
         self._static: dict[tuple[int, int], Any] = {}
         self._eager: dict[tuple[bool, int], Any] = {}
-        self._parts: list[tuple[Any, slice]] = []
+        self._plans: list[tuple[Any, slice]] = []
         self._compile()
 
     @abstractmethod
@@ -128,14 +128,14 @@ class _Planner(ABC):
         padding = RowTable(zero_one, zero_one[1:], zero_one[None, :1], zero_one[:1])
         try:
             for decodes in (True, False):
-                for wrapper, tokens in self._eager_parts(decodes, 0, 1):
+                for wrapper, tokens in self._eager_plans(decodes, 0, 1):
                     self._plan(wrapper, _Rows.cut(padding, tokens, self._page_size))
         except (RuntimeError, FileNotFoundError) as error:
             logger.error("%s", error)
             cause = str(error).partition("\n")[0]
             raise SetupError(f"FlashInfer couldn't build its kernels: {cause}") from error
 
-    def _eager_parts(self, decodes: bool, start: int, stop: int) -> Iterator[tuple[Any, slice]]:
+    def _eager_plans(self, decodes: bool, start: int, stop: int) -> Iterator[tuple[Any, slice]]:
         """These tokens in as few plans as hold them, each with a wrapper of its own."""
         for index, first in enumerate(range(start, stop, MAX_PLAN_TOKENS)):
             if (decodes, index) not in self._eager:
@@ -147,13 +147,13 @@ class _Planner(ABC):
         if batch.static:
             if shape not in self._static:
                 self._static[shape] = self._static_wrapper(*shape)
-            self._parts = [(self._static[shape], slice(0, count))]
+            self._plans = [(self._static[shape], slice(0, count))]
         else:
-            self._parts = [
-                *self._eager_parts(True, 0, batch.decodes * batch.width),
-                *self._eager_parts(False, batch.decodes * batch.width, count),
+            self._plans = [
+                *self._eager_plans(True, 0, batch.decodes * batch.width),
+                *self._eager_plans(False, batch.decodes * batch.width, count),
             ]
-        for wrapper, tokens in self._parts:
+        for wrapper, tokens in self._plans:
             self._plan(wrapper, _Rows.cut(batch.rows, tokens, self._page_size))
 
 
@@ -212,7 +212,7 @@ class FlashAttention(_Planner):
     def attend(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
         query = rope.append_keys_values(qkv, rotation, _aligned(cache), batch)
         out = torch.empty_like(query)
-        for wrapper, tokens in self._parts:
+        for wrapper, tokens in self._plans:
             wrapper.run(query[tokens], cache.unbind(2), out=out[tokens])
         return out.flatten(1)
 
@@ -269,12 +269,12 @@ class FlashLatentAttention(_Planner):
             # It may be stored head by head, and FlashInfer finds a head with 32-bit arithmetic.
             query = query.contiguous()
         if extra := self._heads - shape.heads:
-            query, query_rope = (F.pad(part, (0, 0, 0, extra)) for part in (query, query_rope))
+            query, query_rope = (F.pad(q, (0, 0, 0, extra)) for q in (query, query_rope))
         query_rope = rope.append_latents(
             query_rope, latent, key_rope, rotation, _aligned(cache), batch, shape.interleaved
         )
         out = _aligned(query).new_empty(query.shape)
-        for wrapper, tokens in self._parts:
+        for wrapper, tokens in self._plans:
             queries = (query[tokens], query_rope[tokens])
             wrapper.run(query=queries, kv_cache=cache[:, 0], out=out[tokens])
         return out[:, : shape.heads]

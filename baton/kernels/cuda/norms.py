@@ -10,14 +10,14 @@ from torch import Tensor
 
 @triton.jit
 def _rms_norm(
-    x, weight, addend, gate, out, eps, x_token, x_part, weight_part, other_token,
+    x, weight, addend, gate, out, eps, x_token, x_group, weight_group, other_token,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
-    source = x + token * x_token + part * x_part + column
-    other = token * other_token + part * WIDTH + column
+    source = x + token * x_token + group * x_group + column
+    other = token * other_token + group * WIDTH + column
     value = tl.load(source, inside, 0.0).to(tl.float32)
     if addend is not None:
         value += tl.load(addend + other, inside, 0.0).to(tl.float32)
@@ -25,28 +25,28 @@ def _rms_norm(
         tl.store(source, rounded, inside)
         value = rounded.to(tl.float32)
     if gate is not None:
-        opening = tl.load(gate + other, inside, 0.0).to(tl.float32)
-        value *= opening * tl.sigmoid(opening)
+        gate_value = tl.load(gate + other, inside, 0.0).to(tl.float32)
+        value *= gate_value * tl.sigmoid(gate_value)
     value *= tl.rsqrt(tl.sum(value * value) / WIDTH + eps)
-    value *= tl.load(weight + part * weight_part + column, inside)
-    tl.store(out + (token * tl.num_programs(1) + part) * WIDTH + column, value, inside)
+    value *= tl.load(weight + group * weight_group + column, inside)
+    tl.store(out + (token * tl.num_programs(1) + group) * WIDTH + column, value, inside)
 
 
 def rms_norm(
     x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None, gate: Tensor | None = None
 ) -> Tensor:
-    """x, result: [tokens, parts, width]; weight: [parts, width].
+    """x, result: [tokens, groups, width]; weight: [groups, width].
 
     Either `addend` is first added to `x` in place, or silu(`gate`) scales it. Each is
-    [tokens, parts * width].
+    [tokens, groups * width].
     """
-    tokens, parts, width = x.shape
+    tokens, groups, width = x.shape
     other = gate if addend is None else addend
     strides = (*x.stride()[:2], weight.stride(0), 0 if other is None else other.stride(0))
     out = x.new_empty(x.shape)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
-    _rms_norm[tokens, parts](
+    _rms_norm[tokens, groups](
         x, weight, addend, gate, out, eps, *strides, width, block, num_warps=warps
     )
     return out

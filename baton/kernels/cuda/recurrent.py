@@ -120,10 +120,10 @@ def _delta_step(
         value = tl.load(source + 2 * qkv_strides[1] + j, j < DIM, 0.0).to(tl.float32)
         query *= tl.rsqrt(tl.sum(query * query) + 1e-6) * scale
         key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
-        fading = decay + token * decay_strides[0] + head * decay_strides[1] + i
-        memory *= tl.exp(tl.load(fading, i < DIM, 0.0))[:, None]
-        surprise = value - tl.sum(memory * key[:, None], 0)
-        memory += key[:, None] * (surprise * tl.load(beta + token * beta_token + head))[None, :]
+        log_decay = decay + token * decay_strides[0] + head * decay_strides[1] + i
+        memory *= tl.exp(tl.load(log_decay, i < DIM, 0.0))[:, None]
+        delta = value - tl.sum(memory * key[:, None], 0)
+        memory += key[:, None] * (delta * tl.load(beta + token * beta_token + head))[None, :]
         if taken == place + 1:
             tl.store(cells, memory, inside)
         result = tl.sum(memory * query[:, None], 0)
@@ -151,7 +151,7 @@ class _Prefills:
     ) -> Tensor:
         """Run one of fla's chunked kernels on these rows' tokens, and move their states on."""
         result, final = kernel(
-            **{name: part[None] for name, part in inputs.items()},
+            **{name: one[None] for name, one in inputs.items()},
             initial_state=state[self._slots].masked_fill_(self._fresh[:, None, None, None], 0.0),
             output_final_state=True,
             cu_seqlens=self.starts,
@@ -220,8 +220,8 @@ class Recurrence:
             from fla.ops.simple_gla import chunk_simple_gla
 
             # Mamba2 is linear attention with one decay for each head: q = c, k = b and v = dt x.
-            x, dt, b, c = (part[prefills.tokens] for part in (x, dt, b, c))
-            query, key = (part.repeat_interleave(heads // part.shape[1], dim=1) for part in (c, b))
+            x, dt, b, c = (one[prefills.tokens] for one in (x, dt, b, c))
+            query, key = (one.repeat_interleave(heads // one.shape[1], dim=1) for one in (c, b))
             inputs = dict(q=query, k=key, v=(x * dt[..., None]).to(x.dtype), g=a * dt)
             scanned = prefills.scan(chunk_simple_gla, inputs, state, scale=1.0, state_v_first=True)
             torch.addcmul(scanned, x, d[:, None], out=out[prefills.tokens])

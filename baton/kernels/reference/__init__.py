@@ -77,8 +77,8 @@ class ReferenceKernels:
     def gated_rms_norm(
         self, x: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float
     ) -> Tensor:
-        parts = (x.float() * F.silu(gate.float())).unflatten(-1, (groups, -1))
-        return (F.rms_norm(parts, parts.shape[-1:], eps=eps).flatten(-2) * weight).to(x.dtype)
+        grouped = (x.float() * F.silu(gate.float())).unflatten(-1, (groups, -1))
+        return (F.rms_norm(grouped, grouped.shape[-1:], eps=eps).flatten(-2) * weight).to(x.dtype)
 
     def attention(self, shape: AttentionShape) -> AttentionBackend:
         return GatherAttention(shape)
@@ -109,5 +109,5 @@ class ReferenceKernels:
     ) -> Tensor:
         return recurrent.delta_scan(qkv, decay, beta, state, batch)
 
-    def sample(self, logits: Tensor, draws: SamplingBatch) -> Tensor:
-        return sampling.sample(logits, draws)
+    def sample(self, logits: Tensor, params: SamplingBatch) -> Tensor:
+        return sampling.sample(logits, params)

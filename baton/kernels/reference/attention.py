@@ -23,8 +23,8 @@ def rotate(x: Tensor, rotation: Tensor | None, interleaved: bool = False) -> Ten
     cos, sin = rotation[:, None].unbind(2)
     axis, split = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
     first, second = x.unflatten(-1, split).unbind(axis)
-    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
-    return turned.flatten(-2).to(x.dtype)
+    rotated = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
+    return rotated.flatten(-2).to(x.dtype)
 
 
 def append_keys_values(
@@ -106,8 +106,8 @@ def _groups(batch: Batch, page_size: int) -> list[_Group]:
         if last - first > 1:
             groups.append(_Group(tokens, pages, offsets, mask))
             continue
-        for start, part in zip(count(tokens.start, step), mask.split(step, dim=2), strict=False):
-            groups.append(_Group(slice(start, start + part.shape[2]), pages, offsets, part))
+        for start, chunk in zip(count(tokens.start, step), mask.split(step, dim=2), strict=False):
+            groups.append(_Group(slice(start, start + chunk.shape[2]), pages, offsets, chunk))
     return groups
 
 

@@ -34,7 +34,7 @@ def causal_conv(
 def mamba_scan(
     x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, state: Tensor, batch: Batch
 ) -> Tensor:
-    b, c = (part.float().repeat_interleave(len(a) // part.shape[1], dim=1) for part in (b, c))
+    b, c = (one.float().repeat_interleave(len(a) // one.shape[1], dim=1) for one in (b, c))
     decay, inputs = torch.exp(a * dt), x * dt[..., None]
     result = x * d[:, None]
     for tokens, memory in _rows(batch, state):
@@ -51,7 +51,7 @@ def delta_scan(qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: B
     for tokens, memory in _rows(batch, state):
         for t in tokens:
             memory.mul_(decay[t, :, :, None].exp())
-            surprise = value[t, :, None] - key[t, :, None] @ memory
-            memory.addcmul_(key[t, :, :, None], surprise * beta[t, :, None, None])
+            delta = value[t, :, None] - key[t, :, None] @ memory
+            memory.addcmul_(key[t, :, :, None], delta * beta[t, :, None, None])
             result[t] = (query[t, :, None] @ memory).squeeze(1)
     return (result * qkv.shape[-1] ** -0.5).to(qkv.dtype)

@@ -23,9 +23,9 @@ def _mix(word: Tensor) -> Tensor:
     return word ^ word >> 15
 
 
-def gumbel_noise(keys: Tensor, vocabulary: int) -> Tensor:
-    """[rows, 2] -> [rows, vocabulary]."""
-    tokens = torch.arange(vocabulary, device=keys.device)
+def gumbel_noise(keys: Tensor, vocab_size: int) -> Tensor:
+    """[rows, 2] -> [rows, vocab_size]."""
+    tokens = torch.arange(vocab_size, device=keys.device)
     word = _mix(_mix(tokens ^ keys[:, :1]) ^ keys[:, 1:])
     uniform = ((word.float() + 0.5) * 2**-32).clamp(max=LARGEST_UNIFORM)
     # Winners come from the smallest uniforms, which is where fp32 is finest.
@@ -42,18 +42,18 @@ def _truncate(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     return logits.masked_fill(logits < torch.maximum(floor, kth), -torch.inf)
 
 
-def sample(logits: Tensor, draws: SamplingBatch) -> Tensor:
+def sample(logits: Tensor, params: SamplingBatch) -> Tensor:
     def on_device(array: NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(array).to(logits.device, non_blocking=True)
 
     best, likeliest = logits.max(-1)
-    random = draws.temperature > 0
+    random = params.temperature > 0
     if not random.any():
         return likeliest
-    vocabulary = logits.shape[-1]
-    temperature = on_device(np.where(random, draws.temperature, np.float32(1)))
+    vocab_size = logits.shape[-1]
+    temperature = on_device(np.where(random, params.temperature, np.float32(1)))
     scaled = (logits - best[:, None]) / temperature[:, None]
-    if (draws.top_k < vocabulary).any() or (draws.top_p < 1).any():
-        scaled = _truncate(scaled, on_device(draws.top_k), on_device(draws.top_p))
-    noise = gumbel_noise(on_device(draws.keys.astype(np.int64)), vocabulary)
+    if (params.top_k < vocab_size).any() or (params.top_p < 1).any():
+        scaled = _truncate(scaled, on_device(params.top_k), on_device(params.top_p))
+    noise = gumbel_noise(on_device(params.keys.astype(np.int64)), vocab_size)
     return torch.where(on_device(random), (scaled + noise).argmax(-1), likeliest)

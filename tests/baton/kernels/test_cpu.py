@@ -134,10 +134,10 @@ def test_head_linear(cpu, dtype, tokens, heads):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("activation", "parts"), [("swiglu", 2), ("relu2", 1)])
+@pytest.mark.parametrize(("activation", "projections"), [("swiglu", 2), ("relu2", 1)])
 @pytest.mark.parametrize("tokens", [1, 200])
-def test_experts(cpu, dtype, activation, parts, tokens):
-    up, down = weight(7, 23 * parts, 1100, dtype=dtype), weight(7, 1100, 23, dtype=dtype)
+def test_experts(cpu, dtype, activation, projections, tokens):
+    up, down = weight(7, 23 * projections, 1100, dtype=dtype), weight(7, 1100, 23, dtype=dtype)
     x, weights = strided(tokens, 1100), strided(tokens, 3)
     x[5:6] = torch.nan
     chosen = (torch.rand(tokens, 7) * torch.tensor([1, 0, 9, 1, 1, 1, 0.5])).topk(3).indices
@@ -281,7 +281,7 @@ def test_delta_scan(cpu, heads, dim):
     assert_close(state[1:], expected_state[1:], equal_nan=True, **CLOSE)
 
 
-def make_draws(rows, vocabulary):
+def make_params(rows, vocabulary):
     random = np.random.default_rng(0)
     return SamplingBatch(
         temperature=random.choice(np.float32([0, 1e-30, 0.3, 1, 2, 100]), rows),
@@ -294,12 +294,12 @@ def make_draws(rows, vocabulary):
 @pytest.mark.parametrize("vocabulary", [1, 7, 3001])
 @pytest.mark.parametrize("tied", [False, True])
 def test_sample(cpu, vocabulary, tied):
-    logits, draws = strided(600, vocabulary).mul_(3), make_draws(600, vocabulary)
+    logits, params = strided(600, vocabulary).mul_(3), make_params(600, vocabulary)
     logits[:, 1::5] = -torch.inf
     if tied:
         logits.round_()
     before = logits.clone()
-    assert torch.equal(cpu.sample(logits, draws), REFERENCE.sample(logits, draws))
+    assert torch.equal(cpu.sample(logits, params), REFERENCE.sample(logits, params))
     assert torch.equal(logits, before)
 
 
@@ -307,5 +307,5 @@ def test_sample(cpu, vocabulary, tied):
 @pytest.mark.parametrize("share", [0.1, 1])
 def test_sample_gives_a_token_for_any_logits(cpu, bad, share):
     logits = torch.randn(200, 50).masked_fill(torch.rand(200, 50) < share, bad)
-    tokens = cpu.sample(logits, make_draws(200, 50))
+    tokens = cpu.sample(logits, make_params(200, 50))
     assert ((tokens >= 0) & (tokens < 50)).all()

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from baton.kernels.cpu import CpuKernels
 from baton.kernels.cpu.jit import REPEATABLE, kernel
-from baton.kernels.cpu.thread_pool import _add, _doze, _read
+from baton.kernels.cpu.thread_pool import _add, _read, _sleep
 
 
 def test_a_replay_follows_its_inputs_and_runs_none_of_the_step():
@@ -52,7 +52,7 @@ def _meet(task, thread, arrivals, done):
     if task == 0 and _add(arrivals, 0, 1) == 0:
         for _ in range(100_000):
             if _read(done, 0) == 0:
-                _doze()
+                _sleep()
 
 
 @kernel()
@@ -76,7 +76,7 @@ def test_a_thread_that_is_held_up_in_a_task_doesnt_hold_up_the_step():
 def test_a_product_isnt_repeated_if_its_result_is_changed_later(monkeypatch):
     kernels, x, played = CpuKernels(2), torch.ones(1, 16), []
     matrix = kernels.pack(torch.ones(16, 16))
-    monkeypatch.setattr(kernels.pool, "player", played.append)
+    monkeypatch.setattr(kernels.pool, "replayer", played.append)
 
     def step():
         residual, addend = kernels.linear(x, matrix), kernels.linear(x, matrix)

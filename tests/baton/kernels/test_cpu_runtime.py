@@ -23,7 +23,7 @@ from pathlib import Path
 from numba.core.dispatcher import Dispatcher
 
 from baton.kernels import cpu
-from baton.sampling.params import Sampling
+from baton.sampling.params import SamplingParams
 from tests.support.engine import generate, make_engine
 
 def compiled():
@@ -37,7 +37,8 @@ for folder in sys.argv[1:]:
     engine.warm_up()
     warm = compiled()
     prompts = [[5] * length for length in (1, 2, 17, 130)]
-    for sampling in Sampling(), Sampling(temperature=0.7), Sampling(temperature=1, top_k=3):
+    for options in {}, dict(temperature=0.7), dict(temperature=1, top_k=3):
+        sampling = SamplingParams(**options)
         generate(engine, prompts, 3, sampling)
         generate(engine, prompts[:1], 3, sampling)
     assert before < warm == compiled(), (before, warm, compiled())

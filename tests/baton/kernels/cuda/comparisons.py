@@ -81,9 +81,9 @@ class Comparison:
         assert actual.dtype == self.dtype
         assert expected.isfinite().all()
         assert_close(actual, expected, self.dtype)
-        for arg, twin in zip(args, wide, strict=True):
+        for arg, widened in zip(args, wide, strict=True):
             if isinstance(arg, torch.Tensor) and arg.is_floating_point():
-                assert_close(arg, twin, self.dtype)
+                assert_close(arg, widened, self.dtype)
 
     def norms(self, tokens, width):
         x, weight = self.random(tokens, width), self.fp32(width)
@@ -140,7 +140,7 @@ class Comparison:
         for batch in batches:
             tokens = len(batch.tokens)
             query = self.random(heads, tokens, rank).transpose(0, 1)
-            parts = (
+            inputs = (
                 self.random(tokens, heads, 64),
                 self.random(tokens, rank),
                 self.random(tokens, 64),
@@ -149,7 +149,7 @@ class Comparison:
             for owner in owners:
                 owner.prepare(batch)
             cache = self._cache(batch, 1, PAGE, rank + 64)
-            self.check("attend", query, *parts, rotation, cache, batch, owners=owners)
+            self.check("attend", query, *inputs, rotation, cache, batch, owners=owners)
 
     def _slots(self, batch, heads, *shape, dtype=None):
         """A pool that holds the state of each row with a history."""

@@ -77,7 +77,7 @@ def test_the_fall_back_gathers_a_bounded_number_of_tokens(device, monkeypatch):
     assert gathered == [(1, 70), (3, 20), (2, 32), (1, 2)]
 
 
-def test_the_fall_back_takes_a_long_prompts_queries_in_parts(device, monkeypatch):
+def test_the_fall_back_takes_a_long_prompts_queries_in_chunks(device, monkeypatch):
     comparison, batch = Comparison(device, torch.float32), make_batch([(3, 1), (20, 11)], device)
     qkv, cache = comparison.random(12, 8, 64), comparison.fp32(6, 2, 2, PAGE, 64)
     kernel, results = comparison.cuda.attention(SHAPE), []

@@ -99,8 +99,8 @@ def test_delta_steps_go_on_from_a_prefill(device):
     ours, theirs = (comparison.pool(2, 2, 128, 128, dtype=torch.float32) for _ in range(2))
     expected = comparison.reference.delta_scan(*inputs, theirs, make_batch([(0, 8)], device))
     for done, new in [(0, 4), (4, 1), (5, 2), (7, 1)]:
-        *parts, wanted = (part[done : done + new] for part in (*inputs, expected))
-        result = comparison.cuda.delta_scan(*parts, ours, make_batch([(done, new)], device))
+        *chunk, wanted = (one[done : done + new] for one in (*inputs, expected))
+        result = comparison.cuda.delta_scan(*chunk, ours, make_batch([(done, new)], device))
         assert_close(result, wanted.float(), torch.bfloat16)
     assert_close(ours, theirs, torch.bfloat16)
 

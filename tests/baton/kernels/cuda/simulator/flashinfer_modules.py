@@ -31,12 +31,12 @@ def _scheduled(workspace, info):
 
 def _attend(schedule, pages, query, keys, values, scale, out):
     """keys, values: [pages, kv_heads, page_size, dim]."""
-    starts, page_starts, lengths = (part.tolist() for part in schedule)
+    starts, page_starts, lengths = (one.tolist() for one in schedule)
     assert starts[-1] == len(query)
     for row, (first, last) in enumerate(itertools.pairwise(starts)):
         own, length = pages[page_starts[row] : page_starts[row + 1]].long(), lengths[row]
         key, value = (
-            part[own].transpose(0, 1).flatten(1, 2)[:, :length].float() for part in (keys, values)
+            one[own].transpose(0, 1).flatten(1, 2)[:, :length].float() for one in (keys, values)
         )
         mask = torch.ones(last - first, length, dtype=torch.bool).tril(length - (last - first))
         out[first:last] = torch.nn.functional.scaled_dot_product_attention(
