@@ -16,9 +16,9 @@ class Attention:
         heads: int,
         kv_heads: int,
         head_dim: int,
-        bias: bool = False,
-        scale: float | None = None,
-        norm_eps: float | None = None,
+        bias: bool,
+        scale: float | None,
+        norm_eps: float | None,
     ) -> None:
         """With `norm_eps`, each head's query and key are normed before they are rotated."""
         self.head_dim = head_dim

@@ -1,6 +1,5 @@
 """Granite 4: Mamba2 or attention in each layer, then a shared MLP, with or without experts."""
 
-from baton.layers.attention import Attention
 from baton.layers.basic import MLP, Mixer, MlpFormat
 from baton.layers.builder import Builder
 from baton.layers.causal_lm import CausalLM
@@ -34,9 +33,7 @@ def _mamba(layer: Builder, config: ModelConfig) -> Mixer:
 
 
 def _attention(layer: Builder, config: ModelConfig) -> Mixer:
-    hidden, heads = config.size("hidden_size"), parts.attention_heads(config)
-    bias, scale = config.flag("attention_bias"), config.number("attention_multiplier", 1)
-    return Attention(layer / "self_attn", hidden, *heads, bias, scale)
+    return parts.attention(layer / "self_attn", config, config.number("attention_multiplier", 1))
 
 
 def _mlp(layer: Builder, config: ModelConfig) -> Mixer:
@@ -64,17 +61,17 @@ def granite(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM
     mixers = parts.layer_types(config, config.spelling("layer_types", "layers_block_type"), _MIXERS)
     rope = None
     if config.choice("position_embedding_type", "nope", "rope") == "rope":
-        rope = RopeSettings(config).rope(parts.attention_heads(config)[2], max_model_len)
+        rope = RopeSettings(config).rope(parts.head_dim(config), max_model_len)
     multipliers = parts.Multipliers(
         embedding=config.number("embedding_multiplier", 1),
         residual=config.positive("residual_multiplier", 1),
         logits=1 / config.positive("logits_scaling", 1),
     )
-    return parts.transformer(
-        build,
-        config,
-        lambda layer, index: mixers[index](layer, config),
-        lambda layer, index: _mlp(layer, config),
-        rope,
-        multipliers,
-    )
+
+    def attention(layer: Builder, index: int) -> Mixer:
+        return mixers[index](layer, config)
+
+    def mlp(layer: Builder, index: int) -> Mixer:
+        return _mlp(layer, config)
+
+    return parts.transformer(build, config, attention, mlp, rope, multipliers)

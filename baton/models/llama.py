@@ -1,6 +1,5 @@
 """Llama, and models in its format such as SmolLM2: grouped-query attention and SwiGLU."""
 
-from baton.layers.attention import Attention
 from baton.layers.basic import MLP, Mixer
 from baton.layers.builder import Builder
 from baton.layers.causal_lm import CausalLM
@@ -12,14 +11,12 @@ from baton.models.rope import RopeSettings
 def llama(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM:
     config.choice("sliding_window", None)
     hidden, width = config.size("hidden_size"), config.size("intermediate_size")
-    heads, kv_heads, head_dim = parts.attention_heads(config)
 
     def attention(layer: Builder, index: int) -> Mixer:
-        bias = config.flag("attention_bias")
-        return Attention(layer / "self_attn", hidden, heads, kv_heads, head_dim, bias)
+        return parts.attention(layer / "self_attn", config)
 
     def mlp(layer: Builder, index: int) -> Mixer:
         return MLP(layer / "mlp", hidden, width, bias=config.flag("mlp_bias"))
 
-    rope = RopeSettings(config).rope(head_dim, max_model_len)
+    rope = RopeSettings(config).rope(parts.head_dim(config), max_model_len)
     return parts.transformer(build, config, attention, mlp, rope)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from baton.layers.attention import Attention
 from baton.layers.basic import MLP, RELU2, Linear, Mixer, RMSNorm
 from baton.layers.builder import Builder
 from baton.layers.causal_lm import CausalLM, MtpLayer, Stack
@@ -33,8 +32,7 @@ def _mamba(build: Builder, config: ModelConfig) -> Mixer:
 
 def _attention(build: Builder, config: ModelConfig) -> Mixer:
     config.choice("sliding_window", None)
-    hidden, bias = config.size("hidden_size"), config.flag("attention_bias")
-    return Attention(build, hidden, *parts.attention_heads(config), bias)
+    return parts.attention(build, config)
 
 
 def _mlp(build: Builder, config: ModelConfig, width: str = "intermediate_size") -> Mixer:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from baton.layers.attention import Attention
 from baton.layers.basic import MLP, SWIGLU, Mixer, MlpFormat, RMSNorm
 from baton.layers.builder import Builder
 from baton.layers.causal_lm import Block, CausalLM, EmbeddingAndHead, MtpLayer, Rope, Stack
@@ -28,8 +29,8 @@ class Multipliers:
 def transformer(
     build: Builder,
     config: ModelConfig,
-    attention: MakeMixer,
-    mlp: MakeMixer,
+    make_attention: MakeMixer,
+    make_mlp: MakeMixer,
     rope: Rope | None,
     multipliers: Multipliers | None = None,
     has_mtp: bool = False,
@@ -48,8 +49,8 @@ def transformer(
     def blocks(index: int) -> list[Block]:
         layer = layers / index
         return [
-            (RMSNorm(layer / "input_layernorm", hidden, eps), attention(layer, index)),
-            (RMSNorm(layer / "post_attention_layernorm", hidden, eps), mlp(layer, index)),
+            (RMSNorm(layer / "input_layernorm", hidden, eps), make_attention(layer, index)),
+            (RMSNorm(layer / "post_attention_layernorm", hidden, eps), make_mlp(layer, index)),
         ]
 
     main = [block for index in range(count) for block in blocks(index)]
@@ -79,13 +80,18 @@ def layer_types(config: ModelConfig, key: str, meanings: Mapping[str, T]) -> lis
     return types
 
 
-def attention_heads(config: ModelConfig) -> tuple[int, int, int]:
-    """Query heads, key heads, and their size."""
-    heads = config.size("num_attention_heads")
-    head_dim = config.size(
-        config.spelling("head_dim", "attention_head_dim"), config.size("hidden_size") // heads
-    )
-    return heads, config.divisor("num_key_value_heads", heads, default=heads), head_dim
+def head_dim(config: ModelConfig) -> int:
+    default = config.size("hidden_size") // config.size("num_attention_heads")
+    return config.size(config.spelling("head_dim", "attention_head_dim"), default)
+
+
+def attention(
+    build: Builder, config: ModelConfig, scale: float | None = None, norm_eps: float | None = None
+) -> Attention:
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    kv_heads = config.divisor("num_key_value_heads", heads, default=heads)
+    bias = config.flag("attention_bias")
+    return Attention(build, hidden, heads, kv_heads, head_dim(config), bias, scale, norm_eps)
 
 
 def latent_sizes(config: ModelConfig) -> LatentSizes:
