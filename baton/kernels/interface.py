@@ -171,10 +171,8 @@ class LatentAttentionBackend(Protocol):
 class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype
-
-    @property
-    def capturable(self) -> bool:
-        """Whether a static step, with the attention shapes asked for so far, can be a graph."""
+    capturable: bool
+    """Whether a static step, with the attention shapes asked for so far, can be a graph."""
 
     def play(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
         """Run a part of a static step, or repeat what it did when it last had this shape."""

@@ -13,15 +13,8 @@ from torch import Tensor
 from baton import huge_pages
 from baton.cache.layout import Layout
 from baton.errors import SetupError
-from baton.kernels.interface import (
-    AttentionBackend,
-    AttentionShape,
-    Kernels,
-    LatentAttentionBackend,
-    LatentShape,
-    Matrix,
-    Quantized,
-)
+from baton.kernels import interface
+from baton.kernels.interface import Kernels, Matrix, Quantized
 from baton.parallel import Group, Shard, Size, held
 
 Use = Literal["linear", "matrix", "fp32"]
@@ -56,7 +49,7 @@ class Builder:
         self.with_mtp = with_mtp
         """Whether to load the multi-token prediction layer, if the family has one."""
         self.layout = Layout()
-        self.planned: list[AttentionBackend | LatentAttentionBackend] = []
+        self.planned: list[interface.AttentionBackend | interface.LatentAttentionBackend] = []
         """The kernels that have host work to do before each step."""
         self.rules: list[Rule] = []
         self.attention = functools.cache(self._attention)
@@ -132,10 +125,10 @@ class Builder:
         assert isinstance(tensor, Tensor)
         return tensor
 
-    def _attention(self, shape: AttentionShape) -> AttentionBackend:
+    def _attention(self, shape: interface.AttentionShape) -> interface.AttentionBackend:
         self.planned.append(kernel := self.kernels.attention(shape))
         return kernel
 
-    def _latent_attention(self, shape: LatentShape) -> LatentAttentionBackend:
+    def _latent_attention(self, shape: interface.LatentShape) -> interface.LatentAttentionBackend:
         self.planned.append(kernel := self.kernels.latent_attention(shape))
         return kernel

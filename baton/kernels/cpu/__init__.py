@@ -9,26 +9,17 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from baton.kernels.cpu import linear, pointwise, recurrent, sampling
+from baton.kernels import interface
+from baton.kernels.cpu import linear, recurrent, sampling
 from baton.kernels.cpu.attention import PagedAttention, PagedLatentAttention
 from baton.kernels.cpu.graphs import CpuGraphs
-from baton.kernels.cpu.memory import view
+from baton.kernels.cpu.pointwise import gated_rms_norm, relu2, rms_norm, swiglu, weighted_sum
 from baton.kernels.cpu.thread_pool import ThreadPool
-from baton.kernels.interface import (
-    Activation,
-    AttentionBackend,
-    AttentionShape,
-    Batch,
-    LatentAttentionBackend,
-    LatentShape,
-    Matrix,
-    Quantized,
-    SamplingBatch,
-)
+from baton.kernels.interface import Activation, Matrix, Quantized
 from baton.kernels.reference import ReferenceKernels
 
 
-class CpuKernels(ReferenceKernels):
+class CpuKernels(recurrent.CpuRecurrence, ReferenceKernels):
     def __init__(self, threads: int, allowed: Callable[[], int] | None = None) -> None:
         """`allowed` says how many of the threads may be used just now."""
         if threads < 1:
@@ -58,7 +49,7 @@ class CpuKernels(ReferenceKernels):
         if activation == "swiglu":
             return self._swiglu(x, x, width // 2, width // 2)
         result = x.new_empty(tokens, width)
-        self.pool.run(pointwise.relu2, tokens, view(result), view(x), width)
+        self.pool.run(relu2, tokens, result, x, width)
         return result
 
     def experts(
@@ -70,13 +61,14 @@ class CpuKernels(ReferenceKernels):
         chosen: Tensor,
         weights: Tensor,
     ) -> Tensor:
+        tokens, choices = chosen.shape
         expert_ids, order = chosen.flatten().sort()
-        hidden = x.index_select(0, order // chosen.shape[1])
+        hidden = x.index_select(0, order // choices)
         hidden = self.activate(linear.product(hidden, up, self.pool, expert_ids), activation)
         outputs = linear.product(hidden, down, self.pool, expert_ids)
-        result, places = x.new_empty(*x.shape), order.argsort().view(chosen.shape)
-        views = view(result), view(outputs), view(places), view(weights)
-        self.pool.run(pointwise.weighted_sum, len(x), *views, chosen.shape[1], x.shape[1])
+        result = x.new_empty(*x.shape)
+        places = order.argsort().view(tokens, choices)
+        self.pool.run(weighted_sum, tokens, result, outputs, places, weights, choices, x.shape[1])
         return result
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -89,53 +81,32 @@ class CpuKernels(ReferenceKernels):
         self, x: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float
     ) -> Tensor:
         tokens, width = x.shape
-        gated, result = self._swiglu(gate, x, 0, width), x.new_empty(tokens, width)
-        views = view(result), view(gated), view(weight)
-        self.pool.run(pointwise.gated_rms_norm, tokens, *views, groups, width // groups, eps)
+        gated = self._swiglu(gate, x, 0, width)
+        result = x.new_empty(tokens, width)
+        self.pool.run(gated_rms_norm, tokens, result, gated, weight, groups, width // groups, eps)
         return result
 
-    def attention(self, shape: AttentionShape) -> AttentionBackend:
+    def attention(self, shape: interface.AttentionShape) -> interface.AttentionBackend:
         return PagedAttention(shape, self.pool)
 
-    def latent_attention(self, shape: LatentShape) -> LatentAttentionBackend:
+    def latent_attention(self, shape: interface.LatentShape) -> interface.LatentAttentionBackend:
         return PagedLatentAttention(shape, self.pool)
 
-    def causal_conv(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch
-    ) -> Tensor:
-        return recurrent.causal_conv(x, weight, bias, window, batch, self.pool)
-
-    def mamba_scan(
-        self,
-        x: Tensor,
-        dt: Tensor,
-        a: Tensor,
-        b: Tensor,
-        c: Tensor,
-        d: Tensor,
-        state: Tensor,
-        batch: Batch,
-    ) -> Tensor:
-        return recurrent.mamba_scan(x, dt, a, b, c, d, state, batch, self.pool)
-
-    def delta_scan(
-        self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
-    ) -> Tensor:
-        return recurrent.delta_scan(qkv, decay, beta, state, batch, self.pool)
-
-    def sample(self, logits: Tensor, params: SamplingBatch) -> Tensor:
+    def sample(self, logits: Tensor, params: interface.SamplingBatch) -> Tensor:
         return sampling.sample(logits, params, self.pool)
 
     def _swiglu(self, gate: Tensor, up: Tensor, shift: int, width: int) -> Tensor:
         tokens = gate.shape[0]
         result = gate.new_empty(tokens, width)
-        self.pool.run(pointwise.swiglu, tokens, view(result), view(gate), view(up), shift, width)
+        self.pool.run(swiglu, tokens, result, gate, up, shift, width)
         return result
 
     def _rms_norm(self, x: Tensor, addend: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        shape = x.shape
-        result, heads = x.new_empty(*shape), shape[1] if len(shape) == 3 else 1
-        views = view(result), view(x), view(addend), view(weight)
-        sizes, changed = (heads, shape[-1], eps), None if addend is None else x
-        self.pool.run(pointwise.rms_norm, shape[0] * heads, *views, *sizes, overwrites=changed)
+        heads = x.shape[1] if x.ndim == 3 else 1
+        tasks = x.shape[0] * heads
+        result = x.new_empty(*x.shape)
+        changed = None if addend is None else x
+        self.pool.run(
+            rms_norm, tasks, result, x, addend, weight, heads, x.shape[-1], eps, overwrites=changed
+        )
         return result

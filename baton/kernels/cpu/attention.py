@@ -12,26 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.kernels.cpu import vectors
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present, stride, view
 from baton.kernels.cpu.pointwise import TOKEN_GRAIN, copy
 from baton.kernels.cpu.thread_pool import ThreadPool
-from baton.kernels.cpu.vectors import (
-    DOTS,
-    FEW_ROWS,
-    ONE,
-    PANEL,
-    SQUARE,
-    ZERO,
-    Rows,
-    dots,
-    exp,
-    larger,
-    multiply,
-    paired_tile,
-    prefetch,
-    transpose,
-)
+from baton.kernels.cpu.vectors import DOTS, FEW_ROWS, ONE, PANEL, SQUARE, ZERO, Rows, exp
 from baton.kernels.interface import AttentionShape, Batch, LatentShape
 
 _QUERIES = 96
@@ -71,7 +57,7 @@ class _Paged:
             torch.zeros(pool.size, *size, dtype=torch.float32) for size in scratch.values()
         ]
         self._offsets = torch.zeros(pool.size, 2, _CHUNK, dtype=torch.int64)
-        self._scratch_views = tuple(map(view, self._scratch)), view(self._offsets)
+        self._scratch_views = tuple(map(view, self._scratch))
         # A replay has its arguments fixed, so it finds each step's tables through this.
         self._table_pointers = torch.zeros(2, 2, dtype=torch.int64)
 
@@ -98,11 +84,9 @@ class _Paged:
         result = query.new_empty(query.shape[0], self._heads, self._value_dim)
         tasks = len(self._tables[0]) * self._kv_heads
         self._pool.run(
-            _attend,
-            tasks,
-            *(view(result), view(query), rope, view(cache), view(self._table_pointers)),
-            *(*self._scratch_views, self._sizes, value_offset, self._scale, tasks),
-        )
+            _attend, tasks, result, query, rope, cache, self._table_pointers, self._scratch_views,
+            self._offsets, self._sizes, value_offset, self._scale, tasks,
+        )  # fmt: skip
         return result
 
 
@@ -114,11 +98,9 @@ class PagedAttention(_Paged):
     def attend(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
         shape = self._shape
         self._pool.run(
-            _append_keys_values,
-            qkv.shape[0],
-            *(view(qkv), view(rotation), view(cache), view(batch.pages), view(batch.offsets)),
-            *(shape.heads, shape.kv_heads, shape.head_dim),
-        )
+            _append_keys_values, qkv.shape[0], qkv, rotation, cache, batch.pages, batch.offsets,
+            shape.heads, shape.kv_heads, shape.head_dim,
+        )  # fmt: skip
         rope = view(qkv), view(rotation), shape.head_dim, False
         return self._attend(qkv, rope, cache, cache.stride(2)).flatten(1)
 
@@ -140,12 +122,9 @@ class PagedLatentAttention(_Paged):
     ) -> Tensor:
         shape = self._shape
         self._pool.run(
-            _append_latents,
-            query.shape[0],
-            *(view(latent), view(key_rope), view(rotation), view(cache)),
-            *(view(batch.pages), view(batch.offsets)),
-            *(shape.rank, shape.rope_dim, shape.interleaved),
-        )
+            _append_latents, query.shape[0], latent, key_rope, rotation, cache, batch.pages,
+            batch.offsets, shape.rank, shape.rope_dim, shape.interleaved,
+        )  # fmt: skip
         rope = view(query_rope), view(rotation), shape.rope_dim, shape.interleaved
         return self._attend(query, rope, cache, 0)
 
@@ -230,7 +209,9 @@ def _locate(offsets: Pointer, paging: tuple[Any, ...], task: int, first: int) ->
     done, count = 0, min(_CHUNK, block[4] - first)
     while done < count:
         start = at(pages, block[0])[page] * stride(cache) + task % kv_heads * cache[3]
-        prefetch(at(cache, 0) + start)  # The pages' addresses are then translated side by side.
+        vectors.prefetch(
+            at(cache, 0) + start
+        )  # The pages' addresses are then translated side by side.
         run = min(page_size - place, count - done)
         for i in range(run):
             offsets[done + i] = start + (place + i) * key_dim
@@ -245,7 +226,7 @@ def _fetch(entries: Rows, depth: int, dim: int, done: int, count: int) -> None:
     for run in range(count):
         entry = entries[0] + entries[1][(run * depth + done) // count]
         for i in range(0, dim, _LINE):
-            prefetch(entry + i)
+            vectors.prefetch(entry + i)
 
 
 @helper
@@ -254,7 +235,7 @@ def _pack_keys(panel: Pointer, cache: Pointer, keys: Pointer, dim: int) -> None:
     whole = dim - dim % SQUARE
     for first in range(0, PANEL, SQUARE):
         for i in range(0, whole, SQUARE):
-            transpose(panel + i * PANEL + first, cache + i, keys + first)
+            vectors.transpose(panel + i * PANEL + first, cache + i, keys + first)
     for i in range(whole, dim):
         for key in range(PANEL):
             panel[i * PANEL + key] = cache[keys[key] + i]
@@ -276,12 +257,12 @@ def _score_keys(
             _fetch((cache, upcoming), depth, dim, key, DOTS)
             for q in range(0, count, FEW_ROWS):
                 target, left = (scores + q * _CHUNK + key, _CHUNK), (queries + q * dim, dim)
-                dots(min(FEW_ROWS, count - q), target, left, (cache, offsets + key))
+                vectors.dots(min(FEW_ROWS, count - q), target, left, (cache, offsets + key))
         return
     for key in range(0, depth, PANEL):
         _pack_keys(panel, cache, offsets + key, dim)
         target, ahead = (scores + key, _CHUNK), (cache + upcoming[key], PANEL)
-        multiply(target, (queries, dim), (panel, PANEL), count, dim, False, ahead, 0)
+        vectors.multiply(target, (queries, dim), (panel, PANEL), count, dim, False, ahead, 0)
 
 
 @helper
@@ -294,7 +275,7 @@ def _update_softmax(
     peak, total = running[0], running[1]
     highest = peak
     for i in range(_CHUNK):
-        highest = larger(highest, scores[i])
+        highest = vectors.larger(highest, scores[i])
     if highest > peak:
         shrink = exp(peak - highest)
         total *= shrink
@@ -330,15 +311,15 @@ def _mix_values(
             ahead = (cache, 0) if few else (cache + upcoming[i * run // dim], PANEL)
             target, right = (sums + i, width), (cache + i, offsets + key)
             if i >= paired:
-                multiply(target, left, right, count, run, True, ahead, 0)
+                vectors.multiply(target, left, right, count, run, True, ahead, 0)
             elif i % (2 * PANEL) == 0:
-                paired_tile(count, target, left, right, ahead, run, True)
+                vectors.paired_tile(count, target, left, right, ahead, run, True)
     if whole < dim:
         # A whole panel would read past the end of each value.
         for key in range(depth):
             copy(panel + key * PANEL, cache + offsets[key] + whole, dim - whole)
         packed = panel, PANEL
-        multiply((sums + whole, width), weights, packed, count, depth, True, packed, 0)
+        vectors.multiply((sums + whole, width), weights, packed, count, depth, True, packed, 0)
 
 
 @kernel(repeatable=True)

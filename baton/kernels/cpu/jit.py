@@ -1,6 +1,7 @@
 """How a kernel is compiled, and cached on disk."""
 
 import contextlib
+import functools
 import hashlib
 import sys
 from collections.abc import Callable
@@ -62,6 +63,19 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a scalar function into the loops that call it, in the order that it is written."""
     return numba.njit(function, fastmath={"contract"}, forceinline=True, **_INNER_OPTIONS)
+
+
+def primitive(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """An `intrinsic` whose types are fixed, from `emit(builder, *values)`."""
+
+    def decorate(emit: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(emit)  # numba reads the parameters' names.
+        def typed(*_: Any) -> Any:
+            return signature, lambda _context, builder, _types, values: emit(builder, *values)
+
+        return intrinsic(typed)
+
+    return decorate
 
 
 def callback(function: Callable[[int], None]) -> Any:

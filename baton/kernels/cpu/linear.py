@@ -11,20 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton import huge_pages
+from baton.kernels.cpu import vectors
 from baton.kernels.cpu.jit import helper, kernel
-from baton.kernels.cpu.memory import Pointer, View, at, stride, view
+from baton.kernels.cpu.memory import Pointer, View, at, stride
 from baton.kernels.cpu.thread_pool import ThreadPool
-from baton.kernels.cpu.vectors import (
-    PANEL,
-    TILE_ROWS,
-    WIDE_LEAD,
-    WIDE_PANELS,
-    WIDE_ROWS,
-    ZERO,
-    Rows,
-    multiply,
-    wide_tile,
-)
+from baton.kernels.cpu.vectors import PANEL, TILE_ROWS, WIDE_PANELS, WIDE_ROWS, ZERO, Rows
 from baton.kernels.interface import Matrix
 
 _BLOCK_ELEMENTS = 2**16
@@ -60,19 +51,21 @@ def product(
     if inputs != matrix.inputs or x.dtype != torch.float32:
         raise ValueError(f"The matrix takes {matrix.inputs} fp32 inputs, not {inputs} of {x.dtype}")
     panels = -(-matrix.outputs // PANEL)
-    result, tokens = x.new_empty(*leading, panels * PANEL), leading[0]
+    tokens = x.shape[0]
+    result = x.new_empty(*leading, panels * PANEL)
     height = max(_BLOCK_ELEMENTS // inputs, _FEWEST_BLOCK_ROWS)
     strip_panels = WIDE_PANELS * -(-_STRIP // inputs)
-    views, strips = (view(result), view(x), view(matrix.data)), -(-panels // strip_panels)
+    strips = -(-panels // strip_panels)
+    sizes = inputs, panels, strip_panels
     if expert_ids is None:
         blocks = -(-tokens // height)
         tasks = math.prod(leading[1:]) * blocks * strips
-        pool.run(_product, tasks, *views, (inputs, panels, strip_panels), tokens, blocks)
+        pool.run(_product, tasks, result, x, matrix.data, sizes, tokens, blocks)
     else:
         count = len(matrix.data)
         bounds = torch.searchsorted(expert_ids, torch.arange(count + 2))
-        routing = view(expert_ids), view(bounds), count, height
-        pool.run(_routed_product, tokens * strips, *views, (inputs, panels, strip_panels), *routing)
+        tasks = tokens * strips
+        pool.run(_routed, tasks, result, x, matrix.data, sizes, expert_ids, bounds, count, height)
     return result[..., : matrix.outputs].contiguous() if matrix.outputs % PANEL else result
 
 
@@ -84,15 +77,15 @@ def _multiply_strip(
     first, end = strip * strip_panels, min(panels, (strip + 1) * strip_panels)
     while rows <= WIDE_ROWS and first + WIDE_PANELS <= end:
         right = weights + first * inputs * PANEL
-        c, ahead = (sums[0] + first * PANEL, sums[1]), (right + WIDE_LEAD, PANEL)
-        wide_tile(rows, c, x, (right, PANEL), ahead, inputs, False)
+        c, ahead = (sums[0] + first * PANEL, sums[1]), (right + vectors.WIDE_LEAD, PANEL)
+        vectors.wide_tile(rows, c, x, (right, PANEL), ahead, inputs, False)
         first += WIDE_PANELS
     # The tiles share out the prefetching of the next panel, so that memory is busy throughout.
     pace = -(-PANEL // ((rows + TILE_ROWS - 1) // TILE_ROWS))
     for panel in range(first, end):
         right = weights + panel * inputs * PANEL
         c, ahead = (sums[0] + panel * PANEL, sums[1]), (right + inputs * PANEL, pace)
-        multiply(c, x, (right, PANEL), rows, inputs, False, ahead, inputs * pace)
+        vectors.multiply(c, x, (right, PANEL), rows, inputs, False, ahead, inputs * pace)
 
 
 @kernel(repeatable=True)
@@ -117,7 +110,7 @@ def _product(
 
 
 @kernel(repeatable=True)
-def _routed_product(
+def _routed(
     task: int,
     thread: int,
     result: View,

@@ -15,7 +15,7 @@ from numba.core import cgutils, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 from torch import Tensor
 
-from baton.kernels.cpu.jit import intrinsic
+from baton.kernels.cpu.jit import inline, intrinsic
 
 View = tuple[Any, ...]
 """A scalar whose type stands for the dtype, the address, and the first three strides."""
@@ -72,24 +72,17 @@ def at(typing: Any, tensor: Any, *indices: Any) -> Any:
     return _PointerType(tensor[0])(tensor, types.StarArgTuple.from_types(indices)), emit
 
 
-@intrinsic
-def present(typing: Any, tensor: Any) -> Any:
+@inline
+def present(tensor: View) -> bool:
     """Whether the view is of a tensor, not of None."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return cgutils.is_not_null(builder, builder.extract_value(values[0], 1))
-
-    return types.boolean(tensor), emit
+    _tag, address, _, _, _ = tensor
+    return address != 0
 
 
-@intrinsic
-def stride(typing: Any, tensor: Any) -> Any:
-    """The stride of the first axis."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.extract_value(values[0], 2)
-
-    return types.intp(tensor), emit
+@inline
+def stride(tensor: View) -> int:
+    _tag, _address, first_axis, _, _ = tensor
+    return first_axis
 
 
 @type_callable(operator.add)

@@ -1,4 +1,7 @@
-"""Recurrent layers. A task takes one part of a row's state through all of the row's tokens."""
+"""Recurrent layers. A task takes one part of a row's state through all of the row's tokens.
+
+A scan tries drafts on a copy of the head's state, in its thread's row of `draft_state`.
+"""
 
 from typing import Any
 
@@ -17,13 +20,6 @@ _CHANNELS = 1024
 """The most in a task of the convolution."""
 
 
-def _rows(batch: Batch) -> tuple[Any, ...]:
-    """What `_row` reads. The starts are left out where they follow from the width, for a replay."""
-    starts = None if batch.static else torch.from_numpy(batch.rows.starts)
-    tensors = batch.positions, batch.slots, batch.kept
-    return view(starts, torch.int32), *(view(one, torch.int64) for one in tensors), batch.width
-
-
 @helper
 def _row(rows: tuple[Any, ...], index: int) -> tuple[int, int, int, int, bool]:
     """First token, end, slot, how many tokens came before, and whether to keep any."""
@@ -36,48 +32,55 @@ def _row(rows: tuple[Any, ...], index: int) -> tuple[int, int, int, int, bool]:
     return start, end, at(slots, index)[0], at(positions, start)[0], count > 0
 
 
-def _draft_state(state: Tensor, pool: ThreadPool) -> Tensor:
-    """For each thread, scratch for one head's state, to try drafts on."""
-    return state.new_empty(pool.size, state.shape[2] * state.shape[3])
+class CpuRecurrence:
+    """The recurrent methods of `CpuKernels`."""
 
+    pool: ThreadPool
 
-def causal_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch, pool: ThreadPool
-) -> Tensor:
-    taps, channels = weight.shape
-    result, rows, blocks = x.new_empty(*x.shape), len(batch.slots), -(-channels // _CHANNELS)
-    views = map(view, (result, x, weight, bias, window))
-    pool.run(_causal_conv, rows * blocks, _rows(batch), *views, blocks, taps, channels)
-    return result
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch
+    ) -> Tensor:
+        taps, channels = weight.shape
+        blocks = -(-channels // _CHANNELS)
+        result = x.new_empty(*x.shape)
+        self._run(_causal_conv, batch, blocks, result, x, weight, bias, window, taps, channels)
+        return result
 
+    def mamba_scan(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor,
+        d: Tensor,
+        state: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        _, heads, head_dim, state_dim = state.shape
+        sizes = b.shape[1], head_dim, state_dim
+        result = x.new_empty(*x.shape)
+        draft_state = state.new_empty(self.pool.size, head_dim * state_dim)
+        self._run(_mamba_scan, batch, heads, result, x, dt, a, b, c, d, state, draft_state, sizes)
+        return result
 
-def mamba_scan(
-    x: Tensor,
-    dt: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    d: Tensor,
-    state: Tensor,
-    batch: Batch,
-    pool: ThreadPool,
-) -> Tensor:
-    (_, heads, head_dim), (_, groups, state_dim) = x.shape, b.shape
-    result, rows, draft_state = x.new_empty(*x.shape), len(batch.slots), _draft_state(state, pool)
-    views = map(view, (result, x, dt, a, b, c, d, state, draft_state))
-    pool.run(_mamba_scan, rows * heads, _rows(batch), *views, (heads, groups, head_dim, state_dim))
-    return result
+    def delta_scan(
+        self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+    ) -> Tensor:
+        tokens, _, heads, dim = qkv.shape
+        y = qkv.new_empty(tokens, heads, dim)
+        scratch = qkv.new_empty(self.pool.size, 2, dim)
+        draft_state = state.new_empty(self.pool.size, dim * dim)
+        self._run(_delta_scan, batch, heads, y, qkv, decay, beta, state, scratch, draft_state, dim)
+        return y
 
-
-def delta_scan(
-    qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch, pool: ThreadPool
-) -> Tensor:
-    tokens, _, heads, dim = qkv.shape
-    result, rows = qkv.new_empty(tokens, heads, dim), len(batch.slots)
-    scratch, draft_state = qkv.new_empty(pool.size, 2, dim), _draft_state(state, pool)
-    views = map(view, (result, qkv, decay, beta, state, scratch, draft_state))
-    pool.run(_delta_scan, rows * heads, _rows(batch), *views, heads, dim)
-    return result
+    def _run(self, kernel: Any, batch: Batch, tasks_per_row: int, *arguments: Any) -> None:
+        # The starts are left out where they follow from the width, for a replay.
+        starts = None if batch.static else torch.from_numpy(batch.rows.starts)
+        positions, slots = view(batch.positions), view(batch.slots)
+        kept = view(batch.kept, torch.int64)
+        rows = view(starts, torch.int32), positions, slots, kept, batch.width
+        self.pool.run(kernel, len(batch.slots) * tasks_per_row, rows, tasks_per_row, *arguments)
 
 
 @kernel()
@@ -85,12 +88,12 @@ def _causal_conv(
     task: int,
     thread: int,
     rows: tuple[Any, ...],
+    blocks: int,
     result: View,
     x: View,
     weight: View,
     bias: View,
     window: View,
-    blocks: int,
     taps: int,
     channels: int,
 ) -> None:
@@ -126,6 +129,7 @@ def _mamba_scan(
     task: int,
     thread: int,
     rows: tuple[Any, ...],
+    heads: int,
     result: View,
     x: View,
     dt: View,
@@ -137,7 +141,7 @@ def _mamba_scan(
     draft_state: View,
     sizes: tuple[int, ...],
 ) -> None:
-    heads, groups, head_dim, state_dim = sizes
+    groups, head_dim, state_dim = sizes
     start, end, slot, earlier, keeps = _row(rows, task // heads)
     head = task % heads
     memory, group = at(state, slot, head), head // (heads // groups)
@@ -167,6 +171,7 @@ def _delta_scan(
     task: int,
     thread: int,
     rows: tuple[Any, ...],
+    heads: int,
     result: View,
     qkv: View,
     decay: View,
@@ -174,7 +179,6 @@ def _delta_scan(
     state: View,
     scratch: View,
     draft_state: View,
-    heads: int,
     dim: int,
 ) -> None:
     start, end, slot, earlier, keeps = _row(rows, task // heads)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.cpu.jit import helper, inline, kernel
-from baton.kernels.cpu.memory import Pointer, View, at, view
+from baton.kernels.cpu.memory import Pointer, View, at
 from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.cpu.vectors import ZERO, exp
 from baton.kernels.interface import SamplingBatch
@@ -32,8 +32,8 @@ def sample(logits: Tensor, params: SamplingBatch, pool: ThreadPool) -> Tensor:
     settings = torch.from_numpy(np.stack([params.temperature, params.top_p, floors], 1))
     keys = torch.from_numpy(params.keys.astype(np.int64, order="C"))
     scratch = logits.new_empty(pool.size, 2, vocab_size)
-    views = map(view, (tokens, logits, settings, keys, scratch))
-    pool.run(_sample, rows, *views, vocab_size, MIX, np.float32(LARGEST_UNIFORM))
+    largest = np.float32(LARGEST_UNIFORM)
+    pool.run(_sample, rows, tokens, logits, settings, keys, scratch, vocab_size, MIX, largest)
     return tokens
 
 

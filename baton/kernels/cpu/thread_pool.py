@@ -18,18 +18,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.kernels.cpu import jit
-from baton.kernels.cpu.jit import (
-    CLAIMED,
-    COUNT,
-    DONE,
-    ENTRY,
-    GRAIN,
-    JOB_WORDS,
-    REPEATABLE,
-    WORD64,
-    helper,
-    intrinsic,
-)
+from baton.kernels.cpu.jit import CLAIMED, COUNT, DONE, ENTRY, GRAIN, JOB_WORDS, REPEATABLE
+from baton.kernels.cpu.memory import view
 
 Jobs = NDArray[np.int64]
 """[jobs, JOB_WORDS]"""
@@ -66,9 +56,10 @@ class ThreadPool:
     ) -> None:
         """Do the kernel's task for each index below `count`, without the GIL.
 
-        A kernel that changes an activation in place must name it.
+        Tensors and None become `View`s. A kernel that changes an activation in place must name it.
         """
-        kernel(self._job_address, count, *arguments)
+        values = [view(x) if x is None or isinstance(x, Tensor) else x for x in arguments]
+        kernel(self._job_address, count, *values)
         if self.on_job:
             self.on_job(self._job.copy(), overwrites)
         self._start(self._job, self._job_address, count > self._job[0, GRAIN])
@@ -123,7 +114,7 @@ def _work(control: int) -> None:
                 _sleep()
 
 
-@helper
+@jit.helper
 def _run_claim(control: int, job: int, owner: int, claim: int, thread: int) -> None:
     """Do a claim's tasks, unless another thread finishes first. Only that one counts them."""
     first, end = divmod(claim // _read(control, _JOBS), _read(job, COUNT) + 1)
@@ -135,51 +126,34 @@ def _run_claim(control: int, job: int, owner: int, claim: int, thread: int) -> N
 
 
 def _word(builder: ir.IRBuilder, address: ir.Value, index: ir.Value) -> ir.Value:
-    return builder.gep(builder.inttoptr(address, WORD64.as_pointer()), [index])
+    return builder.gep(builder.inttoptr(address, jit.WORD64.as_pointer()), [index])
 
 
-@intrinsic
-def _read(typing: Any, address: Any, index: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.load_atomic(_word(builder, *values), "acquire", 8)
-
-    return types.intp(types.intp, types.intp), emit
+@jit.primitive(types.intp(types.intp, types.intp))
+def _read(builder: ir.IRBuilder, address: Any, index: Any) -> ir.Value:
+    return builder.load_atomic(_word(builder, address, index), "acquire", 8)
 
 
-@intrinsic
-def _add(typing: Any, address: Any, index: Any, amount: Any) -> Any:
+@jit.primitive(types.intp(types.intp, types.intp, types.intp))
+def _add(builder: ir.IRBuilder, address: Any, index: Any, amount: Any) -> ir.Value:
     """Returns what the word held before."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.atomic_rmw("add", _word(builder, *values[:2]), values[2], "acq_rel")
-
-    return types.intp(types.intp, types.intp, types.intp), emit
+    return builder.atomic_rmw("add", _word(builder, address, index), amount, "acq_rel")
 
 
-@intrinsic
-def _replace(typing: Any, address: Any, index: Any, old: Any, new: Any) -> Any:
+@jit.primitive(types.boolean(types.intp, types.intp, types.intp, types.intp))
+def _replace(builder: ir.IRBuilder, address: Any, index: Any, old: Any, new: Any) -> ir.Value:
     """Returns whether the word held `old`. If not, it is left as it is."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        word = _word(builder, *values[:2])
-        return builder.extract_value(builder.cmpxchg(word, *values[2:], "acq_rel", "acquire"), 1)
-
-    return types.boolean(*[types.intp] * 4), emit
+    word = _word(builder, address, index)
+    return builder.extract_value(builder.cmpxchg(word, old, new, "acq_rel", "acquire"), 1)
 
 
-@intrinsic
-def _call(typing: Any, entry: Any, job: Any, task: Any, thread: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        builder.call(builder.inttoptr(values[0], jit.ENTRY_TYPE.as_pointer()), values[1:])
-
-    return types.void(*[types.intp] * 4), emit
+@jit.primitive(types.void(types.intp, types.intp, types.intp, types.intp))
+def _call(builder: ir.IRBuilder, entry: Any, job: Any, task: Any, thread: Any) -> None:
+    builder.call(builder.inttoptr(entry, jit.ENTRY_TYPE.as_pointer()), [job, task, thread])
 
 
-@intrinsic
-def _sleep(typing: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        kind = ir.FunctionType(cgutils.int32_t, [cgutils.int32_t])
-        usleep = cgutils.get_or_insert_function(builder.module, kind, "usleep")
-        builder.call(usleep, [cgutils.int32_t(1)])
-
-    return types.void(), emit
+@jit.primitive(types.void())
+def _sleep(builder: ir.IRBuilder) -> None:
+    kind = ir.FunctionType(cgutils.int32_t, [cgutils.int32_t])
+    usleep = cgutils.get_or_insert_function(builder.module, kind, "usleep")
+    builder.call(usleep, [cgutils.int32_t(1)])

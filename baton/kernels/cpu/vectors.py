@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.registry import cpu_target
 
-from baton.kernels.cpu.jit import helper, inline, intrinsic
+from baton.kernels.cpu.jit import helper, inline, intrinsic, primitive
 from baton.kernels.cpu.memory import BF16, FLOAT, WORD, Pointer, widen
 
 _AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
@@ -250,26 +250,18 @@ def transpose(typing: Any, panel: Any, source: Any, offsets: Any) -> Any:
     return types.void(panel, source, offsets), emit
 
 
-@intrinsic
-def larger(typing: Any, a: Any, b: Any) -> Any:
+@primitive(types.float32(types.float32, types.float32))
+def larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     """A maximum that vectorises in a loop. If either is NaN, the result is any number."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        result = _call(builder, "llvm.maxnum.f32", FLOAT, *values)
-        result.fastmath.add("nnan")
-        return result
-
-    return types.float32(types.float32, types.float32), emit
+    result = _call(builder, "llvm.maxnum.f32", FLOAT, a, b)
+    result.fastmath.add("nnan")
+    return result
 
 
-@intrinsic
-def _power_of_two(typing: Any, rounded: Any) -> Any:
+@primitive(types.float32(types.float32))
+def _power_of_two(builder: ir.IRBuilder, rounded: ir.Value) -> ir.Value:
     """2 ** n, given n + `_ROUNDER`, whose last bits are then n's biased exponent."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.bitcast(builder.shl(builder.bitcast(values[0], WORD), WORD(23)), FLOAT)
-
-    return types.float32(types.float32), emit
+    return builder.bitcast(builder.shl(builder.bitcast(rounded, WORD), WORD(23)), FLOAT)
 
 
 ZERO, ONE = np.float32(0), np.float32(1)

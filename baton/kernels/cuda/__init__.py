@@ -7,17 +7,8 @@ import torch
 from torch import Tensor
 
 from baton.errors import SetupError
-from baton.kernels import toolchain
-from baton.kernels.interface import (
-    Activation,
-    AttentionBackend,
-    AttentionShape,
-    Batch,
-    LatentAttentionBackend,
-    LatentShape,
-    Matrix,
-    Quantized,
-)
+from baton.kernels import interface, toolchain
+from baton.kernels.interface import Activation, Matrix, Quantized
 from baton.kernels.reference import ReferenceKernels
 
 try:
@@ -33,7 +24,7 @@ except ModuleNotFoundError as error:
 logger = logging.getLogger(__name__)
 
 
-class CudaKernels(ReferenceKernels):
+class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
     """Kernels launch on the calling thread's current device, which must be `device`."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -42,15 +33,10 @@ class CudaKernels(ReferenceKernels):
         flashinfer = dtype != torch.float32 and self._capability >= (8, 0)
         if missing := toolchain.missing_tools(flashinfer, hopper=self._capability == (9, 0)):
             raise SetupError(f"Building the GPU's kernels needs {'; '.join(missing)}.")
-        self._capturable = True
-        self._recurrence = recurrent.Recurrence()
+        self.capturable = True
         if dtype == torch.float32:
             # Triton would round the operands of fp32 products to TF32.
             os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
-
-    @property
-    def capturable(self) -> bool:
-        return self._capturable
 
     def pack(self, weight: Tensor | Quantized) -> Matrix:
         if not isinstance(weight, Quantized) or weight.block % experts.TILE:
@@ -96,42 +82,19 @@ class CudaKernels(ReferenceKernels):
         grouped = x.unflatten(1, (groups, -1))
         return norms.rms_norm(grouped, weight.view(groups, -1), eps, gate=gate).view(x.shape)
 
-    def attention(self, shape: AttentionShape) -> AttentionBackend:
+    def attention(self, shape: interface.AttentionShape) -> interface.AttentionBackend:
         if self._falls_back(shape):
             return super().attention(shape)
         return attention.FlashAttention(shape, self.device)
 
-    def latent_attention(self, shape: LatentShape) -> LatentAttentionBackend:
+    def latent_attention(self, shape: interface.LatentShape) -> interface.LatentAttentionBackend:
         if self._falls_back(shape):
             return super().latent_attention(shape)
         return attention.FlashLatentAttention(shape, self.device)
 
-    def _falls_back(self, shape: AttentionShape | LatentShape) -> bool:
+    def _falls_back(self, shape: interface.AttentionShape | interface.LatentShape) -> bool:
         reason = attention.refusal(shape, self.dtype, self._capability)
         if reason is not None:
             logger.warning("Attention runs in plain torch, without CUDA graphs: %s.", reason)
-            self._capturable = False
+            self.capturable = False
         return reason is not None
-
-    def causal_conv(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch
-    ) -> Tensor:
-        return self._recurrence.causal_conv(x, weight, bias, window, batch)
-
-    def mamba_scan(
-        self,
-        x: Tensor,
-        dt: Tensor,
-        a: Tensor,
-        b: Tensor,
-        c: Tensor,
-        d: Tensor,
-        state: Tensor,
-        batch: Batch,
-    ) -> Tensor:
-        return self._recurrence.mamba_scan(x, dt, a, b, c, d, state, batch)
-
-    def delta_scan(
-        self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
-    ) -> Tensor:
-        return self._recurrence.delta_scan(qkv, decay, beta, state, batch)

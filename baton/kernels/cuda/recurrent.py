@@ -162,9 +162,10 @@ class _Prefills:
         return result[0]
 
 
-class Recurrence:
-    def __init__(self) -> None:
-        self._latest: _Prefills | None = None
+class CudaRecurrence:
+    """The recurrent methods of `CudaKernels`."""
+
+    _latest: _Prefills | None = None
 
     def _prefills(self, batch: Batch) -> _Prefills | None:
         """Made once a step. fla waits for the device whenever it sees new `starts`."""

@@ -6,17 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.interface import (
-    Activation,
-    AttentionBackend,
-    AttentionShape,
-    Batch,
-    LatentAttentionBackend,
-    LatentShape,
-    Matrix,
-    Quantized,
-    SamplingBatch,
-)
+from baton.kernels import interface
+from baton.kernels.interface import Activation, Matrix, Quantized
 from baton.kernels.reference import recurrent, sampling
 from baton.kernels.reference.attention import GatherAttention, GatherLatentAttention
 
@@ -25,10 +16,7 @@ class ReferenceKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-
-    @property
-    def capturable(self) -> bool:
-        return False
+        self.capturable = False
 
     def play(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
         step()
@@ -80,34 +68,13 @@ class ReferenceKernels:
         grouped = (x.float() * F.silu(gate.float())).unflatten(-1, (groups, -1))
         return (F.rms_norm(grouped, grouped.shape[-1:], eps=eps).flatten(-2) * weight).to(x.dtype)
 
-    def attention(self, shape: AttentionShape) -> AttentionBackend:
+    def attention(self, shape: interface.AttentionShape) -> interface.AttentionBackend:
         return GatherAttention(shape)
 
-    def latent_attention(self, shape: LatentShape) -> LatentAttentionBackend:
+    def latent_attention(self, shape: interface.LatentShape) -> interface.LatentAttentionBackend:
         return GatherLatentAttention(shape)
 
-    def causal_conv(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch
-    ) -> Tensor:
-        return recurrent.causal_conv(x, weight, bias, window, batch)
-
-    def mamba_scan(
-        self,
-        x: Tensor,
-        dt: Tensor,
-        a: Tensor,
-        b: Tensor,
-        c: Tensor,
-        d: Tensor,
-        state: Tensor,
-        batch: Batch,
-    ) -> Tensor:
-        return recurrent.mamba_scan(x, dt, a, b, c, d, state, batch)
-
-    def delta_scan(
-        self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
-    ) -> Tensor:
-        return recurrent.delta_scan(qkv, decay, beta, state, batch)
-
-    def sample(self, logits: Tensor, params: SamplingBatch) -> Tensor:
-        return sampling.sample(logits, params)
+    causal_conv = staticmethod(recurrent.causal_conv)
+    mamba_scan = staticmethod(recurrent.mamba_scan)
+    delta_scan = staticmethod(recurrent.delta_scan)
+    sample = staticmethod(sampling.sample)

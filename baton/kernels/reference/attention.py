@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
+from typing import Generic, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.interface import AttentionShape, Batch, LatentShape
+
+Shape = TypeVar("Shape", AttentionShape, LatentShape)
 
 MAX_GATHERED_TOKENS = 2**16
 """Bounds the memory of one call, unless a single row's context is longer."""
@@ -25,28 +28,6 @@ def rotate(x: Tensor, rotation: Tensor | None, interleaved: bool = False) -> Ten
     first, second = x.unflatten(-1, split).unbind(axis)
     rotated = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
     return rotated.flatten(-2).to(x.dtype)
-
-
-def append_keys_values(
-    qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch, shape: AttentionShape
-) -> Tensor:
-    """Write this step's keys and values to the cache, and return the rotated queries."""
-    query, key, value = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-    entry = torch.stack([rotate(key, rotation), value], dim=2)
-    cache[batch.pages, :, :, batch.offsets] = entry.to(cache.dtype)
-    return rotate(query, rotation)
-
-
-def append_latents(
-    latent: Tensor,
-    key_rope: Tensor,
-    rotation: Tensor | None,
-    cache: Tensor,
-    batch: Batch,
-    shape: LatentShape,
-) -> None:
-    entry = torch.cat([latent[:, None], rotate(key_rope[:, None], rotation, shape.interleaved)], -1)
-    cache[batch.pages, :, batch.offsets] = entry.to(cache.dtype)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,31 +92,30 @@ def _groups(batch: Batch, page_size: int) -> list[_Group]:
     return groups
 
 
-class GatherAttention:
-    def __init__(self, shape: AttentionShape) -> None:
-        self._shape = shape
+class _Gather(Generic[Shape]):
+    def __init__(self, shape: Shape) -> None:
+        self._shape: Shape = shape
         self._groups: list[_Group] = []
 
     def prepare(self, batch: Batch) -> None:
         self._groups = _groups(batch, self._shape.page_size)
 
+
+class GatherAttention(_Gather[AttentionShape]):
     def attend(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
-        query = append_keys_values(qkv, rotation, cache, batch, self._shape)
+        shape = self._shape
+        query, key, value = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        entry = torch.stack([rotate(key, rotation), value], dim=2)
+        cache[batch.pages, :, :, batch.offsets] = entry.to(cache.dtype)
+        query = rotate(query, rotation)
         results = []
         for group in self._groups:
             key, value = cache[group.pages, :, :, group.offsets].to(query.dtype).unbind(3)
-            results.append(group.attend(query, key, value, self._shape.scale))
+            results.append(group.attend(query, key, value, shape.scale))
         return torch.cat(results).flatten(1)
 
 
-class GatherLatentAttention:
-    def __init__(self, shape: LatentShape) -> None:
-        self._shape = shape
-        self._groups: list[_Group] = []
-
-    def prepare(self, batch: Batch) -> None:
-        self._groups = _groups(batch, self._shape.page_size)
-
+class GatherLatentAttention(_Gather[LatentShape]):
     def attend(
         self,
         query: Tensor,
@@ -147,7 +127,9 @@ class GatherLatentAttention:
         batch: Batch,
     ) -> Tensor:
         shape = self._shape
-        append_latents(latent, key_rope, rotation, cache, batch, shape)
+        key_rope = rotate(key_rope[:, None], rotation, shape.interleaved)
+        entry = torch.cat([latent[:, None], key_rope], dim=-1)
+        cache[batch.pages, :, batch.offsets] = entry.to(cache.dtype)
         query = torch.cat([query, rotate(query_rope, rotation, shape.interleaved)], dim=-1)
         results = []
         for group in self._groups:
