@@ -206,7 +206,8 @@ def _wire(prompt: Iterable[Any], fields: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(prompt, str):
         return wire | {"prompt": prompt}
     items = list(prompt)
-    return wire | {"messages" if items and isinstance(items[0], Mapping) else "token_ids": items}
+    is_chat = bool(items) and isinstance(items[0], Mapping)
+    return wire | {"messages" if is_chat else "token_ids": items}
 
 
 def _as_text(fields: Mapping[str, Any], *names: str) -> dict[str, Any]:

@@ -18,10 +18,10 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CONFIG_FILES = (CONFIG, "hf_quant_config.json")
 SMALL_FILES = (
-    *(*CONFIG_FILES, "generation_config.json", INDEX),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "*.model", "chat_template.jinja", "chat_template.json"),
-)
+    *CONFIG_FILES, "generation_config.json", INDEX,
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "vocab.json", "merges.txt", "*.model", "chat_template.jinja", "chat_template.json",
+)  # fmt: skip
 CODE_FILES = ("*.py", "tiktoken.model", "*.tiktoken")
 LOOKUP_SECONDS = 20
 LOOKUP_SECONDS_IF_CACHED = 3
@@ -39,7 +39,7 @@ def fetch_tokenizer(settings: Settings) -> Path:
 
 def fetch_config(settings: Settings) -> Path:
     """Likewise, but the folder may hold no more than the config."""
-    return _fetch(settings, CONFIG_FILES.__contains__, whole=False)
+    return _fetch(settings, lambda file: file in CONFIG_FILES, whole=False)
 
 
 def pin_revision(settings: Settings) -> Settings:

@@ -22,13 +22,13 @@ class _Regions(threading.local):
     def take(self, size: int) -> np.ndarray:
         padded = size + -size % mmap.PAGESIZE
         if self.memory is None or self.used + padded > len(self.memory):
-            self.memory, self.used = mmap.mmap(-1, max(padded, _REGION), mmap.MAP_PRIVATE), 0
+            self.memory = mmap.mmap(-1, max(padded, _REGION), mmap.MAP_PRIVATE)
+            self.used = 0
             with contextlib.suppress(OSError):  # A kernel may be built without them.
                 self.memory.madvise(mmap.MADV_HUGEPAGE)
         block = np.frombuffer(self.memory, np.uint8, size, self.used)
-        release = weakref.finalize(
-            block, self.memory.madvise, mmap.MADV_DONTNEED, self.used, padded
-        )
+        advise = self.memory.madvise
+        release = weakref.finalize(block, advise, mmap.MADV_DONTNEED, self.used, padded)
         release.atexit = False  # Other threads may still be computing then.
         self.used += padded
         return block

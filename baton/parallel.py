@@ -36,7 +36,9 @@ class Shard:
         ranges = list(self.ranges)
         for run in other.ranges:
             start, stop = run.start + self.total, run.stop + self.total
-            ranges.append(range(ranges.pop().start if ranges[-1].stop == start else start, stop))
+            if ranges[-1].stop == start:
+                start = ranges.pop().start
+            ranges.append(range(start, stop))
         return Shard(self.total + other.total, tuple(ranges))
 
 
@@ -64,7 +66,8 @@ class Group:
     def sum(self, x: Tensor) -> Tensor:
         """May overwrite `x`."""
         if self.size > 1:
-            self.backend.allreduce([x := x.contiguous()]).wait()
+            x = x.contiguous()
+            self.backend.allreduce([x]).wait()
         return x
 
     def gather(self, x: Tensor) -> Tensor:

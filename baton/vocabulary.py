@@ -8,7 +8,7 @@ from typing import Any
 from baton.errors import SetupError
 from baton.model_config import ModelConfig
 
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_FALLBACK_BYTE = re.compile(r"<0x(?P<hex>[0-9A-F]{2})>")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 upward.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -63,7 +63,7 @@ class Vocabulary:
         if "\ufffd" not in text or "\ufffd" in piece:
             return text.encode()
         if fallback := _FALLBACK_BYTE.fullmatch(piece):
-            return bytes.fromhex(fallback[1])
+            return bytes.fromhex(fallback["hex"])
         return bytes(_BYTE_OF[character] for character in piece)
 
 

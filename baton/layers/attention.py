@@ -23,7 +23,8 @@ class Attention:
         """With `norm_eps`, each head's query and key are normed before they are rotated."""
         self.head_dim = head_dim
         own, own_kv = build.heads(heads), build.heads(kv_heads, shared=True)
-        query, key, heads, kv_heads = own * head_dim, own_kv * head_dim, own.size, own_kv.size
+        query, key = own * head_dim, own_kv * head_dim
+        heads, kv_heads = own.size, own_kv.size
         self.qkv = Linear(build, {"q_proj": query, "k_proj": key, "v_proj": key}, hidden, bias)
         self.out = Linear(build, {"o_proj": hidden}, query, bias)
         self.norms = []
@@ -44,6 +45,5 @@ class Attention:
         qkv = self.qkv(x).view(x.shape[0], -1, self.head_dim)  # [tokens, heads + 2 kv_heads, dim]
         for heads, norm in self.norms:
             qkv[:, heads] = norm(qkv[:, heads])
-        return self.out(
-            self.kernel.attend(qkv, context.rotation, context.cache[self.cache], context.batch)
-        )
+        cache = context.cache[self.cache]
+        return self.out(self.kernel.attend(qkv, context.rotation, cache, context.batch))

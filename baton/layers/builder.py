@@ -94,10 +94,12 @@ class Builder:
         if len(outputs) == 1:
             return first
         if isinstance(first, Quantized):
-            weights = iter(rest := list(weights))
-            if len(fp8 := [p for p in (first, *rest) if isinstance(p, Quantized)]) == len(outputs):
-                data, scales = torch.cat([p.data for p in fp8]), torch.cat([p.scales for p in fp8])
+            rest = list(weights)
+            fp8 = [weight for weight in (first, *rest) if isinstance(weight, Quantized)]
+            if len(fp8) == len(outputs):
+                data, scales = torch.cat([w.data for w in fp8]), torch.cat([w.scales for w in fp8])
                 return Quantized(data, scales, first.block)
+            weights = iter(rest)
             first = first.widen()
         sizes = [held(size) for size in outputs.values()]
         whole = first.new_empty(sum(sizes), held(inputs))
@@ -109,15 +111,15 @@ class Builder:
         """Equal matrices as one. They are read in turn, so that no second copy builds up."""
         matrices = (self.kernels.pack(weight_of(number)) for number in numbers)
         first = next(matrices)
-        data = huge_pages.empty(
-            (len(numbers), *first.data.shape), first.data.dtype, first.data.device
-        )
+        shape = (len(numbers), *first.data.shape)
+        data = huge_pages.empty(shape, first.data.dtype, first.data.device)
         scales = []
         for place, matrix in zip(data, chain([first], matrices), strict=True):
             if (matrix.scales is None) != (first.scales is None):
                 raise SetupError(f"only some of {self._prefix}* are FP8, and they must all agree")
             place.copy_(matrix.data)
-            scales += [] if matrix.scales is None else [matrix.scales]
+            if matrix.scales is not None:
+                scales.append(matrix.scales)
         return replace(first, data=data, scales=torch.stack(scales) if scales else None)
 
     def _tensor(self, name: str, shape: tuple[Size, ...], use: Use) -> Tensor:
@@ -126,9 +128,11 @@ class Builder:
         return tensor
 
     def _attention(self, shape: interface.AttentionShape) -> interface.AttentionBackend:
-        self.planned.append(kernel := self.kernels.attention(shape))
+        kernel = self.kernels.attention(shape)
+        self.planned.append(kernel)
         return kernel
 
     def _latent_attention(self, shape: interface.LatentShape) -> interface.LatentAttentionBackend:
-        self.planned.append(kernel := self.kernels.latent_attention(shape))
+        kernel = self.kernels.latent_attention(shape)
+        self.planned.append(kernel)
         return kernel

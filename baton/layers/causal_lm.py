@@ -33,8 +33,8 @@ class EmbeddingAndHead:
     def __init__(
         self, build: Builder, name: str, size: int, hidden: int, tied: bool, scale: float = 1.0
     ) -> None:
-        self.kernels, self.size, self._scale, self._group = build.kernels, size, scale, build.group
-        self.hidden = hidden
+        self.kernels, self._group = build.kernels, build.group
+        self.size, self.hidden, self._scale = size, hidden, scale
         rows = -(-size // build.group.size)  # Ranks' logits are gathered, so the last is padded.
         self._own = own = range(size)[build.group.rank * rows :][:rows]
         build.rules.append(lambda ranks: -(-size // ranks) * (ranks - 1) < size)
@@ -67,8 +67,10 @@ class Stack:
     def __init__(self, build: Builder, blocks: Sequence[Block], norm: RMSNorm) -> None:
         self._sum = build.group.sum
         # Each mixer is paired with the norm after it, which also adds its result to the stream.
-        self._first_norm, *later_norms = [*(norm for norm, _ in blocks), norm]
-        self._stages = list(zip((mixer for _, mixer in blocks), later_norms, strict=True))
+        norms = [block_norm for block_norm, _ in blocks]
+        mixers = [mixer for _, mixer in blocks]
+        self._first_norm, *later_norms = [*norms, norm]
+        self._stages = list(zip(mixers, later_norms, strict=True))
 
     def __call__(self, stream: Tensor, context: ForwardContext) -> Tensor:
         x = self._first_norm(stream)
@@ -83,7 +85,8 @@ class MtpLayer:
     def __init__(self, build: Builder, hidden: int, eps: float, stack: Stack) -> None:
         self._token_norm = RMSNorm(build / "enorm", hidden, eps)
         self._hidden_norm = RMSNorm(build / "hnorm", hidden, eps)
-        self._join, self._stack = Linear(build, {"eh_proj": hidden}, 2 * hidden), stack
+        self._join = Linear(build, {"eh_proj": hidden}, 2 * hidden)
+        self._stack = stack
 
     def __call__(self, embedded: Tensor, hidden: Tensor, context: ForwardContext) -> Tensor:
         both = torch.cat([self._token_norm(embedded), self._hidden_norm(hidden)], dim=-1)

@@ -16,7 +16,9 @@ class DeltaAttention:
         self, build: Builder, hidden: int, heads: int, dim: int, taps: int, eps: float
     ) -> None:
         own = build.heads(heads)
-        self.kernels, self.shape, width = build.kernels, (own.size, dim), own * dim
+        self.kernels = build.kernels
+        self.shape = own.size, dim
+        width = own * dim
         outputs: dict[str, Size] = dict.fromkeys(["q_proj", "k_proj", "v_proj"], width)
         self.project = Linear(build, outputs | dict(f_a_proj=dim, g_a_proj=dim, b_proj=own), hidden)
         self.sizes = (3 * width.size, dim, dim, own.size)

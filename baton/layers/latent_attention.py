@@ -34,7 +34,8 @@ class LatentAttention:
     ) -> None:
         self.kernels, self.sizes = build.kernels, sizes
         heads = build.heads(sizes.heads)  # Every rank computes and caches the whole latent.
-        hidden, rank, nope, self.heads = sizes.hidden, sizes.rank, sizes.nope_dim, heads.size
+        self.heads = heads.size
+        hidden, rank, nope = sizes.hidden, sizes.rank, sizes.nope_dim
         key_dim, entry = nope + sizes.rope_dim, rank + sizes.rope_dim
 
         self.query: list[Linear | RMSNorm]
@@ -52,19 +53,23 @@ class LatentAttention:
         # kv_b_proj would expand the latent to each head's key and value. Its key half is applied
         # to the query instead, and its value half to the attention's result.
         expand = build.weight("kv_b_proj.weight", heads * (nope + sizes.value_dim), rank)
-        expand, numbers = expand.view(self.heads, -1, rank), range(self.heads)
+        expand = expand.view(self.heads, -1, rank)
+        numbers = range(self.heads)
         self.absorb = build.stack(numbers, lambda head: expand[head, :nope].T.contiguous())
         self.values = build.stack(numbers, lambda head: expand[head, nope:])
         self.out = Linear(build, {"o_proj": hidden}, heads * sizes.value_dim, bias)
 
-        page_size, dtype, scale = build.page_size, build.kv_dtype, scale_factor * key_dim**-0.5
+        page_size, dtype = build.page_size, build.kv_dtype
+        scale = scale_factor * key_dim**-0.5
         self.kernel = build.latent_attention(
             LatentShape(self.heads, rank, sizes.rope_dim, interleaved, scale, page_size, dtype)
         )
         self.cache = build.layout.declare(Field("latent", "kv", 1, (page_size, entry), dtype))
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        sizes, tokens, query = self.sizes, x.shape[0], x
+        sizes = self.sizes
+        tokens = x.shape[0]
+        query = x
         for layer in self.query:
             query = layer(query)
         query = query.view(tokens, self.heads, -1)

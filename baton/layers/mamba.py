@@ -18,7 +18,8 @@ class CausalConv:
     ) -> None:
         taps = weight.shape[-1]
         self.kernels = build.kernels
-        self.weight, self.bias = weight[:, 0].T.contiguous(), bias
+        self.weight = weight[:, 0].T.contiguous()
+        self.bias = bias
         self.window = build.layout.declare(
             Field("convolution", "state", 1, (taps - 1, channels), build.kernels.dtype)
         )
@@ -47,13 +48,13 @@ class Mamba2:
         self.kernels, self.group, self.config = build.kernels, build.group, config
         heads, self.groups = build.heads(config.heads), build.heads(config.groups, shared=True)
         width, shared = heads * config.head_dim, self.groups * config.state_dim
-        channels, self.heads = width + shared + shared, heads.size
+        channels = width + shared + shared
+        self.heads = heads.size
         self.conv_sizes = (width.size, shared.size, shared.size)  # x, B, C
         self.sizes = (width.size, channels.size, heads.size)  # gate, what is convolved, dt
 
-        self.project = Linear(
-            build, {"in_proj": width + channels + heads}, config.hidden, config.bias
-        )
+        outputs = {"in_proj": width + channels + heads}
+        self.project = Linear(build, outputs, config.hidden, config.bias)
         self.conv = CausalConv(
             build,
             channels,

@@ -37,7 +37,8 @@ class MoEGate:
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, per_token]."""
-        routing, logits = self.routing, F.linear(x.float(), self.weight)
+        routing = self.routing
+        logits = F.linear(x.float(), self.weight)
         if self.correction_bias is None:
             choice_scores = scores = logits.softmax(-1)
         else:
@@ -72,9 +73,11 @@ class Experts:
         cls, build: Builder, count: int, hidden: int, width: int, form: MlpFormat = SWIGLU
     ) -> "Experts":
         """From a checkpoint that has a tensor for each matrix of each expert."""
-        own, ups = build.spread(count), form.up_outputs(Shard.of(width))
-        up = build.stack(own.ranges[0], lambda i: (build / i).fused(ups, hidden))
-        down = build.stack(own.ranges[0], lambda i: (build / i).fused({form.down: hidden}, width))
+        own = build.spread(count)
+        ups = form.up_outputs(Shard.of(width))
+        (numbers,) = own.ranges
+        up = build.stack(numbers, lambda i: (build / i).fused(ups, hidden))
+        down = build.stack(numbers, lambda i: (build / i).fused({form.down: hidden}, width))
         return cls(build, own, up, down, form.activation)
 
     @classmethod
@@ -96,10 +99,8 @@ class Experts:
         if (count := self.own.size) < self.own.total:
             chosen = chosen - self.own.start
             elsewhere = (chosen < 0) | (chosen >= count)
-            chosen, weights = (
-                chosen.masked_fill(elsewhere, count),
-                weights.masked_fill(elsewhere, 0),
-            )
+            chosen = chosen.masked_fill(elsewhere, count)
+            weights = weights.masked_fill(elsewhere, 0)
         return self.kernels.experts(x, self.up, self.down, self.activation, chosen, weights)
 
 
@@ -112,10 +113,10 @@ class MoE:
     """The way into and out of a narrower space that the routed experts work in."""
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        choice = self.gate(x)
+        chosen, weights = self.gate(x)
         if self.latent is None:
-            routed = self.experts(x, *choice)
+            routed = self.experts(x, chosen, weights)
         else:
             narrow, widen = self.latent
-            routed = widen(self.experts(narrow(x), *choice))
+            routed = widen(self.experts(narrow(x), chosen, weights))
         return routed if self.shared is None else routed + self.shared(x, context)

@@ -25,7 +25,7 @@ _HEAD = "lm_head.weight"
 _SAMPLED_BYTES = 4096
 _FP8 = "F8_E4M3"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+_LAYER = re.compile(r"model\.layers\.(?P<index>\d+)\.")
 # transformers 5 saves Kimi-Linear's dense MLP under the name of its mixtures.
 _DENSE_AS_SPARSE = re.compile(r"block_sparse_moe(?=\.(gate|up|down)_proj\.)")
 
@@ -76,9 +76,8 @@ def _read_shard(entry: _Entry, axis: int, shard: Shard) -> Tensor:
         for start in entry.span[:: line.total]:
             for run in line.ranges:
                 while run:  # One read gives at most 2 GiB.
-                    if not (
-                        count := os.preadv(file.fileno(), [rest[: len(run)]], start + run.start)
-                    ):
+                    count = os.preadv(file.fileno(), [rest[: len(run)]], start + run.start)
+                    if not count:
                         raise SetupError(f"{entry.file} was truncated while it was being read")
                     rest, run = rest[count:], run[count:]
     return tensor
@@ -92,7 +91,8 @@ class Checkpoint:
     def __init__(self, folder: Path, fp8_block: BlockSize | None) -> None:
         self._block = fp8_block
         self._entries: dict[str, _Entry] = {}
-        self._open: tuple[Path, Any] | None = None
+        self._latest: dict[Path, Any] = {}
+        """The one file that is open."""
         for file in _files(folder):
             _open(file)  # This checks the header, which is read here for where the tensors are.
             with file.open("rb") as stream:
@@ -102,10 +102,10 @@ class Checkpoint:
             for key, tensor in header.items():
                 if (name := _DENSE_AS_SPARSE.sub("mlp", key)) in self._entries:
                     raise SetupError(f"{name} is in both {self._entries[name].file} and {file}")
-                span = range(*(start + offset for offset in tensor["data_offsets"]))
-                self._entries[name] = _Entry(
-                    file, key, tuple(tensor["shape"]), tensor["dtype"], span
-                )
+                first, end = tensor["data_offsets"]
+                span = range(start + first, start + end)
+                shape = tuple(tensor["shape"])
+                self._entries[name] = _Entry(file, key, shape, tensor["dtype"], span)
 
     def check(self, shapes: Shapes, config: ModelConfig) -> None:
         """Refuse anything but these tensors. The first of them is the embedding."""
@@ -134,9 +134,11 @@ class Checkpoint:
         tensor = self._read(name, shape)
         if self._block is None or not self.is_fp8(name):
             return tensor
-        scale, (rows, columns) = self._read(name + SCALE_SUFFIX), map(Shard.of, shape[-2:])
+        scale = self._read(name + SCALE_SUFFIX)
+        rows, columns = map(Shard.of, shape[-2:])
         if len(shape) == 3:
-            scale = scale[list(Shard.of(shape[0]).ranges[0])]
+            (experts,) = Shard.of(shape[0]).ranges
+            scale = scale[list(experts)]
         return with_scales(tensor, scale, self._block, rows, columns)
 
     def _read(self, name: str, shape: Sequence[Size] = ()) -> Tensor:
@@ -144,16 +146,17 @@ class Checkpoint:
         for axis, size in enumerate(shape):
             if held(size) < whole(size):
                 return _read_shard(entry, axis, Shard.of(size))
-        if self._open is None or self._open[0] != entry.file:
-            self._open = (entry.file, _open(entry.file))
-        return self._open[1].get_tensor(entry.key)
+        if entry.file not in self._latest:
+            self._latest = {entry.file: _open(entry.file)}
+        return self._latest[entry.file].get_tensor(entry.key)
 
     def fingerprint(self) -> str:
         """A hash of each tensor's start, middle and end. It doesn't depend on the sharding."""
         digest = hashlib.sha256()
         for name, entry in sorted(self._entries.items()):
             digest.update(name.encode())
-            span, size = entry.span, min(_SAMPLED_BYTES, len(entry.span))
+            span = entry.span
+            size = min(_SAMPLED_BYTES, len(entry.span))
             with entry.file.open("rb", buffering=0) as file:
                 for place in (span.start, (span.start + span.stop - size) // 2, span.stop - size):
                     digest.update(os.pread(file.fileno(), size, place))
@@ -180,8 +183,7 @@ class Checkpoint:
             return True
         if not (layer := _LAYER.match(name)):
             return False
-        past_end = int(layer[1]) - config.size("num_hidden_layers", 0, least=0)
+        past_end = int(layer["index"]) - config.size("num_hidden_layers", 0, least=0)
         declared = config.size(config.spelling("num_nextn_predict_layers", "num_mtp_layers"), 0, 0)
-        return past_end >= 0 and (
-            past_end < declared or f"{layer[0]}eh_proj.weight" in self._entries
-        )
+        has_mtp_weights = f"{layer.group()}eh_proj.weight" in self._entries
+        return past_end >= 0 and (past_end < declared or has_mtp_weights)

@@ -28,7 +28,8 @@ def _deepseek(
     build: Builder, config: ModelConfig, max_model_len: int, routing: Routing
 ) -> CausalLM:
     config.choice("mlp_bias", False)
-    sizes, rope = parts.latent_sizes(config), RopeSettings(config)
+    sizes = parts.latent_sizes(config)
+    rope = RopeSettings(config)
 
     def attention(layer: Builder, index: int) -> Mixer:
         interleaved, bias = config.flag("rope_interleave", True), config.flag("attention_bias")

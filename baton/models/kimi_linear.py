@@ -34,7 +34,8 @@ def kimi_linear(build: Builder, config: ModelConfig, max_model_len: int) -> Caus
     config.choice("mla_use_nope", True)
     config.choice("moe_router_activation_func", "sigmoid")
     config.choice("use_grouped_topk", True)
-    sizes, linear = parts.latent_sizes(config), config.section("linear_attn_config")
+    sizes = parts.latent_sizes(config)
+    linear = config.section("linear_attn_config")
     recurrent, dense = _recurrent_layers(config), _dense_layers(config)
 
     def size(published: str, saved: str) -> int:

@@ -147,7 +147,8 @@ class ModelSpec:
         parameters: int,
     ) -> CausalLM:
         """Reads a tensor at a time, and logs how far it is while that takes long."""
-        done, reported_at = 0, time.monotonic()
+        done = 0
+        reported_at = time.monotonic()
 
         def read(name: str, shape: tuple[Size, ...], use: Use) -> Tensor | Quantized:
             nonlocal done, reported_at

@@ -37,14 +37,14 @@ def _attention(build: Builder, config: ModelConfig) -> Mixer:
 
 def _mlp(build: Builder, config: ModelConfig, width: str = "intermediate_size") -> Mixer:
     config.choice("mlp_hidden_act", "relu2")
-    return MLP(
-        build, config.size("hidden_size"), config.size(width), RELU2, config.flag("mlp_bias")
-    )
+    hidden = config.size("hidden_size")
+    return MLP(build, hidden, config.size(width), RELU2, config.flag("mlp_bias"))
 
 
 def _moe(build: Builder, config: ModelConfig) -> Mixer:
     hidden, width = config.size("hidden_size"), config.size("moe_intermediate_size")
-    routing, latent = parts.routing(config, "sigmoid"), None
+    routing = parts.routing(config, "sigmoid")
+    latent = None
     if narrow := config.optional_size("moe_latent_size"):
         bias = config.flag("mlp_bias")
         latent = (
@@ -73,7 +73,8 @@ def _stack(
     mixers: Sequence[Callable[[Builder, ModelConfig], Mixer]],
     last_norm: Builder,
 ) -> Stack:
-    hidden, eps = config.size("hidden_size"), config.number("layer_norm_epsilon", 1e-5)
+    hidden = config.size("hidden_size")
+    eps = config.number("layer_norm_epsilon", 1e-5)
     blocks = [
         (RMSNorm(build / index / "norm", hidden, eps), make(build / index / "mixer", config))
         for index, make in enumerate(mixers)
@@ -92,10 +93,8 @@ def _mtp_layer(layers: Builder, config: ModelConfig) -> MtpLayer:
 
 def nemotron_h(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM:
     key = config.spelling("layers_block_type", "layer_types", "hybrid_override_pattern")
-    embedding, mixers = (
-        parts.embedding(build, config, "backbone.embeddings"),
-        config.each(key, _MIXERS),
-    )
+    embedding = parts.embedding(build, config, "backbone.embeddings")
+    mixers = config.each(key, _MIXERS)
     stack = _stack(build / "backbone.layers", config, mixers, build / "backbone.norm_f")
     wanted = parts.wants_mtp(build, config)
     mtp = _mtp_layer(build / "mtp.layers", config) if wanted else None

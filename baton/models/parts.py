@@ -40,11 +40,13 @@ def transformer(
     In a family that `has_mtp`, the layer after the last is for multi-token prediction.
     """
     config.choice("hidden_act", "silu", "swish")
-    hidden, scales = config.size("hidden_size"), multipliers or Multipliers()
+    hidden = config.size("hidden_size")
+    scales = multipliers or Multipliers()
     # The stream is kept divided by the residual multiplier, which a norm notices only in its eps.
     eps = config.number("rms_norm_eps") / scales.residual**2
     embed = embedding(build, config, "model.embed_tokens", scales.embedding / scales.residual)
-    layers, count = build / "model.layers", config.size("num_hidden_layers")
+    layers = build / "model.layers"
+    count = config.size("num_hidden_layers")
 
     def blocks(index: int) -> list[Block]:
         layer = layers / index
@@ -54,8 +56,9 @@ def transformer(
         ]
 
     main = [block for index in range(count) for block in blocks(index)]
-    norm, mtp = RMSNorm(build / "model.norm", hidden, eps), None
+    norm = RMSNorm(build / "model.norm", hidden, eps)
     norm.weight *= scales.logits
+    mtp = None
     if has_mtp and wants_mtp(build, config):
         last_norm = RMSNorm(layers / count / "shared_head.norm", hidden, eps)
         mtp = MtpLayer(layers / count, hidden, eps, Stack(build, blocks(count), last_norm))
@@ -117,15 +120,14 @@ def routing(
     per_token = config.spelling("num_experts_per_tok", "num_experts_per_token")
     if config.size(per_token) > kept_groups * experts // groups:
         raise config.error(per_token, "a token can't reach that many experts")
+    normalize = config.spelling("norm_topk_prob", "moe_renormalize")
     return Routing(
         scoring=scoring,
         experts=experts,
         per_token=config.size(per_token),
         groups=groups,
         kept_groups=kept_groups,
-        normalize=config.flag(
-            config.spelling("norm_topk_prob", "moe_renormalize"), scoring == "sigmoid"
-        ),
+        normalize=config.flag(normalize, default=scoring == "sigmoid"),
         scale=config.number("routed_scaling_factor"),
     )
 
@@ -143,7 +145,6 @@ def mixture(build: Builder, config: ModelConfig, routing: Routing, form: MlpForm
 
 
 def dt_limits(config: ModelConfig) -> tuple[float, float]:
-    low, high = config.numbers(
-        config.spelling("mamba_dt_limit", "time_step_limit"), 2, [0, math.inf]
-    )
+    key = config.spelling("mamba_dt_limit", "time_step_limit")
+    low, high = config.numbers(key, 2, [0, math.inf])
     return low, high

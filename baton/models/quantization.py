@@ -48,7 +48,8 @@ def with_scales(
 ) -> Quantized:
     """`weight` is these rows and columns of a matrix, and `scale` is the whole matrix's."""
     (span,) = columns.ranges
-    width = math.gcd(block[1], span.start)  # A shard that starts mid-block has smaller blocks.
-    lines = torch.tensor([row // block[0] for run in rows.ranges for row in run])
-    bands = torch.tensor(span[::width]) // block[1]
+    block_rows, block_columns = block
+    width = math.gcd(block_columns, span.start)  # A shard that starts mid-block has smaller ones.
+    lines = torch.tensor([row // block_rows for run in rows.ranges for row in run])
+    bands = torch.tensor(span[::width]) // block_columns
     return Quantized(weight, scale.float()[..., lines, :][..., bands], width)

@@ -32,9 +32,9 @@ class RopeSettings:
 
     def longest_context(self, declared: int) -> int:
         """YaRN is switched on by its section alone, without raising the declared length."""
-        return (
-            max(declared, int(self._factor * self._original)) if self._type == "yarn" else declared
-        )
+        if self._type == "yarn":
+            return max(declared, int(self._factor * self._original))
+        return declared
 
     @property
     def short_context(self) -> int | None:
@@ -88,7 +88,8 @@ class RopeSettings:
         return 1 + 0.1 * weight * math.log(max(self._factor, 1))
 
     def _yarn(self, periods: Tensor, theta: float) -> Rope:
-        settings, pairs = self._settings, len(periods)
+        settings = self._settings
+        pairs = len(periods)
 
         def pair_that_turns(times: float) -> float:
             return pairs * math.log(self._original / (2 * math.pi * times), theta)
@@ -101,9 +102,9 @@ class RopeSettings:
         kept = 1 - (torch.arange(pairs) - low) / (high - low or 0.001)
 
         own, shared = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
-        gain = (
-            self._yarn_gain(own) / self._yarn_gain(shared) if own and shared else self._yarn_gain(1)
-        )
+        gain = self._yarn_gain(1)
+        if own and shared:
+            gain = self._yarn_gain(own) / self._yarn_gain(shared)
         return Rope(self._blend(periods, kept), settings.number("attention_factor", gain))
 
     def _longrope(self, periods: Tensor, max_model_len: int) -> Rope:

@@ -48,7 +48,8 @@ class Matcher:
         mask[self._limit // 32 + 1 :] = 0
         satisfied = self._parser.is_accepting()
         for token in self._end_tokens:
-            word, bit = token // 32, np.uint32(1 << token % 32)
+            word = token // 32
+            bit = np.uint32(1 << token % 32)
             mask[word] = mask[word] | bit if satisfied else mask[word] & ~bit
         out[:] = mask[: len(out)].view(np.int32)
         if not out.any():

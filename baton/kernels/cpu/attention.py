@@ -14,7 +14,7 @@ from torch import Tensor
 
 from baton.kernels.cpu import vectors
 from baton.kernels.cpu.jit import helper, kernel
-from baton.kernels.cpu.memory import Pointer, View, at, present, stride, view
+from baton.kernels.cpu.memory import Pointer, View, at, present, view
 from baton.kernels.cpu.pointwise import TOKEN_GRAIN, copy
 from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.cpu.vectors import DOTS, FEW_ROWS, ONE, PANEL, SQUARE, ZERO, Rows, exp
@@ -31,6 +31,13 @@ _RUN = 8
 _LINE = 32
 """16-bit numbers in a cache line."""
 _LOWEST = np.finfo(np.float32).min
+_ROW, _FIRST, _COUNT, _SHIFT, _LENGTH = range(5)
+"""A block's words: its row, first query, queries, position minus token index, and keys."""
+_PEAK, _TOTAL = range(2)
+"""A query's running softmax: its highest score, and the sum of its weights."""
+
+_Rope = tuple[View, View, int, bool]
+"""The query's rotary dimensions, the rotation, their number, and whether they are interleaved."""
 
 
 class _Paged:
@@ -62,27 +69,24 @@ class _Paged:
         self._table_pointers = torch.zeros(2, 2, dtype=torch.int64)
 
     def prepare(self, batch: Batch) -> None:
-        """Cut the rows into blocks: (row, first query, queries, position minus token index, keys).
-
-        A key head's queries are numbered token * group + head.
-        """
-        rows, group = batch.rows, self._heads // self._kv_heads
+        """Cut the rows into blocks. A key head's queries are numbered token * group + head."""
+        group = self._heads // self._kv_heads
         blocks = []
-        starts, lengths = rows.starts.tolist(), rows.lengths.tolist()
+        starts, lengths = batch.rows.starts.tolist(), batch.rows.lengths.tolist()
         for row, (start, end) in enumerate(pairwise(starts)):
+            shift = lengths[row] - end
             for first in range(start * group, end * group, _QUERIES):
-                count, shift = min(_QUERIES, end * group - first), lengths[row] - end
+                count = min(_QUERIES, end * group - first)
                 blocks.append((row, first, count, shift, (first + count - 1) // group + shift + 1))
         # A prompt's last blocks are its slowest, so threads finish together if those go first.
-        self._tables = np.array(blocks[::-1], np.int64), np.array(rows.pages, np.int64, order="C")
-        self._table_pointers.numpy()[:] = [(one.ctypes.data, one.shape[1]) for one in self._tables]
+        self._blocks = np.array(blocks[::-1], np.int64)
+        self._pages = np.array(batch.rows.pages, np.int64, order="C")
+        pointers = [(table.ctypes.data, table.shape[1]) for table in (self._blocks, self._pages)]
+        self._table_pointers.numpy()[:] = pointers
 
-    def _attend(
-        self, query: Tensor, rope: tuple[Any, ...], cache: Tensor, value_offset: int
-    ) -> Tensor:
-        """`rope` is the query's rotary part, the rotation, that part's size and its order."""
+    def _attend(self, query: Tensor, rope: _Rope, cache: Tensor, value_offset: int) -> Tensor:
         result = query.new_empty(query.shape[0], self._heads, self._value_dim)
-        tasks = len(self._tables[0]) * self._kv_heads
+        tasks = len(self._blocks) * self._kv_heads
         self._pool.run(
             _attend, tasks, result, query, rope, cache, self._table_pointers, self._scratch_views,
             self._offsets, self._sizes, value_offset, self._scale, tasks,
@@ -157,7 +161,8 @@ def _append_keys_values(
     kv_heads: int,
     dim: int,
 ) -> None:
-    page, place = at(pages, token)[0], at(offsets, token)[0] * dim
+    page = at(pages, token)[0]
+    place = at(offsets, token)[0] * dim
     for head in range(kv_heads):
         key, value = at(qkv, token, heads + head), at(qkv, token, heads + kv_heads + head)
         _rotate(at(cache, page, head, 0) + place, key, rotation, token, dim, False)
@@ -185,9 +190,9 @@ def _append_latents(
 
 @helper
 def _load_query(
-    target: Pointer, query: View, rope: tuple[Any, ...], place: tuple[int, ...], scale: float
+    target: Pointer, query: View, rope: _Rope, token: int, head: int, dim: int, scale: float
 ) -> None:
-    (rotary, rotation, rope_dim, interleaved), (token, head, dim) = rope, place
+    rotary, rotation, rope_dim, interleaved = rope
     copy(target, at(query, token, head), dim - rope_dim)
     rest = target + (dim - rope_dim)
     _rotate(rest, at(rotary, token, head), rotation, token, rope_dim, interleaved)
@@ -197,34 +202,38 @@ def _load_query(
 
 @helper
 def _table(tables: View, index: int) -> View:
-    return np.int64(0), at(tables, index)[0], at(tables, index)[1], 1, 0
+    address, width = at(tables, index)[0], at(tables, index)[1]
+    return np.int64(0), address, width, 1, 0
 
 
 @helper
 def _locate(offsets: Pointer, paging: tuple[Any, ...], task: int, first: int) -> None:
     """Where a chunk's keys are. Past the task's end the last one repeats: the rest may be NaN."""
     blocks, pages, cache, kv_heads, key_dim, page_size = paging
+    _tag, _address, page_stride, head_stride, _ = cache
     block = at(blocks, task // kv_heads)
     page, place = divmod(first, page_size)
-    done, count = 0, min(_CHUNK, block[4] - first)
+    done = 0
+    count = min(_CHUNK, block[_LENGTH] - first)
     while done < count:
-        start = at(pages, block[0])[page] * stride(cache) + task % kv_heads * cache[3]
-        vectors.prefetch(
-            at(cache, 0) + start
-        )  # The pages' addresses are then translated side by side.
+        start = at(pages, block[_ROW])[page] * page_stride + task % kv_heads * head_stride
+        # The pages' addresses are then translated side by side.
+        vectors.prefetch(at(cache, 0) + start)
         run = min(page_size - place, count - done)
         for i in range(run):
             offsets[done + i] = start + (place + i) * key_dim
-        done, page, place = done + run, page + 1, 0
+        done += run
+        page += 1
+        place = 0
     for i in range(count, _CHUNK):
         offsets[i] = offsets[count - 1]
 
 
 @helper
-def _fetch(entries: Rows, depth: int, dim: int, done: int, count: int) -> None:
+def _fetch(cache: Pointer, offsets: Pointer, depth: int, dim: int, done: int, count: int) -> None:
     """Prefetch `count` more of a chunk's entries, far apart: memory serves one run more slowly."""
     for run in range(count):
-        entry = entries[0] + entries[1][(run * depth + done) // count]
+        entry = cache + offsets[(run * depth + done) // count]
         for i in range(0, dim, _LINE):
             vectors.prefetch(entry + i)
 
@@ -251,10 +260,11 @@ def _score_keys(
     sizes: tuple[int, ...],
 ) -> None:
     """scores = queries keys, while the upcoming keys are fetched."""
-    (cache, offsets), (count, depth, dim) = keys, sizes
+    cache, offsets = keys
+    count, depth, dim = sizes
     if count <= _FEW_QUERIES and dim % SQUARE == 0:
         for key in range(0, depth, DOTS):
-            _fetch((cache, upcoming), depth, dim, key, DOTS)
+            _fetch(cache, upcoming, depth, dim, key, DOTS)
             for q in range(0, count, FEW_ROWS):
                 target, left = (scores + q * _CHUNK + key, _CHUNK), (queries + q * dim, dim)
                 vectors.dots(min(FEW_ROWS, count - q), target, left, (cache, offsets + key))
@@ -272,7 +282,7 @@ def _update_softmax(
     """Turn a query's scores for a chunk into weights, and rescale its sums so far to match."""
     for i in range(max(visible, 0), _CHUNK):
         scores[i] = -np.inf
-    peak, total = running[0], running[1]
+    peak, total = running[_PEAK], running[_TOTAL]
     highest = peak
     for i in range(_CHUNK):
         highest = vectors.larger(highest, scores[i])
@@ -284,28 +294,30 @@ def _update_softmax(
     for i in range(_CHUNK):
         scores[i] = exp(scores[i] - highest)
         total += scores[i]
-    running[0], running[1] = highest, total
+    running[_PEAK], running[_TOTAL] = highest, total
 
 
 @helper
 def _mix_values(
     mixed: Rows,
-    weights: Rows,
+    weights: Pointer,
     values: Rows,
     upcoming: Pointer,
     panel: Pointer,
     sizes: tuple[int, ...],
 ) -> None:
     """mixed += weights values, while the upcoming values are fetched."""
-    (sums, width), (cache, offsets), (count, depth, dim) = mixed, values, sizes
+    (sums, width), (cache, offsets) = mixed, values
+    count, depth, dim = sizes
     whole = dim - dim % PANEL
     paired = dim - dim % (2 * PANEL) if count <= FEW_ROWS else 0
     few = count <= _FEW_QUERIES
     step = _RUN if few else depth
     for key in range(0, depth, step):
-        left, run = (weights[0] + key, weights[1]), min(step, depth - key)
+        left = weights + key, _CHUNK
+        run = min(step, depth - key)
         if few:
-            _fetch((cache, upcoming), depth, dim, key, _RUN)
+            _fetch(cache, upcoming, depth, dim, key, _RUN)
         for i in range(0, whole, PANEL):
             # Or each pass fetches a share of the values whole. Memory is slow to give parts.
             ahead = (cache, 0) if few else (cache + upcoming[i * run // dim], PANEL)
@@ -318,8 +330,8 @@ def _mix_values(
         # A whole panel would read past the end of each value.
         for key in range(depth):
             copy(panel + key * PANEL, cache + offsets[key] + whole, dim - whole)
-        packed = panel, PANEL
-        vectors.multiply((sums + whole, width), weights, packed, count, depth, True, packed, 0)
+        left, packed = (weights, _CHUNK), (panel, PANEL)
+        vectors.multiply((sums + whole, width), left, packed, count, depth, True, packed, 0)
 
 
 @kernel(repeatable=True)
@@ -328,7 +340,7 @@ def _attend(
     thread: int,
     result: View,
     query: View,
-    rope: tuple[Any, ...],
+    rope: _Rope,
     cache: View,
     tables: View,
     scratch: tuple[View, ...],
@@ -340,22 +352,24 @@ def _attend(
 ) -> None:
     kv_heads, group, key_dim, value_dim, page_size = sizes
     blocks, pages = _table(tables, 0), _table(tables, 1)
-    block, kv_head = at(blocks, task // kv_heads), task % kv_heads
-    first, count, shift, length = block[1], block[2], block[3], block[4]
-    queries, mixed, scores = at(scratch[0], thread), at(scratch[1], thread), at(scratch[2], thread)
-    running, panel = at(scratch[3], thread), at(scratch[4], thread)
+    block = at(blocks, task // kv_heads)
+    kv_head = task % kv_heads
+    first, count, shift, length = block[_FIRST], block[_COUNT], block[_SHIFT], block[_LENGTH]
+    all_queries, all_mixed, all_scores, all_running, all_panels = scratch
+    queries, mixed, scores = at(all_queries, thread), at(all_mixed, thread), at(all_scores, thread)
+    running, panel = at(all_running, thread), at(all_panels, thread)
     here, upcoming = at(offsets, thread, 0), at(offsets, thread, 1)
-    keys, values = at(cache, 0), at(cache, 0) + value_offset
-    paging, width = (
-        (blocks, pages, cache, kv_heads, key_dim, page_size),
-        value_dim + -value_dim % PANEL,
-    )
+    keys = at(cache, 0)
+    values = keys + value_offset
+    paging = blocks, pages, cache, kv_heads, key_dim, page_size
+    width = value_dim + -value_dim % PANEL
     _locate(here, paging, task, 0)
 
     for q in range(count):
-        token, head = (first + q) // group, kv_head * group + (first + q) % group
-        _load_query(queries + q * key_dim, query, rope, (token, head, key_dim), scale)
-        running[2 * q], running[2 * q + 1] = _LOWEST, ZERO
+        token = (first + q) // group
+        head = kv_head * group + (first + q) % group
+        _load_query(queries + q * key_dim, query, rope, token, head, key_dim, scale)
+        running[2 * q + _PEAK], running[2 * q + _TOTAL] = _LOWEST, ZERO
     for i in range(count * width):
         mixed[i] = ZERO
 
@@ -370,14 +384,15 @@ def _attend(
             _locate(upcoming, paging, min(task + 1, tasks - 1), 0)
         _score_keys(scores, queries, (keys, here), upcoming, panel, (count, depth, key_dim))
         for q in range(count):
-            visible, sums = min(depth, (first + q) // group + shift + 1 - start), mixed + q * width
+            visible = min(depth, (first + q) // group + shift + 1 - start)
+            sums = mixed + q * width
             _update_softmax(scores + q * _CHUNK, visible, running + 2 * q, sums, value_dim)
-        weights, shape = (scores, _CHUNK), (count, depth, value_dim)
-        _mix_values((mixed, width), weights, (values, here), upcoming, panel, shape)
+        shape = count, depth, value_dim
+        _mix_values((mixed, width), scores, (values, here), upcoming, panel, shape)
         here, upcoming = upcoming, here
 
     for q in range(count):
         output = at(result, (first + q) // group, kv_head * group + (first + q) % group)
-        share = ONE / running[2 * q + 1]
+        share = ONE / running[2 * q + _TOTAL]
         for i in range(value_dim):
             output[i] = mixed[q * width + i] * share

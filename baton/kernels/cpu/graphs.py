@@ -34,7 +34,8 @@ class CpuGraphs:
     def play(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
         """The first time, `step` itself runs. Graphs of one name share their memory."""
         if graph := self._graphs.get((name, shape)):
-            for action in graph[0]:
+            recorded, _buffers = graph
+            for action in recorded:
                 action()
             return
         recorder = _Recorder(self._buffers[name])
@@ -45,9 +46,11 @@ class CpuGraphs:
         finally:
             self._pool.on_job = None
         actions: list[Any] = []
-        for of_torch, group in itertools.groupby(recorder.actions, callable):
-            run = list(group)
-            actions += run if of_torch else [self._pool.replayer(recorder.join(run))]
+        for of_torch, run in itertools.groupby(recorder.actions, callable):
+            if of_torch:
+                actions += run
+            else:
+                actions.append(self._pool.replayer(recorder.join(list(run))))
         # A job has only addresses, so the graph has to keep its buffers alive.
         self._graphs[name, shape] = actions, list(self._buffers[name])
 
@@ -79,10 +82,11 @@ class _Recorder(TorchDispatchMode):
         return False  # Or torch imports its compiler, which takes seconds.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        masked = op.overloadpacket is _aten.index and any(
-            index is not None and index.dtype == torch.bool for index in args[1]
-        )
-        if masked or op.overloadpacket in _THROUGH_THE_HOST:
+        if op.overloadpacket is _aten.index:
+            _tensor, indices = args
+            if any(index is not None and index.dtype == torch.bool for index in indices):
+                _refuse(op)
+        if op.overloadpacket in _THROUGH_THE_HOST:
             _refuse(op)
         again = partial(op, *args, **(kwargs or {}))
         result = again()
@@ -98,7 +102,8 @@ class _Recorder(TorchDispatchMode):
         return places[0] if isinstance(result, Tensor) else tuple(places)
 
     def _place(self, like: Tensor) -> Tensor:
-        index, size = self._used, like.numel() * like.element_size()
+        index = self._used
+        size = like.numel() * like.element_size()
         if index == len(self._buffers) or len(self._buffers[index]) < size:
             capacity = 2 ** math.ceil(math.log2(max(size, 64)))  # So that few shapes outgrow it.
             self._buffers[index : index + 1] = [torch.empty(capacity, dtype=torch.uint8)]

@@ -124,13 +124,14 @@ def _job_writer(task: Any, grain: int, repeatable: bool) -> Callable[..., None]:
             job, count, arguments = values
             assert context.get_abi_sizeof(arguments.type) <= 8 * (JOB_WORDS - _ARGUMENTS)
             entry = _emit_entry(context, builder.module, arguments.type, task.overloads[task_types])
-            for word, value in {
+            fields = {
                 COUNT: count,
                 GRAIN: WORD64(grain),
                 REPEATABLE: WORD64(int(repeatable)),
                 ENTRY: builder.ptrtoint(entry, WORD64),
                 _ARGUMENTS: arguments,
-            }.items():
+            }
+            for word, value in fields.items():
                 builder.store(value, _field(builder, job, word, value.type))
 
         return types.void(types.intp, types.intp, arguments), emit

@@ -74,17 +74,19 @@ def _multiply_strip(
     sums: Rows, x: Rows, weights: Pointer, rows: int, strip: int, sizes: tuple[int, ...]
 ) -> None:
     inputs, panels, strip_panels = sizes
-    first, end = strip * strip_panels, min(panels, (strip + 1) * strip_panels)
+    out, out_stride = sums
+    first = strip * strip_panels
+    end = min(panels, (strip + 1) * strip_panels)
     while rows <= WIDE_ROWS and first + WIDE_PANELS <= end:
         right = weights + first * inputs * PANEL
-        c, ahead = (sums[0] + first * PANEL, sums[1]), (right + vectors.WIDE_LEAD, PANEL)
+        c, ahead = (out + first * PANEL, out_stride), (right + vectors.WIDE_LEAD, PANEL)
         vectors.wide_tile(rows, c, x, (right, PANEL), ahead, inputs, False)
         first += WIDE_PANELS
     # The tiles share out the prefetching of the next panel, so that memory is busy throughout.
     pace = -(-PANEL // ((rows + TILE_ROWS - 1) // TILE_ROWS))
     for panel in range(first, end):
         right = weights + panel * inputs * PANEL
-        c, ahead = (sums[0] + panel * PANEL, sums[1]), (right + inputs * PANEL, pace)
+        c, ahead = (out + panel * PANEL, out_stride), (right + inputs * PANEL, pace)
         vectors.multiply(c, x, (right, PANEL), rows, inputs, False, ahead, inputs * pace)
 
 
@@ -100,8 +102,11 @@ def _product(
     blocks: int,
 ) -> None:
     """One block of a group's tokens, by one strip of its panels."""
-    strips = (sizes[1] + sizes[2] - 1) // sizes[2]
-    group, block, strip = task // (blocks * strips), task // strips % blocks, task % strips
+    _, panels, strip_panels = sizes
+    strips = (panels + strip_panels - 1) // strip_panels
+    group = task // (blocks * strips)
+    block = task // strips % blocks
+    strip = task % strips
     height = (tokens + blocks * TILE_ROWS - 1) // (blocks * TILE_ROWS) * TILE_ROWS
     first = block * height
     if first < tokens:
@@ -128,9 +133,8 @@ def _routed(
     expert = at(expert_ids, token)[0]
     start, end = at(bounds, expert)[0], at(bounds, expert)[1]
     if expert == count:
-        for column in range(
-            strip * strip_panels * PANEL, min(panels, (strip + 1) * strip_panels) * PANEL
-        ):
+        last = min(panels, (strip + 1) * strip_panels)
+        for column in range(strip * strip_panels * PANEL, last * PANEL):
             at(result, token)[column] = ZERO
     elif (token - start) % height == 0:
         sums, left = (at(result, token), stride(result)), (at(x, token), stride(x))

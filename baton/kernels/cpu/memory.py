@@ -61,15 +61,16 @@ def at(typing: Any, tensor: Any, *indices: Any) -> Any:
     """`at(tensor, i, j)` points at the start of `tensor[i, j]`."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        _, address, *strides = cgutils.unpack_tuple(builder, values[0], len(tensor))
+        fields, places = (cgutils.unpack_tuple(builder, one) for one in values)
+        _tag, address, *strides = fields
         pointer = builder.inttoptr(address, context.get_value_type(signature.return_type))
-        places = cgutils.unpack_tuple(builder, values[1], len(indices))
         for place, kind, stride in zip(places, indices, strides, strict=False):
             place = context.cast(builder, place, kind, types.intp)
             pointer = builder.gep(pointer, [builder.mul(place, stride)])
         return pointer
 
-    return _PointerType(tensor[0])(tensor, types.StarArgTuple.from_types(indices)), emit
+    tag, *_ = tensor
+    return _PointerType(tag)(tensor, types.StarArgTuple.from_types(indices)), emit
 
 
 @inline
@@ -104,19 +105,23 @@ def _type_store(context: Any) -> Any:
 
 @lower_builtin(operator.add, _PointerType, types.intp)
 def _add(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-    return builder.gep(values[0], [values[1]])
+    pointer, offset = values
+    return builder.gep(pointer, [offset])
 
 
 @lower_builtin(operator.getitem, _PointerType, types.intp)
 def _load(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-    value = builder.load(builder.gep(values[0], [values[1]]))
-    return widen(context, builder, value, signature.args[0].stored)
+    pointer_type, _ = signature.args
+    pointer, index = values
+    value = builder.load(builder.gep(pointer, [index]))
+    return widen(context, builder, value, pointer_type.stored)
 
 
 @lower_builtin(operator.setitem, _PointerType, types.intp, types.Any)
 def _store(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
     pointer, index, value = values
-    stored = signature.args[0].stored
+    pointer_type, _, _ = signature.args
+    stored = pointer_type.stored
     if stored in (FP16, BF16):
         bits = _round_fp16(builder, value) if stored == FP16 else _round_bf16(builder, value)
         bits = builder.select(builder.fcmp_unordered("uno", value, value), WORD(0x7FFF), bits)

@@ -96,6 +96,7 @@ def weighted_sum(
     for i in range(width):
         total[i] = ZERO
     for term in range(terms):
-        source, weight = at(x, at(places, token)[term]), at(weights, token)[term]
+        source = at(x, at(places, token)[term])
+        weight = at(weights, token)[term]
         for i in range(width):
             total[i] += source[i] * weight

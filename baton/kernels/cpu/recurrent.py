@@ -99,7 +99,8 @@ def _causal_conv(
 ) -> None:
     start, end, slot, earlier, keeps = _row(rows, task // blocks)
     first = task % blocks * _CHANNELS
-    width, kept = min(_CHANNELS, channels - first), taps - 1
+    width = min(_CHANNELS, channels - first)
+    kept = taps - 1
     if earlier == 0:
         for place in range(kept):
             history = at(window, slot, 0, place) + first
@@ -111,15 +112,19 @@ def _causal_conv(
         for i in range(width):
             total[i] = at(bias, first)[i] if present(bias) else ZERO
         for tap in range(taps):
-            seen, factor = token - kept + tap, at(weight, tap) + first
+            seen = token - kept + tap
+            factor = at(weight, tap) + first
             source = at(x, seen) if seen >= start else at(window, slot, 0, seen - start + kept)
             for i in range(width):
                 total[i] += source[first + i] * factor[i]
         for i in range(width):
             total[i] = silu(total[i])
 
-    for place in range(kept if keeps else 0):
-        seen, history = end - kept + place, at(window, slot, 0, place)
+    if not keeps:
+        return
+    for place in range(kept):
+        seen = end - kept + place
+        history = at(window, slot, 0, place)
         source = at(x, seen) if seen >= start else at(window, slot, 0, seen - start + kept)
         copy(history + first, source + first, width)
 
@@ -144,7 +149,8 @@ def _mamba_scan(
     groups, head_dim, state_dim = sizes
     start, end, slot, earlier, keeps = _row(rows, task // heads)
     head = task % heads
-    memory, group = at(state, slot, head), head // (heads // groups)
+    memory = at(state, slot, head)
+    group = head // (heads // groups)
     if not keeps:
         copy(at(draft_state, thread), memory, head_dim * state_dim)
         memory = at(draft_state, thread)
@@ -154,11 +160,14 @@ def _mamba_scan(
 
     for token in range(start, end):
         step = at(dt, token, head)[0]
-        decay, skip = exp(at(a, head)[0] * step), at(d, head)[0]
+        decay = exp(at(a, head)[0] * step)
+        skip = at(d, head)[0]
         inputs, outputs = at(x, token, head), at(result, token, head)
         write, read = at(b, token, group), at(c, token, group)
         for channel in range(head_dim):
-            line, amount, total = memory + channel * state_dim, inputs[channel] * step, ZERO
+            line = memory + channel * state_dim
+            amount = inputs[channel] * step
+            total = ZERO
             for i in range(state_dim):
                 value = line[i] * decay + amount * write[i]
                 line[i] = value
@@ -195,18 +204,22 @@ def _delta_scan(
         query, key = at(qkv, token, 0, head), at(qkv, token, 1, head)
         value, outputs = at(qkv, token, 2, head), at(result, token, head)
         for i in range(dim):
-            kept[i], change[i], outputs[i] = exp(at(decay, token, head)[i]), ZERO, ZERO
+            kept[i] = exp(at(decay, token, head)[i])
+            change[i] = outputs[i] = ZERO
         for line in range(dim):
-            cells, weight = memory + line * dim, key[line] * kept[line]
+            cells = memory + line * dim
+            weight = key[line] * kept[line]
             for i in range(dim):
                 change[i] += cells[i] * weight
 
-        key_scale, strength = _inverse_length(key, dim), at(beta, token, head)[0]
+        key_scale = _inverse_length(key, dim)
+        strength = at(beta, token, head)[0]
         for i in range(dim):
             change[i] = (value[i] - change[i] * key_scale) * strength * key_scale
         query_scale = _inverse_length(query, dim) / np.sqrt(np.float32(dim))
         for line in range(dim):
-            cells, keep, write = memory + line * dim, kept[line], key[line]
+            cells = memory + line * dim
+            keep, write = kept[line], key[line]
             read = query[line] * query_scale
             for i in range(dim):
                 cell = cells[i] * keep + write * change[i]

@@ -16,7 +16,11 @@ from baton.kernels.cpu.memory import Pointer, View, at
 from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.cpu.vectors import ZERO, exp
 from baton.kernels.interface import SamplingBatch
-from baton.kernels.reference.sampling import LARGEST_UNIFORM, MIX
+from baton.kernels.reference.sampling import FIRST_MULTIPLIER, LARGEST_UNIFORM, SECOND_MULTIPLIER
+
+_CONSTANTS = (FIRST_MULTIPLIER, SECOND_MULTIPLIER), np.float32(LARGEST_UNIFORM)
+"""Passed as an argument, since the cache of compiled code doesn't watch the reference's files."""
+_TEMPERATURE, _TOP_P, _FLOOR = range(3)
 
 
 def sample(logits: Tensor, params: SamplingBatch, pool: ThreadPool) -> Tensor:
@@ -32,15 +36,15 @@ def sample(logits: Tensor, params: SamplingBatch, pool: ThreadPool) -> Tensor:
     settings = torch.from_numpy(np.stack([params.temperature, params.top_p, floors], 1))
     keys = torch.from_numpy(params.keys.astype(np.int64, order="C"))
     scratch = logits.new_empty(pool.size, 2, vocab_size)
-    largest = np.float32(LARGEST_UNIFORM)
-    pool.run(_sample, rows, tokens, logits, settings, keys, scratch, vocab_size, MIX, largest)
+    pool.run(_sample, rows, tokens, logits, settings, keys, scratch, vocab_size, _CONSTANTS)
     return tokens
 
 
 @inline
 def _mix(word: np.uint32, multipliers: tuple[int, int]) -> np.uint32:
-    word = np.uint32((word ^ word >> 16) * multipliers[0])
-    word = np.uint32((word ^ word >> 15) * multipliers[1])
+    first, second = multipliers
+    word = np.uint32((word ^ word >> 16) * first)
+    word = np.uint32((word ^ word >> 15) * second)
     return np.uint32(word ^ word >> 15)
 
 
@@ -57,7 +61,8 @@ def _race(
     masses: Pointer, uniforms: Pointer, floor: np.float32, likeliest: int, vocab_size: int
 ) -> int:
     """The first to arrive of the tokens whose mass is over `floor`."""
-    winner, soonest = likeliest, -math.log1p(-uniforms[likeliest])
+    winner = likeliest
+    soonest = -math.log1p(-uniforms[likeliest])
     for token in range(vocab_size):
         # An exponential is never less than its uniform, which spares nearly every logarithm.
         if uniforms[token] < soonest * masses[token] and masses[token] > floor:
@@ -77,12 +82,12 @@ def _sample(
     keys: View,
     scratch: View,
     vocab_size: int,
-    multipliers: tuple[int, int],
-    largest_uniform: np.float32,
+    constants: tuple[tuple[int, int], np.float32],
 ) -> None:
     """Replace the row's likeliest token, which is in `tokens`, with a draw."""
+    multipliers, largest_uniform = constants
     setting, key, values = at(settings, row), at(keys, row), at(logits, row)
-    temperature, top_p, lowest = setting[0], setting[1], setting[2]
+    temperature, top_p, lowest = setting[_TEMPERATURE], setting[_TOP_P], setting[_FLOOR]
     likeliest = at(tokens, row)[0]
     best = values[likeliest]
     if not (temperature > 0 and math.isfinite(best)):

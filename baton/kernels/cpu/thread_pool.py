@@ -42,7 +42,8 @@ class ThreadPool:
         self.size = size
         """The most threads. How many to use is asked of `allowed` each time."""
         self.on_job: Callable[[Jobs, Tensor | None], None] | None = None
-        self._allowed, self._work = allowed, _compiled_work().address
+        self._allowed = allowed
+        self._work = _compiled_work().address
         self._job = np.zeros((1, JOB_WORDS), np.int64)
         self._control = np.zeros(_LINE * (1 + size), np.int64)
         self._job_address, self._control_address = self._job.ctypes.data, self._control.ctypes.data
@@ -85,14 +86,13 @@ def _compiled_work() -> Any:
 
 def _work(control: int) -> None:
     """What each thread runs."""
-    thread, threads, jobs = (
-        _add(control, _JOINED, 1),
-        _read(control, _THREADS),
-        _read(control, _JOBS),
-    )
+    thread = _add(control, _JOINED, 1)
+    threads = _read(control, _THREADS)
+    jobs = _read(control, _JOBS)
     for index in range(jobs):
         job = _read(control, _FIRST_JOB) + 8 * JOB_WORDS * index
-        count, polls = _read(job, COUNT), 0
+        count = _read(job, COUNT)
+        polls = 0
         while _read(job, CLAIMED) < count:
             # Long runs keep memory streaming, and short ones at the end keep the threads level.
             size = max((count - _read(job, CLAIMED)) // (2 * threads), _read(job, GRAIN))
@@ -106,10 +106,11 @@ def _work(control: int) -> None:
             polls += 1
             if polls < _SPIN_POLLS:
                 continue
-            for other in range(threads if _read(job, REPEATABLE) else 0):
-                claim = _read(control, _LINE * (1 + other))
-                if claim != 0 and claim % jobs == index:
-                    _run_claim(control, job, other, claim, thread)
+            if _read(job, REPEATABLE):
+                for other in range(threads):
+                    claim = _read(control, _LINE * (1 + other))
+                    if claim != 0 and claim % jobs == index:
+                        _run_claim(control, job, other, claim, thread)
             if _read(job, DONE) < count:
                 _sleep()
 

@@ -13,12 +13,14 @@ from numba.core.registry import cpu_target
 from baton.kernels.cpu.jit import helper, inline, intrinsic, primitive
 from baton.kernels.cpu.memory import BF16, FLOAT, WORD, Pointer, widen
 
-_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+_, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_AVX512 = "+avx512f" in _FEATURES.split(",")
 PANEL = 32 if _AVX512 else 16
 """A tile's columns."""
 TILE_ROWS = 12 if _AVX512 else 6
 """A tile's most rows. Its sums take 12 of AVX2's 16 registers, or 24 of AVX-512's or NEON's 32."""
-WIDE_ROWS, WIDE_PANELS = TILE_ROWS // 3, 3
+WIDE_PANELS = 3
+WIDE_ROWS = TILE_ROWS // WIDE_PANELS
 """So few rows would wait for their own sums, and for memory, with only one panel at a time."""
 WIDE_LEAD = 8192
 """How many weights ahead a wide tile prefetches. The panels after it may fall to another thread."""
@@ -46,6 +48,12 @@ def _vector_at(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, lanes
 
 def _shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: list[int]) -> ir.Value:
     return builder.shuffle_vector(a, b, ir.VectorType(WORD, len(lanes))(lanes))
+
+
+def _accumulate(builder: ir.IRBuilder, total: ir.Value, left: ir.Value, right: ir.Value) -> None:
+    """Add left * right to the vector that `total` points at."""
+    name = f"llvm.fmuladd.v{left.type.count}f32"
+    builder.store(_call(builder, name, left.type, left, right, builder.load(total)), total)
 
 
 def _prefetch(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, level: int = 2) -> None:
@@ -90,10 +98,9 @@ def _load_row(
 def _emit_tile(
     context: Any, builder: ir.IRBuilder, stored: types.Type, rows: int, panels: int, values: Any
 ) -> None:
-    (c, c_stride), (a, a_stride), (b, spacing), (ahead, pace) = (
-        cgutils.unpack_tuple(builder, operand) for operand in values[:4]
-    )
-    depth, add = values[4:]
+    *operands, depth, add = values
+    pairs = (cgutils.unpack_tuple(builder, operand) for operand in operands)
+    (c, c_stride), (a, a_stride), (b, spacing), (ahead, pace) = pairs
     order = sorted(range(PANEL), key=lambda column: stored == BF16 and column % 2)
     results, sums = {}, {}
     for row, panel in itertools.product(range(rows), range(panels)):
@@ -106,9 +113,9 @@ def _emit_tile(
             builder.store(_shuffle(builder, earlier, earlier, order), sums[place])
     waits_for_memory = spacing.type == _INDEX and rows <= 2 * TILE_ROWS // 3
     with cgutils.for_range(builder, depth) as loop:
-        fetched = (
-            _fetch_order(builder, loop.index, depth, panels) if waits_for_memory else loop.index
-        )
+        fetched = loop.index
+        if waits_for_memory:
+            fetched = _fetch_order(builder, loop.index, depth, panels)
         fetched = builder.mul(pace, fetched)
         for panel in range(panels):
             # Packed panels follow each other. With a table, they are side by side.
@@ -121,9 +128,8 @@ def _emit_tile(
             for row in range(rows):
                 left = builder.gep(a, [builder.add(builder.mul(_INDEX(row), a_stride), loop.index)])
                 left = builder.insert_element(_ROW(None), builder.load(left), WORD(0))
-                total = sums[row, panel]
-                terms = _shuffle(builder, left, left, [0] * PANEL), right, builder.load(total)
-                builder.store(_call(builder, f"llvm.fmuladd.v{PANEL}f32", _ROW, *terms), total)
+                left = _shuffle(builder, left, left, [0] * PANEL)
+                _accumulate(builder, sums[row, panel], left, right)
     back = [order.index(column) for column in range(PANEL)]
     for place, result in results.items():
         total = builder.load(sums[place])
@@ -138,9 +144,11 @@ def _tiler(most_rows: int, panels: int) -> Callable[..., None]:
         typing: Any, rows: Any, c: Any, a: Any, b: Any, ahead: Any, depth: Any, add: Any
     ) -> Any:
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+            count, *operands = values
+            pointer, _ = b
             for height in range(1, most_rows + 1):
-                with builder.if_then(builder.icmp_signed("==", values[0], _INDEX(height))):
-                    _emit_tile(context, builder, b[0].stored, height, panels, values[1:])
+                with builder.if_then(builder.icmp_signed("==", count, _INDEX(height))):
+                    _emit_tile(context, builder, pointer.stored, height, panels, operands)
 
         return types.void(types.intp, c, a, b, ahead, types.intp, types.boolean), emit
 
@@ -161,12 +169,15 @@ def multiply(
     prefetches `depth` rows of `ahead`, starting `share` elements further on than the last tile.
     """
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    height, taller, row = rows // tiles, rows % tiles, 0
+    height, taller = rows // tiles, rows % tiles
+    (c_start, c_stride), (a_start, a_stride), (upcoming, pace) = c, a, ahead
+    row = 0
     for tile in range(tiles):
-        sums, left = (c[0] + row * c[1], c[1]), (a[0] + row * a[1], a[1])
-        _tile(height + (tile < taller), sums, left, b, ahead, depth, add)
-        row += height + (tile < taller)
-        ahead = ahead[0] + share, ahead[1]
+        count = height + 1 if tile < taller else height
+        sums, left = (c_start + row * c_stride, c_stride), (a_start + row * a_stride, a_stride)
+        _tile(count, sums, left, b, (upcoming, pace), depth, add)
+        row += count
+        upcoming = upcoming + share
 
 
 def _emit_dots(
@@ -185,19 +196,18 @@ def _emit_dots(
             right = builder.load(_vector_at(builder, b, builder.add(start, i), SQUARE), align=2)
             right = widen(context, builder, right, stored)
             for left, totals in zip(lefts, sums, strict=True):
-                terms = left, right, builder.load(totals[column])
-                total = _call(builder, f"llvm.fmuladd.v{SQUARE}f32", lanes, *terms)
-                builder.store(total, totals[column])
+                _accumulate(builder, totals[column], left, right)
 
-    def fold(x: ir.Value, y: ir.Value, first: list[int], second: list[int]) -> ir.Value:
+    def fold(x: ir.Value, y: ir.Value, first: list[int], gap: int) -> ir.Value:
+        second = [lane + gap for lane in first]
         return builder.fadd(_shuffle(builder, x, y, first), _shuffle(builder, x, y, second))
 
-    pairs = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
+    evens = [0, 2, 8, 10, 4, 6, 12, 14]
     for row, totals in enumerate(sums):
         w, x, y, z = map(builder.load, totals)
-        halves = fold(fold(w, x, *pairs), fold(y, z, *pairs), *pairs)
+        halves = fold(fold(w, x, evens, 1), fold(y, z, evens, 1), evens, 1)
         result = _vector_at(builder, c, builder.mul(_INDEX(row), c_stride), DOTS)
-        builder.store(fold(halves, halves, [0, 1, 2, 3], [4, 5, 6, 7]), result, align=4)
+        builder.store(fold(halves, halves, [0, 1, 2, 3], 4), result, align=4)
 
 
 @intrinsic
@@ -208,9 +218,11 @@ def dots(typing: Any, rows: Any, c: Any, a: Any, b: Any) -> Any:
     """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        count, *operands = values
+        pointer, _ = b
         for height in range(1, FEW_ROWS + 1):
-            with builder.if_then(builder.icmp_signed("==", values[0], _INDEX(height))):
-                _emit_dots(context, builder, b[0].stored, height, values[1:])
+            with builder.if_then(builder.icmp_signed("==", count, _INDEX(height))):
+                _emit_dots(context, builder, pointer.stored, height, operands)
 
     return types.void(types.intp, c, a, b), emit
 
@@ -218,7 +230,8 @@ def dots(typing: Any, rows: Any, c: Any, a: Any, b: Any) -> Any:
 @intrinsic
 def prefetch(typing: Any, pointer: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        _prefetch(builder, values[0], _INDEX(0), level=1)
+        (address,) = values
+        _prefetch(builder, address, _INDEX(0), level=1)
 
     return types.void(pointer), emit
 
@@ -228,11 +241,12 @@ def transpose(typing: Any, panel: Any, source: Any, offsets: Any) -> Any:
     """panel[i, j] = source[offsets[j] + i], for i and j below SQUARE."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        target, start, table = values
         rows, targets = [], []
         for i in range(SQUARE):
-            row = _vector_at(builder, values[1], _row_offset(builder, values[2], _INDEX(i)), SQUARE)
+            row = _vector_at(builder, start, _row_offset(builder, table, _INDEX(i)), SQUARE)
             rows.append(widen(context, builder, builder.load(row, align=2), source.stored))
-            targets.append(_vector_at(builder, values[0], _INDEX(i * PANEL), SQUARE))
+            targets.append(_vector_at(builder, target, _INDEX(i * PANEL), SQUARE))
         # Each round swaps a bit of the row's number with one of the lane's, by a shuffle that is
         # one instruction on AVX.
         for bit, low, high in (

@@ -43,9 +43,8 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
             return super().pack(weight)
         data = weight.data.view(torch.uint8).to(self.device, copy=True)
         outputs, inputs = data.shape
-        return Matrix(
-            data, outputs, inputs, weight.scales.to(self.device).contiguous(), weight.block
-        )
+        scales = weight.scales.to(self.device).contiguous()
+        return Matrix(data, outputs, inputs, scales, weight.block)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         if matrix.scales is None:

@@ -125,7 +125,8 @@ class _Planner(ABC):
         """A wrapper's first plan builds its kernels, which no request should wait for."""
         logger.info("Loading FlashInfer's kernels. The first start compiles them, for minutes.")
         zero_one = np.arange(2, dtype=np.int32)
-        padding = RowTable(zero_one, zero_one[1:], zero_one[None, :1], zero_one[:1])
+        zero, one = zero_one[:1], zero_one[1:]
+        padding = RowTable(starts=zero_one, lengths=one, pages=zero[None], slots=zero)
         try:
             for decodes in (True, False):
                 for wrapper, tokens in self._eager_plans(decodes, 0, 1):
@@ -143,10 +144,11 @@ class _Planner(ABC):
             yield self._eager[decodes, index], slice(first, min(first + MAX_PLAN_TOKENS, stop))
 
     def prepare(self, batch: Batch) -> None:
-        count, shape = len(batch.tokens), (len(batch.slots), batch.width)
+        count = len(batch.tokens)
         if batch.static:
+            shape = len(batch.slots), batch.width
             if shape not in self._static:
-                self._static[shape] = self._static_wrapper(*shape)
+                self._static[shape] = self._static_wrapper(len(batch.slots), batch.width)
             self._plans = [(self._static[shape], slice(0, count))]
         else:
             self._plans = [

@@ -25,10 +25,11 @@ def sort_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 def grouped_linear(x: Tensor, stack: Matrix, ends: Tensor, capability: tuple[int, int]) -> Tensor:
     """Each group of rows times its own matrix. Rows past the last group get no result."""
     experts = len(stack.data)
+    major, _ = capability
     # In any other case grouped_mm refuses, or copies `ends` to the host and loops there.
     if (
         stack.data.dtype == torch.bfloat16
-        and capability[0] in (9, 10)
+        and major in (9, 10)
         and stack.inputs % 8 == stack.outputs % 8 == 0
         and experts < 1024
     ):
@@ -44,9 +45,9 @@ def fp8_linear(x: Tensor, matrix: Matrix) -> Tensor:
 def _product(x: Tensor, matrix: Matrix, ends: Tensor | None, groups: int, rows: int) -> Tensor:
     out = x.new_empty(len(x), matrix.outputs)
     _grouped_linear[triton.cdiv(matrix.outputs, TILE), groups](
-        *(x.contiguous(), matrix.data.contiguous(), matrix.scales, ends, out, len(x)),
-        *(matrix.outputs, matrix.inputs, matrix.block, rows, TILE),
-    )
+        x.contiguous(), matrix.data.contiguous(), matrix.scales, ends, out, len(x),
+        matrix.outputs, matrix.inputs, matrix.block, rows, TILE,
+    )  # fmt: skip
     return out
 
 
@@ -68,10 +69,12 @@ def _grouped_linear(
     group = tl.program_id(1).to(tl.int64)
     column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     if ends is None:
-        line, start = column.to(tl.int64), group * ROWS
+        line = column.to(tl.int64)
+        start = group * ROWS
         end = tl.minimum(start + ROWS, tokens)
     else:
-        line, start = group * OUTPUTS + column, tl.load(ends + group - 1, group > 0, 0)
+        line = group * OUTPUTS + column
+        start = tl.load(ends + group - 1, group > 0, 0)
         end = tl.load(ends + group)
     for first in range(start, end, ROWS):
         row = first + tl.arange(0, ROWS)[:, None].to(tl.int64)
@@ -92,11 +95,12 @@ def _grouped_linear(
 
 def combine(outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
     """Undo the sort and sum each token's rows by weight, in fp32 and in a fixed order."""
-    (tokens, choices), width = weights.shape, outputs.shape[1]
-    places = torch.empty_like(order).scatter_(
-        0, order, torch.arange(len(order), device=order.device)
-    )
-    out, block = outputs.new_empty(tokens, width), 1024
+    tokens, choices = weights.shape
+    width = outputs.shape[1]
+    indices = torch.arange(len(order), device=order.device)
+    places = torch.empty_like(order).scatter_(0, order, indices)
+    out = outputs.new_empty(tokens, width)
+    block = 1024
     grid = (tokens, triton.cdiv(width, block))
     _combine[grid](outputs.contiguous(), places, weights.contiguous(), out, choices, width, block)
     return out

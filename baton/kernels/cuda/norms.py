@@ -42,11 +42,12 @@ def rms_norm(
     """
     tokens, groups, width = x.shape
     other = gate if addend is None else addend
-    strides = (*x.stride()[:2], weight.stride(0), 0 if other is None else other.stride(0))
+    other_token = 0 if other is None else other.stride(0)
     out = x.new_empty(x.shape)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
     _rms_norm[tokens, groups](
-        x, weight, addend, gate, out, eps, *strides, width, block, num_warps=warps
-    )
+        x, weight, addend, gate, out, eps, x.stride(0), x.stride(1), weight.stride(0), other_token,
+        width, block, num_warps=warps,
+    )  # fmt: skip
     return out

@@ -41,7 +41,8 @@ def _conv(
     if chunk * TOKENS >= length:
         return
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside, resumed = channel < CHANNELS, tl.load(positions + start) > 0
+    inside = channel < CHANNELS
+    resumed = tl.load(positions + start) > 0
     source = x + start * x_token + channel
     history = window + tl.load(slots + row) * window_slot + channel
     token = chunk * TOKENS + tl.arange(0, TOKENS)[:, None]
@@ -69,26 +70,27 @@ def _conv(
 
 @triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
 def _mamba_step(
-    x, dt, a, b, c, d, state, slots, positions, kept, out, x_strides, dt_token, b_strides,
-    c_strides, state_strides,
+    x, dt, a, b, c, d, state, slots, positions, kept, out, x_token, x_head, dt_token,
+    b_token, b_group, c_token, c_group, state_slot, state_head,
     HEADS_PER_GROUP: tl.constexpr, DIM: tl.constexpr, STATE: tl.constexpr, DIM_BLOCK: tl.constexpr,
     STATE_BLOCK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """The state stays in registers through a row's tokens. It is stored after the last kept."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     group = head // HEADS_PER_GROUP
-    i, j = tl.program_id(2) * DIM_BLOCK + tl.arange(0, DIM_BLOCK), tl.arange(0, STATE_BLOCK)
-    cells = state + tl.load(slots + row) * state_strides[0] + head * state_strides[1]
+    i = tl.program_id(2) * DIM_BLOCK + tl.arange(0, DIM_BLOCK)
+    j = tl.arange(0, STATE_BLOCK)
+    cells = state + tl.load(slots + row) * state_slot + head * state_head
     cells += i[:, None] * STATE + j[None, :]
     inside = (i[:, None] < DIM) & (j[None, :] < STATE)
     memory = tl.load(cells, inside & (tl.load(positions + row * WIDTH) > 0), 0.0)
     taken = WIDTH if kept is None else tl.load(kept + row)
     for place in tl.static_range(WIDTH):
         token = row * WIDTH + place
-        value = tl.load(x + token * x_strides[0] + head * x_strides[1] + i, i < DIM, 0.0)
+        value = tl.load(x + token * x_token + head * x_head + i, i < DIM, 0.0)
         value = value.to(tl.float32)
-        write = tl.load(b + token * b_strides[0] + group * b_strides[1] + j, j < STATE, 0.0)
-        read = tl.load(c + token * c_strides[0] + group * c_strides[1] + j, j < STATE, 0.0)
+        write = tl.load(b + token * b_token + group * b_group + j, j < STATE, 0.0)
+        read = tl.load(c + token * c_token + group * c_group + j, j < STATE, 0.0)
         step = tl.load(dt + token * dt_token + head)
         memory *= tl.exp(tl.load(a + head) * step)
         memory += (step * value)[:, None] * write.to(tl.float32)[None, :]
@@ -100,27 +102,28 @@ def _mamba_step(
 
 @triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
 def _delta_step(
-    qkv, decay, beta, state, slots, positions, kept, out, qkv_strides, decay_strides, beta_token,
-    state_strides, scale,
+    qkv, decay, beta, state, slots, positions, kept, out, qkv_token, qkv_kind, qkv_head,
+    decay_token, decay_head, beta_token, state_slot, state_head, scale,
     DIM: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """fla's own step takes no stride between heads, and in the pool other layers lie there."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    i, j = tl.arange(0, KEY_BLOCK), tl.program_id(2) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
-    cells = state + tl.load(slots + row) * state_strides[0] + head * state_strides[1]
+    i = tl.arange(0, KEY_BLOCK)
+    j = tl.program_id(2) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
+    cells = state + tl.load(slots + row) * state_slot + head * state_head
     cells += i[:, None] * DIM + j[None, :]
     inside = (i[:, None] < DIM) & (j[None, :] < DIM)
     memory = tl.load(cells, inside & (tl.load(positions + row * WIDTH) > 0), 0.0)
     taken = WIDTH if kept is None else tl.load(kept + row)
     for place in tl.static_range(WIDTH):
         token = row * WIDTH + place
-        source = qkv + token * qkv_strides[0] + head * qkv_strides[2]
+        source = qkv + token * qkv_token + head * qkv_head
         query = tl.load(source + i, i < DIM, 0.0).to(tl.float32)
-        key = tl.load(source + qkv_strides[1] + i, i < DIM, 0.0).to(tl.float32)
-        value = tl.load(source + 2 * qkv_strides[1] + j, j < DIM, 0.0).to(tl.float32)
+        key = tl.load(source + qkv_kind + i, i < DIM, 0.0).to(tl.float32)
+        value = tl.load(source + 2 * qkv_kind + j, j < DIM, 0.0).to(tl.float32)
         query *= tl.rsqrt(tl.sum(query * query) + 1e-6) * scale
         key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
-        log_decay = decay + token * decay_strides[0] + head * decay_strides[1] + i
+        log_decay = decay + token * decay_token + head * decay_head + i
         memory *= tl.exp(tl.load(log_decay, i < DIM, 0.0))[:, None]
         delta = value - tl.sum(memory * key[:, None], 0)
         memory += key[:, None] * (delta * tl.load(beta + token * beta_token + head))[None, :]
@@ -134,9 +137,11 @@ class _Prefills:
     """The rows after a batch's decodes. `starts` counts from the first of their tokens."""
 
     def __init__(self, batch: Batch) -> None:
-        self.batch, self.tokens = batch, slice(batch.decodes, None)
+        self.batch = batch
+        self.tokens = slice(batch.decodes, None)
         starts = batch.rows.starts[batch.decodes :].astype(np.int64) - batch.decodes
-        self.rows, self.longest = len(starts) - 1, int(np.diff(starts).max())
+        self.rows = len(starts) - 1
+        self.longest = int(np.diff(starts).max())
         self._host_starts = torch.from_numpy(starts).pin_memory()
         self.starts = self._host_starts.to(batch.slots.device, non_blocking=True)
         self._slots = batch.slots[batch.decodes :]
@@ -179,15 +184,16 @@ class CudaRecurrence:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, window: Tensor, batch: Batch
     ) -> Tensor:
         taps, channels = weight.shape
-        weight, out = weight.contiguous(), x.new_empty(x.shape)
+        weight = weight.contiguous()
+        out = x.new_empty(x.shape)
 
         def launch(first: int, rows: int, starts: Tensor | None, longest: int, tokens: int) -> None:
             block = 256
             _conv[triton.cdiv(longest, tokens), triton.cdiv(channels, block), rows](
-                *(x[first:], weight, bias, window, batch.slots[first:], batch.positions[first:]),
-                *(starts, batch.kept, out[first:], x.stride(0), window.stride(0)),
-                *(channels, taps, tokens, block, batch.width),
-            )
+                x[first:], weight, bias, window, batch.slots[first:], batch.positions[first:],
+                starts, batch.kept, out[first:], x.stride(0), window.stride(0),
+                channels, taps, tokens, block, batch.width,
+            )  # fmt: skip
 
         if batch.decodes:
             launch(0, batch.decodes, None, 1, triton.next_power_of_2(batch.width))
@@ -212,11 +218,11 @@ class CudaRecurrence:
         if batch.decodes:
             block = min(triton.next_power_of_2(dim), 64)
             _mamba_step[batch.decodes, heads, triton.cdiv(dim, block)](
-                *(x, dt, a, b, c, d, state, batch.slots, batch.positions, batch.kept, out),
-                *(x.stride()[:2], dt.stride(0), b.stride()[:2], c.stride()[:2], state.stride()[:2]),
-                *(heads // b.shape[1], dim, state_dim, block, triton.next_power_of_2(state_dim)),
-                batch.width,
-            )
+                x, dt, a, b, c, d, state, batch.slots, batch.positions, batch.kept, out,
+                *x.stride()[:2], dt.stride(0), *b.stride()[:2], *c.stride()[:2],
+                *state.stride()[:2], heads // b.shape[1], dim, state_dim, block,
+                triton.next_power_of_2(state_dim), batch.width,
+            )  # fmt: skip
         if prefills := self._prefills(batch):
             from fla.ops.simple_gla import chunk_simple_gla
 
@@ -236,10 +242,10 @@ class CudaRecurrence:
         if batch.decodes:
             block = 32
             _delta_step[batch.decodes, heads, triton.cdiv(dim, block)](
-                *(qkv, decay, beta, state, batch.slots, batch.positions, batch.kept, out),
-                *(qkv.stride()[:3], decay.stride()[:2], beta.stride(0), state.stride()[:2]),
-                *(dim**-0.5, dim, triton.next_power_of_2(dim), block, batch.width),
-            )
+                qkv, decay, beta, state, batch.slots, batch.positions, batch.kept, out,
+                *qkv.stride()[:3], *decay.stride()[:2], beta.stride(0), *state.stride()[:2],
+                dim**-0.5, dim, triton.next_power_of_2(dim), block, batch.width,
+            )  # fmt: skip
         if prefills := self._prefills(batch):
             from fla.ops.kda import chunk_kda
 

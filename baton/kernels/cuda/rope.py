@@ -57,10 +57,10 @@ def append_keys_values(qkv: Tensor, rotation: Tensor | None, cache: Tensor, batc
     heads = all_heads - 2 * kv_heads
     out = qkv.new_empty(tokens, heads, dim)
     _append_keys_values[(tokens,)](
-        *(qkv, _dense(rotation), cache, batch.pages, batch.offsets, out),
-        *(*qkv.stride()[:2], *cache.stride()[:3]),
-        *(heads, triton.next_power_of_2(heads), kv_heads, triton.next_power_of_2(kv_heads), dim),
-    )
+        qkv, _dense(rotation), cache, batch.pages, batch.offsets, out,
+        *qkv.stride()[:2], *cache.stride()[:3],
+        heads, triton.next_power_of_2(heads), kv_heads, triton.next_power_of_2(kv_heads), dim,
+    )  # fmt: skip
     return out
 
 
@@ -98,10 +98,10 @@ def append_latents(
     tokens, heads, dim = query_rope.shape
     out = query_rope.new_empty(tokens, heads, dim)
     _append_latents[(tokens,)](
-        *(query_rope, latent, key_rope, _dense(rotation), cache, batch.pages, batch.offsets, out),
-        *(*query_rope.stride()[:2], latent.stride(0), key_rope.stride(0), cache.stride(0)),
-        *(heads, latent.shape[1], dim, interleaved),
-    )
+        query_rope, latent, key_rope, _dense(rotation), cache, batch.pages, batch.offsets, out,
+        *query_rope.stride()[:2], latent.stride(0), key_rope.stride(0), cache.stride(0),
+        heads, latent.shape[1], dim, interleaved,
+    )  # fmt: skip
     return out
 
 

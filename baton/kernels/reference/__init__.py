@@ -23,7 +23,8 @@ class ReferenceKernels:
 
     def pack(self, weight: Tensor | Quantized) -> Matrix:
         weight = weight.widen() if isinstance(weight, Quantized) else weight
-        return Matrix(weight.to(self.device, self.dtype, copy=True), *weight.shape)
+        outputs, inputs = weight.shape
+        return Matrix(weight.to(self.device, self.dtype, copy=True), outputs, inputs)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
         return F.embedding(tokens, matrix.data)

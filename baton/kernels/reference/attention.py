@@ -83,7 +83,8 @@ def _groups(batch: Batch, page_size: int) -> list[_Group]:
         read = torch.minimum(context, lengths[:, None] - 1)
         pages = torch.as_tensor(table.pages[first:last], device=device).gather(1, read // page_size)
         mask = context <= batch.positions[tokens].view(last - first, 1, -1, 1)
-        offsets, step = read % page_size, max(1, MAX_MASK_CELLS // len(context))
+        offsets = read % page_size
+        step = max(1, MAX_MASK_CELLS // len(context))
         if last - first > 1:
             groups.append(_Group(tokens, pages, offsets, mask))
             continue

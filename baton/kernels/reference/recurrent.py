@@ -17,7 +17,10 @@ def _rows(batch: Batch, pool: Tensor) -> Iterator[tuple[range, Tensor]]:
         if len(tokens) == table.lengths[row]:
             pool[slot].zero_()
         kept = len(tokens) if batch.kept is None else int(batch.kept[row])
-        yield (tokens[:kept], pool[slot]) if kept else (tokens, pool[slot].clone())
+        if kept:
+            yield tokens[:kept], pool[slot]
+        else:
+            yield tokens, pool[slot].clone()
 
 
 def causal_conv(
@@ -35,7 +38,8 @@ def mamba_scan(
     x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, state: Tensor, batch: Batch
 ) -> Tensor:
     b, c = (one.float().repeat_interleave(len(a) // one.shape[1], dim=1) for one in (b, c))
-    decay, inputs = torch.exp(a * dt), x * dt[..., None]
+    decay = torch.exp(a * dt)
+    inputs = x * dt[..., None]
     result = x * d[:, None]
     for tokens, memory in _rows(batch, state):
         for t in tokens:

@@ -11,22 +11,23 @@ from torch import Tensor
 
 from baton.kernels.interface import SamplingBatch
 
-MIX = (0x21F0AAAD, 0x735A2D97)
+FIRST_MULTIPLIER, SECOND_MULTIPLIER = 0x21F0AAAD, 0x735A2D97
 """Odd multipliers that fit 31 bits, so that their products with 32-bit words fit an int64."""
 LARGEST_UNIFORM = 1 - 2**-24
 _WORD = 2**32 - 1
 
 
 def _mix(word: Tensor) -> Tensor:
-    word = (word ^ word >> 16) * MIX[0] & _WORD
-    word = (word ^ word >> 15) * MIX[1] & _WORD
+    word = (word ^ word >> 16) * FIRST_MULTIPLIER & _WORD
+    word = (word ^ word >> 15) * SECOND_MULTIPLIER & _WORD
     return word ^ word >> 15
 
 
 def gumbel_noise(keys: Tensor, vocab_size: int) -> Tensor:
     """[rows, 2] -> [rows, vocab_size]."""
     tokens = torch.arange(vocab_size, device=keys.device)
-    word = _mix(_mix(tokens ^ keys[:, :1]) ^ keys[:, 1:])
+    first_key, second_key = keys.split(1, dim=1)
+    word = _mix(_mix(tokens ^ first_key) ^ second_key)
     uniform = ((word.float() + 0.5) * 2**-32).clamp(max=LARGEST_UNIFORM)
     # Winners come from the smallest uniforms, which is where fp32 is finest.
     return -torch.log(-torch.log1p(-uniform))
@@ -34,11 +35,11 @@ def gumbel_noise(keys: Tensor, vocab_size: int) -> Tensor:
 
 def _truncate(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     ordered = logits.sort(descending=True).values
-    ordered = ordered.masked_fill(ordered < ordered.gather(1, top_k[:, None] - 1), -torch.inf)
+    kth = ordered.gather(1, top_k[:, None] - 1)
+    ordered = ordered.masked_fill(ordered < kth, -torch.inf)
     mass = ordered.softmax(-1)
     dropped = (mass.cumsum(-1) - mass >= top_p[:, None]) & (top_p[:, None] < 1)
     floor = ordered.masked_fill(dropped, torch.inf).amin(-1, keepdim=True)
-    kth = ordered.gather(1, top_k[:, None] - 1)
     return logits.masked_fill(logits < torch.maximum(floor, kth), -torch.inf)
 
 
