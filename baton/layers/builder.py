@@ -1,11 +1,11 @@
 """Where a layer gets its weights, kernels and cache from, when it is made."""
 
 import copy
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from itertools import chain
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ Source = Callable[[str, tuple[Size, ...], Use], Tensor | Quantized]
 Rule = Callable[[int], bool]
 """Whether a number of ranks will do."""
 
+_Backend = TypeVar("_Backend", interface.AttentionBackend, interface.LatentAttentionBackend)
 _ALIGNMENT = 128  # Ranks divide a width at FP8's blocks, if they can.
 
 
@@ -52,8 +53,8 @@ class Builder:
         self.planned: list[interface.AttentionBackend | interface.LatentAttentionBackend] = []
         """The kernels that have host work to do before each step."""
         self.rules: list[Rule] = []
-        self.attention = functools.cache(self._attention)
-        self.latent_attention = functools.cache(self._latent_attention)
+        self.attention = cache(lambda shape: self._plan(kernels.attention(shape)))
+        self.latent_attention = cache(lambda shape: self._plan(kernels.latent_attention(shape)))
         self._source = source
         self._prefix = ""
 
@@ -127,12 +128,6 @@ class Builder:
         assert isinstance(tensor, Tensor)
         return tensor
 
-    def _attention(self, shape: interface.AttentionShape) -> interface.AttentionBackend:
-        kernel = self.kernels.attention(shape)
-        self.planned.append(kernel)
-        return kernel
-
-    def _latent_attention(self, shape: interface.LatentShape) -> interface.LatentAttentionBackend:
-        kernel = self.kernels.latent_attention(shape)
+    def _plan(self, kernel: _Backend) -> _Backend:
         self.planned.append(kernel)
         return kernel
