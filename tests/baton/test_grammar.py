@@ -41,7 +41,8 @@ def test_end_tokens_are_allowed_exactly_when_the_grammar_is_satisfied(grammars, 
 
 def test_nothing_follows_an_end_token_and_a_copy_is_independent(grammars, vocabulary):
     matcher = grammars.matcher(LLMatcher.grammar_from_regex("a*"), ENDS)
-    clone, (letter,) = matcher.copy(), vocabulary.encode("a")
+    clone = matcher.copy()
+    (letter,) = vocabulary.encode("a")
     assert matcher.advance(0)
     assert allowed(matcher) == {*ENDS}
     assert not matcher.advance(letter)

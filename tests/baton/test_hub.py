@@ -70,7 +70,9 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.agents, server.missing, server.delay = set(), set(), 0
+        server.agents = set()
+        server.missing = set()
+        server.delay = 0
         server.handle_error = lambda *_: None  # A client may hang up on a slow answer.
         url = f"http://127.0.0.1:{server.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"

@@ -48,7 +48,7 @@ def make_batch(rows, page_size=16):
     """A batch on shuffled pages and slots, and which of its tokens aren't padding."""
     spans = [row or (0, 1) for row in rows]
     lengths = np.array([sum(span) for span in spans], np.int32)
-    needed = -(-lengths // page_size) * [row is not PADDING for row in rows]
+    needed = np.where([row is PADDING for row in rows], 0, -(-lengths // page_size))
     free = iter(torch.randperm(needed.sum()).add(1).tolist())
     pages = np.zeros((len(rows), needed.max() + 1), np.int32)[:, :-1]
     for row, count in enumerate(needed):
@@ -64,7 +64,7 @@ def make_batch(rows, page_size=16):
         offsets=positions % page_size,
         slots=torch.tensor(slots).long(),
         rows=RowTable(starts, lengths, pages, slots),
-        decodes=sum(row is PADDING or (row[0] > 0 and row[1] == 1) for row in rows),
+        decodes=rows.count(PADDING) + sum(old > 0 and new == 1 for old, new in spans),
         static=False,
     )
     return batch, torch.tensor(slots[owners] > 0)
@@ -75,7 +75,8 @@ def make_cache(rows, batch, heads, entry_shape, dtype):
     page_size = entry_shape[-2]
     pool = torch.full((batch.rows.pages.max() + 1, heads, 2, *entry_shape), torch.nan, dtype=dtype)
     for row, pages in zip(rows, batch.rows.pages, strict=True):
-        for position in range(row[0] if row else 0):
+        earlier, _ = row or (0, 1)
+        for position in range(earlier):
             pool[pages[position // page_size], :, 1, ..., position % page_size, :].normal_()
     return pool[:, :, 1]
 
@@ -93,7 +94,8 @@ def attend(attention, batch, *tensors):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 64), (37, 19), (130, 1500)])
 def test_linear(cpu, dtype, outputs, inputs):
-    values, bias = weight(outputs, inputs, dtype=dtype), torch.randn(outputs)
+    values = weight(outputs, inputs, dtype=dtype)
+    bias = torch.randn(outputs)
     packed, plain = cpu.pack(values), REFERENCE.pack(values)
     assert packed.data.dtype == dtype
     for tokens in [*range(14), 101]:
@@ -106,7 +108,8 @@ def test_linear(cpu, dtype, outputs, inputs):
 
 
 def test_linear_gives_a_row_the_same_bits_in_any_batch(cpu):
-    packed, x = cpu.pack(weight(140, 300, dtype=torch.bfloat16)), torch.randn(20, 300)
+    packed = cpu.pack(weight(140, 300, dtype=torch.bfloat16))
+    x = torch.randn(20, 300)
     x[3] = torch.nan
     alone = torch.cat([cpu.linear(row[None], packed) for row in x])
     assert_close(cpu.linear(x, packed), alone, rtol=0, atol=0, equal_nan=True)
@@ -128,7 +131,8 @@ def test_linear_refuses_the_wrong_width(cpu):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("tokens", "heads"), [(1, 1), (1, 5), (9, 3)])
 def test_head_linear(cpu, dtype, tokens, heads):
-    values, x = weight(heads, 21, 35, dtype=dtype), strided(tokens, heads, 35)
+    values = weight(heads, 21, 35, dtype=dtype)
+    x = strided(tokens, heads, 35)
     expected = REFERENCE.head_linear(x, stack(REFERENCE, values))
     assert_close(cpu.head_linear(x, stack(cpu, values)), expected, **CLOSE)
 
@@ -159,13 +163,16 @@ def test_activate(cpu, activation, tokens, width):
 
 @pytest.mark.parametrize("shape", [(1, 1), (70, 77), (1, 3, 64), (40, 3, 21)])
 def test_rms_norm(cpu, shape):
-    x, scale = strided(*shape), torch.randn(shape[-1])
+    x = strided(*shape)
+    scale = torch.randn(shape[-1])
     assert_close(cpu.rms_norm(x, scale, 0.1), REFERENCE.rms_norm(x, scale, 0.1), **CLOSE)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (70, 77)])
 def test_add_rms_norm(cpu, shape):
-    residual, x, scale = strided(*shape), strided(*shape), torch.randn(shape[-1])
+    residual = strided(*shape)
+    x = strided(*shape)
+    scale = torch.randn(shape[-1])
     total = residual.clone()
     expected = REFERENCE.add_rms_norm(total, x, scale, 1e-5)
     assert_close(cpu.add_rms_norm(residual, x, scale, 1e-5), expected, **CLOSE)
@@ -208,7 +215,8 @@ def test_latent_attention(cpu, dtype, heads, rank, rope_dim, interleaved, page_s
     cache = make_cache(ROWS, batch, 1, (page_size, rank + rope_dim), dtype)
     sizes = [(heads, rank), (heads, rope_dim), (rank,), (rope_dim,)]
     inputs = [strided(len(real), *size) for size in sizes]
-    inputs[2][~real] = torch.nan
+    _, _, latent, _ = inputs
+    latent[~real] = torch.nan
     inputs.append(make_rotation(len(real), rope_dim) if rotary else None)
     expected_cache = cache.clone()
     result = attend(cpu.latent_attention(shape), batch, *inputs, cache)
@@ -236,7 +244,8 @@ def make_slots(*shape):
     """One layer of a two-layer pool: NaN but for the rows that have a history."""
     pool = torch.full((len(ROWS) + 1, shape[0], 2, *shape[1:]), torch.nan)[:, :, 1]
     for index, row in enumerate(ROWS):
-        if row and row[0]:
+        earlier, _ = row or (0, 1)
+        if earlier:
             pool[len(ROWS) - index].normal_()
     return pool
 
@@ -244,7 +253,8 @@ def make_slots(*shape):
 @pytest.mark.parametrize(("taps", "channels", "biased"), [(4, 1100, True), (2, 5, False)])
 def test_causal_conv(cpu, taps, channels, biased):
     batch, real = make_batch(ROWS)
-    x, window = strided(len(real), channels), make_slots(1, taps - 1, channels)
+    x = strided(len(real), channels)
+    window = make_slots(1, taps - 1, channels)
     x[~real] = torch.nan
     inputs = x, torch.randn(taps, channels), torch.randn(channels) if biased else None
     expected_window = window.clone()
@@ -256,7 +266,8 @@ def test_causal_conv(cpu, taps, channels, biased):
 @pytest.mark.parametrize(("heads", "groups", "dim", "state_dim"), [(4, 2, 8, 128), (3, 1, 5, 11)])
 def test_mamba_scan(cpu, heads, groups, dim, state_dim):
     batch, real = make_batch(ROWS)
-    x, dt = strided(len(real), heads, dim), strided(len(real), heads).abs_()
+    x = strided(len(real), heads, dim)
+    dt = strided(len(real), heads).abs_()
     x[~real] = torch.nan
     b, c = (strided(len(real), groups, state_dim).div_(state_dim**0.25) for _ in range(2))
     inputs = x, dt, -torch.logspace(-1, 2, heads), b, c, torch.randn(heads)
@@ -294,7 +305,8 @@ def make_params(rows, vocabulary):
 @pytest.mark.parametrize("vocabulary", [1, 7, 3001])
 @pytest.mark.parametrize("tied", [False, True])
 def test_sample(cpu, vocabulary, tied):
-    logits, params = strided(600, vocabulary).mul_(3), make_params(600, vocabulary)
+    logits = strided(600, vocabulary).mul_(3)
+    params = make_params(600, vocabulary)
     logits[:, 1::5] = -torch.inf
     if tied:
         logits.round_()

@@ -13,8 +13,12 @@ from baton.kernels.cpu.thread_pool import _add, _read, _sleep
 
 def test_a_replay_follows_its_inputs_and_runs_none_of_the_step():
     threads = [1]
-    kernels, weight = CpuKernels(3, lambda: threads[0]), torch.randn(200, 200) / 14
-    matrix, x, result, runs = kernels.pack(weight), torch.empty(40, 200), torch.empty(40, 200), []
+    kernels = CpuKernels(3, lambda: threads[0])
+    weight = torch.randn(200, 200) / 14
+    matrix = kernels.pack(weight)
+    x = torch.empty(40, 200)
+    result = torch.empty(40, 200)
+    runs = []
 
     def step(rows):
         runs.append(rows)
@@ -61,7 +65,8 @@ def _finish(task, thread, arrivals, done):
 
 
 def test_a_thread_that_is_held_up_in_a_task_doesnt_hold_up_the_step():
-    kernels, (arrivals, done) = CpuKernels(2), torch.ones(2, 1, dtype=torch.int64)
+    kernels = CpuKernels(2)
+    arrivals, done = torch.ones(2, 1, dtype=torch.int64)
 
     def step():
         for job, count in (_meet, 2), (_finish, 1):
@@ -74,7 +79,9 @@ def test_a_thread_that_is_held_up_in_a_task_doesnt_hold_up_the_step():
 
 
 def test_a_product_isnt_repeated_if_its_result_is_changed_later(monkeypatch):
-    kernels, x, played = CpuKernels(2), torch.ones(1, 16), []
+    kernels = CpuKernels(2)
+    x = torch.ones(1, 16)
+    played = []
     matrix = kernels.pack(torch.ones(16, 16))
     monkeypatch.setattr(kernels.pool, "replayer", played.append)
 
@@ -89,7 +96,8 @@ def test_a_product_isnt_repeated_if_its_result_is_changed_later(monkeypatch):
 def test_replays_stay_exact_with_more_threads_than_cores():
     """Threads then lose their cores all the time, and come back to tasks that are long over."""
     crowd, alone = CpuKernels(4 * os.cpu_count()), CpuKernels(1)
-    matrix, scale = alone.pack(torch.randn(512, 512).bfloat16()), torch.ones(512)
+    matrix = alone.pack(torch.randn(512, 512).bfloat16())
+    scale = torch.ones(512)
     x, result = torch.empty(2, 3, 512)
 
     def step(kernels):

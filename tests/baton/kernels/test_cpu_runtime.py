@@ -123,8 +123,9 @@ def test_two_callers_run_at_once():
     def all_right(threads):
         kernels = CpuKernels(threads)
         x, weight = torch.randint(8, (50, 200)), torch.randint(8, (300, 200))
-        x, matrix, expected = x.float(), kernels.pack(weight.float()), (x @ weight.T).float()
-        return all(torch.equal(kernels.linear(x, matrix), expected) for _ in range(100))
+        expected = (x @ weight.T).float()
+        matrix = kernels.pack(weight.float())
+        return all(torch.equal(kernels.linear(x.float(), matrix), expected) for _ in range(100))
 
     with ThreadPoolExecutor(2) as callers:
         assert list(callers.map(all_right, [2, 3])) == [True, True]

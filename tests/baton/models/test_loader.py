@@ -131,7 +131,8 @@ def test_wrong_tensors_are_named(edit, message, copy_of):
 
 
 def test_an_fp8_weight_needs_its_scales(copy_of, tmp_path):
-    folder, scale = copy_of("llama"), f"{UP}_scale_inv"
+    folder = copy_of("llama")
+    scale = f"{UP}_scale_inv"
     quantize(folder, tmp_path / "wide")
     edit_tensors(folder, lambda s: s | {scale: s[scale][:1]})
     assert f"{scale} has shape [1, 1], but config.json implies [2, 1]" in refusal(folder)

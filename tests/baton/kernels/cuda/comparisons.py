@@ -29,7 +29,8 @@ def assert_close(actual, expected, dtype):
 def make_batch(rows, device, static=False, first_page=1):
     """rows: (cached tokens, new tokens) each. Rows own every n-th page, and slots in reverse."""
     cached, new = np.array(rows, dtype=np.int32).T
-    lengths, count = cached + new, len(rows)
+    lengths = cached + new
+    count = len(rows)
     places = np.arange(-(-lengths.max() // PAGE))
     pages = first_page + np.arange(count)[:, None] + count * places
     pages = np.where(places * PAGE < lengths[:, None], pages, 0).astype(np.int32)
@@ -77,7 +78,8 @@ class Comparison:
 
         ours, theirs = owners or (self.cuda, self.reference)
         wide = [widen(arg) for arg in args]
-        expected, actual = getattr(theirs, name)(*wide), getattr(ours, name)(*args)
+        expected = getattr(theirs, name)(*wide)
+        actual = getattr(ours, name)(*args)
         assert actual.dtype == self.dtype
         assert expected.isfinite().all()
         assert_close(actual, expected, self.dtype)
@@ -86,7 +88,8 @@ class Comparison:
                 assert_close(arg, widened, self.dtype)
 
     def norms(self, tokens, width):
-        x, weight = self.random(tokens, width), self.fp32(width)
+        x = self.random(tokens, width)
+        weight = self.fp32(width)
         self.check("rms_norm", x, weight, 0.1)
         self.check("rms_norm", self.random(tokens, 3, width), weight, 0.1)
         self.check("add_rms_norm", self.random(tokens, width), x, weight, 0.1)
@@ -99,9 +102,10 @@ class Comparison:
         down = (self.fp32(experts, width, inner) / inner**0.5).to(self.dtype)
         scores = self.fp32(tokens, experts)
         scores[:, [0, -1]], scores[:, 1] = -9, 9
-        stacks = Matrix(up, outputs, width), Matrix(down, width, inner)
-        chosen, weights = scores.topk(choices).indices, self.fp32(tokens, choices)
-        self.check("experts", self.random(tokens, width), *stacks, activation, chosen, weights)
+        up, down = Matrix(up, outputs, width), Matrix(down, width, inner)
+        chosen = scores.topk(choices).indices
+        weights = self.fp32(tokens, choices)
+        self.check("experts", self.random(tokens, width), up, down, activation, chosen, weights)
 
     def _rotation(self, tokens, dim):
         angles = 3 * self.fp32(tokens, dim // 2)
@@ -160,14 +164,17 @@ class Comparison:
         return pool
 
     def causal_conv(self, batch, channels, taps=4, bias=True):
-        x, weight = self.random(len(batch.tokens), channels), self.fp32(taps, channels)
+        x = self.random(len(batch.tokens), channels)
+        weight = self.fp32(taps, channels)
         window = self._slots(batch, 1, taps - 1, channels)
         self.check("causal_conv", x, weight, self.fp32(channels) if bias else None, window, batch)
 
     def mamba_scan(self, batch, heads, groups, dim, state_dim):
         tokens = len(batch.tokens)
-        x, dt = self.random(tokens, heads, dim), 0.2 * self.fp32(tokens, heads).sigmoid()
-        a, d = -0.5 * self.fp32(heads).sigmoid(), self.fp32(heads)
+        x = self.random(tokens, heads, dim)
+        dt = 0.2 * self.fp32(tokens, heads).sigmoid()
+        a = -0.5 * self.fp32(heads).sigmoid()
+        d = self.fp32(heads)
         b, c = (self.random(tokens, groups, state_dim) for _ in range(2))
         state = self._slots(batch, heads, dim, state_dim, dtype=torch.float32)
         self.check("mamba_scan", x, dt, a, b, c, d, state, batch)

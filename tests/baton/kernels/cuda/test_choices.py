@@ -61,8 +61,11 @@ def test_a_refused_shape_falls_back_with_one_line(device, caplog, dtype, kind, s
 def test_the_fall_back_gathers_a_bounded_number_of_tokens(device, monkeypatch):
     comparison = Comparison(device, torch.float32)
     batch = make_batch([(length - 1, 1) for length in (70, 9, 20, 3, 30, 32, 2)], device)
-    qkv, cache = comparison.random(7, 8, 64), comparison.fp32(36, 2, 2, PAGE, 64)
-    kernel, gathered, attend = comparison.cuda.attention(SHAPE), [], gather._Group.attend
+    qkv = comparison.random(7, 8, 64)
+    cache = comparison.fp32(36, 2, 2, PAGE, 64)
+    kernel = comparison.cuda.attention(SHAPE)
+    gathered = []
+    attend = gather._Group.attend
     kernel.prepare(batch)
     expected = kernel.attend(qkv, None, cache, batch)
 
@@ -78,9 +81,12 @@ def test_the_fall_back_gathers_a_bounded_number_of_tokens(device, monkeypatch):
 
 
 def test_the_fall_back_takes_a_long_prompts_queries_in_chunks(device, monkeypatch):
-    comparison, batch = Comparison(device, torch.float32), make_batch([(3, 1), (20, 11)], device)
-    qkv, cache = comparison.random(12, 8, 64), comparison.fp32(6, 2, 2, PAGE, 64)
-    kernel, results = comparison.cuda.attention(SHAPE), []
+    comparison = Comparison(device, torch.float32)
+    batch = make_batch([(3, 1), (20, 11)], device)
+    qkv = comparison.random(12, 8, 64)
+    cache = comparison.fp32(6, 2, 2, PAGE, 64)
+    kernel = comparison.cuda.attention(SHAPE)
+    results = []
     for cells in (gather.MAX_MASK_CELLS, 4 * 31):
         monkeypatch.setattr(gather, "MAX_MASK_CELLS", cells)
         kernel.prepare(batch)
@@ -102,7 +108,8 @@ def test_a_step_may_be_larger_than_an_mla_plan(device, monkeypatch):
 def test_flashinfer_rejects_a_wrong_plan(device):
     kernel = CudaKernels(device, torch.bfloat16).attention(SHAPE)
     kernel.prepare(make_batch(ROWS[:1], device))
-    batch, cache = make_batch(ROWS, device), torch.zeros(5, 2, 2, PAGE, 64).bfloat16()
+    batch = make_batch(ROWS, device)
+    cache = torch.zeros(5, 2, 2, PAGE, 64).bfloat16()
     with pytest.raises(ValueError, match="dtype"):
         kernel.attend(torch.zeros(6, 8, 64).half(), None, cache, batch)
 

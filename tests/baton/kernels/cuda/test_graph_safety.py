@@ -23,7 +23,8 @@ def test_experts_replay_with_other_choices(device, dtype):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = comparison.cuda.experts(*inputs)
-    inputs[4].add_(2).remainder_(6)
+    *_, chosen, _weights = inputs
+    chosen.add_(2).remainder_(6)
     graph.replay()
     assert torch.equal(result, comparison.cuda.experts(*inputs))
 

@@ -121,10 +121,8 @@ def test_fp8_linear_reads_every_value(device, dtype, tokens):
     raw = torch.arange(70 * 200).remainder(256).to(torch.uint8).view(70, 200)
     raw[raw & 0x7F == 0x7F] = 0  # NaN.
     weight = Quantized(raw.view(torch.float8_e4m3fn), torch.rand(70, 2) / 448, 128)
-    x, bias, matrix = (
-        comparison.random(tokens, 200),
-        comparison.fp32(70),
-        comparison.cuda.pack(weight),
-    )
+    x = comparison.random(tokens, 200)
+    bias = comparison.fp32(70)
+    matrix = comparison.cuda.pack(weight)
     expected = torch.addmm(bias, x.float(), weight.widen().to(device).T)
     assert_close(comparison.cuda.linear(x, matrix, bias), expected, dtype)

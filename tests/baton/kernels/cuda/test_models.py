@@ -39,7 +39,8 @@ def test_float32_is_exact(device, family):
 def test_a_captured_verify_step_keeps_only_the_accepted_tokens(device, family):
     sizes = dict(max_num_seqs=1, max_num_batched_tokens=3)
     options = dict(speculative="ngram", num_speculative_tokens=2, **sizes)
-    prompts, script = [random_prompt(1)], dict(spoiled=lambda place: place == 2)
+    prompts = [random_prompt(1)]
+    script = dict(spoiled=lambda place: place == 2)
     with gpu_engine(family, False, dtype="float32", kernels="reference", **sizes) as engine:
         plain = serve(engine, [(1, 6)])
     with gpu_engine(family, False, dtype="float32", **options) as engine:
@@ -57,7 +58,8 @@ def test_a_captured_verify_step_keeps_only_the_accepted_tokens(device, family):
 
 def test_the_predictor_replays_as_it_runs(device, monkeypatch):
     monkeypatch.setattr(Drafter, "expect", lambda _, count: 100 * count)
-    folder, runs = with_mtp("deepseek_v3", damping=0.015, num_hidden_layers=1), []
+    folder = with_mtp("deepseek_v3", damping=0.015, num_hidden_layers=1)
+    runs = []
     with gpu_engine(None, False, folder, speculative="mtp", max_num_seqs=2) as engine:
         for warm_up in (lambda: None, engine.warm_up):
             warm_up()

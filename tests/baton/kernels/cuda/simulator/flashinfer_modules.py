@@ -34,7 +34,8 @@ def _attend(schedule, pages, query, keys, values, scale, out):
     starts, page_starts, lengths = (one.tolist() for one in schedule)
     assert starts[-1] == len(query)
     for row, (first, last) in enumerate(itertools.pairwise(starts)):
-        own, length = pages[page_starts[row] : page_starts[row + 1]].long(), lengths[row]
+        own = pages[page_starts[row] : page_starts[row + 1]].long()
+        length = lengths[row]
         key, value = (
             one[own].transpose(0, 1).flatten(1, 2)[:, :length].float() for one in (keys, values)
         )

@@ -58,7 +58,7 @@ def _interpret(kernel, args, kwargs, grid):
         if storage.data_ptr() not in widened:
             whole = value.new_empty(0).set_(storage)
             widened[storage.data_ptr()] = whole, whole.float()
-        wide = widened[storage.data_ptr()][1]
+        _, wide = widened[storage.data_ptr()]
         return wide.as_strided(value.shape, value.stride(), value.storage_offset())
 
     executor = interpreter.GridExecutor(_interpreted(kernel.fn), kernel.arg_names, grid)
@@ -88,7 +88,8 @@ def install(monkeypatch):
 
 def compile_only(monkeypatch, capability):
     """From here on, launches compile and don't run. Returns the list that collects the kernels."""
-    target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
+    major, minor = capability
+    target = GPUTarget("cuda", 10 * major + minor, 32)
     driver = SimpleNamespace(
         get_current_device=lambda: capability,  # Triton keeps one target for each device.
         get_current_stream=lambda device: 0,
