@@ -264,4 +264,4 @@ class Kernels(Protocol):
         """
 
     def sample(self, logits: Tensor, params: SamplingBatch) -> Tensor:
-        """[rows, vocabulary], fp32 -> [rows], int64. Leaves the logits as they are."""
+        """[rows, vocab_size], fp32 -> [rows], int64. Leaves the logits as they are."""

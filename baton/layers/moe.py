@@ -43,9 +43,8 @@ class MoEGate:
             choice_scores = scores = logits.softmax(-1)
         else:
             scores = logits.sigmoid()
-            choice_scores = (
-                scores + self.correction_bias
-            )  # The bias picks experts, but doesn't weigh them.
+            # The bias picks experts, but doesn't weigh them.
+            choice_scores = scores + self.correction_bias
         if routing.kept_groups < routing.groups:
             grouped = choice_scores.unflatten(1, (routing.groups, -1))
             group_scores = grouped.topk(1 if self.correction_bias is None else 2).values.sum(-1)
