@@ -15,20 +15,10 @@ from baton.engine_config import Resources
 from baton.hub import pin_revision
 from baton.settings import RoleName, Settings
 from deploy.config import settings_from_arguments
+from deploy.ray_compat.replica import ENVIRONMENT, ON_THE_HEAD
 from deploy.resources import ROLE_LABEL, divide_cluster, gpu_fraction
 from deploy.serve.replicas import HEALTH_HOLD_SECONDS, RouterReplica, WorkerReplica
 
-ENVIRONMENT = {
-    # Serve runs a grpc.aio server on each replica's main loop, and grpc.aio doesn't work from two
-    # loops in one process. So our servers run on that loop too.
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    # Each replica would report on Serve's requests ten times a second, though it gets none.
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "0",
-    # With the other GPUs hidden, UCX can't copy from them directly.
-    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-}
-ON_THE_HEAD = {"resources": {"node:__internal_head__": 0.001}}
 STOP_SECONDS = 10  # What a replica may take beyond its drain.
 
 

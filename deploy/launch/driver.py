@@ -5,12 +5,10 @@ It reads the settings from the first line of stdin, and stops the service when s
 
 import asyncio
 import importlib
-import logging
 import multiprocessing
 import os
 import shlex
 import shutil
-import socket
 import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor
@@ -22,8 +20,8 @@ from baton.errors import SetupError
 from baton.settings import Settings
 from deploy.failures import describe
 from deploy.launch.check import check
-from deploy.ray_compat import local_cluster
-from deploy.remote import WILDCARDS, endpoint, reason
+from deploy.ray_compat import cluster
+from deploy.remote import WILDCARDS, endpoint
 from deploy.resources import has_gangs, usable_cores
 
 if TYPE_CHECKING:
@@ -69,7 +67,7 @@ def _exit(error: str | None = None) -> NoReturn:
 
 
 def _start_ray(settings: Settings, interrupt: Interrupt) -> Resources:
-    local_cluster.prepare_environment()
+    cluster.prepare_environment()
     print(f"Checking {settings.served_model_name} ...", flush=True)
     # In a process that ends, so that torch and its CUDA context don't stay in this one.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
@@ -82,30 +80,17 @@ def _start_ray(settings: Settings, interrupt: Interrupt) -> Resources:
     each = threads if share.gpu is None else gpu
     whose = "for each rank" if has_gangs(settings) else "each"
     print(f"Starting {_workers(settings)}, with {each} {whose} ...", flush=True)
-    local_cluster.start(Path.cwd(), usable_cores(), gpus)
+    cluster.start_private(Path.cwd(), usable_cores(), gpus)
     return share
 
 
 def _join_ray(settings: Settings, interrupt: Interrupt) -> Resources:
     assert settings.address
     interrupt.watch()
-    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
-    import ray
-    from ray._private.services import canonicalize_bootstrap_address_or_die
-
+    print(f"Joining the Ray cluster at {settings.address} ...", flush=True)
+    cluster.join(settings.address)
     from deploy.app import cluster_share
 
-    print(f"Joining the Ray cluster at {settings.address} ...", flush=True)
-    try:
-        address = canonicalize_bootstrap_address_or_die(settings.address)
-        host, _, port = address.rpartition(":")
-        socket.create_connection(
-            (host.strip("[]"), int(port)), 10
-        ).close()  # Ray tries for minutes.
-        # Ray would send us the output of every service on the cluster, or of none.
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise SetupError(f"can't join Ray at {settings.address}: {reason(error)}") from None
     share = cluster_share(settings)
     print(
         f"Starting {_workers(settings)}, on {'CPUs' if share.gpu is None else 'GPUs'} ...",

@@ -5,18 +5,16 @@ import logging
 import sys
 import threading
 import time
+from collections.abc import Iterable
 
 from ray import serve
-from ray.serve._private.application_state import StatusOverview
-from ray.serve.context import _get_global_client
 
 from baton.engine_config import Resources
 from baton.errors import SetupError
 from baton.settings import Settings
 from deploy.app import assemble, new_generation
-from deploy.failures import explain_status
-from deploy.ray_compat import logs
 from deploy.ray_compat.controller import Changes, Controller
+from deploy.ray_compat.replica import log_folder
 from deploy.ray_compat.store import Store
 from deploy.resources import ROLE_LABEL
 
@@ -31,7 +29,7 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._name = settings, settings.name
         self._generation = new_generation()
-        self.logs = logs.folder()
+        self.logs = log_folder()
         logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
         # A shared cluster's controller keeps its logs. If Serve is running, this changes nothing.
         serve.start(proxy_location="Disabled", logging_config=None if settings.address else QUIET)
@@ -39,13 +37,12 @@ class Service:
 
     async def claim_name(self) -> None:
         """Serve would replace an application of the same name without a word."""
-        while app := self._status():
-            if app.app_status.status != "DELETING":
-                raise SetupError(
-                    f"This cluster already runs {self._name!r}: choose another --name, "
-                    "or end that one with `baton stop`."
-                )
-            await asyncio.sleep(POLL_SECONDS)
+        await self._await_deletion()
+        if not self._controller.status().gone:
+            raise SetupError(
+                f"This cluster already runs {self._name!r}: choose another --name, "
+                "or end that one with `baton stop`."
+            )
 
     def deploy(self, share: Resources) -> None:
         app = assemble(self._settings, share, self._generation)
@@ -61,14 +58,14 @@ class Service:
     async def await_ready(self, interrupt: threading.Event) -> bool:
         """False if it was interrupted or removed first. Raises SetupError."""
         store, explain_at = Store(self._name), time.monotonic() + PLACEMENT_SECONDS
-        while not interrupt.is_set() and (app := self._staying()):
-            if failure := _failure(app):
-                raise SetupError(failure)
-            if app.app_status.status == "RUNNING" and await store.get(f"{self._generation}/up"):
+        while not interrupt.is_set() and not (status := self._controller.status()).gone:
+            if status.failure:
+                raise SetupError(status.failure)
+            if status.state == "RUNNING" and await store.get(f"{self._generation}/up"):
                 return True
             if self._settings.address and time.monotonic() > explain_at:
                 explain_at = float("inf")
-                await self._explain_wait(app)
+                await self._explain_wait(status.deployments)
             await asyncio.sleep(POLL_SECONDS)
         return False
 
@@ -79,13 +76,13 @@ class Service:
         while not interrupt.wait(1):
             if not changes.take() and time.monotonic() < rest_until:
                 continue
-            if not (app := self._staying()):
+            status = self._controller.status()
+            if status.gone:
                 return
-            healthy = all(each.status == "HEALTHY" for each in app.deployment_statuses)
+            healthy = all(state == "HEALTHY" for state in status.deployments.values())
             rest_until = time.monotonic() + REST_SECONDS if healthy else 0
-            failure = _failure(app)
-            router = app.get_deployment_status("router")
-            if router and router.status == "UNHEALTHY":  # A lost worker is the router's to report.
+            failure = status.failure
+            if status.deployments.get("router") == "UNHEALTHY":  # The router reports lost workers.
                 failure = failure or "A router died."
             if failure and failure != reported:
                 print(f"warning: {failure} Starting another.", file=sys.stderr, flush=True)
@@ -94,34 +91,20 @@ class Service:
     async def remove(self) -> None:
         """Returns once the replicas have drained."""
         await self._controller.delete()
-        while (app := self._status()) and app.app_status.status == "DELETING":
+        await self._await_deletion()
+
+    async def _await_deletion(self) -> None:
+        while self._controller.status().state == "DELETING":
             await asyncio.sleep(POLL_SECONDS)
 
     async def router_node(self) -> str:
         routers = await self._controller.deployment("router")
         return min(router.node for router in routers.replicas if router.node)
 
-    async def _explain_wait(self, app: StatusOverview) -> None:
-        for name in (each.name for each in app.deployment_statuses):
+    async def _explain_wait(self, deployments: Iterable[str]) -> None:
+        for name in deployments:
             deployment = await self._controller.deployment(name)
             if deployment.ids("pending"):
                 gpus = "a free GPU" if deployment.ranks == 1 else f"{deployment.ranks} free GPUs"
                 room = f" and {gpus}" if deployment.gpus else ""
                 print(f"Waiting for a node with {ROLE_LABEL}={name}{room} ...", flush=True)
-
-    def _status(self) -> StatusOverview | None:
-        """`serve.status()` fetches every detail of every service, for 50 ms of CPU or more."""
-        app = _get_global_client().get_serve_status(self._name)  # type: ignore[union-attr]
-        return None if app.app_status.status == "NOT_STARTED" else app
-
-    def _staying(self) -> StatusOverview | None:
-        app = self._status()
-        return app if app and app.app_status.status != "DELETING" else None
-
-
-def _failure(app: StatusOverview) -> str | None:
-    for deployment in app.deployment_statuses:
-        if failure := explain_status(deployment.name, deployment.message):
-            return failure
-    whole = app.app_status
-    return " ".join(whole.message.split()) if whole.status == "DEPLOY_FAILED" else None

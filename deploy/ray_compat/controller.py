@@ -4,17 +4,19 @@ Serve's public routes for this go through the dashboard, which a local start lea
 """
 
 import asyncio
+import re
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import ray
 from ray._private.state import available_resources_per_node
-from ray.serve._private.common import DeploymentID
+from ray.serve._private.common import DeploymentID, DeploymentStatus
 from ray.serve._private.long_poll import LongPollNamespace, LongPollState
 from ray.serve.context import _get_global_client
+from ray.serve.schema import ApplicationStatus
 
-from deploy.failures import explain_status
+from deploy.ray_compat.replica import replica_name
 from deploy.ray_compat.store import Store
 from deploy.resources import ROLE_LABEL
 
@@ -48,15 +50,33 @@ class Deployment:
         return sorted(replica.id for replica in self.replicas if replica.state in states)
 
 
-def replica_name(deployment: str, tag: str) -> str:
-    """One name for Serve's replica and for the worker or router in it."""
-    return f"{deployment}-{tag}"
+@dataclass(frozen=True, slots=True)
+class ServiceStatus:
+    state: ApplicationStatus
+    deployments: dict[str, DeploymentStatus]
+    failure: str | None
+
+    @property
+    def gone(self) -> bool:
+        """Or going."""
+        return self.state in ("NOT_STARTED", "DELETING")
 
 
 class Controller:
     def __init__(self, service: str) -> None:
         self._service = service
-        self._actor: Any = _get_global_client()._controller  # type: ignore[union-attr]
+        self._client: Any = _get_global_client()
+        self._actor = self._client._controller
+
+    def status(self) -> ServiceStatus:
+        """Blocks. `serve.status()` fetches every detail of every service, for 50 ms of CPU."""
+        overview = self._client.get_serve_status(self._service)
+        app, deployments = overview.app_status, overview.deployment_statuses
+        failures = [_start_failure(each.name, each.message) for each in deployments]
+        if app.status == "DEPLOY_FAILED":
+            failures.append(" ".join(app.message.split()))
+        states = {each.name: each.status for each in deployments}
+        return ServiceStatus(app.status, states, next(filter(None, failures), None))
 
     async def deployment(self, name: str) -> Deployment:
         details = await self._call("get_deployment_details", self._service, name)
@@ -65,7 +85,7 @@ class Controller:
             for each in details.replicas
         ]
         gpus = details.required_resources.get("GPU", 0)
-        failure = explain_status(name, details.message)
+        failure = _start_failure(name, details.message)
         gang = details.deployment_config.gang_scheduling_config
         ranks = gang["gang_size"] if isinstance(gang, dict) else 1
         if ranks > 1:
@@ -129,6 +149,17 @@ def has_room(role: str, gpus: float, ranks: int) -> bool:
         for node, free in available_resources_per_node().items()
         if labels.get(node, "gone") == label
     )
+
+
+def _start_failure(deployment: str, message: str) -> str | None:
+    """The cause, if Serve's message about a deployment reports a failure to start."""
+    if lines := re.findall(r"^baton\.errors\.SetupError: (.*)", message, re.MULTILINE):
+        return lines[-1]
+    if "failed to start" not in message:
+        return None
+    if "ActorDiedError" in message:
+        return f"A {deployment} process died while starting: it crashed, or ran out of memory."
+    return f"A {deployment} process failed to start: {message.strip().splitlines()[-1]}"
 
 
 def _state(details: Any) -> State:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ray import serve
 
 from baton.errors import SetupError
-from deploy.ray_compat.controller import replica_name
+from deploy.ray_compat.replica import replica_name
 from deploy.ray_compat.store import Store
 
 POLL_SECONDS = 0.1

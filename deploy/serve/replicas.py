@@ -9,11 +9,10 @@ import pkgutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import ray
 from ray import serve
-from ray.serve._private import replica as serve_replica
 
 from baton.engine_config import Resources
 from baton.errors import SetupError
@@ -23,8 +22,7 @@ from baton.worker.spec import WorkerSpec
 from deploy.control.manager import Manager, listing
 from deploy.control.routes import control_routes
 from deploy.failures import describe
-from deploy.ray_compat import logs
-from deploy.ray_compat.controller import replica_name
+from deploy.ray_compat.replica import configure_logs, confine_serve_port, replica_name
 from deploy.ray_compat.store import Store
 from deploy.resources import ROLE_LABEL, gpu_ordinal, has_gangs, on_node
 from deploy.serve import watchdog
@@ -172,8 +170,8 @@ def _starting() -> Iterator[tuple[str, str]]:
     """
     context = serve.get_replica_context()
     name = replica_name(context.deployment, context.replica_tag)
-    logs.configure(name)
-    _confine_serve_port()
+    configure_logs(name)
+    confine_serve_port()
     node = ray.util.get_node_ip_address()
     where = "" if node == "127.0.0.1" else f"On {node}, {name} can't start: "
     try:
@@ -182,13 +180,3 @@ def _starting() -> Iterator[tuple[str, str]]:
         raise SetupError(f"{where}{error}") from error
     except Exception as error:
         raise SetupError(f"{where or f'{name} failed to start: '}{describe(error)}") from error
-
-
-def _confine_serve_port() -> None:
-    """Serve opens a port in each replica on all interfaces, and has no setting to stop it."""
-    add_port = serve_replica.add_port_to_grpc_server
-
-    def add_port_on_node(server: Any, address: str) -> int:
-        return add_port(server, address.replace("[::]", ray.util.get_node_ip_address()))
-
-    serve_replica.add_port_to_grpc_server = add_port_on_node

@@ -11,7 +11,7 @@ import pytest
 
 from baton.settings import Settings
 from deploy.config import OVERRIDES, flag
-from deploy.ray_compat import local_cluster
+from deploy.ray_compat import cluster
 from tests.support.models import tiny
 from tests.support.service import BATON, Service, free_ports
 
@@ -85,7 +85,7 @@ def test_a_busy_port_gets_one_line(option):
 
 def test_an_absent_cluster_gets_one_line():
     address = f"127.0.0.1:{free_ports(1)[0]}"
-    line = refusal("./absent", "--address", address, env=local_cluster.ENVIRONMENT)
+    line = refusal("./absent", "--address", address, env=cluster.ENVIRONMENT)
     assert line == f"error: can't join Ray at {address}: Connection refused"
 
 

@@ -1,8 +1,6 @@
 """The service under test, as the checks handle it."""
 
 import functools
-import logging
-import os
 import random
 import secrets
 import sys
@@ -19,6 +17,7 @@ from baton.client import Client
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.settings import RoleName, Settings
+from deploy.ray_compat import cluster
 from deploy.remote import NETWORK_ERRORS, Remote, ServiceError
 
 POLL_SECONDS = 0.25
@@ -145,11 +144,11 @@ class Subject:
         """One of this service's workers, and what kills it at once."""
         worker, pid = min(self.workers(role).items())
         if self.settings.address:
-            tag = worker.removeprefix(f"{role}-")
-            actor = self._ray.get_actor(
-                f"SERVE_REPLICA::{self.settings.name}#{role}#{tag}", "serve"
-            )
-            return worker, functools.partial(self._ray.kill, actor)
+            ray = self._ray
+            from deploy.ray_compat.replica import replica_actor
+
+            actor = replica_actor(self.settings.name, role, worker)
+            return worker, functools.partial(ray.kill, actor)
         for process in psutil.Process().children(recursive=True):
             if process.pid == pid:
                 return worker, process.kill
@@ -157,10 +156,10 @@ class Subject:
 
     @functools.cached_property
     def _ray(self) -> Any:
-        os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+        assert self.settings.address
+        cluster.join(self.settings.address)
         import ray
 
-        ray.init(self.settings.address, logging_level=logging.ERROR, log_to_driver=False)
         return ray
 
     def _options(self, count: int) -> dict[str, Any]:

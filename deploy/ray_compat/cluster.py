@@ -1,10 +1,14 @@
-"""A Ray cluster of one node that keeps to loopback and to one folder."""
+"""Starting a private Ray cluster, or joining one. Importing this doesn't import Ray."""
 
 import functools
 import logging
 import os
 import site
+import socket
 from pathlib import Path
+
+from baton.errors import SetupError
+from deploy.remote import reason
 
 ENVIRONMENT = {
     # The node is 127.0.0.1. By default Ray finds its address by routing to a public DNS server.
@@ -64,7 +68,8 @@ def prepare_environment() -> None:
     os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))
 
 
-def start(folder: Path, cores: int, gpus: int) -> None:
+def start_private(folder: Path, cores: int, gpus: int) -> None:
+    """One node, which keeps to loopback and to `folder`."""
     import ray
     from ray._private import node, parameter, ray_constants, worker
     from ray.experimental.internal_kv import _internal_kv_put
@@ -106,3 +111,18 @@ def start(folder: Path, cores: int, gpus: int) -> None:
     _internal_kv_put(
         ray_constants.DASHBOARD_ADDRESS, "http://", namespace=ray_constants.KV_NAMESPACE_DASHBOARD
     )
+
+
+def join(address: str) -> None:
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    import ray
+    from ray._private.services import canonicalize_bootstrap_address_or_die
+
+    try:
+        head = canonicalize_bootstrap_address_or_die(address)
+        host, _, port = head.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), 10).close()  # Ray takes minutes.
+        # Ray would send us the output of every service on the cluster, or of none.
+        ray.init(head, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise SetupError(f"can't join Ray at {address}: {reason(error)}") from None
