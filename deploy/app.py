@@ -25,28 +25,30 @@ STOP_SECONDS = 10  # What a replica may take beyond its drain.
 def build(arguments: dict[str, Any]) -> serve.Application:
     """For a Serve config, whose `args` are the settings as a --config file spells them."""
     settings = pin_revision(settings_from_arguments(arguments))
-    return assemble(settings, cluster_share(settings), new_generation())
+    return assemble(settings, rank_resources(settings), new_generation())
 
 
 def new_generation() -> str:
     return secrets.token_hex(8)
 
 
-def cluster_share(settings: Settings) -> Resources:
+def rank_resources(settings: Settings) -> Resources:
     return divide_cluster(settings, int(ray.cluster_resources().get("GPU", 0)))
 
 
-def assemble(settings: Settings, share: Resources, generation: str) -> serve.Application:
+def assemble(settings: Settings, resources: Resources, generation: str) -> serve.Application:
     keyless = settings.model_copy(update={"api_key": None})
     workers = [
-        _workers(role, count, settings, share).bind(role, keyless, share)
+        _workers(role, count, settings, resources).bind(role, keyless, resources)
         for role, count in settings.worker_counts().items()
     ]
     return _routers(settings).bind(settings, generation, *workers)
 
 
-def _workers(role: RoleName, count: int, settings: Settings, share: Resources) -> serve.Deployment:
-    gpus = gpu_fraction(share)
+def _workers(
+    role: RoleName, count: int, settings: Settings, resources: Resources
+) -> serve.Deployment:
+    gpus = gpu_fraction(resources)
     ranks = settings.ranks(role)
     actor = {"num_gpus": gpus}
     if ranks == 1:

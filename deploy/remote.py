@@ -14,7 +14,7 @@ NETWORK_ERRORS = (OSError, ValueError, http.client.HTTPException)
 
 
 class ServiceError(SetupError):
-    """The service is there, and said no."""
+    """The service answered with an error."""
 
 
 class Remote:
@@ -30,7 +30,7 @@ class Remote:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def open(self, path: str, body: Any = None, timeout: float | None = 30) -> Any:
-        """A GET, or with `body` a POST. Raises Refused, or one of NETWORK_ERRORS."""
+        """A GET, or with `body` a POST. Raises ServiceError, or one of NETWORK_ERRORS."""
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data)
         for name, value in self._headers.items():
@@ -54,9 +54,9 @@ class Remote:
             with self.open(path, body) as response:
                 return json.load(response)
         except NETWORK_ERRORS as error:
-            raise self.absent(error) from None
+            raise self.unreachable(error) from None
 
-    def absent(self, error: Exception) -> SetupError:
+    def unreachable(self, error: Exception) -> SetupError:
         untrusted = isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError)
         advice = "name its issuer in SSL_CERT_FILE" if untrusted else "start one with `baton serve`"
         return SetupError(f"no Baton service answers at {self.url} ({reason(error)}); {advice}")

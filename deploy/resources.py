@@ -77,11 +77,11 @@ def divide_cluster(settings: Settings, gpus: int) -> Resources:
     return divide(settings.model_copy(update=starting), 1, gpus)
 
 
-def on_node(share: Resources, ranks: int, nodes: int, cores: int, together: int = 1) -> Resources:
-    """A share of one of `nodes` nodes, over which Ray spreads `ranks`, `together` at a time."""
-    neighbours = together * max(1, math.ceil(ranks / together / nodes))
-    sharers = neighbours if share.gpu is None else share.sharers
-    return replace(share, threads=max(1, cores // neighbours), sharers=sharers)
+def on_node(resources: Resources, ranks: int, nodes: int, cores: int, gang: int = 1) -> Resources:
+    """A rank's part of one of `nodes`, over which Ray spreads `ranks` in gangs of `gang`."""
+    neighbours = gang * max(1, math.ceil(ranks / gang / nodes))
+    sharers = neighbours if resources.gpu is None else resources.sharers
+    return replace(resources, threads=max(1, cores // neighbours), sharers=sharers)
 
 
 def gpu_ordinal(assigned: int | str, visible: str | None) -> int:

@@ -63,7 +63,7 @@ def _model_name(service: Remote) -> str:
     try:
         return service.call("/v1/models")["data"][0]["id"]
     except (LookupError, TypeError) as error:
-        raise service.absent(error) from None
+        raise service.unreachable(error) from None
 
 
 def _stream(service: Remote, messages: list[dict[str, str]]) -> Generator[str]:

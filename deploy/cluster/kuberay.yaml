@@ -72,7 +72,7 @@ spec:
         rayStartParams: {}
         template: *worker
 ---
-# The front door. The Service that KubeRay makes follows Serve's proxy, and so stays empty.
+# For clients. The Service that KubeRay makes follows Serve's proxy, and so stays empty.
 apiVersion: v1
 kind: Service
 metadata:

@@ -15,7 +15,7 @@ from baton.settings import RoleName, Settings
 # In samples, which are a second apart.
 GROW_AFTER = 8
 SHRINK_AFTER = 180
-CALM = 0.6
+SHRINK_BELOW = 0.6
 # Of the time to a first token. The rest is for the prompt itself and its transfer.
 QUEUE_SHARE = 0.5
 FULL_CACHE = 0.9
@@ -63,6 +63,6 @@ def decide(role: RoleName, count: int, history: Sequence[RoleLoad], settings: Se
             return min(most, 2 * count, math.ceil(count * high))
     if len(history) >= SHRINK_AFTER and count > least:
         without = [pressure(role, load, count - 1, settings) for load in history[-SHRINK_AFTER:]]
-        if statistics.quantiles(without, n=50)[-1] < CALM:  # All but the odd spike.
+        if statistics.quantiles(without, n=50)[-1] < SHRINK_BELOW:  # All but the odd spike.
             return count - 1
     return count

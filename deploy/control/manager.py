@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from baton.settings import RoleName, Settings
 from deploy.control import autoscale, rollout
 from deploy.control.meter import Meter, load_of
-from deploy.ray_compat.controller import Changes, Controller, Deployment, has_room
+from deploy.ray_compat.controller import Changes, Controller, Deployment, can_place
 from deploy.ray_compat.store import Store
 from router.dispatch.fleet import Fleet
 
@@ -20,7 +20,7 @@ DISCOVERY_SECONDS = 0.25
 TICK_SECONDS = 1.0
 
 
-def listing(settings: Settings, address: str) -> str:
+def worker_entry(settings: Settings, address: str) -> str:
     """A worker's entry in the store."""
     return json.dumps({"address": address, "model": _model(settings)})
 
@@ -61,7 +61,7 @@ class Manager:
         self._snapshot: Snapshot | None = None
         self._stored: dict[str, str] = {}
         self._writes = 0
-        self._told_up = False
+        self._published_up = False
         self._changes = Changes(service, ["router", *self.settings.worker_counts()])
 
     async def run(self) -> None:
@@ -69,7 +69,7 @@ class Manager:
             _repeat(self._discover, DISCOVERY_SECONDS), _repeat(self._tick, TICK_SECONDS)
         )
 
-    async def look(self) -> Snapshot:
+    async def snapshot(self) -> Snapshot:
         # The store first: a worker that it names and Serve then doesn't is gone, not new.
         replace, state = await asyncio.gather(*map(self.store.under, ["replace", self._generation]))
         counts = self.settings.worker_counts()
@@ -92,19 +92,21 @@ class Manager:
         await self.store.put(f"{self._generation}/auto/{role}", allowed)
         await self.store.delete(f"{self._generation}/pinned/{role}")
 
-    def _at_rest(self) -> bool:
+    def _is_steady(self) -> bool:
         """While this holds, we spare the workers' cores the cost of asking again and again."""
-        now = self._snapshot
-        return self._told_up and now is not None and now.is_met_by(self.fleet.serving)
+        snapshot = self._snapshot
+        return (
+            self._published_up and snapshot is not None and snapshot.is_met_by(self.fleet.serving)
+        )
 
-    async def _has_news(self) -> bool:
-        if self._changes.take() or self.store.writes != self._writes or not self._at_rest():
+    async def _may_have_changed(self) -> bool:
+        if self._changes.take() or self.store.writes != self._writes or not self._is_steady():
             return True
-        # An order may have come to another router.
+        # An admin request may have come to another router.
         return self.settings.routers > 1 and await self.store.everything() != self._stored
 
     async def _discover(self) -> None:
-        if self._at_rest():
+        if self._is_steady():
             return
         fleet = self.fleet
         entries = map(json.loads, (await self.store.under("worker")).values())
@@ -112,10 +114,12 @@ class Manager:
         found = {entry["address"] for entry in entries if entry["model"] == _model(self.settings)}
         # No worker is ever unlisted: it says when it drains, and its link closes when it ends.
         await fleet.set_workers(found | fleet.addresses)
-        if not self._told_up and (fleet.was_up or await self.store.get(f"{self._generation}/up")):
+        if not self._published_up and (
+            fleet.was_up or await self.store.get(f"{self._generation}/up")
+        ):
             fleet.mark_up()
             await self.store.put(f"{self._generation}/up", True)
-            self._told_up = True
+            self._published_up = True
 
     async def _tick(self) -> None:
         links = {member.link.worker.id: member.link for member in self.fleet.members}
@@ -123,32 +127,32 @@ class Manager:
         for worker, link in links.items():
             self.meters[worker].read(time.monotonic(), link.status)
 
-        if await self._has_news():
+        if await self._may_have_changed():
             self._snapshot = None
             self._writes, self._stored = self.store.writes, await self.store.everything()
-        now = self._snapshot = self._snapshot or await self.look()
-        self.fleet.counts = now.wanted
-        if now.leader != self._id:
+        snapshot = self._snapshot = self._snapshot or await self.snapshot()
+        self.fleet.counts = snapshot.wanted
+        if snapshot.leader != self._id:
             self._histories.clear()
             return
-        alive = {replica.id for role in now.roles.values() for replica in role.replicas}
+        alive = {replica.id for role in snapshot.roles.values() for replica in role.replicas}
         for key in self._stored:
             folder, _, worker = key.partition("/")
             if folder in ("worker", "gang", "rendezvous", "replace") and worker not in alive:
                 await self.store.delete(key)
-        for role in now.roles:
-            await self._reconcile(role, now)
-            await self._autoscale(role, now)
+        for role in snapshot.roles:
+            await self._reconcile(role, snapshot)
+            await self._autoscale(role, snapshot)
 
-    async def _reconcile(self, role: RoleName, now: Snapshot) -> None:
-        deployment, wanted = now.roles[role], now.wanted[role]
+    async def _reconcile(self, role: RoleName, snapshot: Snapshot) -> None:
+        deployment, wanted = snapshot.roles[role], snapshot.wanted[role]
         running = set(deployment.ids("running"))
         # Only the last decode worker has nobody to stand in for it.
-        spare = role == "decode" and wanted == 1 and bool(running & now.replace.keys())
+        spare = role == "decode" and wanted == 1 and bool(running & snapshot.replace.keys())
         if spare and deployment.target <= wanted:
-            spare = await asyncio.to_thread(has_room, role, deployment.gpus, deployment.ranks)
+            spare = await asyncio.to_thread(can_place, role, deployment.gpus, deployment.ranks)
         count, old = rollout.next_step(
-            wanted, running, self.fleet.serving(role), now.replace, spare
+            wanted, running, self.fleet.serving(role), snapshot.replace, spare
         )
         if count != deployment.target:
             await self.controller.scale(role, count * deployment.ranks)
@@ -156,14 +160,16 @@ class Manager:
             logger.info("Replacing %s", old)
             await self.store.put(f"replace/{old}", "now")
 
-    async def _autoscale(self, role: RoleName, now: Snapshot) -> None:
-        count, load = now.wanted[role], self._load(role)
+    async def _autoscale(self, role: RoleName, snapshot: Snapshot) -> None:
+        count, load = snapshot.wanted[role], self._load(role)
         since, history = self._histories.get(role, (None, deque()))
         if since != (count, load.workers):
             history = deque(maxlen=autoscale.SHRINK_AFTER)
             self._histories[role] = (count, load.workers), history
         history.append(load)
-        if role in now.pinned or now.replace.keys() & {r.id for r in now.roles[role].replicas}:
+        if role in snapshot.pinned or snapshot.replace.keys() & {
+            r.id for r in snapshot.roles[role].replicas
+        }:
             return
         if (decided := autoscale.decide(role, count, list(history), self.settings)) != count:
             logger.info("Scaling %s from %d to %d", role, count, decided)

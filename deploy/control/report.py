@@ -8,20 +8,20 @@ from deploy.ray_compat.controller import ReplicaInfo
 from deploy.remote import WILDCARDS, endpoint
 
 
-def status(manager: Manager, now: Snapshot) -> dict[str, Any]:
+def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
     settings = manager.settings
     roles, workers = {}, []
-    for role, deployment in now.roles.items():
+    for role, deployment in snapshot.roles.items():
         least, most = settings.worker_bounds(role)
-        pinned = role in now.pinned
-        roles[role] = {"wanted": now.wanted[role], "pinned": pinned, "min": least, "max": most}
+        pinned = role in snapshot.pinned
+        roles[role] = {"wanted": snapshot.wanted[role], "pinned": pinned, "min": least, "max": most}
         serving = manager.fleet.serving(role)
         for replica in sorted(deployment.replicas, key=lambda replica: replica.id):
             meter = manager.meters.get(replica.id)
             row = {
                 "id": replica.id,
                 "role": role,
-                "state": _state(replica, replica.id in serving, now.replace.get(replica.id)),
+                "state": _state(replica, replica.id in serving, snapshot.replace.get(replica.id)),
                 "node": replica.node,
                 "pid": replica.pid,
                 "load": meter and _load(meter),
@@ -32,27 +32,32 @@ def status(manager: Manager, now: Snapshot) -> dict[str, Any]:
         "name": manager.service,
         "model": settings.served_model_name or settings.model,
         "roles": roles,
-        "routers": list(_routers(manager, now).values()),
+        "routers": list(_routers(manager, snapshot).values()),
         "workers": workers,
-        "failures": [each.failure for each in (now.routers, *now.roles.values()) if each.failure],
+        "failures": [
+            each.failure for each in (snapshot.routers, *snapshot.roles.values()) if each.failure
+        ],
     }
 
 
-def targets(manager: Manager, now: Snapshot) -> list[dict[str, Any]]:
+def targets(manager: Manager, snapshot: Snapshot) -> list[dict[str, Any]]:
     """Prometheus' HTTP service discovery. Every router reports the workers: keep the leader's."""
     scheme = "https" if manager.settings.ssl_certfile else "http"
     labels = {"__scheme__": scheme, "service": manager.service}
     return [
-        {"targets": [address], "labels": labels | {"leader": str(router == now.leader).lower()}}
-        for router, address in _routers(manager, now).items()
+        {
+            "targets": [address],
+            "labels": labels | {"leader": str(router == snapshot.leader).lower()},
+        }
+        for router, address in _routers(manager, snapshot).items()
     ]
 
 
-def _routers(manager: Manager, now: Snapshot) -> dict[str, str]:
+def _routers(manager: Manager, snapshot: Snapshot) -> dict[str, str]:
     host, port = manager.settings.host, manager.settings.port
     return {
         router.id: endpoint(router.node if host in WILDCARDS else host, port)
-        for router in sorted(now.routers.replicas, key=lambda router: router.id)
+        for router in sorted(snapshot.routers.replicas, key=lambda router: router.id)
         if router.state == "running" and router.node
     }
 

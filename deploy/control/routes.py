@@ -57,22 +57,22 @@ def control_routes(manager: Manager) -> list[Route]:
 
 
 async def _status(manager: Manager, _: Request) -> dict[str, Any]:
-    return report.status(manager, await manager.look())
+    return report.status(manager, await manager.snapshot())
 
 
 async def _targets(manager: Manager, _: Request) -> list[dict[str, Any]]:
-    return report.targets(manager, await manager.look())
+    return report.targets(manager, await manager.snapshot())
 
 
 async def _scale(manager: Manager, request: Request) -> dict[str, Any]:
     body = await _read(request, Scale)
     if body.prefill is None and body.decode is None and not body.auto:
         raise HTTPException(400, "give a count for prefill or decode, or auto")
-    now = await manager.look()
-    if body.prefill and "prefill" not in now.roles:
+    snapshot = await manager.snapshot()
+    if body.prefill and "prefill" not in snapshot.roles:
         raise HTTPException(409, "a service that started with --prefill 0 has no such role")
     await _require_scaler(manager)
-    for role, wanted in now.wanted.items():
+    for role, wanted in snapshot.wanted.items():
         if (count := getattr(body, role)) is not None:
             await manager.pin(role, count)
         elif body.auto:
@@ -99,7 +99,7 @@ async def _stop(manager: Manager, request: Request) -> dict[str, Any]:
 
 
 async def _workers(manager: Manager) -> list[str]:
-    roles = (await manager.look()).roles.values()
+    roles = (await manager.snapshot()).roles.values()
     return [worker for role in roles for worker in role.ids("running")]
 
 

@@ -1,4 +1,4 @@
-"""The Ray driver of `baton serve`. It runs under the keeper, in the keeper's folder.
+"""The Ray driver of `baton serve`. It runs under the supervisor, in its folder.
 
 It reads the settings from the first line of stdin, and stops the service when stdin closes.
 """
@@ -50,8 +50,8 @@ def main() -> NoReturn:
     interrupt = Interrupt()
     try:
         settings = Settings.model_validate_json(line)
-        share = (_join_ray if settings.address else _start_ray)(settings, interrupt)
-        asyncio.run(_serve(settings, share, interrupt))
+        resources = (_join_ray if settings.address else _start_ray)(settings, interrupt)
+        asyncio.run(_serve(settings, resources, interrupt))
     except SetupError as error:
         _exit(str(error))
     except Exception as error:
@@ -60,7 +60,7 @@ def main() -> NoReturn:
 
 
 def _exit(error: str | None = None) -> NoReturn:
-    """Leave at once: the keeper cleans up, and faster than Ray's exit handlers."""
+    """Leave at once: the supervisor cleans up, and faster than Ray's exit handlers."""
     if error:
         print(f"error: {error}", file=sys.stderr, flush=True)
     os._exit(1 if error else 0)
@@ -74,14 +74,14 @@ def _start_ray(settings: Settings, interrupt: Interrupt) -> Resources:
         checking = pool.submit(check, settings)
         interrupt.watch()
         importlib.import_module("deploy.launch.service")  # Slow, so do it while waiting.
-        gpus, share = checking.result()
-    threads = f"{share.threads} CPU thread{'s' * (share.threads > 1)}"
-    gpu = "a GPU" if share.sharers == 1 else f"1/{share.sharers} of a GPU"
-    each = threads if share.gpu is None else gpu
+        gpus, resources = checking.result()
+    threads = f"{resources.threads} CPU thread{'s' * (resources.threads > 1)}"
+    gpu = "a GPU" if resources.sharers == 1 else f"1/{resources.sharers} of a GPU"
+    each = threads if resources.gpu is None else gpu
     whose = "for each rank" if has_gangs(settings) else "each"
     print(f"Starting {_workers(settings)}, with {each} {whose} ...", flush=True)
     cluster.start_private(Path.cwd(), usable_cores(), gpus)
-    return share
+    return resources
 
 
 def _join_ray(settings: Settings, interrupt: Interrupt) -> Resources:
@@ -89,27 +89,27 @@ def _join_ray(settings: Settings, interrupt: Interrupt) -> Resources:
     interrupt.watch()
     print(f"Joining the Ray cluster at {settings.address} ...", flush=True)
     cluster.join(settings.address)
-    from deploy.app import cluster_share
+    from deploy.app import rank_resources
 
-    share = cluster_share(settings)
+    resources = rank_resources(settings)
     print(
-        f"Starting {_workers(settings)}, on {'CPUs' if share.gpu is None else 'GPUs'} ...",
+        f"Starting {_workers(settings)}, on {'CPUs' if resources.gpu is None else 'GPUs'} ...",
         flush=True,
     )
-    return share
+    return resources
 
 
-async def _serve(settings: Settings, share: Resources, interrupt: Interrupt) -> None:
+async def _serve(settings: Settings, resources: Resources, interrupt: Interrupt) -> None:
     from deploy.launch.service import Service
 
     service = Service(settings)
     await service.claim_name()
     interrupt.orderly = bool(settings.address)  # A private Ray simply goes with us.
     try:
-        service.deploy(share)
+        service.deploy(resources)
         if await service.await_ready(interrupt):
             interrupt.orderly = True
-            print(await _welcome(settings, service), flush=True)
+            print(await _banner(settings, service), flush=True)
             if settings.detach:
                 _exit()
             await service.watch(interrupt)
@@ -124,7 +124,7 @@ def _workers(settings: Settings) -> str:
     return f"{listed} worker{'s' * (counts['decode'] > 1)}"
 
 
-async def _welcome(settings: Settings, service: "Service") -> str:
+async def _banner(settings: Settings, service: "Service") -> str:
     host = WILDCARDS.get(settings.host, settings.host)
     if settings.address and settings.host in WILDCARDS:
         host = await service.router_node()

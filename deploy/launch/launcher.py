@@ -1,6 +1,6 @@
 """`baton serve`.
 
-    launcher (this process) -> keeper -> driver -> Ray -> the router and the workers
+    launcher (this process) -> supervisor -> driver -> Ray -> the router and the workers
 
 The launcher holds one end of a pipe, and the service runs while it stays open. So Ctrl-C, SIGTERM
 and SIGKILL all stop it the same way.
@@ -37,12 +37,12 @@ def launch(settings: Settings) -> int:
 
 def _run(settings: Settings) -> int:
     # -P keeps the working directory, where a user may have a router.py, off the import path. In a
-    # session of its own, nothing below the keeper gets the terminal's Ctrl-C.
+    # session of its own, nothing below the supervisor gets the terminal's Ctrl-C.
     python = [sys.executable, "-P", "-m"]
     grace = str(settings.drain_seconds + GRACE_SECONDS)
     supervisor = subprocess.Popen(
         [*python, "deploy.launch.supervisor", grace, *python, "deploy.launch.driver"],
-        # The keeper moves TMPDIR, where `--address auto` would look for a cluster.
+        # The supervisor moves TMPDIR, where `--address auto` would look for a cluster.
         env={"RAY_TMPDIR": tempfile.gettempdir(), **os.environ},
         stdin=subprocess.PIPE,
         bufsize=0,

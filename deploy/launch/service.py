@@ -22,7 +22,7 @@ from deploy.resources import ROLE_LABEL
 QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
 POLL_SECONDS = 0.25
 PLACEMENT_SECONDS = 20
-REST_SECONDS = 5
+IDLE_POLL_SECONDS = 5
 
 
 class Service:
@@ -44,8 +44,8 @@ class Service:
                 "or end that one with `baton stop`."
             )
 
-    def deploy(self, share: Resources) -> None:
-        app = assemble(self._settings, share, self._generation)
+    def deploy(self, resources: Resources) -> None:
+        app = assemble(self._settings, resources, self._generation)
         target = serve.RunTarget(
             app, self._name, route_prefix=None, logging_config=QUIET, external_scaler_enabled=True
         )
@@ -71,16 +71,16 @@ class Service:
 
     async def watch(self, interrupt: threading.Event) -> None:
         """Report failures, until interrupted or until `baton stop`."""
-        reported, rest_until = None, 0.0
+        reported, idle_until = None, 0.0
         changes = Changes(self._name, ["router", *self._settings.worker_counts()])
         while not interrupt.wait(1):
-            if not changes.take() and time.monotonic() < rest_until:
+            if not changes.take() and time.monotonic() < idle_until:
                 continue
             status = self._controller.status()
             if status.gone:
                 return
             healthy = all(state == "HEALTHY" for state in status.deployments.values())
-            rest_until = time.monotonic() + REST_SECONDS if healthy else 0
+            idle_until = time.monotonic() + IDLE_POLL_SECONDS if healthy else 0
             failure = status.failure
             if status.deployments.get("router") == "UNHEALTHY":  # The router reports lost workers.
                 failure = failure or "A router died."

@@ -21,7 +21,7 @@ PR_SET_CHILD_SUBREAPER = 36
 LONGEST_TEMP_ROOT = 24
 
 
-def keep(grace_seconds: float, command: list[str]) -> int:
+def supervise(grace_seconds: float, command: list[str]) -> int:
     terminated: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: terminated.append(number))
     # Orphans become our children, not init's, so none can slip away.
@@ -58,4 +58,4 @@ def _kill_descendants() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(float(sys.argv[1]), sys.argv[2:]))
+    sys.exit(supervise(float(sys.argv[1]), sys.argv[2:]))

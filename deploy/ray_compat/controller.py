@@ -136,7 +136,7 @@ def first_ranks(
     return [each for each in replicas if each.id in gangs] + unknown[::ranks]
 
 
-def has_room(role: str, gpus: float, ranks: int) -> bool:
+def can_place(role: str, gpus: float, ranks: int) -> bool:
     """Whether Ray could place one more worker now. Blocks."""
     if not gpus:
         return True

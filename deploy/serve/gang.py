@@ -33,12 +33,12 @@ class Gang:
         await store.put(f"gang/{members[0]}", " ".join(members))
         return cls(store, members[0], gang.rank)
 
-    async def call(self, address: tuple[str, int]) -> None:
+    async def publish(self, address: tuple[str, int]) -> None:
         """Tell the other ranks where the first waits for them."""
         await self.store.put(f"rendezvous/{self.worker}", json.dumps(address))
 
     async def follow(
-        self, follow: Callable[[tuple[str, int]], None], patience: float
+        self, work: Callable[[tuple[str, int]], None], report_seconds: float
     ) -> asyncio.Task[None]:
         """Returns once the worker serves, with a task that ends when the worker does.
 
@@ -46,10 +46,12 @@ class Gang:
         """
         while not (address := await self.store.get(f"rendezvous/{self.worker}")):
             await asyncio.sleep(POLL_SECONDS)
-        following = asyncio.create_task(asyncio.to_thread(follow, tuple(json.loads(address))))
+        following = asyncio.create_task(asyncio.to_thread(work, tuple(json.loads(address))))
         while not await self.store.get(f"worker/{self.worker}"):
             if following.done():
-                await asyncio.sleep(patience)  # The first rank knows the cause: let it report.
+                await asyncio.sleep(
+                    report_seconds
+                )  # The first rank knows the cause: let it report.
                 following.result()
                 raise SetupError(f"{self.worker} ended while its rank {self.rank} was starting.")
             await asyncio.sleep(POLL_SECONDS)

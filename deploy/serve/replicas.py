@@ -19,7 +19,7 @@ from baton.errors import SetupError
 from baton.hub import fetch_model, fetch_tokenizer
 from baton.settings import RoleName, Settings
 from baton.worker.spec import WorkerSpec
-from deploy.control.manager import Manager, listing
+from deploy.control.manager import Manager, worker_entry
 from deploy.control.routes import control_routes
 from deploy.failures import describe
 from deploy.ray_compat.replica import configure_logs, confine_serve_port, replica_name
@@ -34,7 +34,7 @@ ROLES = {"prefill": "prefill_worker.role:PrefillRole", "decode": "decode_worker.
 THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 ROUTER_HANG_SECONDS = 30
 HEALTH_HOLD_SECONDS = 10
-ORDERS_SECONDS = 2
+REPLACE_POLL_SECONDS = 2
 
 
 class Replica:
@@ -53,12 +53,12 @@ class Replica:
 class WorkerReplica(Replica):
     """A worker, or one rank of one."""
 
-    async def __init__(self, role: RoleName, settings: Settings, share: Resources) -> None:  # type: ignore[misc]
+    async def __init__(self, role: RoleName, settings: Settings, resources: Resources) -> None:  # type: ignore[misc]
         self._settings = settings
         with _starting() as (service, self._id):
             self._store = Store(service)
             gang = await Gang.join(self._store)
-            resources = _on_this_node(share, role, settings)
+            resources = _on_this_node(resources, role, settings)
             os.environ.update(dict.fromkeys(THREAD_POOLS, str(resources.threads)))
             ip = ray.util.get_node_ip_address()
             secret = await self._store.secret()
@@ -72,8 +72,8 @@ class WorkerReplica(Replica):
     async def __del__(self) -> None:
         if hasattr(self, "_following"):
             await asyncio.wait([self._following])  # The first rank needs this one for its drain.
-        if hasattr(self, "_retirement"):
-            self._retirement.cancel()
+        if hasattr(self, "_replacement"):
+            self._replacement.cancel()
             await self._server.drain(self._settings.drain_seconds)
             self._watchdog.cancel()
             await self._server.stop()
@@ -88,17 +88,17 @@ class WorkerReplica(Replica):
         settings, rendezvous = self._settings, None
         if gang:
             rendezvous = Rendezvous(spec.ip, spec.secret)
-            await gang.call(rendezvous.address)
+            await gang.publish(rendezvous.address)
         role_class = pkgutil.resolve_name(ROLES[role])
         self._server = server = await WorkerServer.start(
             role_class, folder, settings, spec, rendezvous
         )
-        await self._store.put(f"worker/{self._id}", listing(settings, server.address))
+        await self._store.put(f"worker/{self._id}", worker_entry(settings, server.address))
         logger.info("Serving at %s, with %d CPU threads", server.address, spec.resources.threads)
         self._watchdog = asyncio.create_task(
             watchdog.watch(settings.hang_seconds, server.check_health)
         )
-        self._retirement = asyncio.create_task(self._retire_when_told())
+        self._replacement = asyncio.create_task(self._exit_when_replaced())
 
     async def _follow(self, role: RoleName, folder: Path, spec: WorkerSpec, gang: Gang) -> None:
         from baton.worker.follower import follow
@@ -112,12 +112,12 @@ class WorkerReplica(Replica):
         # Any other fault is the first rank's to find. It then ends, and Serve ends the gang.
         self._watchdog = asyncio.create_task(watchdog.watch(settings.hang_seconds, lambda: None))
 
-    async def _retire_when_told(self) -> None:
-        order = None
-        while order != "now":
-            await asyncio.sleep(ORDERS_SECONDS)
+    async def _exit_when_replaced(self) -> None:
+        when = None
+        while when != "now":
+            await asyncio.sleep(REPLACE_POLL_SECONDS)
             with contextlib.suppress(ray.exceptions.RayError):
-                order = await self._store.get(f"replace/{self._id}")
+                when = await self._store.get(f"replace/{self._id}")
         await self._server.drain(self._settings.drain_seconds)
         os._exit(0)  # Serve can't be asked to remove one replica, but it replaces one that ends.
 
@@ -148,18 +148,18 @@ class RouterReplica(Replica):
             await self._router.stop()
 
 
-def _on_this_node(share: Resources, role: RoleName, settings: Settings) -> Resources:
+def _on_this_node(resources: Resources, role: RoleName, settings: Settings) -> Resources:
     nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
     here = nodes[ray.get_runtime_context().get_node_id()]
     label = here["Labels"].get(ROLE_LABEL)
     alike = sum(node["Labels"].get(ROLE_LABEL) == label for node in nodes.values())
     cores = int(here["Resources"].get("CPU", 1))
     ranks = settings.most_ranks(role if label == role else None)
-    share = on_node(share, ranks, alike, cores, together=settings.ranks(role))
-    if share.gpu is not None:
+    resources = on_node(resources, ranks, alike, cores, gang=settings.ranks(role))
+    if resources.gpu is not None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return replace(share, gpu=gpu_ordinal(ray.get_gpu_ids()[0], visible))
-    return share if has_gangs(settings) else replace(share, cores=cores)
+        return replace(resources, gpu=gpu_ordinal(ray.get_gpu_ids()[0], visible))
+    return resources if has_gangs(settings) else replace(resources, cores=cores)
 
 
 @contextlib.contextmanager

@@ -146,14 +146,14 @@ def test_serve_deploy_with_a_router_on_each_host(cluster):
     wait_until(lambda: "applications: {}" in cluster.head.run("serve status"), 60)
     cluster.serve_deploy(routers=2)
 
-    doors = ["10.0.0.1:8000", "10.0.0.2:8000"]
-    wait_until(lambda: all(len(cluster.workers(door)) == 2 for door in doors), 30)
-    assert cluster.workers(doors[0]) == cluster.workers(doors[1])
+    routers = ["10.0.0.1:8000", "10.0.0.2:8000"]
+    wait_until(lambda: all(len(cluster.workers(router)) == 2 for router in routers), 30)
+    assert cluster.workers(routers[0]) == cluster.workers(routers[1])
     for seed, host in enumerate((cluster.head, cluster.worker), start=3):
         prompts = [random_prompt(40, seed)]
         cluster.assert_exact(cluster.send(prompts, 8, f"{host.address}:9000"), prompts, 8)
     targets = json.loads(cluster.get("/admin/targets"))
-    assert sorted(door for target in targets for door in target["targets"]) == doors
+    assert sorted(router for target in targets for router in target["targets"]) == routers
     assert sorted(target["labels"]["leader"] for target in targets) == ["false", "true"]
 
 

@@ -35,10 +35,12 @@ from deploy.resources import (
         ({"prefill_tp": 2, "decode_tp": 4}, 12, 8, 2, 1, 1),
     ],
 )
-def test_shares(options, cores, gpus, threads, fraction, sharers):
-    share = divide(Settings(model="m", **options), cores, gpus)
-    assert share == Resources(threads=threads, sharers=sharers, gpu=0 if fraction else None)
-    assert gpu_fraction(share) == fraction
+def test_each_rank_gets_its_part_of_the_cores_and_gpus(
+    options, cores, gpus, threads, fraction, sharers
+):
+    resources = divide(Settings(model="m", **options), cores, gpus)
+    assert resources == Resources(threads=threads, sharers=sharers, gpu=0 if fraction else None)
+    assert gpu_fraction(resources) == fraction
 
 
 @pytest.mark.parametrize(
@@ -57,11 +59,11 @@ def test_a_cluster_may_get_its_gpus_later(options, gpus, each):
     assert gpu_fraction(divide_cluster(Settings(model="m", **options), gpus)) == each
 
 
-def test_a_node_is_divided_among_the_workers_that_may_land_on_it():
+def test_a_node_is_divided_among_the_workers_that_may_be_placed_on_it():
     cpu, gpu = Resources(sharers=9), Resources(gpu=0)
     assert on_node(cpu, ranks=5, nodes=2, cores=16) == Resources(threads=5, sharers=3)
     assert on_node(gpu, ranks=4, nodes=1, cores=16) == Resources(threads=4, gpu=0)
-    assert on_node(cpu, ranks=12, nodes=2, cores=16, together=4) == Resources(threads=2, sharers=8)
+    assert on_node(cpu, ranks=12, nodes=2, cores=16, gang=4) == Resources(threads=2, sharers=8)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def hand_off(subject: Subject, answers: list[Answer]) -> Iterator[CheckResult]:
     answers += [subject.ask(subject.prompt(length), COUNT) for length in sorted(lengths)]
     computed = _computed_on_decode(subject) - before
     detail = f"{len(lengths)} prompts of 1 to {max(lengths)} tokens; decode computed {computed}"
-    yield _row("hand-off", computed == len(lengths), detail)
+    yield _result("hand-off", computed == len(lengths), detail)
 
 
 def decode_steps(subject: Subject) -> Iterator[CheckResult]:
@@ -79,10 +79,12 @@ def decode_steps(subject: Subject) -> Iterator[CheckResult]:
     after = subject.counters()
     for mode in ("graph", "static"):
         if after("decode_steps", mode=mode) > before("decode_steps", mode=mode):
-            yield _row(f"{mode} against eager", *_rescore(subject, answers))
+            yield _result(f"{mode} against eager", *_rescore(subject, answers))
             return
     passed, detail = _rescore(subject, answers)
-    yield _row("eager decode", passed and subject.settings.enforce_eager, f"no graph ran; {detail}")
+    yield _result(
+        "eager decode", passed and subject.settings.enforce_eager, f"no graph ran; {detail}"
+    )
 
 
 def links(subject: Subject, allow_tcp: bool) -> Iterator[CheckResult]:
@@ -115,7 +117,7 @@ def checksums(subject: Subject) -> Iterator[CheckResult]:
     moved, agreed = total("kv_transfer_bytes"), total("kv_transfer_checked_bytes")
     failures = total("kv_transfer_failures")
     detail = f"{agreed:,} of {moved:,} bytes agreed; {failures} transfers failed"
-    yield _row("checksums", 0 < moved == agreed and not failures, detail)
+    yield _result("checksums", 0 < moved == agreed and not failures, detail)
 
 
 def death(subject: Subject, role: RoleName) -> Iterator[CheckResult]:
@@ -127,7 +129,7 @@ def death(subject: Subject, role: RoleName) -> Iterator[CheckResult]:
         length = min(40, subject.context // 2)
         series, each, count = "migrations", 2, min(256, subject.context - length - 1)
     before, begun = subject.counters()(series), threading.Event()
-    worker, kill = subject.aim(role)
+    worker, kill = subject.pick_victim(role)
     with ThreadPoolExecutor(each * workers) as pool:
         prompts = [subject.prompt(length) for _ in range(each * workers)]
         requests = [pool.submit(subject.ask, prompt, count, begun.set) for prompt in prompts]
@@ -139,7 +141,7 @@ def death(subject: Subject, role: RoleName) -> Iterator[CheckResult]:
         seconds = time.monotonic() - killed_at
     passed, detail = _rescore(subject, [request.result() for request in requests])
     moved = subject.counters()(series) - before
-    row = _row(name, passed, f"{moved} requests moved; replaced in {seconds:.0f} s; {detail}")
+    row = _result(name, passed, f"{moved} requests moved; replaced in {seconds:.0f} s; {detail}")
     yield row._replace(result="skip") if passed and not moved else row
 
 
@@ -153,7 +155,7 @@ def colocated(subject: Subject, split: Sequence[Answer]) -> Iterator[CheckResult
     gaps = [gap for one in split for gap in differences(one, subject.ask(one.prompt, COUNT))]
     if _computed_on_decode(subject) - before < sum(len(one.prompt) for one in split):
         raise SetupError("the decode workers didn't compute the prompts themselves")
-    yield _row("split against colocated", *judge(gaps, subject.settings))
+    yield _result("split against colocated", *judge(gaps, subject.settings))
 
 
 def differences(one: Answer, other: Answer) -> Iterator[float]:
@@ -190,5 +192,5 @@ def _computed_on_decode(subject: Subject) -> int:
     return subject.counters()("prompt_tokens_computed", role="decode")
 
 
-def _row(check: str, passed: bool, detail: str) -> CheckResult:
+def _result(check: str, passed: bool, detail: str) -> CheckResult:
     return CheckResult(check, "pass" if passed else "FAIL", detail)

@@ -1,4 +1,4 @@
-"""Runs the service under test in this process's care, and the checks in a thread beside it."""
+"""Runs the service under test from this process, and the checks in a thread beside it."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ def verify(given: Settings, allow_tcp: bool) -> int:
     """Print the table, and return the exit status."""
     settings, outcome = _for_trial(given), Future[list[CheckResult]]()
     threading.Thread(target=_check, args=(settings, allow_tcp, outcome), daemon=True).start()
-    with _without_stdout():  # The service's welcome invites requests.
+    with _without_stdout():  # The service's banner invites requests.
         status = launch(settings)
     if not outcome.done():
         if status:  # It has said why.
@@ -36,7 +36,7 @@ def verify(given: Settings, allow_tcp: bool) -> int:
 
 
 def _for_trial(settings: Settings) -> Settings:
-    """The same workers, behind doors of their own, with every prompt split and checksummed."""
+    """The same workers, on ports of their own, with every prompt split and checksummed."""
     with (
         socket.create_server(("127.0.0.1", 0)) as one,
         socket.create_server(("127.0.0.1", 0)) as other,

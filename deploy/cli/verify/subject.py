@@ -140,7 +140,7 @@ class Subject:
                 raise SetupError(f"{len(now)} {role} workers are in service, not {count}")
             time.sleep(POLL_SECONDS)
 
-    def aim(self, role: RoleName) -> tuple[str, Callable[[], None]]:
+    def pick_victim(self, role: RoleName) -> tuple[str, Callable[[], None]]:
         """One of this service's workers, and what kills it at once."""
         worker, pid = min(self.workers(role).items())
         if self.settings.address:
