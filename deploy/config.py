@@ -20,7 +20,8 @@ def flag(name: str) -> str:
 
 
 def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
-    """`flags` holds those that were given, by field name. They win over all else."""
+    """`flags` are by field name, and None if not given. They win over all else."""
+    flags = {name: value for name, value in flags.items() if value is not None}
     values = _read(config) if config else {}
     for block in OVERRIDES:
         if isinstance(overrides := values.get(block), dict):

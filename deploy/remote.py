@@ -9,6 +9,7 @@ from typing import Any
 
 from baton.errors import SetupError
 
+DEFAULT_URL = "http://127.0.0.1:8000"
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 NETWORK_ERRORS = (OSError, ValueError, http.client.HTTPException)
 

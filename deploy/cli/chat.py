@@ -1,4 +1,4 @@
-"""`baton chat`: a conversation in the terminal, over the HTTP API."""
+"""`baton chat`: each line of input is one turn, and only the answers go to standard output."""
 
 import contextlib
 import importlib
@@ -8,11 +8,12 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from baton.errors import SetupError
-from deploy.remote import NETWORK_ERRORS, Remote, ServiceError, reason
+from deploy.cli.manage import ApiKey, Url
+from deploy.remote import DEFAULT_URL, NETWORK_ERRORS, Remote, ServiceError, reason
 
 
-def chat(url: str, api_key: str | None = None) -> None:
-    """Each line of input is one turn. Only the answers go to standard output."""
+def chat(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
+    """Talk to a running service."""
     service = Remote(url, api_key)
     interactive = sys.stdin.isatty()
     messages: list[dict[str, str]] = []

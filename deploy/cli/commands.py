@@ -1,4 +1,4 @@
-"""The `baton` command. Each subcommand imports what it needs, so that `--help` is instant."""
+"""The `baton` command. What is slow to import waits for its subcommand, so `--help` is instant."""
 
 import inspect
 import sys
@@ -11,13 +11,9 @@ from pydantic.fields import FieldInfo
 
 from baton.errors import SetupError
 from baton.settings import Settings
-from deploy.cli import manage
+from deploy.cli import chat, manage
 from deploy.config import OVERRIDES, flag, load_settings
-from deploy.remote import Remote
 
-DEFAULT_URL = "http://127.0.0.1:8000"
-Url = Annotated[str, typer.Option(envvar="BATON_URL", help="The service's HTTP address.")]
-ApiKey = Annotated[str | None, typer.Option(envvar="BATON_API_KEY", help="The service's key.")]
 Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A YAML file of these settings. Flags win.")
 ]
@@ -55,8 +51,7 @@ def serve(
     **flags: str | bool | None,
 ) -> None:
     """Serve a model on this machine, or on a Ray cluster."""
-    given = {name: value for name, value in flags.items() if value is not None}
-    settings = load_settings(given, config)
+    settings = load_settings(flags, config)
     if gpu_memory is not None and not dry_run:
         raise SetupError("--gpu-memory needs --dry-run. To use less, set --gpu-memory-utilization.")
     if dry_run:
@@ -77,8 +72,7 @@ def verify(
     **flags: str | bool | None,
 ) -> None:
     """Start what `baton serve` would, and check that it keeps its tokens and its streams."""
-    given = {name: value for name, value in flags.items() if value is not None}
-    settings = load_settings(given, config)
+    settings = load_settings(flags, config)
     from deploy.cli.verify import command
 
     raise typer.Exit(command.verify(settings, allow_tcp))
@@ -114,54 +108,8 @@ for _command in (serve, verify):
     _own = list(inspect.signature(_command).parameters.values())[:-1]
     _command.__signature__ = inspect.Signature([*_own, *_FLAGS])  # type: ignore[union-attr]
     app.command()(_command)
-
-
-@app.command()
-def chat(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
-    """Talk to a running service."""
-    from deploy.cli.chat import chat
-
-    chat(url, api_key)
-
-
-@app.command()
-def status(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
-    """Show a service's workers, their load and the links between them."""
-    manage.status(Remote(url, api_key))
-
-
-@app.command()
-def scale(
-    prefill: Annotated[int | None, typer.Option(metavar="N", help="Prefill workers.")] = None,
-    decode: Annotated[int | None, typer.Option(metavar="N", help="Decode workers.")] = None,
-    auto: Annotated[bool, typer.Option("--auto", help="Release the counts not given.")] = False,
-    url: Url = DEFAULT_URL,
-    api_key: ApiKey = None,
-) -> None:
-    """Pin a running service's worker counts, or hand them back to the autoscaler."""
-    manage.scale(Remote(url, api_key), prefill, decode, auto)
-
-
-@app.command()
-def drain(
-    worker: Annotated[str, typer.Argument(metavar="WORKER", help="An id from `baton status`.")],
-    url: Url = DEFAULT_URL,
-    api_key: ApiKey = None,
-) -> None:
-    """Move a worker's streams away, and replace it."""
-    manage.drain(Remote(url, api_key), worker)
-
-
-@app.command()
-def restart(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
-    """Replace every worker in turn, without dropping a stream."""
-    manage.restart(Remote(url, api_key))
-
-
-@app.command()
-def stop(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
-    """Let a service finish its requests, and remove it."""
-    manage.stop(Remote(url, api_key))
+for _client in (chat.chat, manage.status, manage.scale, manage.drain, manage.restart, manage.stop):
+    app.command()(_client)
 
 
 def main() -> None:

@@ -2,11 +2,13 @@
 
 import sys
 import time
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
 
 from baton.errors import SetupError
-from deploy.remote import NETWORK_ERRORS, Remote, ServiceError
+from deploy.remote import DEFAULT_URL, NETWORK_ERRORS, Remote, ServiceError
 
 POLL_SECONDS = 0.5
 PLACEMENT_SECONDS = 60
@@ -14,28 +16,46 @@ WORKER_COLUMNS = ("WORKER", "ROLE", "STATE", "NODE", "PID")
 LOAD_COLUMNS = ("QUEUE", "BATCH", "CACHE", "PROMPT/S", "OUTPUT/S", "STEP")
 
 Status = dict[str, Any]
+Url = Annotated[str, typer.Option(envvar="BATON_URL", help="The service's HTTP address.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="BATON_API_KEY", help="The service's key.")]
 
 
-def status(service: Remote) -> None:
-    print(render(service.call("/admin/status")))
+def status(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
+    """Show a service's workers, their load and the links between them."""
+    print(render(Remote(url, api_key).call("/admin/status")))
 
 
-def scale(service: Remote, prefill: int | None, decode: int | None, auto: bool) -> None:
+def scale(
+    prefill: Annotated[int | None, typer.Option(metavar="N", help="Prefill workers.")] = None,
+    decode: Annotated[int | None, typer.Option(metavar="N", help="Decode workers.")] = None,
+    auto: Annotated[bool, typer.Option("--auto", help="Release the counts not given.")] = False,
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+) -> None:
+    """Pin a running service's worker counts, or hand them back to the autoscaler."""
+    service = Remote(url, api_key)
     if prefill is None and decode is None and not auto:
         raise SetupError("Give --prefill N, --decode N or --auto.")
-    service.call("/admin/scale", {"prefill": prefill, "decode": decode, "auto": auto})
-    _settle(service)
+    _change(service, "/admin/scale", {"prefill": prefill, "decode": decode, "auto": auto})
 
 
-def drain(service: Remote, worker: str) -> None:
-    _settle(service, service.call("/admin/drain", {"worker": worker})["workers"])
+def drain(
+    worker: Annotated[str, typer.Argument(metavar="WORKER", help="An id from `baton status`.")],
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+) -> None:
+    """Move a worker's streams away, and replace it."""
+    _change(Remote(url, api_key), "/admin/drain", {"worker": worker})
 
 
-def restart(service: Remote) -> None:
-    _settle(service, service.call("/admin/restart", {})["workers"])
+def restart(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
+    """Replace every worker in turn, without dropping a stream."""
+    _change(Remote(url, api_key), "/admin/restart", {})
 
 
-def stop(service: Remote) -> None:
+def stop(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
+    """Let a service finish its requests, and remove it."""
+    service = Remote(url, api_key)
     service.call("/admin/stop", {})
     while True:
         try:
@@ -48,8 +68,9 @@ def stop(service: Remote) -> None:
         time.sleep(POLL_SECONDS)
 
 
-def _settle(service: Remote, leaving: Collection[str] = ()) -> None:
-    """Follow the change until the service has just the workers that it should."""
+def _change(service: Remote, path: str, body: dict[str, Any]) -> None:
+    """Ask for a change, and follow it until the service has just the workers that it should."""
+    leaving = service.call(path, body).get("workers", [])
     seen, changed_at = None, time.monotonic()
     while True:
         now = service.call("/admin/status")
@@ -60,7 +81,7 @@ def _settle(service: Remote, leaving: Collection[str] = ()) -> None:
                 if (state := states.get(worker, "gone")) != seen.get(worker):
                     print(f"{worker}: {state}", file=sys.stderr)
         seen = states
-        if _is_settled(now) and not states.keys() & set(leaving):
+        if _is_settled(now) and not states.keys() & leaving:
             print(render(now))
             return
         if now["failures"]:

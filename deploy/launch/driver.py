@@ -21,7 +21,7 @@ from baton.settings import Settings
 from deploy.failures import describe
 from deploy.launch.check import check
 from deploy.ray_compat import cluster
-from deploy.remote import WILDCARDS, endpoint
+from deploy.remote import DEFAULT_URL, WILDCARDS, endpoint
 from deploy.resources import has_gangs, usable_cores
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ async def _banner(settings: Settings, service: "Service") -> str:
     beside_python = Path(sys.executable).with_name("baton")
     on_path = shutil.which("baton") == str(beside_python) or not beside_python.exists()
     command = "baton" if on_path else shlex.quote(str(beside_python))
-    option = "" if url == "http://127.0.0.1:8000" else f" --url {shlex.quote(url)}"
+    option = "" if url == DEFAULT_URL else f" --url {shlex.quote(url)}"
     stop = f"`{command} stop{option}`" if settings.detach else "Ctrl-C"
     return (
         f"\nBaton is serving {settings.served_model_name}. {stop} stops it.\n"
