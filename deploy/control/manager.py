@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from baton.settings import RoleName, Settings
 from deploy.control import autoscale, rollout
 from deploy.control.meter import Meter, load_of
-from deploy.ray_compat.controller import Changes, Controller, Deployment, can_place
+from deploy.ray_compat.controller import Controller, Deployment, can_place
 from deploy.ray_compat.store import Store
 from router.dispatch.fleet import Fleet
 
@@ -54,7 +54,8 @@ class Snapshot:
 class Manager:
     def __init__(self, service: str, generation: str, router_id: str, fleet: Fleet) -> None:
         self.service, self.fleet, self.settings = service, fleet, fleet.settings
-        self.store, self.controller = Store(service), Controller(service)
+        self.store = Store(service)
+        self.controller = Controller(service, self.settings.worker_counts())
         self.meters: dict[str, Meter] = {}
         self._generation, self._id = generation, router_id
         self._histories: dict[RoleName, tuple[tuple[int, int], deque[autoscale.RoleLoad]]] = {}
@@ -62,7 +63,6 @@ class Manager:
         self._stored: dict[str, str] = {}
         self._writes = 0
         self._published_up = False
-        self._changes = Changes(service, ["router", *self.settings.worker_counts()])
 
     async def run(self) -> None:
         await asyncio.gather(
@@ -71,17 +71,17 @@ class Manager:
 
     async def snapshot(self) -> Snapshot:
         # The store first: a worker that it names and Serve then doesn't is gone, not new.
-        replace, state = await asyncio.gather(*map(self.store.under, ["replace", self._generation]))
+        replace = await self.store.under("replace/")
+        state = await self.store.under(f"{self._generation}/")
         counts = self.settings.worker_counts()
-        routers, *roles = await asyncio.gather(
-            *map(self.controller.deployment, ["router", *counts])
-        )
+        routers = await self.controller.deployment("router")
+        roles = {role: await self.controller.deployment(role) for role in counts}
         wanted = {
             role: int(state.get(f"pinned/{role}", state.get(f"auto/{role}", count)))
             for role, count in counts.items()
         }
         pinned = {role for role in counts if f"pinned/{role}" in state}
-        return Snapshot(routers, dict(zip(counts, roles, strict=True)), wanted, pinned, replace)
+        return Snapshot(routers, roles, wanted, pinned, replace)
 
     async def pin(self, role: RoleName, count: int) -> None:
         await self.store.put(f"{self._generation}/pinned/{role}", count)
@@ -100,16 +100,18 @@ class Manager:
         )
 
     async def _may_have_changed(self) -> bool:
-        if self._changes.take() or self.store.writes != self._writes or not self._is_steady():
+        if self.controller.replicas_changed() or self.store.writes != self._writes:
+            return True
+        if not self._is_steady():
             return True
         # An admin request may have come to another router.
-        return self.settings.routers > 1 and await self.store.everything() != self._stored
+        return self.settings.routers > 1 and await self.store.under() != self._stored
 
     async def _discover(self) -> None:
         if self._is_steady():
             return
         fleet = self.fleet
-        entries = map(json.loads, (await self.store.under("worker")).values())
+        entries = map(json.loads, (await self.store.under("worker/")).values())
         # While an update changes the model, a router keeps to the workers that match its tokenizer.
         found = {entry["address"] for entry in entries if entry["model"] == _model(self.settings)}
         # No worker is ever unlisted: it says when it drains, and its link closes when it ends.
@@ -129,7 +131,7 @@ class Manager:
 
         if await self._may_have_changed():
             self._snapshot = None
-            self._writes, self._stored = self.store.writes, await self.store.everything()
+            self._writes, self._stored = self.store.writes, await self.store.under()
         snapshot = self._snapshot = self._snapshot or await self.snapshot()
         self.fleet.counts = snapshot.wanted
         if snapshot.leader != self._id:

@@ -1,7 +1,7 @@
-"""Rates, from the totals that workers send."""
+"""A worker's rates, from the totals that it sends."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from baton.v1 import worker_pb2 as pb
 from deploy.control.autoscale import RoleLoad
@@ -10,20 +10,15 @@ WINDOW = 6  # Readings, a second apart.
 
 
 class Meter:
-    """One worker's."""
-
     def __init__(self) -> None:
         self._readings: deque[tuple[float, pb.Status]] = deque(maxlen=WINDOW)
         self._token_seconds = 0.0
 
     def read(self, now: float, status: pb.Status) -> None:
+        self.status = status
         self._readings.append((now, status))
         if tokens := self.rate("prompt_tokens"):  # Else it is idle, or in a long step.
             self._token_seconds = self.rate("busy_seconds") / tokens
-
-    @property
-    def status(self) -> pb.Status:
-        return self._readings[-1][1]
 
     @property
     def step_seconds(self) -> float:
@@ -38,8 +33,7 @@ class Meter:
         return (getattr(last, total) - getattr(first, total)) / (end - start) if end > start else 0
 
 
-def load_of(meters: Iterable[Meter], starved: bool) -> RoleLoad:
-    meters = list(meters)
+def load_of(meters: Sequence[Meter], starved: bool) -> RoleLoad:
     return RoleLoad(
         workers=len(meters),
         requests=sum(meter.status.waiting + meter.status.running for meter in meters),

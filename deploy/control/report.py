@@ -16,7 +16,7 @@ def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
         pinned = role in snapshot.pinned
         roles[role] = {"wanted": snapshot.wanted[role], "pinned": pinned, "min": least, "max": most}
         serving = manager.fleet.serving(role)
-        for replica in sorted(deployment.replicas, key=lambda replica: replica.id):
+        for replica in deployment.replicas:
             meter = manager.meters.get(replica.id)
             row = {
                 "id": replica.id,
@@ -57,7 +57,7 @@ def _routers(manager: Manager, snapshot: Snapshot) -> dict[str, str]:
     host, port = manager.settings.host, manager.settings.port
     return {
         router.id: endpoint(router.node if host in WILDCARDS else host, port)
-        for router in sorted(snapshot.routers.replicas, key=lambda router: router.id)
+        for router in snapshot.routers.replicas
         if router.state == "running" and router.node
     }
 

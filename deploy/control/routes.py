@@ -1,7 +1,7 @@
 """The routes under /admin that manage the service. docs/cluster.md describes them."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ray.exceptions import RayError
@@ -15,8 +15,6 @@ from deploy.control.manager import Manager
 
 MOST_WORKERS = 1024
 BODY_BYTES = 4096
-
-Handler = Callable[[Manager, Request], Awaitable[Any]]
 
 
 class AdminBody(BaseModel):
@@ -33,39 +31,31 @@ class Drain(AdminBody):
     worker: str = Field(max_length=100)
 
 
-B = TypeVar("B", bound=AdminBody)
-
-
 def control_routes(manager: Manager) -> list[Route]:
-    def route(path: str, method: str, handler: Handler) -> Route:
+    def route(path: str, handler: Callable[..., Any], kind: type[AdminBody] | None = None) -> Route:
+        """A GET that reports on a snapshot, or a POST with a body of this `kind`."""
+
         async def endpoint(request: Request) -> Response:
             try:
-                return JSONResponse(await handler(manager, request))
+                if kind is None:
+                    return JSONResponse(handler(manager, await manager.snapshot()))
+                return JSONResponse(await handler(manager, await _read(request, kind)))
             except (RayError, TimeoutError):
                 raise HTTPException(503, "Ray Serve's controller doesn't answer") from None
 
-        return Route(path, endpoint, methods=[method])
+        return Route(path, endpoint, methods=["POST" if kind else "GET"])
 
     return [
-        route("/status", "GET", _status),
-        route("/targets", "GET", _targets),
-        route("/scale", "POST", _scale),
-        route("/drain", "POST", _drain),
-        route("/restart", "POST", _restart),
-        route("/stop", "POST", _stop),
+        route("/status", report.status),
+        route("/targets", report.targets),
+        route("/scale", _scale, Scale),
+        route("/drain", _drain, Drain),
+        route("/restart", _restart, AdminBody),
+        route("/stop", _stop, AdminBody),
     ]
 
 
-async def _status(manager: Manager, _: Request) -> dict[str, Any]:
-    return report.status(manager, await manager.snapshot())
-
-
-async def _targets(manager: Manager, _: Request) -> list[dict[str, Any]]:
-    return report.targets(manager, await manager.snapshot())
-
-
-async def _scale(manager: Manager, request: Request) -> dict[str, Any]:
-    body = await _read(request, Scale)
+async def _scale(manager: Manager, body: Scale) -> dict[str, Any]:
     if body.prefill is None and body.decode is None and not body.auto:
         raise HTTPException(400, "give a count for prefill or decode, or auto")
     snapshot = await manager.snapshot()
@@ -80,20 +70,18 @@ async def _scale(manager: Manager, request: Request) -> dict[str, Any]:
     return {}
 
 
-async def _drain(manager: Manager, request: Request) -> dict[str, Any]:
-    worker = (await _read(request, Drain)).worker
+async def _drain(manager: Manager, body: Drain) -> dict[str, Any]:
+    worker = body.worker
     if worker not in await _workers(manager):
         raise HTTPException(404, f"no worker {worker!r} is running; `baton status` lists them")
     return await _replace(manager, [worker])
 
 
-async def _restart(manager: Manager, request: Request) -> dict[str, Any]:
-    await _read(request, AdminBody)
+async def _restart(manager: Manager, _: AdminBody) -> dict[str, Any]:
     return await _replace(manager, await _workers(manager))
 
 
-async def _stop(manager: Manager, request: Request) -> dict[str, Any]:
-    await _read(request, AdminBody)
+async def _stop(manager: Manager, _: AdminBody) -> dict[str, Any]:
     await manager.controller.delete()
     return {}
 
@@ -115,7 +103,7 @@ async def _require_scaler(manager: Manager) -> None:
         raise HTTPException(409, "this needs `external_scaler_enabled: true` in the Serve config")
 
 
-async def _read(request: Request, kind: type[B]) -> B:
+async def _read(request: Request, kind: type[AdminBody]) -> AdminBody:
     data = b""
     async for chunk in request.stream():
         if len(data := data + chunk) > BODY_BYTES:

@@ -13,7 +13,7 @@ from baton.engine_config import Resources
 from baton.errors import SetupError
 from baton.settings import Settings
 from deploy.app import assemble, new_generation
-from deploy.ray_compat.controller import Changes, Controller
+from deploy.ray_compat.controller import Controller
 from deploy.ray_compat.replica import log_folder
 from deploy.ray_compat.store import Store
 from deploy.resources import ROLE_LABEL
@@ -33,7 +33,7 @@ class Service:
         logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
         # A shared cluster's controller keeps its logs. If Serve is running, this changes nothing.
         serve.start(proxy_location="Disabled", logging_config=None if settings.address else QUIET)
-        self._controller = Controller(self._name)
+        self._controller = Controller(self._name, settings.worker_counts())
 
     async def claim_name(self) -> None:
         """Serve would replace an application of the same name without a word."""
@@ -72,9 +72,8 @@ class Service:
     async def watch(self, interrupt: threading.Event) -> None:
         """Report failures, until interrupted or until `baton stop`."""
         reported, idle_until = None, 0.0
-        changes = Changes(self._name, ["router", *self._settings.worker_counts()])
         while not interrupt.wait(1):
-            if not changes.take() and time.monotonic() < idle_until:
+            if not self._controller.replicas_changed() and time.monotonic() < idle_until:
                 continue
             status = self._controller.status()
             if status.gone:

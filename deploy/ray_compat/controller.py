@@ -5,6 +5,7 @@ Serve's public routes for this go through the dashboard, which a local start lea
 
 import asyncio
 import re
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -40,14 +41,15 @@ class Deployment:
 
     target: int
     replicas: list[ReplicaInfo]
+    """In the order of their ids."""
     gpus: float
     """For each rank."""
     ranks: int
     failure: str | None
     """Why a replica couldn't start."""
 
-    def ids(self, *states: State) -> list[str]:
-        return sorted(replica.id for replica in self.replicas if replica.state in states)
+    def ids(self, state: State) -> list[str]:
+        return [replica.id for replica in self.replicas if replica.state == state]
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,10 +65,23 @@ class ServiceStatus:
 
 
 class Controller:
-    def __init__(self, service: str) -> None:
+    def __init__(self, service: str, roles: Iterable[str]) -> None:
         self._service = service
         self._client: Any = _get_global_client()
         self._actor = self._client._controller
+        topic = LongPollNamespace.DEPLOYMENT_TARGETS
+        self._seen = {(topic, DeploymentID(name, service)): -1 for name in ("router", *roles)}
+        self._poll: Future[Any] | None = None
+
+    def replicas_changed(self) -> bool:
+        """Maybe, since the last call; true at least once a minute. A long poll makes it free."""
+        if self._poll:
+            if not self._poll.done():
+                return False
+            if not self._poll.exception() and self._poll.result() != LongPollState.TIME_OUT:
+                self._seen |= {key: new.snapshot_id for key, new in self._poll.result().items()}
+        self._poll = self._actor.listen_for_change.remote(self._seen).future()
+        return True
 
     def status(self) -> ServiceStatus:
         """Blocks. `serve.status()` fetches every detail of every service, for 50 ms of CPU."""
@@ -84,12 +99,13 @@ class Controller:
             ReplicaInfo(replica_name(name, each.replica_id), _state(each), each.node_ip, each.pid)
             for each in details.replicas
         ]
+        replicas.sort(key=lambda replica: replica.id)
         gpus = details.required_resources.get("GPU", 0)
         failure = _start_failure(name, details.message)
         gang = details.deployment_config.gang_scheduling_config
         ranks = gang["gang_size"] if isinstance(gang, dict) else 1
         if ranks > 1:
-            replicas = first_ranks(replicas, await Store(self._service).under("gang"), ranks)
+            replicas = await self._first_ranks(replicas, ranks)
         return Deployment(details.target_num_replicas // ranks, replicas, gpus, ranks, failure)
 
     async def can_scale(self) -> bool:
@@ -106,34 +122,12 @@ class Controller:
         async with asyncio.timeout(TIMEOUT_SECONDS):
             return await getattr(self._actor, method).remote(*arguments)
 
-
-class Changes:
-    """A long poll on which replicas run. It costs nothing while they stay the same."""
-
-    def __init__(self, service: str, deployments: list[str]) -> None:
-        self._actor: Any = _get_global_client()._controller  # type: ignore[union-attr]
-        topic = LongPollNamespace.DEPLOYMENT_TARGETS
-        self._seen = {(topic, DeploymentID(name, service)): -1 for name in deployments}
-        self._poll: Future[Any] | None = None
-
-    def take(self) -> bool:
-        """Whether they may have changed since the last call. It says so at least once a minute."""
-        if self._poll:
-            if not self._poll.done():
-                return False
-            if not self._poll.exception() and self._poll.result() != LongPollState.TIME_OUT:
-                self._seen |= {key: new.snapshot_id for key, new in self._poll.result().items()}
-        self._poll = self._actor.listen_for_change.remote(self._seen).future()
-        return True
-
-
-def first_ranks(
-    replicas: list[ReplicaInfo], gangs: dict[str, str], ranks: int
-) -> list[ReplicaInfo]:
-    """Serve doesn't say who is in a gang. Until the gang does, any replica stands for it."""
-    known = {member for members in gangs.values() for member in members.split()}
-    unknown = sorted((each for each in replicas if each.id not in known), key=lambda each: each.id)
-    return [each for each in replicas if each.id in gangs] + unknown[::ranks]
+    async def _first_ranks(self, replicas: list[ReplicaInfo], ranks: int) -> list[ReplicaInfo]:
+        """Serve doesn't say who is in a gang. Until the gang does, any replica stands for it."""
+        gangs = await Store(self._service).under("gang/")
+        known = {member for members in gangs.values() for member in members.split()}
+        stand_ins = [each for each in replicas if each.id not in known][::ranks]
+        return [each for each in replicas if each.id in gangs or each in stand_ins]
 
 
 def can_place(role: str, gpus: float, ranks: int) -> bool:

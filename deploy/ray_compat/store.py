@@ -40,12 +40,12 @@ class Store:
         value = await self._call("get", self._full(key))
         return None if value is None else value.decode()
 
-    async def under(self, folder: str) -> dict[str, str]:
-        """The values whose keys start with `folder/`, by the rest of the key."""
-        return await self._starting_with(self._full(f"{folder}/"))
-
-    async def everything(self) -> dict[str, str]:
-        return await self._starting_with(self._prefix)
+    async def under(self, prefix: str = "") -> dict[str, str]:
+        """The values whose keys start with `prefix`, by the rest of the key."""
+        start = self._full(prefix)
+        keys = await self._call("keys", start)
+        found = await self._call("multi_get", keys) if keys else {}
+        return {key.removeprefix(start).decode(): value.decode() for key, value in found.items()}
 
     async def put(self, key: str, value: object, overwrite: bool = True) -> None:
         await self._call("put", self._full(key), str(value).encode(), overwrite)
@@ -54,11 +54,6 @@ class Store:
     async def delete(self, key: str) -> None:
         await self._call("del", self._full(key), False)
         self.writes += 1
-
-    async def _starting_with(self, prefix: bytes) -> dict[str, str]:
-        keys = await self._call("keys", prefix)
-        found = await self._call("multi_get", keys) if keys else {}
-        return {key.removeprefix(prefix).decode(): value.decode() for key, value in found.items()}
 
     async def _call(self, verb: str, *arguments: object) -> Any:
         method = getattr(self._gcs, f"async_internal_kv_{verb}")
