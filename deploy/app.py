@@ -25,15 +25,8 @@ STOP_SECONDS = 10  # What a replica may take beyond its drain.
 def build(arguments: dict[str, Any]) -> serve.Application:
     """For a Serve config, whose `args` are the settings as a --config file spells them."""
     settings = pin_revision(settings_from_arguments(arguments))
-    return assemble(settings, rank_resources(settings), new_generation())
-
-
-def new_generation() -> str:
-    return secrets.token_hex(8)
-
-
-def rank_resources(settings: Settings) -> Resources:
-    return divide_cluster(settings, int(ray.cluster_resources().get("GPU", 0)))
+    resources = divide_cluster(settings, int(ray.cluster_resources().get("GPU", 0)))
+    return assemble(settings, resources, generation=secrets.token_hex(8))
 
 
 def assemble(settings: Settings, resources: Resources, generation: str) -> serve.Application:

@@ -7,13 +7,11 @@ import asyncio
 import importlib
 import multiprocessing
 import os
-import shlex
-import shutil
 import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from baton.engine_config import Resources
 from baton.errors import SetupError
@@ -21,11 +19,7 @@ from baton.settings import Settings
 from deploy.failures import describe
 from deploy.launch.check import check
 from deploy.ray_compat import cluster
-from deploy.remote import DEFAULT_URL, WILDCARDS, endpoint
-from deploy.resources import has_gangs, usable_cores
-
-if TYPE_CHECKING:
-    from deploy.launch.service import Service
+from deploy.resources import divide_cluster, has_gangs, usable_cores
 
 
 class Interrupt(threading.Event):
@@ -88,10 +82,7 @@ def _join_ray(settings: Settings, interrupt: Interrupt) -> Resources:
     assert settings.address
     interrupt.watch()
     print(f"Joining the Ray cluster at {settings.address} ...", flush=True)
-    cluster.join(settings.address)
-    from deploy.app import rank_resources
-
-    resources = rank_resources(settings)
+    resources = divide_cluster(settings, cluster.join(settings.address))
     print(
         f"Starting {_workers(settings)}, on {'CPUs' if resources.gpu is None else 'GPUs'} ...",
         flush=True,
@@ -109,7 +100,7 @@ async def _serve(settings: Settings, resources: Resources, interrupt: Interrupt)
         service.deploy(resources)
         if await service.await_ready(interrupt):
             interrupt.orderly = True
-            print(await _banner(settings, service), flush=True)
+            print(await service.banner(), flush=True)
             if settings.detach:
                 _exit()
             await service.watch(interrupt)
@@ -122,26 +113,6 @@ def _workers(settings: Settings) -> str:
     counts = settings.worker_counts()
     listed = " and ".join(f"{count} {role}" for role, count in counts.items())
     return f"{listed} worker{'s' * (counts['decode'] > 1)}"
-
-
-async def _banner(settings: Settings, service: "Service") -> str:
-    host = WILDCARDS.get(settings.host, settings.host)
-    if settings.address and settings.host in WILDCARDS:
-        host = await service.router_node()
-    url = f"{'https' if settings.ssl_certfile else 'http'}://{endpoint(host, settings.port)}"
-    beside_python = Path(sys.executable).with_name("baton")
-    on_path = shutil.which("baton") == str(beside_python) or not beside_python.exists()
-    command = "baton" if on_path else shlex.quote(str(beside_python))
-    option = "" if url == DEFAULT_URL else f" --url {shlex.quote(url)}"
-    stop = f"`{command} stop{option}`" if settings.detach else "Ctrl-C"
-    return (
-        f"\nBaton is serving {settings.served_model_name}. {stop} stops it.\n"
-        f"  OpenAI API  {url}/v1\n"
-        f"  gRPC        {endpoint(host, settings.grpc_port)}\n"
-        f"  Metrics     {url}/metrics\n"
-        f"  Logs        {service.logs}\n"
-        f"\nTry it{'' if settings.detach else ' from another terminal'}:\n  {command} chat{option}"
-    )
 
 
 if __name__ == "__main__":

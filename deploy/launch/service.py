@@ -2,20 +2,25 @@
 
 import asyncio
 import logging
+import secrets
+import shlex
+import shutil
 import sys
 import threading
 import time
 from collections.abc import Iterable
+from pathlib import Path
 
 from ray import serve
 
 from baton.engine_config import Resources
 from baton.errors import SetupError
 from baton.settings import Settings
-from deploy.app import assemble, new_generation
+from deploy.app import assemble
 from deploy.ray_compat.controller import Controller
 from deploy.ray_compat.replica import log_folder
 from deploy.ray_compat.store import Store
+from deploy.remote import DEFAULT_URL, WILDCARDS, endpoint
 from deploy.resources import ROLE_LABEL
 
 # For Serve's own logs. Its reports of failed replicas are tracebacks; we print one line for those.
@@ -28,8 +33,7 @@ IDLE_POLL_SECONDS = 5
 class Service:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._name = settings, settings.name
-        self._generation = new_generation()
-        self.logs = log_folder()
+        self._generation = secrets.token_hex(8)
         logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
         # A shared cluster's controller keeps its logs. If Serve is running, this changes nothing.
         serve.start(proxy_location="Disabled", logging_config=None if settings.address else QUIET)
@@ -69,6 +73,27 @@ class Service:
             await asyncio.sleep(POLL_SECONDS)
         return False
 
+    async def banner(self) -> str:
+        settings = self._settings
+        host = WILDCARDS.get(settings.host, settings.host)
+        if settings.address and settings.host in WILDCARDS:
+            routers = await self._controller.deployment("router")
+            host = min(router.node for router in routers.replicas if router.node)
+        url = f"{'https' if settings.ssl_certfile else 'http'}://{endpoint(host, settings.port)}"
+        beside_python = Path(sys.executable).with_name("baton")
+        on_path = shutil.which("baton") == str(beside_python) or not beside_python.exists()
+        command = "baton" if on_path else shlex.quote(str(beside_python))
+        option = "" if url == DEFAULT_URL else f" --url {shlex.quote(url)}"
+        stop = f"`{command} stop{option}`" if settings.detach else "Ctrl-C"
+        return (
+            f"\nBaton is serving {settings.served_model_name}. {stop} stops it.\n"
+            f"  OpenAI API  {url}/v1\n"
+            f"  gRPC        {endpoint(host, settings.grpc_port)}\n"
+            f"  Metrics     {url}/metrics\n"
+            f"  Logs        {log_folder()}\n"
+            f"\nTry it{'' if settings.detach else ' from another terminal'}:\n  {command} chat{option}"
+        )
+
     async def watch(self, interrupt: threading.Event) -> None:
         """Report failures, until interrupted or until `baton stop`."""
         reported, idle_until = None, 0.0
@@ -95,10 +120,6 @@ class Service:
     async def _await_deletion(self) -> None:
         while self._controller.status().state == "DELETING":
             await asyncio.sleep(POLL_SECONDS)
-
-    async def router_node(self) -> str:
-        routers = await self._controller.deployment("router")
-        return min(router.node for router in routers.replicas if router.node)
 
     async def _explain_wait(self, deployments: Iterable[str]) -> None:
         for name in deployments:

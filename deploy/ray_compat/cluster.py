@@ -113,7 +113,8 @@ def start_private(folder: Path, cores: int, gpus: int) -> None:
     )
 
 
-def join(address: str) -> None:
+def join(address: str) -> int:
+    """Returns how many GPUs the cluster has so far."""
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     import ray
     from ray._private.services import canonicalize_bootstrap_address_or_die
@@ -126,3 +127,4 @@ def join(address: str) -> None:
         ray.init(head, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise SetupError(f"can't join Ray at {address}: {reason(error)}") from None
+    return int(ray.cluster_resources().get("GPU", 0))

@@ -1,6 +1,7 @@
 """A replica's process: its environment, its actor, Serve's port in it, and its logs."""
 
 import logging
+from collections.abc import Callable
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any
@@ -30,9 +31,10 @@ def replica_name(deployment: str, tag: str) -> str:
     return f"{deployment}-{tag}"
 
 
-def replica_actor(service: str, deployment: str, name: str) -> ray.actor.ActorHandle:
+def replica_killer(service: str, deployment: str, name: str) -> Callable[[], None]:
     tag = name.removeprefix(f"{deployment}-")
-    return ray.get_actor(f"SERVE_REPLICA::{service}#{deployment}#{tag}", "serve")
+    actor = ray.get_actor(f"SERVE_REPLICA::{service}#{deployment}#{tag}", "serve")
+    return lambda: ray.kill(actor)
 
 
 def confine_serve_port() -> None:

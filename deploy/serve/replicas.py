@@ -25,8 +25,8 @@ from deploy.failures import describe
 from deploy.ray_compat.replica import configure_logs, confine_serve_port, replica_name
 from deploy.ray_compat.store import Store
 from deploy.resources import ROLE_LABEL, gpu_ordinal, has_gangs, on_node
-from deploy.serve import watchdog
 from deploy.serve.gang import Gang
+from deploy.serve.watchdog import watch
 
 logger = logging.getLogger(__name__)
 
@@ -95,9 +95,7 @@ class WorkerReplica(Replica):
         )
         await self._store.put(f"worker/{self._id}", worker_entry(settings, server.address))
         logger.info("Serving at %s, with %d CPU threads", server.address, spec.resources.threads)
-        self._watchdog = asyncio.create_task(
-            watchdog.watch(settings.hang_seconds, server.check_health)
-        )
+        self._watchdog = asyncio.create_task(watch(settings.hang_seconds, server.check_health))
         self._replacement = asyncio.create_task(self._exit_when_replaced())
 
     async def _follow(self, role: RoleName, folder: Path, spec: WorkerSpec, gang: Gang) -> None:
@@ -110,7 +108,7 @@ class WorkerReplica(Replica):
             "Rank %d of %s, with %d CPU threads", gang.rank, gang.worker, spec.resources.threads
         )
         # Any other fault is the first rank's to find. It then ends, and Serve ends the gang.
-        self._watchdog = asyncio.create_task(watchdog.watch(settings.hang_seconds, lambda: None))
+        self._watchdog = asyncio.create_task(watch(settings.hang_seconds))
 
     async def _exit_when_replaced(self) -> None:
         when = None
@@ -137,7 +135,7 @@ class RouterReplica(Replica):
             router.admin_routes += control_routes(manager)
             await router.start()
         self._router = router
-        self._watchdog = asyncio.create_task(watchdog.watch(ROUTER_HANG_SECONDS, lambda: None))
+        self._watchdog = asyncio.create_task(watch(ROUTER_HANG_SECONDS))
         self._managing = asyncio.create_task(manager.run())
 
     async def __del__(self) -> None:

@@ -18,7 +18,7 @@ BEAT_SECONDS = 0.25
 SIGEV_SIGNAL = 0
 
 
-async def watch(seconds: float, check: Callable[[], object]) -> NoReturn:
+async def watch(seconds: float, check: Callable[[], object] = lambda: None) -> NoReturn:
     """Die after `seconds` without a turn of the loop, or as soon as `check` raises."""
     library = ctypes.CDLL("librt.so.1", use_errno=True)
     event = (ctypes.c_int * 16)(0, 0, signal.SIGKILL, SIGEV_SIGNAL)  # struct sigevent

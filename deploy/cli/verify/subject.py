@@ -17,6 +17,7 @@ from baton.client import Client
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.settings import RoleName, Settings
+from deploy.launch.check import count_gpus
 from deploy.ray_compat import cluster
 from deploy.remote import NETWORK_ERRORS, Remote, ServiceError
 
@@ -65,16 +66,14 @@ class Subject:
                 time.sleep(POLL_SECONDS)
         self.context = self._client.get_model().max_model_len
         self._words = self._client.tokenize(WORDS, add_special_tokens=False)
+        if self.settings.address:
+            self._cluster_gpus = cluster.join(self.settings.address)
 
     @functools.cached_property
     def on_gpu(self) -> bool:
         if self.settings.device != "auto":
             return self.settings.device == "cuda"
-        if self.settings.address:
-            return self._ray.cluster_resources().get("GPU", 0) > 0
-        import torch
-
-        return torch.cuda.device_count() > 0
+        return (self._cluster_gpus if self.settings.address else count_gpus(self.settings)) > 0
 
     @property
     def chunk(self) -> int:
@@ -144,23 +143,13 @@ class Subject:
         """One of this service's workers, and what kills it at once."""
         worker, pid = min(self.workers(role).items())
         if self.settings.address:
-            ray = self._ray
-            from deploy.ray_compat.replica import replica_actor
+            from deploy.ray_compat.replica import replica_killer
 
-            actor = replica_actor(self.settings.name, role, worker)
-            return worker, functools.partial(ray.kill, actor)
+            return worker, replica_killer(self.settings.name, role, worker)
         for process in psutil.Process().children(recursive=True):
             if process.pid == pid:
                 return worker, process.kill
         raise SetupError(f"{worker} isn't a process that this command started")
-
-    @functools.cached_property
-    def _ray(self) -> Any:
-        assert self.settings.address
-        cluster.join(self.settings.address)
-        import ray
-
-        return ray
 
     def _options(self, count: int) -> dict[str, Any]:
         greedy = dict(temperature=0, repetition_penalty=1, ignore_eos=True, max_tokens=count)
