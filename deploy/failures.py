@@ -1,4 +1,4 @@
-"""A replica's failure, as one line that survives the trip through Serve's status."""
+"""A failure as one line, which suits a terminal and survives the trip through Serve's status."""
 
 import traceback
 

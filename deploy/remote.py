@@ -39,14 +39,12 @@ class Remote:
         try:
             return self._opener.open(request, timeout=timeout)
         except urllib.error.HTTPError as error:
-            if error.code == 401:
-                raise ServiceError(
-                    "the service needs its key: use --api-key or BATON_API_KEY"
-                ) from None
             try:
                 message = json.load(error)["error"]["message"]
             except (*NETWORK_ERRORS, LookupError, TypeError):
                 message = f"{self.url}{path} answered {error.code} {error.reason}"
+            if error.code == 401:
+                message = "the service needs its key: use --api-key or BATON_API_KEY"
             raise ServiceError(message) from None
 
     def call(self, path: str, body: Any = None) -> Any:

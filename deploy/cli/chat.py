@@ -5,7 +5,6 @@ import importlib
 import json
 import sys
 from collections.abc import Generator, Iterator
-from typing import Any
 
 from baton.errors import SetupError
 from deploy.cli.manage import ApiKey, Url
@@ -75,14 +74,11 @@ def _stream(service: Remote, messages: list[dict[str, str]]) -> Generator[str]:
                 if line.strip() == b"data: [DONE]":
                     return
                 if line.startswith(b"data: "):
-                    yield _text(json.loads(line.removeprefix(b"data: ")))
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if "error" in event:
+                        raise ServiceError(event["error"]["message"])
+                    yield event["choices"][0]["delta"].get("content") or ""
         cause = "the answer was cut short"
     except NETWORK_ERRORS as error:
         cause = reason(error)
     raise SetupError(f"lost the service at {service.url} ({cause})")
-
-
-def _text(event: dict[str, Any]) -> str:
-    if "error" in event:
-        raise ServiceError(event["error"]["message"])
-    return event["choices"][0]["delta"].get("content") or ""

@@ -12,6 +12,7 @@ from baton.errors import SetupError
 from baton.hub import fetch_config
 from baton.settings import Settings
 from baton.worker.spec import engine_config
+from deploy.cli.manage import table
 from deploy.launch.check import count_gpus
 from deploy.resources import divide, usable_cores
 
@@ -47,8 +48,7 @@ def report(settings: Settings, gpu_memory: str | None = None) -> str:
         rows[f"Fits {gpus} GPU{'s' * (gpus > 1)} of {format_bytes(gpu_bytes)}"] = verdict
     else:
         rows[f"Fits this machine's {'memory' if resources.gpu is None else 'GPU'}"] = verdict
-    width = max(map(len, rows))
-    return "\n".join(f"{name:{width}}  {value}" for name, value in rows.items())
+    return table(list(rows.items()))
 
 
 def _bytes(size: str) -> int:

@@ -1,4 +1,4 @@
-"""What can be refused on this machine before Ray starts. Calling these imports torch."""
+"""What can be refused on this machine before Ray starts. A call imports torch; no weights load."""
 
 from pathlib import Path
 
@@ -16,20 +16,13 @@ def count_gpus(settings: Settings) -> int:
 
 def check(settings: Settings) -> tuple[int, Resources]:
     """Raise what a worker or the router would. Returns the GPU count and a rank's resources."""
-    from router import server
-
-    gpus = count_gpus(settings)
-    resources = divide(settings, usable_cores(), gpus)
-    check_workers(Path(settings.model), settings, resources)
-    server.check(Path(settings.model), settings)
-    return gpus, resources
-
-
-def check_workers(folder: Path, settings: Settings, resources: Resources) -> None:
-    """Raise the SetupError that a worker would, without loading any weights."""
     from baton.engine import sizing
     from baton.engine.load_plan import LoadPlan
+    from router import server
 
+    folder = Path(settings.model)
+    gpus = count_gpus(settings)
+    resources = divide(settings, usable_cores(), gpus)
     plans: dict[int, LoadPlan] = {}  # By the number of ranks: reading one is slow.
     for role in settings.worker_counts():
         config = engine_config(settings, role, resources)
@@ -38,3 +31,5 @@ def check_workers(folder: Path, settings: Settings, resources: Resources) -> Non
         plan = plans[config.ranks]
         spare = sizing.spare_memory(config, plan.weight_bytes)
         sizing.size_pools(config, plan.share.layout, plan.spec.max_model_len, spare)
+    server.check(folder, settings)
+    return gpus, resources
