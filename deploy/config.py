@@ -37,8 +37,8 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
 def settings_from_arguments(arguments: Mapping[str, Any]) -> Settings:
     """From the `args` of a Serve config."""
     values = _with_blocks(dict(arguments), "args")
-    for name in values.keys() & {"address", "detach", "name"}:
-        raise SetupError(f"args: {name} is for `baton serve`, not for a Serve config.")
+    if misplaced := values.keys() & {"address", "detach", "name"}:
+        raise SetupError(f"args: {min(misplaced)} is for `baton serve`, not for a Serve config.")
     if "model" not in values:
         raise SetupError("args: name a model, with `model:`.")
     return _validated(values, (), "args")
@@ -54,8 +54,8 @@ def _validated(values: dict[str, Any], flags: Collection[str], file: str) -> Set
             raise SetupError(f"{message}.") from None
         name = str(problem["loc"][0])
         source = flag(name) if name in flags else f"{file}: {name}"
-        unsaid = name == "api_key" or isinstance(problem["input"], dict)
-        given = "" if unsaid else f", not {problem['input']!r}"
+        hidden = name == "api_key" or isinstance(problem["input"], dict)
+        given = "" if hidden else f", not {problem['input']!r}"
         raise SetupError(f"{source}: {message}{given}.") from None
 
 

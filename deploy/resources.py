@@ -33,8 +33,8 @@ def divide(settings: Settings, cores: int, gpus: int) -> Resources:
     if sharers * gpus < workers:
         colocate = ", or --prefill 0 to serve without prefill workers" if settings.prefill else ""
         raise SetupError(
-            f"{workers} workers at --gpus-per-worker {wanted:g} don't fit on {gpus} "
-            f"GPU{'s' * (gpus > 1)}: use a smaller share or fewer workers{colocate}."
+            f"{workers} workers at --gpus-per-worker {wanted:g} don't fit on "
+            f"{plural(gpus, 'GPU')}: use a smaller share or fewer workers{colocate}."
         )
     return Resources(threads=threads, sharers=sharers, gpu=0)
 
@@ -44,6 +44,10 @@ def gpu_fraction(resources: Resources) -> float:
     if resources.gpu is None:
         return 0
     return max(1, RAY_RESOURCE_UNITS // resources.sharers) / RAY_RESOURCE_UNITS
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
 
 
 def has_gangs(settings: Settings) -> bool:

@@ -20,7 +20,8 @@ def chat(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
         model = _model_name(service)
         if interactive:
             print(f"Talking to {model}. /clear starts over; Ctrl-D leaves.", file=sys.stderr)
-        for line in _typed_lines() if interactive else sys.stdin:
+        lines = _typed_lines() if interactive else sys.stdin
+        for line in lines:
             if line.strip() == "/clear":
                 messages.clear()
             elif line.strip():
@@ -45,7 +46,8 @@ def _typed_lines() -> Iterator[str]:
 def _take_turn(
     service: Remote, history: list[dict[str, str]], text: str, interactive: bool
 ) -> list[dict[str, str]]:
-    question, answer = {"role": "user", "content": text}, ""
+    question = {"role": "user", "content": text}
+    answer = ""
     try:
         with contextlib.closing(_stream(service, [*history, question])) as pieces:
             for piece in pieces:

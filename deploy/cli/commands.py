@@ -103,9 +103,10 @@ def _metavar(annotation: Any) -> str:
     return {int: "N", float: "X", Path: "PATH"}.get(kind, "TEXT")
 
 
-_FLAGS = [_parameter(*item) for item in Settings.model_fields.items() if item[0] not in OVERRIDES]
+_FIELDS = Settings.model_fields.items()
+_FLAGS = [_parameter(name, field) for name, field in _FIELDS if name not in OVERRIDES]
 for _command in (serve, verify):
-    _own = list(inspect.signature(_command).parameters.values())[:-1]
+    *_own, _kwargs = inspect.signature(_command).parameters.values()
     _command.__signature__ = inspect.Signature([*_own, *_FLAGS])  # type: ignore[union-attr]
     app.command()(_command)
 for _client in (chat.chat, manage.status, manage.scale, manage.drain, manage.restart, manage.stop):

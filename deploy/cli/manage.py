@@ -71,15 +71,16 @@ def stop(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
 def _change(service: Remote, path: str, body: dict[str, Any]) -> None:
     """Ask for a change, and follow it until the service has just the workers that it should."""
     leaving = service.call(path, body).get("workers", [])
-    seen, changed_at = None, time.monotonic()
+    seen = None
+    changed_at = time.monotonic()
     while True:
         now = service.call("/admin/status")
         states = {worker["id"]: worker["state"] for worker in now["workers"]}
         if seen is not None and states != seen:
             changed_at = time.monotonic()
             for worker in sorted(seen.keys() | states.keys()):
-                if (state := states.get(worker, "gone")) != seen.get(worker):
-                    print(f"{worker}: {state}", file=sys.stderr)
+                if states.get(worker) != seen.get(worker):
+                    print(f"{worker}: {states.get(worker, 'gone')}", file=sys.stderr)
         seen = states
         if _is_settled(now) and not states.keys() & leaving:
             print(render(now))
@@ -107,15 +108,14 @@ def render(now: Status) -> str:
     head = f"{now['name']} serves {now['model']} at {', '.join(now['routers'])} with {counts}."
     parts = [head, table([(*WORKER_COLUMNS, *LOAD_COLUMNS), *map(_row, now["workers"])])]
     alive = {worker["id"] for worker in now["workers"]}
-    links = [
-        (
-            *(link["source"], worker["id"], link["transport"] or "unknown"),
-            *(f"{link['bytes'] / 1e6:,.1f} MB", f"{link['bytes_per_second'] / 1e6:,.0f} MB/s"),
-        )
-        for worker in now["workers"]
-        for link in worker["links"]
-        if link["source"] in alive
-    ]
+    links = []
+    for worker in now["workers"]:
+        for link in worker["links"]:
+            if link["source"] in alive:
+                transport = link["transport"] or "unknown"
+                moved = f"{link['bytes'] / 1e6:,.1f} MB"
+                rate = f"{link['bytes_per_second'] / 1e6:,.0f} MB/s"
+                links.append((link["source"], worker["id"], transport, moved, rate))
     if links:
         parts.append(table([("FROM", "TO", "TRANSPORT", "MOVED", "RATE"), *links]))
     return "\n\n".join([*parts, *(f"warning: {failure}" for failure in now["failures"])])
@@ -131,7 +131,10 @@ def _row(worker: dict[str, Any]) -> list[str]:
     if not (load := worker["load"]):
         return cells + ["-"] * len(LOAD_COLUMNS)
     return [
-        *(*cells, str(load["waiting"]), str(load["running"]), f"{load['cache_usage']:.0%}"),
+        *cells,
+        str(load["waiting"]),
+        str(load["running"]),
+        f"{load['cache_usage']:.0%}",
         f"{load['prompt_tokens_per_second']:,.0f}",
         f"{load['generated_tokens_per_second']:,.0f}",
         f"{1000 * load['step_seconds']:.1f} ms" if load["step_seconds"] else "-",

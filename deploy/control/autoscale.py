@@ -47,7 +47,9 @@ def pressure(role: RoleName, load: RoleLoad, workers: int, settings: Settings) -
         return max(queue, min(1, load.busy / workers))
     cache = load.cache_usage / workers / FULL_CACHE
     step = 1000 * load.step_seconds * load.workers / workers / settings.itl_slo_ms
-    return max(step if divisible else 0, cache if divisible and not load.starved else min(1, cache))
+    if not divisible:
+        return min(1, cache)
+    return max(step, min(1, cache) if load.starved else cache)
 
 
 def decide(role: RoleName, count: int, history: Sequence[RoleLoad], settings: Settings) -> int:

@@ -53,7 +53,8 @@ class Snapshot:
 
 class Manager:
     def __init__(self, service: str, generation: str, router_id: str, fleet: Fleet) -> None:
-        self.service, self.fleet, self.settings = service, fleet, fleet.settings
+        self.service, self.fleet = service, fleet
+        self.settings = fleet.settings
         self.store = Store(service)
         self.controller = Controller(service, self.settings.worker_counts())
         self.meters: dict[str, Meter] = {}
@@ -94,10 +95,8 @@ class Manager:
 
     def _is_steady(self) -> bool:
         """While this holds, we spare the workers' cores the cost of asking again and again."""
-        snapshot = self._snapshot
-        return (
-            self._published_up and snapshot is not None and snapshot.is_met_by(self.fleet.serving)
-        )
+        met = self._snapshot is not None and self._snapshot.is_met_by(self.fleet.serving)
+        return met and self._published_up
 
     async def _may_have_changed(self) -> bool:
         if self.controller.replicas_changed() or self.store.writes != self._writes:
@@ -116,11 +115,10 @@ class Manager:
         found = {entry["address"] for entry in entries if entry["model"] == _model(self.settings)}
         # No worker is ever unlisted: it says when it drains, and its link closes when it ends.
         await fleet.set_workers(found | fleet.addresses)
-        if not self._published_up and (
-            fleet.was_up or await self.store.get(f"{self._generation}/up")
-        ):
+        up = f"{self._generation}/up"
+        if not self._published_up and (fleet.was_up or await self.store.get(up)):
             fleet.mark_up()
-            await self.store.put(f"{self._generation}/up", True)
+            await self.store.put(up, True)
             self._published_up = True
 
     async def _tick(self) -> None:
@@ -131,7 +129,8 @@ class Manager:
 
         if await self._may_have_changed():
             self._snapshot = None
-            self._writes, self._stored = self.store.writes, await self.store.under()
+            self._writes = self.store.writes
+            self._stored = await self.store.under()
         snapshot = self._snapshot = self._snapshot or await self.snapshot()
         self.fleet.counts = snapshot.wanted
         if snapshot.leader != self._id:
@@ -147,15 +146,15 @@ class Manager:
             await self._autoscale(role, snapshot)
 
     async def _reconcile(self, role: RoleName, snapshot: Snapshot) -> None:
-        deployment, wanted = snapshot.roles[role], snapshot.wanted[role]
+        deployment = snapshot.roles[role]
+        wanted = snapshot.wanted[role]
         running = set(deployment.ids("running"))
         # Only the last decode worker has nobody to stand in for it.
         spare = role == "decode" and wanted == 1 and bool(running & snapshot.replace.keys())
         if spare and deployment.target <= wanted:
             spare = await asyncio.to_thread(can_place, role, deployment.gpus, deployment.ranks)
-        count, old = rollout.next_step(
-            wanted, running, self.fleet.serving(role), snapshot.replace, spare
-        )
+        serving = self.fleet.serving(role)
+        count, old = rollout.next_step(wanted, running, serving, snapshot.replace, spare)
         if count != deployment.target:
             await self.controller.scale(role, count * deployment.ranks)
         if old:
@@ -163,17 +162,18 @@ class Manager:
             await self.store.put(f"replace/{old}", "now")
 
     async def _autoscale(self, role: RoleName, snapshot: Snapshot) -> None:
-        count, load = snapshot.wanted[role], self._load(role)
+        count = snapshot.wanted[role]
+        load = self._load(role)
         since, history = self._histories.get(role, (None, deque()))
         if since != (count, load.workers):
             history = deque(maxlen=autoscale.SHRINK_AFTER)
             self._histories[role] = (count, load.workers), history
         history.append(load)
-        if role in snapshot.pinned or snapshot.replace.keys() & {
-            r.id for r in snapshot.roles[role].replicas
-        }:
+        replacing = any(each.id in snapshot.replace for each in snapshot.roles[role].replicas)
+        if role in snapshot.pinned or replacing:
             return
-        if (decided := autoscale.decide(role, count, list(history), self.settings)) != count:
+        decided = autoscale.decide(role, count, list(history), self.settings)
+        if decided != count:
             logger.info("Scaling %s from %d to %d", role, count, decided)
             await self.store.put(f"{self._generation}/auto/{role}", decided)
 
@@ -191,7 +191,8 @@ async def _repeat(job: Callable[[], Awaitable[None]], seconds: float) -> None:
             await job()
             failures = 0
         except Exception as error:
-            if (failures := failures + 1) == 2:  # One can be a race with the service's removal.
-                reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
+            failures += 1
+            if failures == 2:  # One can be a race with the service's removal.
+                reason = str(error).strip().split("\n")[-1] or type(error).__name__
                 logger.warning("Can't manage the workers for now: %s", reason)
         await asyncio.sleep(seconds)

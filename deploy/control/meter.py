@@ -22,7 +22,8 @@ class Meter:
 
     @property
     def step_seconds(self) -> float:
-        return self.rate("busy_seconds") / steps if (steps := self.rate("steps")) else 0
+        steps = self.rate("steps")
+        return self.rate("busy_seconds") / steps if steps else 0
 
     @property
     def queued_seconds(self) -> float:

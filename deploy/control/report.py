@@ -28,15 +28,14 @@ def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
                 "links": _links(meter) if meter else [],
             }
             workers.append(row)
+    deployments = [snapshot.routers, *snapshot.roles.values()]
     return {
         "name": manager.service,
         "model": settings.served_model_name or settings.model,
         "roles": roles,
         "routers": list(_routers(manager, snapshot).values()),
         "workers": workers,
-        "failures": [
-            each.failure for each in (snapshot.routers, *snapshot.roles.values()) if each.failure
-        ],
+        "failures": [each.failure for each in deployments if each.failure],
     }
 
 
@@ -44,13 +43,11 @@ def targets(manager: Manager, snapshot: Snapshot) -> list[dict[str, Any]]:
     """Prometheus' HTTP service discovery. Every router reports the workers: keep the leader's."""
     scheme = "https" if manager.settings.ssl_certfile else "http"
     labels = {"__scheme__": scheme, "service": manager.service}
-    return [
-        {
-            "targets": [address],
-            "labels": labels | {"leader": str(router == snapshot.leader).lower()},
-        }
-        for router, address in _routers(manager, snapshot).items()
-    ]
+    groups = []
+    for router, address in _routers(manager, snapshot).items():
+        leader = "true" if router == snapshot.leader else "false"
+        groups.append({"targets": [address], "labels": labels | {"leader": leader}})
+    return groups
 
 
 def _routers(manager: Manager, snapshot: Snapshot) -> dict[str, str]:

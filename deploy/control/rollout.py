@@ -13,7 +13,7 @@ def next_step(
     old = running & replace.keys()
     if not old:
         return wanted, None
-    count = wanted + spare
+    count = wanted + 1 if spare else wanted
     # A replacement that can't start holds up the rest, so a bad restart costs one worker at most.
     settled = len(running & (serving | old)) >= count
     retiring = any(replace[worker] == "now" for worker in old)

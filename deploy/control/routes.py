@@ -106,7 +106,8 @@ async def _require_scaler(manager: Manager) -> None:
 async def _read(request: Request, kind: type[AdminBody]) -> AdminBody:
     data = b""
     async for chunk in request.stream():
-        if len(data := data + chunk) > BODY_BYTES:
+        data += chunk
+        if len(data) > BODY_BYTES:
             raise HTTPException(413, f"the body is over {BODY_BYTES} bytes")
     try:
         return kind.model_validate_json(data or b"{}")

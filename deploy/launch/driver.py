@@ -19,7 +19,7 @@ from baton.settings import Settings
 from deploy.failures import describe
 from deploy.launch.check import check
 from deploy.ray_compat import cluster
-from deploy.resources import divide_cluster, has_gangs, usable_cores
+from deploy.resources import divide_cluster, has_gangs, plural, usable_cores
 
 
 class Interrupt(threading.Event):
@@ -44,7 +44,8 @@ def main() -> NoReturn:
     interrupt = Interrupt()
     try:
         settings = Settings.model_validate_json(line)
-        resources = (_join_ray if settings.address else _start_ray)(settings, interrupt)
+        connect = _join_ray if settings.address else _start_ray
+        resources = connect(settings, interrupt)
         asyncio.run(_serve(settings, resources, interrupt))
     except SetupError as error:
         _exit(str(error))
@@ -69,9 +70,8 @@ def _start_ray(settings: Settings, interrupt: Interrupt) -> Resources:
         interrupt.watch()
         importlib.import_module("deploy.launch.service")  # Slow, so do it while waiting.
         gpus, resources = checking.result()
-    threads = f"{resources.threads} CPU thread{'s' * (resources.threads > 1)}"
     gpu = "a GPU" if resources.sharers == 1 else f"1/{resources.sharers} of a GPU"
-    each = threads if resources.gpu is None else gpu
+    each = plural(resources.threads, "CPU thread") if resources.gpu is None else gpu
     whose = "for each rank" if has_gangs(settings) else "each"
     print(f"Starting {_workers(settings)}, with {each} {whose} ...", flush=True)
     cluster.start_private(Path.cwd(), usable_cores(), gpus)
@@ -83,10 +83,8 @@ def _join_ray(settings: Settings, interrupt: Interrupt) -> Resources:
     interrupt.watch()
     print(f"Joining the Ray cluster at {settings.address} ...", flush=True)
     resources = divide_cluster(settings, cluster.join(settings.address))
-    print(
-        f"Starting {_workers(settings)}, on {'CPUs' if resources.gpu is None else 'GPUs'} ...",
-        flush=True,
-    )
+    devices = "CPUs" if resources.gpu is None else "GPUs"
+    print(f"Starting {_workers(settings)}, on {devices} ...", flush=True)
     return resources
 
 
@@ -111,8 +109,8 @@ async def _serve(settings: Settings, resources: Resources, interrupt: Interrupt)
 
 def _workers(settings: Settings) -> str:
     counts = settings.worker_counts()
-    listed = " and ".join(f"{count} {role}" for role, count in counts.items())
-    return f"{listed} worker{'s' * (counts['decode'] > 1)}"
+    decode = plural(counts["decode"], "decode worker")
+    return f"{counts['prefill']} prefill and {decode}" if "prefill" in counts else decode
 
 
 if __name__ == "__main__":

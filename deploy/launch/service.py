@@ -32,7 +32,8 @@ IDLE_POLL_SECONDS = 5
 
 class Service:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._name = settings, settings.name
+        self._settings = settings
+        self._name = settings.name
         self._generation = secrets.token_hex(8)
         logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
         # A shared cluster's controller keeps its logs. If Serve is running, this changes nothing.
@@ -61,7 +62,8 @@ class Service:
 
     async def await_ready(self, interrupt: threading.Event) -> bool:
         """False if it was interrupted or removed first. Raises SetupError."""
-        store, explain_at = Store(self._name), time.monotonic() + PLACEMENT_SECONDS
+        store = Store(self._name)
+        explain_at = time.monotonic() + PLACEMENT_SECONDS
         while not interrupt.is_set() and not (status := self._controller.status()).gone:
             if status.failure:
                 raise SetupError(status.failure)
@@ -85,13 +87,14 @@ class Service:
         command = "baton" if on_path else shlex.quote(str(beside_python))
         option = "" if url == DEFAULT_URL else f" --url {shlex.quote(url)}"
         stop = f"`{command} stop{option}`" if settings.detach else "Ctrl-C"
+        where = "" if settings.detach else " from another terminal"
         return (
             f"\nBaton is serving {settings.served_model_name}. {stop} stops it.\n"
             f"  OpenAI API  {url}/v1\n"
             f"  gRPC        {endpoint(host, settings.grpc_port)}\n"
             f"  Metrics     {url}/metrics\n"
             f"  Logs        {log_folder()}\n"
-            f"\nTry it{'' if settings.detach else ' from another terminal'}:\n  {command} chat{option}"
+            f"\nTry it{where}:\n  {command} chat{option}"
         )
 
     async def watch(self, interrupt: threading.Event) -> None:
@@ -126,5 +129,5 @@ class Service:
             deployment = await self._controller.deployment(name)
             if deployment.ids("pending"):
                 gpus = "a free GPU" if deployment.ranks == 1 else f"{deployment.ranks} free GPUs"
-                room = f" and {gpus}" if deployment.gpus else ""
-                print(f"Waiting for a node with {ROLE_LABEL}={name}{room} ...", flush=True)
+                needs = f" and {gpus}" if deployment.gpus else ""
+                print(f"Waiting for a node with {ROLE_LABEL}={name}{needs} ...", flush=True)

@@ -52,10 +52,11 @@ def _kill_descendants() -> None:
             for process in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
-            while os.waitpid(-1, os.WNOHANG)[0]:  # Raises once no child is left.
+            while os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG):  # Raises once no child is left.
                 pass
             time.sleep(0.02)
 
 
 if __name__ == "__main__":
-    sys.exit(supervise(float(sys.argv[1]), sys.argv[2:]))
+    _, grace, *command = sys.argv
+    sys.exit(supervise(float(grace), command))

@@ -17,7 +17,8 @@ REST_SECONDS = 5
 
 def install() -> None:
     """A rest ends early at a new target, or when a health check ends, as it does at a death."""
-    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    woken = asyncio.Event()
     step = ServeController.run_control_loop_step
 
     def waking(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -85,14 +85,14 @@ class WorkerReplica(Replica):
         from baton.engine.executor import Rendezvous
         from baton.worker.server import WorkerServer
 
-        settings, rendezvous = self._settings, None
+        settings = self._settings
+        rendezvous = None
         if gang:
             rendezvous = Rendezvous(spec.ip, spec.secret)
             await gang.publish(rendezvous.address)
         role_class = pkgutil.resolve_name(ROLES[role])
-        self._server = server = await WorkerServer.start(
-            role_class, folder, settings, spec, rendezvous
-        )
+        server = await WorkerServer.start(role_class, folder, settings, spec, rendezvous)
+        self._server = server
         await self._store.put(f"worker/{self._id}", worker_entry(settings, server.address))
         logger.info("Serving at %s, with %d CPU threads", server.address, spec.resources.threads)
         self._watchdog = asyncio.create_task(watch(settings.hang_seconds, server.check_health))
@@ -104,9 +104,8 @@ class WorkerReplica(Replica):
         settings = self._settings
         work = functools.partial(follow, role, folder, settings, spec, gang.rank)
         self._following = await gang.follow(work, settings.hang_seconds)
-        logger.info(
-            "Rank %d of %s, with %d CPU threads", gang.rank, gang.worker, spec.resources.threads
-        )
+        threads = spec.resources.threads
+        logger.info("Rank %d of %s, with %d CPU threads", gang.rank, gang.worker, threads)
         # Any other fault is the first rank's to find. It then ends, and Serve ends the gang.
         self._watchdog = asyncio.create_task(watch(settings.hang_seconds))
 
@@ -177,4 +176,5 @@ def _starting() -> Iterator[tuple[str, str]]:
     except SetupError as error:
         raise SetupError(f"{where}{error}") from error
     except Exception as error:
-        raise SetupError(f"{where or f'{name} failed to start: '}{describe(error)}") from error
+        prefix = where or f"{name} failed to start: "
+        raise SetupError(prefix + describe(error)) from error

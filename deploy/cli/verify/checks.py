@@ -72,19 +72,19 @@ def hand_off(subject: Subject, answers: list[Answer]) -> Iterator[CheckResult]:
 
 def decode_steps(subject: Subject) -> Iterator[CheckResult]:
     """Batches that fill a bucket and that are padded, against the same tokens run as a prompt."""
-    before, answers = subject.counters(), []
+    before = subject.counters()
+    answers = []
     for size in BATCHES:
         prompts = [subject.prompt(min(5 + 3 * row, _longest(subject))) for row in range(size)]
         answers += subject.ask_together(prompts, COUNT)
     after = subject.counters()
+    passed, detail = _rescore(subject, answers)
     for mode in ("graph", "static"):
         if after("decode_steps", mode=mode) > before("decode_steps", mode=mode):
-            yield _result(f"{mode} against eager", *_rescore(subject, answers))
+            yield _result(f"{mode} against eager", passed, detail)
             return
-    passed, detail = _rescore(subject, answers)
-    yield _result(
-        "eager decode", passed and subject.settings.enforce_eager, f"no graph ran; {detail}"
-    )
+    passed = passed and subject.settings.enforce_eager
+    yield _result("eager decode", passed, f"no graph ran; {detail}")
 
 
 def links(subject: Subject, allow_tcp: bool) -> Iterator[CheckResult]:
@@ -105,9 +105,8 @@ def link_row(name: str, link: dict[str, Any] | None, must_be_fast: bool) -> Chec
     transport = link["transport"] or "an unknown transport"
     rate = f"{link['bytes'] / 1e6:,.1f} MB at {link['bytes_per_second'] / 1e6:,.0f} MB/s"
     if must_be_fast and transport not in ("local", "rdma"):
-        return CheckResult(
-            name, "FAIL", f"GPU memory moved over {transport}, without --allow-tcp: {rate}"
-        )
+        detail = f"GPU memory moved over {transport}, without --allow-tcp: {rate}"
+        return CheckResult(name, "FAIL", detail)
     return CheckResult(name, "pass", f"{transport}, {rate}")
 
 
@@ -122,13 +121,17 @@ def checksums(subject: Subject) -> Iterator[CheckResult]:
 
 def death(subject: Subject, role: RoleName) -> Iterator[CheckResult]:
     """Kill a worker at the first token of enough requests to keep each of its role busy."""
-    name, workers = f"{role} worker's death", subject.settings.worker_counts()[role]
+    workers = subject.settings.worker_counts()[role]
     if role == "prefill":
-        series, each, length, count = "handoff_retries", 8, min(1024, _longest(subject)), COUNT
+        series, each = "handoff_retries", 8
+        length = min(1024, _longest(subject))
+        count = COUNT
     else:
+        series, each = "migrations", 2
         length = min(40, subject.context // 2)
-        series, each, count = "migrations", 2, min(256, subject.context - length - 1)
-    before, begun = subject.counters()(series), threading.Event()
+        count = min(256, subject.context - length - 1)
+    before = subject.counters()
+    begun = threading.Event()
     worker, kill = subject.pick_victim(role)
     with ThreadPoolExecutor(each * workers) as pool:
         prompts = [subject.prompt(length) for _ in range(each * workers)]
@@ -140,8 +143,10 @@ def death(subject: Subject, role: RoleName) -> Iterator[CheckResult]:
         subject.await_workers(role, workers, without=worker)
         seconds = time.monotonic() - killed_at
     passed, detail = _rescore(subject, [request.result() for request in requests])
-    moved = subject.counters()(series) - before
-    row = _result(name, passed, f"{moved} requests moved; replaced in {seconds:.0f} s; {detail}")
+    after = subject.counters()
+    moved = after(series) - before(series)
+    detail = f"{moved} requests moved; replaced in {seconds:.0f} s; {detail}"
+    row = _result(f"{role} worker's death", passed, detail)
     yield row._replace(result="skip") if passed and not moved else row
 
 
@@ -155,22 +160,24 @@ def colocated(subject: Subject, split: Sequence[Answer]) -> Iterator[CheckResult
     gaps = [gap for one in split for gap in differences(one, subject.ask(one.prompt, COUNT))]
     if _computed_on_decode(subject) - before < sum(len(one.prompt) for one in split):
         raise SetupError("the decode workers didn't compute the prompts themselves")
-    yield _result("split against colocated", *judge(gaps, subject.settings))
+    passed, detail = judge(gaps, subject.settings)
+    yield _result("split against colocated", passed, detail)
 
 
 def differences(one: Answer, other: Answer) -> Iterator[float]:
     """Up to where the tokens part, which is harmless only at a near-tie."""
-    for place, tokens in enumerate(zip(one.tokens, other.tokens, strict=True)):
+    for place, (ours, theirs) in enumerate(zip(one.tokens, other.tokens, strict=True)):
         tables = one.candidates[place], other.candidates[place]
-        for token in set(tokens):
+        for token in {ours, theirs}:
             here, there = (table.get(token, min(table.values())) for table in tables)
             yield abs(here - there)
-        if tokens[0] != tokens[1]:
+        if ours != theirs:
             return
 
 
 def judge(gaps: Sequence[float], settings: Settings) -> tuple[bool, str]:
-    most, mean = max(gaps), statistics.fmean(gaps)
+    most = max(gaps)
+    mean = statistics.fmean(gaps)
     detail = f"{len(gaps)} log-probabilities within {most:.2g}"
     if settings.dtype == "float32" and settings.kv_cache_dtype in ("auto", "float32"):
         return all(gap <= EXACT for gap in gaps), f"{detail} (limit {EXACT:g})"
@@ -180,7 +187,7 @@ def judge(gaps: Sequence[float], settings: Settings) -> tuple[bool, str]:
 
 def _rescore(subject: Subject, answers: Sequence[Answer]) -> tuple[bool, str]:
     pairs = (zip(one.logprobs, subject.score(one), strict=True) for one in answers)
-    return judge([abs(a - b) for a, b in itertools.chain(*pairs)], subject.settings)
+    return judge([abs(a - b) for a, b in itertools.chain.from_iterable(pairs)], subject.settings)
 
 
 def _longest(subject: Subject) -> int:

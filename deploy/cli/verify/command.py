@@ -20,7 +20,8 @@ from deploy.launch.launcher import launch
 
 def verify(given: Settings, allow_tcp: bool) -> int:
     """Print the table, and return the exit status."""
-    settings, outcome = _for_trial(given), Future[list[CheckResult]]()
+    settings = _for_trial(given)
+    outcome = Future[list[CheckResult]]()
     threading.Thread(target=_check, args=(settings, allow_tcp, outcome), daemon=True).start()
     with _without_stdout():  # The service's banner invites requests.
         status = launch(settings)
@@ -38,20 +39,23 @@ def verify(given: Settings, allow_tcp: bool) -> int:
 def _for_trial(settings: Settings) -> Settings:
     """The same workers, on ports of their own, with every prompt split and checksummed."""
     with (
-        socket.create_server(("127.0.0.1", 0)) as one,
-        socket.create_server(("127.0.0.1", 0)) as other,
+        socket.create_server(("127.0.0.1", 0)) as http,
+        socket.create_server(("127.0.0.1", 0)) as grpc,
     ):
-        ports = dict(port=one.getsockname()[1], grpc_port=other.getsockname()[1])
+        _, port = http.getsockname()
+        _, grpc_port = grpc.getsockname()
     usual = ["host", "routers", "detach", "ssl_certfile", "ssl_keyfile", "max_num_queued_reqs"]
     usual += [f"{end}_{role}" for end in ("min", "max") for role in ("prefill", "decode")]
     changes = dict(
+        port=port,
+        grpc_port=grpc_port,
         name=f"verify-{secrets.token_hex(4)}",
         api_key=secrets.token_hex(16),
         checksum_transfers=True,
         local_prefill_tokens=0,
     )
     kept = settings.model_dump(exclude=set(usual))
-    return Settings.model_validate(kept | settings.worker_counts() | ports | changes)
+    return Settings.model_validate(kept | settings.worker_counts() | changes)
 
 
 def _check(settings: Settings, allow_tcp: bool, outcome: Future[list[CheckResult]]) -> None:

@@ -134,7 +134,10 @@ class Subject:
 
     def await_workers(self, role: RoleName, count: int, without: str = "") -> None:
         deadline = time.monotonic() + self._timeout
-        while len(now := self.workers(role)) != count or without in now:
+        while True:
+            now = self.workers(role)
+            if len(now) == count and without not in now:
+                return
             if time.monotonic() > deadline:
                 raise SetupError(f"{len(now)} {role} workers are in service, not {count}")
             time.sleep(POLL_SECONDS)
