@@ -3,9 +3,9 @@
 import http.client
 import json
 import ssl
-import urllib.error
-import urllib.request
 from typing import Any
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
 
 from baton.errors import SetupError
 
@@ -22,23 +22,21 @@ class Remote:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         """Certificates are checked against the system's, or those in SSL_CERT_FILE."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            if not (api_key.isascii() and api_key.isprintable()):
-                raise SetupError("The API key must be printable ASCII.")
-            self._headers["Authorization"] = f"Bearer {api_key}"
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise SetupError("The API key must be printable ASCII.")
+        self._api_key = api_key
         # The service is near, and a proxy from the environment wouldn't reach it.
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self._opener = build_opener(ProxyHandler({}))
 
     def open(self, path: str, body: Any = None, timeout: float | None = 30) -> Any:
         """A GET, or with `body` a POST. Raises ServiceError, or one of NETWORK_ERRORS."""
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data)
-        for name, value in self._headers.items():
-            request.add_unredirected_header(name, value)  # The key is for this address alone.
+        request = Request(self.url + path, data, {"Content-Type": "application/json"})
+        if self._api_key:  # It is for this address alone.
+            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
         try:
             return self._opener.open(request, timeout=timeout)
-        except urllib.error.HTTPError as error:
+        except HTTPError as error:
             try:
                 message = json.load(error)["error"]["message"]
             except (*NETWORK_ERRORS, LookupError, TypeError):

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -99,9 +100,8 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, math.floor(min([cores, *_quotas(root)])))
 
 
-def _quotas(root: Path) -> list[float]:
+def _quotas(root: Path) -> Iterator[float]:
     """The quota, in cores, of this process's cgroup and of each one above it."""
-    quotas = []
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
@@ -113,8 +113,7 @@ def _quotas(root: Path) -> list[float]:
             files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
             match " ".join(_read(folder / file) for file in files).split():
                 case [quota, period] if quota.isdigit():
-                    quotas.append(int(quota) / int(period))
-    return quotas
+                    yield int(quota) / int(period)
 
 
 def _read(path: Path) -> str:

@@ -21,7 +21,6 @@ TICK_SECONDS = 1.0
 
 
 def worker_entry(settings: Settings, address: str) -> str:
-    """A worker's entry in the store."""
     return json.dumps({"address": address, "model": _model(settings)})
 
 
@@ -62,7 +61,6 @@ class Manager:
         self._histories: dict[RoleName, tuple[tuple[int, int], deque[autoscale.RoleLoad]]] = {}
         self._snapshot: Snapshot | None = None
         self._stored: dict[str, str] = {}
-        self._writes = 0
         self._published_up = False
 
     async def run(self) -> None:
@@ -99,9 +97,7 @@ class Manager:
         return met and self._published_up
 
     async def _may_have_changed(self) -> bool:
-        if self.controller.replicas_changed() or self.store.writes != self._writes:
-            return True
-        if not self._is_steady():
+        if self.controller.replicas_changed() or self.store.dirty or not self._is_steady():
             return True
         # An admin request may have come to another router.
         return self.settings.routers > 1 and await self.store.under() != self._stored
@@ -109,15 +105,14 @@ class Manager:
     async def _discover(self) -> None:
         if self._is_steady():
             return
-        fleet = self.fleet
         entries = map(json.loads, (await self.store.under("worker/")).values())
         # While an update changes the model, a router keeps to the workers that match its tokenizer.
         found = {entry["address"] for entry in entries if entry["model"] == _model(self.settings)}
         # No worker is ever unlisted: it says when it drains, and its link closes when it ends.
-        await fleet.set_workers(found | fleet.addresses)
+        await self.fleet.set_workers(found | self.fleet.addresses)
         up = f"{self._generation}/up"
-        if not self._published_up and (fleet.was_up or await self.store.get(up)):
-            fleet.mark_up()
+        if not self._published_up and (self.fleet.was_up or await self.store.get(up)):
+            self.fleet.mark_up()
             await self.store.put(up, True)
             self._published_up = True
 
@@ -129,7 +124,7 @@ class Manager:
 
         if await self._may_have_changed():
             self._snapshot = None
-            self._writes = self.store.writes
+            self.store.dirty = False
             self._stored = await self.store.under()
         snapshot = self._snapshot = self._snapshot or await self.snapshot()
         self.fleet.counts = snapshot.wanted

@@ -43,7 +43,7 @@ class Service:
     async def claim_name(self) -> None:
         """Serve would replace an application of the same name without a word."""
         await self._await_deletion()
-        if not self._controller.status().gone:
+        if not self._controller.status().ended:
             raise SetupError(
                 f"This cluster already runs {self._name!r}: choose another --name, "
                 "or end that one with `baton stop`."
@@ -64,7 +64,7 @@ class Service:
         """False if it was interrupted or removed first. Raises SetupError."""
         store = Store(self._name)
         explain_at = time.monotonic() + PLACEMENT_SECONDS
-        while not interrupt.is_set() and not (status := self._controller.status()).gone:
+        while not interrupt.is_set() and not (status := self._controller.status()).ended:
             if status.failure:
                 raise SetupError(status.failure)
             if status.state == "RUNNING" and await store.get(f"{self._generation}/up"):
@@ -104,7 +104,7 @@ class Service:
             if not self._controller.replicas_changed() and time.monotonic() < idle_until:
                 continue
             status = self._controller.status()
-            if status.gone:
+            if status.ended:
                 return
             healthy = all(state == "HEALTHY" for state in status.deployments.values())
             idle_until = time.monotonic() + IDLE_POLL_SECONDS if healthy else 0

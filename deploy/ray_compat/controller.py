@@ -59,8 +59,7 @@ class ServiceStatus:
     failure: str | None
 
     @property
-    def gone(self) -> bool:
-        """Or going."""
+    def ended(self) -> bool:
         return self.state in ("NOT_STARTED", "DELETING")
 
 
@@ -68,19 +67,18 @@ class Controller:
     def __init__(self, service: str, roles: Iterable[str]) -> None:
         self._service = service
         self._client: Any = _get_global_client()
-        self._actor = self._client._controller
         topic = LongPollNamespace.DEPLOYMENT_TARGETS
         self._seen = {(topic, DeploymentID(name, service)): -1 for name in ("router", *roles)}
         self._poll: Future[Any] | None = None
 
     def replicas_changed(self) -> bool:
-        """Maybe, since the last call; true at least once a minute. A long poll makes it free."""
+        """Whether they may have, since the last call. A long poll, so true once a minute."""
         if self._poll:
             if not self._poll.done():
                 return False
             if not self._poll.exception() and self._poll.result() != LongPollState.TIME_OUT:
                 self._seen |= {key: new.snapshot_id for key, new in self._poll.result().items()}
-        self._poll = self._actor.listen_for_change.remote(self._seen).future()
+        self._poll = self._client._controller.listen_for_change.remote(self._seen).future()
         return True
 
     def status(self) -> ServiceStatus:
@@ -120,7 +118,7 @@ class Controller:
 
     async def _call(self, method: str, *arguments: object) -> Any:
         async with asyncio.timeout(TIMEOUT_SECONDS):
-            return await getattr(self._actor, method).remote(*arguments)
+            return await getattr(self._client._controller, method).remote(*arguments)
 
     async def _first_ranks(self, replicas: list[ReplicaInfo], ranks: int) -> list[ReplicaInfo]:
         """Serve doesn't say who is in a gang. Until the gang does, any replica stands for it."""

@@ -26,8 +26,8 @@ class Store:
         self._gcs = internal_kv_get_gcs_client()
         self._options = {"namespace": b"baton", "timeout": TIMEOUT_SECONDS}
         self._prefix = service.encode().hex().encode() + b"/"
-        self.writes = 0
-        """Through this object."""
+        self.dirty = False
+        """Set by each write through this object."""
 
     async def secret(self) -> str:
         """The first replica to ask makes it."""
@@ -49,11 +49,11 @@ class Store:
 
     async def put(self, key: str, value: object, overwrite: bool = True) -> None:
         await self._call("put", self._full(key), str(value).encode(), overwrite)
-        self.writes += 1
+        self.dirty = True
 
     async def delete(self, key: str) -> None:
         await self._call("del", self._full(key), False)
-        self.writes += 1
+        self.dirty = True
 
     async def _call(self, verb: str, *arguments: object) -> Any:
         method = getattr(self._gcs, f"async_internal_kv_{verb}")

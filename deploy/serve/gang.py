@@ -25,7 +25,6 @@ class Gang:
 
     @classmethod
     async def join(cls, store: Store) -> "Gang | None":
-        """This replica's gang, if it has one."""
         context = serve.get_replica_context()
         if (gang := context.gang_context) is None:
             return None

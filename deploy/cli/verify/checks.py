@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ import grpc
 
 from baton.errors import SetupError
 from baton.settings import RoleName, Settings
-from deploy.cli.verify.subject import Answer, Subject, say
+from deploy.cli.verify.subject import Answer, Subject
 from deploy.remote import NETWORK_ERRORS
 
 EXACT = 2e-3
@@ -49,7 +50,7 @@ def run_checks(subject: Subject, allow_tcp: bool) -> list[CheckResult]:
         plan = {name: plan[name] for name in ("decode steps", "decode worker's death")}
     rows: list[CheckResult] = []
     for name, check in plan.items():
-        say(f"Checking: {name} ...")
+        print(f"Checking: {name} ...", file=sys.stderr)
         try:
             rows.extend(check(subject))
         except grpc.RpcError as error:

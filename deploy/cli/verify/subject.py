@@ -57,7 +57,7 @@ class Subject:
         self._client.close()
 
     def await_start(self) -> None:
-        say(f"Starting {self.settings.model} ...")
+        print(f"Starting {self.settings.model} ...", file=sys.stderr)
         while True:
             try:
                 self.remote.open("/health").close()
@@ -157,7 +157,3 @@ class Subject:
     def _options(self, count: int) -> dict[str, Any]:
         greedy = dict(temperature=0, repetition_penalty=1, ignore_eos=True, max_tokens=count)
         return dict(greedy, cache_salt=secrets.token_hex(8), timeout=self._timeout)
-
-
-def say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
