@@ -32,22 +32,21 @@ def build(arguments: dict[str, Any]) -> serve.Application:
 def assemble(settings: Settings, resources: Resources, generation: str) -> serve.Application:
     keyless = settings.model_copy(update={"api_key": None})
     workers = [
-        _workers(role, count, settings, resources).bind(role, keyless, resources)
-        for role, count in settings.worker_counts().items()
+        _workers(role, settings, resources).bind(role, keyless, resources)
+        for role in settings.worker_counts()
     ]
     return _routers(settings).bind(settings, generation, *workers)
 
 
-def _workers(
-    role: RoleName, count: int, settings: Settings, resources: Resources
-) -> serve.Deployment:
+def _workers(role: RoleName, settings: Settings, resources: Resources) -> serve.Deployment:
     gpus = gpu_fraction(resources)
     ranks = settings.ranks(role)
+    count = settings.worker_counts()[role] * ranks
     actor = {"num_gpus": gpus}
     if ranks == 1:
         actor |= _placed(role, {ROLE_LABEL: "!in(prefill,decode,router)"})
         return _deployment(WorkerReplica, role, count, settings, actor)
-    return _deployment(WorkerReplica, role, count * ranks, settings, actor).options(
+    return _deployment(WorkerReplica, role, count, settings, actor).options(
         gang_scheduling_config=GangSchedulingConfig(gang_size=ranks),
         # Ray refuses a bundle that reserves nothing.
         placement_group_bundles=[{"GPU": gpus} if gpus else {"CPU": 0.001}],

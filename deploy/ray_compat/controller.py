@@ -72,7 +72,7 @@ class Controller:
         self._poll: Future[Any] | None = None
 
     def replicas_changed(self) -> bool:
-        """Whether they may have, since the last call. A long poll, so true once a minute."""
+        """Whether they may have, since the last call. A long poll: true once a minute too."""
         if self._poll:
             if not self._poll.done():
                 return False
@@ -82,7 +82,7 @@ class Controller:
         return True
 
     def status(self) -> ServiceStatus:
-        """Blocks. `serve.status()` fetches every detail of every service, for 50 ms of CPU."""
+        """`serve.status()` fetches every detail of every service, for 50 ms of CPU or more."""
         overview = self._client.get_serve_status(self._service)
         app, deployments = overview.app_status, overview.deployment_statuses
         failures = [_start_failure(each.name, each.message) for each in deployments]

@@ -1,6 +1,6 @@
 """A worker of several ranks is a Serve gang: a replica for each rank, started and ended together.
 
-The worker has its first rank's name. Only that rank lists itself, and only it counts as a worker.
+The worker has its first rank's name. Only that rank registers, and only it counts as a worker.
 """
 
 import asyncio

@@ -45,7 +45,9 @@ sys.meta_path.insert(0, Finder)
 
 class Host:
     def __init__(self, name, folder):
-        self.name, self.address, self.home = name, ADDRESSES[name], folder / name
+        self.name = name
+        self.address = ADDRESSES[name]
+        self.home = folder / name
         self._write_files(folder)
         tmp = self.home / "tmp"
         in_tmp = [

@@ -29,12 +29,14 @@ class TestForm(Exactness):
         make_checkpoint(out_dir=served, tokenizer=smollm(), **FORMS[form])
         assert (len(list(served.glob("*.safetensors"))) > 1) == FORMS[form]["sharded"]
         if form.endswith("fp8"):
-            quantize(served, reference := tmp_path_factory.mktemp("model") / "wide")
+            reference = tmp_path_factory.mktemp("model") / "wide"
+            quantize(served, reference)
         return served, reference
 
     @pytest.fixture
     def folder(self, folders):
-        return folders[1]
+        _, reference = folders
+        return reference
 
     @pytest.fixture
     def recurrent(self, form):
@@ -43,5 +45,6 @@ class TestForm(Exactness):
     @pytest.fixture(scope="class")
     @classmethod
     def service(cls, folders):
-        with Service(folders[0], *EXACT) as service:
+        served, _ = folders
+        with Service(served, *EXACT) as service:
             yield service.wait_ready()

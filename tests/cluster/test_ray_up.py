@@ -76,9 +76,10 @@ class Cluster:
     def assert_exact(self, client, prompts, max_tokens):
         output = client.stdout.read()
         assert client.wait() == 0
-        for prompt, answer in zip(prompts, json.loads(output.splitlines()[-1]), strict=True):
-            assert len(answer[0]) == max_tokens
-            assert_exact(self.model, prompt, *answer)
+        answers = json.loads(output.splitlines()[-1])
+        for prompt, (tokens, logprobs) in zip(prompts, answers, strict=True):
+            assert len(tokens) == max_tokens
+            assert_exact(self.model, prompt, tokens, logprobs)
 
     def assert_exact_and_split(self, seed):
         prompts = [random_prompt(length, seed) for length in (2, 17, 50, 130)]
@@ -158,7 +159,8 @@ def test_serve_deploy_with_a_router_on_each_host(cluster):
 
 
 def test_a_changed_serve_config_finishes_the_streams_and_replaces_the_workers(cluster):
-    old, prompts = cluster.workers(), [random_prompt(30, seed=5)]
+    old = cluster.workers()
+    prompts = [random_prompt(30, seed=5)]
     client = cluster.send(prompts, 1000)
     assert client.stdout.readline() == "streaming\n"
     cluster.serve_deploy(routers=2, max_model_len=2000)

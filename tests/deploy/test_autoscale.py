@@ -65,7 +65,8 @@ def test_without_bounds_the_count_is_fixed():
 @pytest.mark.parametrize("start", [1, 8])
 @pytest.mark.parametrize("streams", range(4, 130, 12))
 def test_a_steady_noisy_load_settles_within_the_target_and_never_turns_back(streams, start):
-    rng, counts, history = random.Random(streams), [start], []
+    rng = random.Random(streams)
+    counts, history = [start], []
 
     def step_seconds(streams):
         return 0.01 + 0.002 * streams / counts[-1]
@@ -73,7 +74,8 @@ def test_a_steady_noisy_load_settles_within_the_target_and_never_turns_back(stre
     for _ in range(8 * SHRINK_AFTER):
         now = round(streams * rng.uniform(0.8, 1.2))
         history.append(RoleLoad(workers=counts[-1], requests=now, step_seconds=step_seconds(now)))
-        if (count := decide("decode", counts[-1], history, SETTINGS)) != counts[-1]:
+        count = decide("decode", counts[-1], history, SETTINGS)
+        if count != counts[-1]:
             counts.append(count)
             history.clear()
     assert counts == sorted(counts, reverse=start == 8)

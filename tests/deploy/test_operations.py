@@ -112,7 +112,8 @@ def test_draining_the_only_decode_worker_moves_its_streams(service):
 
 def test_a_second_service_runs_beside_it_until_it_is_stopped(service, folder, tmp_path):
     flags, env = service.join_flags()
-    other_folder, prompt = tiny("llama", text=True), random_prompt(30)
+    other_folder = tiny("llama", text=True)
+    prompt = random_prompt(30)
     flags += [*EXACT, *PATIENT, "--prefill", 0, "--max-decode", 2, "--detach"]
     with Service(other_folder, *flags, env=env) as namesake:
         assert namesake.process.wait(120) == 1

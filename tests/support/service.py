@@ -32,7 +32,8 @@ def free_ports(count):
     """
     ports = []
     while len(ports) < count:
-        port, claim = 20_000 + secrets.randbelow(12_000), socket.socket(socket.AF_UNIX)
+        port = 20_000 + secrets.randbelow(12_000)
+        claim = socket.socket(socket.AF_UNIX)
         try:
             claim.bind(f"\0baton-test-port-{port}")
             socket.create_server(("127.0.0.1", port)).close()
@@ -64,7 +65,8 @@ class Service:
         self._open = urllib.request.build_opener(urllib.request.ProxyHandler({}), tls).open
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._env = os.environ | (env or {}) | {"BATON_API_KEY": api_key or ""}
-        self._env |= {"SSL_CERT_FILE": str(issuer)} if issuer else {}
+        if issuer:
+            self._env["SSL_CERT_FILE"] = str(issuer)
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         # Every descendant inherits this, so even an orphan can be found.
         self._mark = os.urandom(8).hex()
