@@ -150,23 +150,17 @@ class Settings(BaseModel):
         return overrides
 
     @model_validator(mode="after")
-    def _check_ports(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.port == self.grpc_port:
             raise ValueError(f"--port and --grpc-port must differ, but both are {self.port}")
-        return self
-
-    @model_validator(mode="after")
-    def _check_tls(self) -> Self:
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("--ssl-keyfile needs --ssl-certfile")
-        return self
-
-    @model_validator(mode="after")
-    def _check_cluster(self) -> Self:
         if not self.address and self.detach:
             raise ValueError("--detach needs --address, a Ray cluster to leave the service on")
         if self.address == "local" or "://" in (self.address or ""):
             raise ValueError("--address must be auto, or the HOST:PORT of a Ray cluster's head")
+        if self.num_speculative_tokens and not self.speculative:
+            raise ValueError("--num-speculative-tokens needs --speculative")
         return self
 
     @model_validator(mode="after")
@@ -179,12 +173,6 @@ class Settings(BaseModel):
                 if count and most and count > most:
                     flag = name.replace("_", "-")
                     raise ValueError(f"--{flag} is {count}, but --max-{role} is {most}")
-        return self
-
-    @model_validator(mode="after")
-    def _check_speculation(self) -> Self:
-        if self.num_speculative_tokens and not self.speculative:
-            raise ValueError("--num-speculative-tokens needs --speculative")
         return self
 
     def ranks(self, role: RoleName) -> int:
