@@ -20,7 +20,7 @@ from baton.scheduler.plan import Copy
 
 
 class ModelRunner:
-    """A static step has up to three parts, each a graph: `_forward`, `_commit` and `_predict`."""
+    """A static step has up to three parts, each a graph: `_forward`, `_commit` and `_forward_mtp`."""
 
     def __init__(
         self, model: CausalLM, pools: Pools, host: Pools, max_rows: int, buckets: Buckets
@@ -63,7 +63,7 @@ class ModelRunner:
             if host.width > 1 and self.model.layout.entry_bytes("state"):
                 parts.append(self._commit)
             if self.model.mtp is not None:
-                parts.append(self._predict)
+                parts.append(self._forward_mtp)
             for part in parts:
                 part(batch)
                 graphs.capture((part.__name__, host.decodes, host.width), partial(part, batch))
@@ -80,7 +80,7 @@ class ModelRunner:
             batch.tokens.view(-1, host.width)[:rows, 1:] = mtp_drafts
         hidden = self._hidden[: len(batch.tokens)]
         if batch.static:
-            self._play(self._forward, batch)
+            self._run_part(self._forward, batch)
         else:
             hidden = self._run_model(batch)
 
@@ -145,7 +145,7 @@ class ModelRunner:
         counts = torch.minimum(1 + agreed.cumprod(1).sum(1), limits)
         batch.kept[:rows] = counts
         if self._recurrences[len(batch.slots)]:
-            self._play(self._commit, batch)
+            self._run_part(self._commit, batch)
         return counts
 
     def _draft(self, inputs: ModelInput, req_indices: Tensor) -> Tensor:
@@ -168,16 +168,16 @@ class ModelRunner:
         """Fill the MTP layer's cache for the batch, and keep its draft after each pick."""
         if batch.static:
             self._mtp_inputs.zero_()[:, : len(req_indices)] = torch.stack([picks, req_indices])
-            self._play(self._predict, batch)
+            self._run_part(self._forward_mtp, batch)
         else:
             self._run_mtp(batch, hidden, picks, req_indices)
 
-    def _play(self, part: Callable[[Batch], None], batch: Batch) -> None:
+    def _run_part(self, part: Callable[[Batch], None], batch: Batch) -> None:
         if batch.static and self.graphs is not None:
             self.graphs.replay((part.__name__, len(batch.slots), batch.width))
         elif batch.static and self.model.group.size == 1:  # A CPU can't replay a collective.
             shape = len(batch.slots), batch.width
-            self.model.kernels.play(part.__name__, shape, partial(part, batch))
+            self.model.kernels.run_graph(part.__name__, shape, partial(part, batch))
         else:
             part(batch)
 
@@ -191,7 +191,7 @@ class ModelRunner:
         for recurrence in self._recurrences[len(batch.slots)]:
             recurrence()
 
-    def _predict(self, batch: Batch) -> None:
+    def _forward_mtp(self, batch: Batch) -> None:
         picks, req_indices = self._mtp_inputs[:, : len(batch.slots)]
         self._run_mtp(batch, self._hidden[: len(batch.tokens)], picks, req_indices)
 
@@ -202,7 +202,7 @@ class ModelRunner:
         return self.model.forward(context)
 
     def _run_mtp(self, batch: Batch, hidden: Tensor, picks: Tensor, req_indices: Tensor) -> None:
-        hidden = self.model.predict(hidden, self.model.context(batch, self.pools.views))
+        hidden = self.model.forward_mtp(hidden, self.model.context(batch, self.pools.views))
         if len(req_indices):
             hidden = hidden[picks]
             self._draft_hidden[req_indices] = hidden

@@ -174,7 +174,7 @@ class Kernels(Protocol):
     capturable: bool
     """Whether a static step, with the attention shapes asked for so far, can be a graph."""
 
-    def play(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
+    def run_graph(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
         """Run a part of a static step, or repeat what it did when it last had this shape."""
 
     def pack(self, weight: Tensor | Quantized) -> Matrix:

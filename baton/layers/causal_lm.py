@@ -121,7 +121,7 @@ class CausalLM:
         """[tokens, hidden], ready for `logits`."""
         return self._stack(self._embed(context.batch.tokens), context)
 
-    def predict(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+    def forward_mtp(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         """Likewise, one token further. Here the batch has the token after each position's own."""
         assert self.mtp is not None
         return self.mtp(self._embed(context.batch.tokens), hidden, context)

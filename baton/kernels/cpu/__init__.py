@@ -28,8 +28,8 @@ class CpuKernels(recurrent.CpuRecurrence, ReferenceKernels):
         self.pool = ThreadPool(threads, allowed or (lambda: threads))
         self._graphs = CpuGraphs(self.pool)
 
-    def play(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
-        self._graphs.play(name, shape, step)
+    def run_graph(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
+        self._graphs.run_graph(name, shape, step)
 
     def pack(self, weight: Tensor | Quantized) -> Matrix:
         return linear.pack(weight.widen() if isinstance(weight, Quantized) else weight)

@@ -31,7 +31,7 @@ class CpuGraphs:
         self._graphs: dict[Hashable, tuple[list[Callable[[], object]], list[Tensor]]] = {}
         self._buffers: dict[str, list[Tensor]] = defaultdict(list)
 
-    def play(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
+    def run_graph(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
         """The first time, `step` itself runs. Graphs of one name share their memory."""
         if graph := self._graphs.get((name, shape)):
             recorded, _buffers = graph

@@ -18,7 +18,7 @@ class ReferenceKernels:
         self.dtype = dtype
         self.capturable = False
 
-    def play(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
+    def run_graph(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
         step()
 
     def pack(self, weight: Tensor | Quantized) -> Matrix:

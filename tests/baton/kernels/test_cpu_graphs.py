@@ -28,7 +28,7 @@ def test_a_replay_follows_its_inputs_and_runs_none_of_the_step():
     # The larger shape outgrows the memory that it shares with the smaller.
     for rows, threads[0] in (2, 1), (40, 2), (2, 3), (40, 1), (40, 3):
         x.normal_()
-        kernels.play("step", rows, lambda rows=rows: step(rows))
+        kernels.run_graph("step", rows, lambda rows=rows: step(rows))
         expected = ((x[:rows] @ weight.T @ weight.T).sort().values + 1).tanh() @ weight.T
         assert_close(result[:rows], expected, rtol=2e-5, atol=2e-5)
     assert runs == [2, 40]
@@ -47,7 +47,7 @@ def test_a_replay_follows_its_inputs_and_runs_none_of_the_step():
 def test_a_step_that_a_replay_would_get_wrong_is_refused(step):
     x = torch.ones(2)
     with pytest.raises(RuntimeError, match="a static step can't use"):
-        CpuKernels(1).play("step", 1, lambda: step(x))
+        CpuKernels(1).run_graph("step", 1, lambda: step(x))
 
 
 @kernel(repeatable=True)
@@ -72,9 +72,9 @@ def test_a_thread_that_is_held_up_in_a_task_doesnt_hold_up_the_step():
         for job, count in (_meet, 2), (_finish, 1):
             kernels.pool.run(job, count, arrivals.data_ptr(), done.data_ptr())
 
-    kernels.play("step", 1, step)
+    kernels.run_graph("step", 1, step)
     arrivals[0] = done[0] = 0
-    kernels.play("step", 1, step)
+    kernels.run_graph("step", 1, step)
     assert (arrivals.item(), done.item()) == (2, 1)
 
 
@@ -89,7 +89,7 @@ def test_a_product_isnt_repeated_if_its_result_is_changed_later(monkeypatch):
         residual, addend = kernels.linear(x, matrix), kernels.linear(x, matrix)
         kernels.add_rms_norm(residual, addend, x, 1e-5)
 
-    kernels.play("step", 1, step)
+    kernels.run_graph("step", 1, step)
     assert [jobs[:, REPEATABLE].tolist() for jobs in played] == [[0, 1, 0]]
 
 
@@ -110,5 +110,5 @@ def test_replays_stay_exact_with_more_threads_than_cores():
         x.normal_()
         expected = step(alone).clone()
         result.zero_()
-        crowd.play("step", 1, lambda: step(crowd))
+        crowd.run_graph("step", 1, lambda: step(crowd))
         assert torch.equal(result, expected)

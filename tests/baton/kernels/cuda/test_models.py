@@ -56,7 +56,7 @@ def test_a_captured_verify_step_keeps_only_the_accepted_tokens(device, family):
         assert engine.decode_steps["graph"]
 
 
-def test_the_predictor_replays_as_it_runs(device, monkeypatch):
+def test_the_mtp_layer_replays_as_it_runs(device, monkeypatch):
     monkeypatch.setattr(Drafter, "expect", lambda _, count: 100 * count)
     folder = with_mtp("deepseek_v3", damping=0.015, num_hidden_layers=1)
     runs = []
