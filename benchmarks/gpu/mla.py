@@ -44,11 +44,11 @@ def measure(work: Workload) -> Iterator[Figure]:
     with random_engine(work, rows, context) as engine:
         shape = LatentShape(heads, rank, rope, True, (rank + rope) ** -0.5, PAGE_SIZE, dtype)
         kernel = engine.model.kernels.latent_attention(shape)
-        context = engine.model.context(batch, engine.pools.views)
+        forward = engine.model.context(batch, engine.pools.views)
 
         def every_layer() -> None:
-            for cache in context.cache:
-                kernel.attend(query, query_rope, latent, key_rope, context.rotation, cache, batch)
+            for cache in forward.cache:
+                kernel.attend(query, query_rope, latent, key_rope, forward.rotation, cache, batch)
 
         kernel.prepare(batch)
         every_layer()

@@ -53,7 +53,7 @@ def cache_layout(work: Workload) -> Layout:
 
 @contextmanager
 def random_engine(work: Workload, rows: int, tokens: int) -> Iterator[Engine]:
-    """With room for `rows` requests of `tokens` each. Noise in its cache stands in for prefill."""
+    """With pages for `rows` requests of `tokens` each. Noise in its cache stands in for prefill."""
     config = EngineConfig(
         gpu=0,
         block_size=PAGE_SIZE,
