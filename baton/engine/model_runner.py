@@ -20,7 +20,7 @@ from baton.scheduler.plan import Copy
 
 
 class ModelRunner:
-    """A static step has up to three parts, each a graph: `_forward`, `_commit` and `_forward_mtp`."""
+    """A static step has up to three graphs: `_forward`, `_commit` and `_forward_mtp`."""
 
     def __init__(
         self, model: CausalLM, pools: Pools, host: Pools, max_rows: int, buckets: Buckets

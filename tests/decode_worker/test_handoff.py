@@ -78,11 +78,11 @@ def without_sampling(client):
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_short_prompts_in_dirty_slots_beside_running_decodes(family):
     folder = tiny(family)
-    async with worker_pair(folder, num_state_slots=5) as pair:
+    async with worker_pair(folder, num_state_slots=6) as pair:
         for client in (pair.prefill, pair.decode):
             for pool in client.server.role.loop.engine.pools.tensors.values():
                 pool.fill_(3.0)
-        prompts = [random_prompt(30, seed) for seed in range(2)]
+        prompts = [random_prompt(30, seed) for seed in range(3)]
         running = [await pair.reserve(prompt, 2000) for prompt in prompts]
         for request_id, prompt in zip(running, prompts, strict=True):
             await pair.decode.send(request_id, pull=await pair.compute(request_id, prompt))
