@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 @dataclass(slots=True)
 class _Job:
     offer: Handoff | None
-    """What the decode worker has of the prompt: the way back, for a follow-up turn."""
+    """What the decode worker has of the prompt, to be read back for a follow-up turn."""
     arrived_at: float = field(default_factory=time.monotonic)
     queue_seconds: float | None = None
     pull: Pull | None = None
@@ -79,7 +79,7 @@ class PrefillRole(Role):
             job.pull = Pull(
                 self.transfers,
                 operation,
-                partial(self._way_back_failed, request_id, job),
+                partial(self._reverse_transfer_failed, request_id, job),
                 lambda success: self.loop.report(TransferDone(request_id, success)),
             )
             job.pull.add(job.offer)
@@ -88,8 +88,8 @@ class PrefillRole(Role):
         elif not operation.partial:  # It was aborted just as it became whole.
             self.loop.report(LeaseEnded(request_id))
 
-    def _way_back_failed(self, request_id: str, job: _Job, reason: str) -> None:
-        logger.warning("request %s: the way back failed: %s", request_id, reason)
+    def _reverse_transfer_failed(self, request_id: str, job: _Job, reason: str) -> None:
+        logger.warning("request %s: the reverse transfer failed: %s", request_id, reason)
         if job.pull and job.pull.writing:  # It can't be computed here until that read ends.
             self.fail(request_id, pb.Failure(message=reason, cause="TRANSFER"))
 

@@ -63,7 +63,7 @@ class Metrics:
 
     async def page(self) -> bytes:
         """Prometheus' text format. A worker that doesn't answer is left out."""
-        links = [member.link for member in self._fleet.members]
+        links = list(self._fleet.links.values())
         texts = await asyncio.gather(*(link.scrape() for link in links))
         families: dict[str, list[str]] = {}
         self._merge(families, generate_latest(self).decode(), "router", self._id)

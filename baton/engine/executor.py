@@ -126,7 +126,7 @@ def results(futures: Iterable[Future[T]]) -> list[T]:
     return [future.result() for future in futures]
 
 
-def follow(rank: Rank, address: tuple[str, int], secret: str) -> None:
+def serve_rank(rank: Rank, address: tuple[str, int], secret: str) -> None:
     """Serve as one of the other ranks, until the first is gone or a step fails here."""
     connection = _without_delay(Client(address, authkey=secret.encode()))
     lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""The way back to one router."""
+"""What a worker sends to one router."""
 
 import asyncio
 

@@ -10,8 +10,9 @@ from pathlib import Path
 import grpc
 
 from baton.engine.engine import Engine
-from baton.engine.executor import RankLost, Rendezvous
-from baton.settings import Settings
+from baton.engine.executor import RankLost, Rendezvous, serve_rank
+from baton.engine.rank import Rank
+from baton.settings import RoleName, Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
 from baton.worker.loop import StepLoop
@@ -112,3 +113,16 @@ class WorkerServer:
             # The cache can't be trusted now. Closing the links tells the routers at once.
             await self._server.stop(grace=None)
             executor.close()
+
+
+def follow(
+    role: RoleName,
+    folder: Path,
+    settings: Settings,
+    spec: WorkerSpec,
+    rank: int,
+    first: tuple[str, int],
+) -> None:
+    """Be a rank with no scheduler, until the worker ends. `first` is rank 0's `Rendezvous`."""
+    config = engine_config(settings, role, spec.resources)
+    serve_rank(Rank(folder, config, rank, spec.ip), first, spec.secret)

@@ -68,6 +68,12 @@ class Manager:
             _repeat(self._discover, DISCOVERY_SECONDS), _repeat(self._tick, TICK_SECONDS)
         )
 
+    async def finish(self) -> None:
+        seconds = self.settings.drain_seconds
+        if self.fleet.open_requests:
+            logger.info("Finishing the requests in flight, for up to %g seconds", seconds)
+        await self.fleet.finish(seconds)
+
     async def snapshot(self) -> Snapshot:
         # The store first: a worker that it names and Serve then doesn't is gone, not new.
         replace = await self.store.under("replace/")
@@ -109,7 +115,7 @@ class Manager:
         # While an update changes the model, a router keeps to the workers that match its tokenizer.
         found = {entry["address"] for entry in entries if entry["model"] == _model(self.settings)}
         # No worker is ever unlisted: it says when it drains, and its link closes when it ends.
-        await self.fleet.set_workers(found | self.fleet.addresses)
+        await self.fleet.set_workers(found | self.fleet.links.keys())
         up = f"{self._generation}/up"
         if not self._published_up and (self.fleet.was_up or await self.store.get(up)):
             self.fleet.mark_up()
@@ -117,7 +123,7 @@ class Manager:
             self._published_up = True
 
     async def _tick(self) -> None:
-        links = {member.link.worker.id: member.link for member in self.fleet.members}
+        links = {link.worker.id: link for link in self.fleet.links.values()}
         self.meters = {worker: self.meters.get(worker) or Meter() for worker in links}
         for worker, link in links.items():
             self.meters[worker].read(time.monotonic(), link.status)

@@ -46,7 +46,7 @@ OVERVIEW = {
         chart("Requests on workers", "short", "One that is being prefilled is on both roles.",
               {f"{{role}} {state}": f"sum by (role) ({series(f'num_requests_{state}')})"
                for state in ("running", "waiting")}),
-        chart("Setbacks", "cps", "Each delays a request, and none changes its tokens.",
+        chart("Retries and preemptions", "cps", "Each delays a request. None changes its tokens.",
               {"migrations": rate("migrations_total"),
                "hand-off retries": rate("handoff_retries_total"),
                "preemptions": rate("num_preemptions_total"),

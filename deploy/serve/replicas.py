@@ -99,7 +99,7 @@ class WorkerReplica(Replica):
         self._replacement = asyncio.create_task(self._exit_when_replaced())
 
     async def _follow(self, role: RoleName, folder: Path, spec: WorkerSpec, gang: Gang) -> None:
-        from baton.worker.follower import follow
+        from baton.worker.server import follow
 
         settings = self._settings
         work = functools.partial(follow, role, folder, settings, spec, gang.rank)
@@ -133,14 +133,13 @@ class RouterReplica(Replica):
             manager = Manager(service, generation, router_id, router.fleet)
             router.admin_routes += control_routes(manager)
             await router.start()
-        self._router = router
+        self._router, self._manager = router, manager
         self._watchdog = asyncio.create_task(watch(ROUTER_HANG_SECONDS))
         self._managing = asyncio.create_task(manager.run())
 
     async def __del__(self) -> None:
         if hasattr(self, "_managing"):
-            fleet = self._router.fleet
-            await fleet.finish(fleet.settings.drain_seconds)
+            await self._manager.finish()
             self._managing.cancel()  # Only now, since its streams may need to find new workers.
             await self._router.stop()
 

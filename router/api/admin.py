@@ -11,13 +11,13 @@ def worker_routes(fleet: Fleet) -> list[Route]:
     async def workers(_: Request) -> Response:
         rows = [
             {
-                "id": member.link.worker.id,
-                "role": member.link.worker.role,
-                "state": "ready" if member.in_service else "draining",
-                "node": member.link.worker.node,
-                "pid": member.link.worker.pid,
+                "id": link.worker.id,
+                "role": link.worker.role,
+                "state": "ready" if link.in_service else "draining",
+                "node": link.worker.node,
+                "pid": link.worker.pid,
             }
-            for member in fleet.members
+            for link in fleet.links.values()
         ]
         return JSONResponse(sorted(rows, key=lambda row: (row["role"] != "prefill", row["id"])))
 

@@ -6,7 +6,6 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from baton.settings import RoleName, Settings
@@ -21,17 +20,6 @@ logger = logging.getLogger(__name__)
 class Limits(NamedTuple):
     max_model_len: int
     vocab_size: int
-
-
-@dataclass(slots=True)
-class Member:
-    link: WorkerLink
-    task: asyncio.Task[None]
-    listed: bool = True
-
-    @property
-    def in_service(self) -> bool:
-        return self.listed and not self.link.status.draining
 
 
 class Fleet:
@@ -51,7 +39,9 @@ class Fleet:
         self.isolation_lock = asyncio.Lock()
         """Held by the one request that is being tried although it may be what kills workers."""
         self._secret = secret
-        self._members: dict[str, Member] = {}
+        self.links: dict[str, WorkerLink] = {}
+        """By address."""
+        self._tasks: dict[str, asyncio.Task[None]] = {}
         self._updating = asyncio.Lock()
         self._lost_at = time.monotonic()
 
@@ -63,14 +53,6 @@ class Fleet:
     @property
     def has_every_role(self) -> bool:
         return all(self.has(role) for role, count in self.counts.items() if count)
-
-    @property
-    def members(self) -> list[Member]:
-        return list(self._members.values())
-
-    @property
-    def addresses(self) -> set[str]:
-        return set(self._members)
 
     def serving(self, role: RoleName) -> set[str]:
         return {link.worker.id for link in self._serving(role)}
@@ -108,7 +90,7 @@ class Fleet:
     async def await_heartbeats(self) -> None:
         """Returns when each worker has either sent another message or been given up."""
         now = time.monotonic()
-        while any(member.link.last_message_at < now for member in self._members.values()):
+        while any(link.last_message_at < now for link in self.links.values()):
             await asyncio.sleep(HEARTBEAT_SECONDS / 5)
 
     async def set_workers(self, addresses: Iterable[str]) -> None:
@@ -117,14 +99,14 @@ class Fleet:
         async with self._updating:
             if self.closed:
                 return
-            for address, member in self._members.items():
-                member.listed = address in listed
-            await asyncio.gather(*map(self._join, listed - self._members.keys()))
+            for address, link in self.links.items():
+                link.listed = address in listed
+            await asyncio.gather(*map(self._join, listed - self.links.keys()))
             self.was_up |= all(len(self._serving(role)) >= n for role, n in self.counts.items())
             self._notify()
-            for member in self._members.values():
-                if not member.listed and not member.link.requests:
-                    member.task.cancel()
+            for address, link in self.links.items():
+                if not link.listed and not link.requests:
+                    self._tasks[address].cancel()
             self._migrate_streams()
 
     def mark_up(self) -> None:
@@ -135,8 +117,6 @@ class Fleet:
         """Refuse new requests, and return when the others have ended or the time is up."""
         self.finishing = True
         self._notify()
-        if self.open_requests:
-            logger.info("Finishing the requests in flight, for up to %g seconds", seconds)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self.open_requests:
@@ -145,7 +125,7 @@ class Fleet:
     async def close(self) -> None:
         self.closed = True
         async with self._updating:
-            tasks = [member.task for member in self._members.values()]
+            tasks = list(self._tasks.values())
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -157,15 +137,15 @@ class Fleet:
             return
 
         def leave() -> None:
-            if self._members.pop(address).in_service and not task.cancelling():
+            del self.links[address], self._tasks[address]
+            if link.in_service and not task.cancelling():
                 logger.warning("Lost the link to %s worker %s", link.worker.role, link.worker.id)
             self._lost_at = time.monotonic()
             self._notify()
 
-        task = asyncio.create_task(
-            link.run(self.settings.hang_seconds, self._migrate_streams, leave)
-        )
-        self._members[address] = Member(link, task)
+        running = link.run(self.settings.hang_seconds, self._migrate_streams, leave)
+        self._tasks[address] = task = asyncio.create_task(running)
+        self.links[address] = link
         await asyncio.sleep(0)  # A task that is cancelled before it starts would never leave.
         self._notify()  # Now, since a hung worker may hold up the others' joining.
 
@@ -176,19 +156,20 @@ class Fleet:
     def _migrate_streams(self) -> None:
         """A stream stays on a draining worker until there is somewhere else to go."""
         if self._serving("decode"):
-            for member in self.members:
-                if member.link.worker.role == "decode" and not member.in_service:
-                    member.link.notify_all(WorkerLoss.LEAVING)
+            for link in list(self.links.values()):
+                if link.worker.role == "decode" and not link.in_service:
+                    link.notify_all(WorkerLoss.LEAVING)
 
     def _serving(self, role: RoleName) -> list[WorkerLink]:
-        members = self._members.values()
-        return [m.link for m in members if m.in_service and m.link.worker.role == role]
+        return [
+            link for link in self.links.values() if link.in_service and link.worker.role == role
+        ]
 
     def _candidates(self, role: RoleName) -> list[WorkerLink]:
         links = self._serving(role)
         if links or role == "prefill":
             return links
-        return [m.link for m in self._members.values() if m.listed and m.link.worker.role == role]
+        return [link for link in self.links.values() if link.listed and link.worker.role == role]
 
     def _decoders(self) -> list[WorkerLink]:
         if links := self._candidates("decode"):

@@ -33,6 +33,7 @@ class WorkerLink:
         self.view = WorkerView(worker)
         self.status = pb.Status()
         """The latest that the worker sent."""
+        self.listed = True
         self.last_message_at = time.monotonic()
         self._channel = channel
         self._metadata = credentials(secret)
@@ -62,6 +63,10 @@ class WorkerLink:
     @property
     def requests(self) -> int:
         return len(self._listeners)
+
+    @property
+    def in_service(self) -> bool:
+        return self.listed and not self.status.draining
 
     @property
     def unresponsive(self) -> bool:

@@ -1,4 +1,4 @@
-"""The cluster's caches as one: prefix hits, the host tier, chunked pulls and the way back."""
+"""Prefix hits, the host tier, chunked pulls and reverse transfers."""
 
 import asyncio
 import threading
@@ -142,7 +142,7 @@ async def test_a_follow_up_turn_pulls_the_reply_back(family):
 
 
 @BOTH
-async def test_the_way_back_reaches_into_the_decode_workers_host_tier(family):
+async def test_a_reverse_transfer_reaches_into_the_decode_workers_host_tier(family):
     prompt = random_prompt(30)
     async with cluster(tiny(family), prefill=0, host_blocks=100) as service:
         await service.add("prefill", host_blocks=0)
@@ -155,7 +155,7 @@ async def test_the_way_back_reaches_into_the_decode_workers_host_tier(family):
         await service.until_idle()
 
 
-async def test_a_way_back_that_fails_is_computed(monkeypatch):
+async def test_a_reverse_transfer_that_fails_is_computed(monkeypatch):
     prompt = random_prompt(30)
     async with cluster(tiny("nemotron_h")) as service:
         reply = (await service.exact(prompt, 40)).tokens

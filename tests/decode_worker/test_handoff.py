@@ -86,6 +86,7 @@ async def test_short_prompts_in_dirty_slots_beside_running_decodes(family):
         running = [await pair.reserve(prompt, 2000) for prompt in prompts]
         for request_id, prompt in zip(running, prompts, strict=True):
             await pair.decode.send(request_id, pull=await pair.compute(request_id, prompt))
+            await pair.decode.expect(request_id, "output")
         await check(pair, folder, [random_prompt(1 + seed % 2, seed) for seed in range(8)], 6)
         assert await pair.decode.metric("decode_steps_total", mode="eager") > 0
         assert max(pair.decode.message_sizes) > 2  # A step's tokens travel together.

@@ -126,7 +126,7 @@ async def test_an_idle_worker_notices_a_lost_rank_and_the_others_leave():
     async with cluster(tiny("llama"), prefill=0, decode_tp=4) as service:
         (gang,) = service.servers
         gang.followers[1].kill()
-        await until(lambda: not service.fleet.members)
+        await until(lambda: not service.fleet.links.values())
         with pytest.raises(RuntimeError, match="rank 2 is gone"):
             gang.check_health()
         await until(lambda: not any(follower.is_alive() for follower in gang.followers))

@@ -46,7 +46,7 @@ async def test_draft_logits_are_those_of_transformers(family, prefill, always_dr
 
 
 @WITH_MTP
-async def test_drafts_with_the_cache_retraction_and_the_way_back(family):
+async def test_drafts_with_the_cache_retraction_and_a_reverse_transfer(family):
     options = dict(speculative="mtp", num_blocks=20, host_blocks=100)
     async with cluster(with_mtp(family, damping=0.015), **options) as service:
         prompts = [random_prompt(20, seed) for seed in range(4)]

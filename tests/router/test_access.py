@@ -123,7 +123,7 @@ def test_a_bad_certificate_is_refused_at_the_start(folder, tmp_path):
 def test_a_full_queue_refuses_at_once_and_the_admitted_finish(new_service, new_wire, decode):
     wire = new_wire(decode)
     service = new_service(wire, prefill=0, max_num_queued_reqs=3, hang_seconds=600)
-    (member,) = service.router.fleet.members
+    (link,) = service.router.fleet.links.values()
     running = service.client.stream("Hello", ignore_eos=True)
     next(running)
     wire.stall()
@@ -131,10 +131,10 @@ def test_a_full_queue_refuses_at_once_and_the_admitted_finish(new_service, new_w
     assert service.http("/v1/completions", {"prompt": ["a", "b", ""]}).status == 400
     late = code_of(service.client.generate, "Hello", max_tokens=1, timeout=0.3)
     assert late == grpc.StatusCode.DEADLINE_EXCEEDED
-    wait_until(lambda: member.link.requests == 1)
+    wait_until(lambda: link.requests == 1)
     with ThreadPoolExecutor() as pool:
         admitted = [pool.submit(service.http, CHAT, HELLO) for _ in range(3)]
-        wait_until(lambda: member.link.requests == 4)
+        wait_until(lambda: link.requests == 4)
         with pytest.raises(openai.RateLimitError) as caught:
             service.openai.chat.completions.create(**HELLO, stream=True)
         assert caught.value.response.headers["retry-after"] == "1"

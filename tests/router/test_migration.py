@@ -62,7 +62,7 @@ async def test_the_last_decode_worker_keeps_its_streams_while_it_drains():
     async with cluster(tiny("llama")) as service:
         (decode,) = service.of("decode")
         await decode.drain(seconds=0)
-        await until(lambda: not all(member.in_service for member in service.fleet.members))
+        await until(lambda: not all(link.in_service for link in service.fleet.links.values()))
         await service.exact(random_prompt(20), 20)
 
 
@@ -253,7 +253,7 @@ async def test_a_stuck_worker_is_unhealthy_and_a_busy_one_is_not(fault, monkeypa
         else:
             monkeypatch.setattr(runner, "run", slow)
         service.servers[0].role.draining = True  # So that it is the last resort.
-        await until(lambda: sum(member.in_service for member in service.fleet.members) == 1)
+        await until(lambda: sum(link.in_service for link in service.fleet.links.values()) == 1)
         if fault == "a long step":
             asyncio.get_running_loop().call_later(3, over.set)
         try:

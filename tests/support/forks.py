@@ -4,5 +4,5 @@ import multiprocessing
 
 forks = multiprocessing.get_context("forkserver")
 forks.set_forkserver_preload(
-    ["baton.kernels.cpu", "baton.worker.follower", "decode_worker.role", "prefill_worker.role"]
+    ["baton.kernels.cpu", "baton.worker.server", "decode_worker.role", "prefill_worker.role"]
 )

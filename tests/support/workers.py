@@ -14,8 +14,7 @@ from baton.engine_config import Resources
 from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
-from baton.worker.follower import follow
-from baton.worker.server import WorkerServer
+from baton.worker.server import WorkerServer, follow
 from baton.worker.spec import WorkerSpec
 from baton.worker.wire import credentials
 from decode_worker.role import DecodeRole

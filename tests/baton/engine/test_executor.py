@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton.engine.executor import Executor, RankLost, Rendezvous, follow
+from baton.engine.executor import Executor, RankLost, Rendezvous, serve_rank
 from baton.engine.rank import Rank
 from baton.engine_config import EngineConfig
 from baton.parallel import Group
@@ -36,7 +36,7 @@ def test_calls_fail_and_followers_leave_though_the_abort_hangs():
     for rank in (first, second):
         rank.group = Group(rank.number, 2, SimpleNamespace(abort=abort))
     rendezvous = Rendezvous("127.0.0.1", "secret")
-    following = in_thread(follow, second, rendezvous.address, "secret")
+    following = in_thread(serve_rank, second, rendezvous.address, "secret")
     executor = Executor(first, rendezvous)
     (call,) = executor.tell_others("any", never_answer)
     try:
