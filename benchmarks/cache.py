@@ -36,7 +36,8 @@ async def repeated_prompt(service: Cluster) -> None:
 
 
 async def chat(service: Cluster) -> None:
-    history, before = [], service.computed()
+    history = []
+    before = service.computed()
     for turn in range(5):
         history += random_prompt(200, seed=turn)
         history += (await service.run(job(history, 200)))[0].tokens

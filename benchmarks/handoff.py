@@ -104,8 +104,10 @@ async def measure(folder: Path, pipe: Connection) -> None:
     await pull_seconds(endpoint, ask()[0], scattered())
     seconds, cpu = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
     for _ in range(ROUNDS):
-        (handoff, theirs), target = ask(), scattered()
-        ours, read = time.process_time(), endpoint.traffic.seconds
+        handoff, theirs = ask()
+        target = scattered()
+        ours = time.process_time()
+        read = endpoint.traffic.seconds
         seconds["The pull"].append(await pull_seconds(endpoint, handoff, target))
         cpu["reader"].append(1e3 * (time.process_time() - ours))
         cpu["source"].append(1e3 * (ask()[1] - theirs))
@@ -116,7 +118,8 @@ async def measure(folder: Path, pipe: Connection) -> None:
         seconds["memcpy, page by page"].append(memcpy_seconds(pool, local, in_one_run=False))
         seconds["memcpy, in one run"].append(memcpy_seconds(pool, local, in_one_run=True))
 
-    size, (peer,) = PAGES * pool[0].nbytes, endpoint.traffic.peers.values()
+    size = PAGES * pool[0].nbytes
+    (peer,) = endpoint.traffic.peers.values()
     print(f"{PAGES} pages, {size / 1e6:.1f} MB, transport {peer.transport}; medians of {ROUNDS}")
     print(f"{'':<22}{'ms (quartiles)':<24}{'GB/s':<7}{'of page by page':<22}of one run")
     for name, times in seconds.items():
@@ -124,11 +127,13 @@ async def measure(folder: Path, pipe: Connection) -> None:
             spread([copy / own for copy, own in zip(copies, times, strict=True)])
             for copies in (seconds["memcpy, page by page"], seconds["memcpy, in one run"])
         ]
-        took, rate = spread([1e3 * each for each in times]), size / statistics.median(times) / 1e9
+        took = spread([1e3 * each for each in times])
+        rate = size / statistics.median(times) / 1e9
         print(f"{name:<22}{took:<24}{rate:<7.1f}{shares[0]:<22}{shares[1]}")
     print(f"CPU ms for a pull: reader {spread(cpu['reader'])}, source {spread(cpu['source'])}")
 
-    ours, theirs = time.process_time(), ask()[1]
+    ours = time.process_time()
+    theirs = ask()[1]
     await asyncio.sleep(IDLE_SECONDS)
     ours, theirs = time.process_time() - ours, ask()[1] - theirs
     print(f"Idle, of a core: reader {ours / IDLE_SECONDS:.2%}, source {theirs / IDLE_SECONDS:.2%}")
@@ -137,7 +142,8 @@ async def measure(folder: Path, pipe: Connection) -> None:
 
 def main() -> None:
     random.seed(0)
-    folder, spawn = smollm(), multiprocessing.get_context("spawn")
+    folder = smollm()
+    spawn = multiprocessing.get_context("spawn")
     ours, theirs = spawn.Pipe()
     (lender := spawn.Process(target=lend, args=(folder, theirs))).start()
     try:

@@ -34,7 +34,9 @@ from baton.model_config import ModelConfig
 from baton.models import parts
 from baton.parallel import Group, Size
 
-CONTEXT, BATCHES, PAGE_SIZE = 512, (1, 8), 16
+CONTEXT = 512
+BATCHES = (1, 8)
+PAGE_SIZE = 16
 PAGES = 2 + CONTEXT // PAGE_SIZE  # Padding's page, the prompt's, and one for the next token.
 FEWEST_ROUNDS, MOST_ROUNDS, CASE_SECONDS = 3, 21, 2
 TOLERANCE = 2e-3  # Of a result's norm. Rounding MLA's cache to fp16 makes nearly all of the error.
@@ -74,10 +76,8 @@ def mla() -> Layer:
 
 
 def moe() -> Layer:
-    module, config = (
-        deepseek.DeepseekV2Moe(DEEPSEEK_V2_LITE),
-        ModelConfig(DEEPSEEK_V2_LITE.to_dict()),
-    )
+    module = deepseek.DeepseekV2Moe(DEEPSEEK_V2_LITE)
+    config = ModelConfig(DEEPSEEK_V2_LITE.to_dict())
     routing = parts.routing(config, "softmax", grouped=False)
     stacks = (*module.experts.gate_up_proj.chunk(2, dim=1), module.experts.down_proj)
     published = {
@@ -128,7 +128,8 @@ def make_batch(rows: int, length: int, offset: int) -> Batch:
     """Each row has PAGES pages and two slots to itself, and leaves the first of each unused."""
     numbers = np.arange(rows, dtype=np.int32)
     tables = numbers[:, None] * PAGES + np.arange(1, 2 + (offset + length - 1) // PAGE_SIZE)
-    starts, lengths = np.arange(rows + 1, dtype=np.int32) * length, np.full(rows, offset + length)
+    starts = np.arange(rows + 1, dtype=np.int32) * length
+    lengths = np.full(rows, offset + length)
     table = RowTable(starts, lengths.astype(np.int32), tables.astype(np.int32), 2 * numbers + 1)
     positions = torch.arange(offset, offset + length)
     return Batch(
@@ -151,14 +152,16 @@ class Baton:
             return weights[name].to(torch.float32 if use == "fp32" else torch.bfloat16)
 
         build = Builder(source, CpuKernels(threads), PAGE_SIZE, torch.float16, Group(), False)
-        self.mixer, self.planned = layer.make(build), build.planned
+        self.mixer = layer.make(build)
+        self.planned = build.planned
         self.rope = layer.rotary and Rope(layer.rotary.inv_freq)
         self.history = Pools(build.layout, PAGES, 2, build.kernels.device).views
 
     def prepare(self, x: Tensor, offset: int) -> Call:
         """At offset 0, a prefill. After it, each row continues its own copy of the last prefill."""
         rows, length, _ = x.shape
-        batch, tokens = make_batch(rows, length, offset), x.flatten(0, 1)
+        batch = make_batch(rows, length, offset)
+        tokens = x.flatten(0, 1)
         cache = [torch.cat([view] * rows) for view in self.history] if offset else self.history
         context = ForwardContext(batch, cache, self.rope and self.rope(batch.positions))
         for kernel in self.planned:
@@ -200,9 +203,11 @@ def timed(call: Call, filler: Tensor) -> tuple[float, Tensor]:
 
 def compare(name: str, threads: int) -> None:
     torch.manual_seed(0)
-    layer, filler = LAYERS[name](), torch.ones(EVICTION_BYTES // 4)
+    layer = LAYERS[name]()
+    filler = torch.ones(EVICTION_BYTES // 4)
     randomize(layer.module.eval())
-    baton, peer = Baton(layer, threads), Transformers(layer)
+    baton = Baton(layer, threads)
+    peer = Transformers(layer)
     cases = {f"prefill {CONTEXT}": (1, CONTEXT, 0)}
     cases |= {f"decode, batch {rows}": (rows, 1, CONTEXT) for rows in BATCHES}
     for case, (rows, length, offset) in cases.items():

@@ -52,7 +52,8 @@ class Limits:
         memory = mmap.mmap(-1, 2**28, mmap.MAP_PRIVATE)
         memory.madvise(mmap.MADV_HUGEPAGE)
         self._block = torch.frombuffer(memory, dtype=torch.float32).view(-1, 4096).fill_(1)
-        self._square, self._result = torch.randn(1024, 1024), torch.empty(1024, 1024)
+        self._square = torch.randn(1024, 1024)
+        self._result = torch.empty(1024, 1024)
 
     def bytes_per_second(self) -> float:
         block = self._block
@@ -70,7 +71,8 @@ def measure(threads: int, rounds: int) -> None:
     limits = Limits()
     steps = {f"Decode, batch {batch}": decode_rows(batch) for batch in BATCHES}
     steps[f"Prefill, {CONTEXT} tokens"] = prefill_rows()
-    rates, times = [], {name: [] for name in steps}
+    rates = []
+    times = {name: [] for name in steps}
     with closing(load(smollm(), EngineConfig(threads=threads))) as engine:
         for _ in range(rounds):
             rates.append((limits.bytes_per_second(), limits.operations_per_second()))

@@ -49,7 +49,8 @@ class Worker:
     def complete(self) -> None:
         assert self.step is not None
         self.scheduler.report(StepCompleted(self.step))
-        self.step, changes = None, self.scheduler.cache_changes().pages
+        self.step = None
+        changes = self.scheduler.cache_changes().pages
         stored = [key for key, there in changes.items() if there]
         removed = changes.keys() - stored
         self.view.update(pb.Updates(pages=pb.CacheChanges(stored=stored, removed=removed)))
@@ -80,7 +81,8 @@ class Worker:
 def replay(trace: Trace, count: int, pages: int, rate: float, by_cache: bool) -> list[Worker]:
     """`pages` and `rate`, in tokens a second, are for all the workers together."""
     workers = [Worker(pages // count) for _ in range(count)]
-    owners, turns = {worker.view: worker for worker in workers}, itertools.cycle(workers)
+    owners = {worker.view: worker for worker in workers}
+    turns = itertools.cycle(workers)
     events: list[tuple[float, int, Worker | None]] = [
         (t, i, None) for i, (t, _) in enumerate(trace)
     ]
@@ -91,12 +93,14 @@ def replay(trace: Trace, count: int, pages: int, rate: float, by_cache: bool) ->
             worker.complete()
         else:
             prompt = placement.Prompt(trace[index][1], b"", PAGE, hits=True)
-            worker, work = next(turns), prompt.to_cover
+            worker = next(turns)
+            work = prompt.to_cover
             if by_cache:
                 view, work = placement.pick_prefill(list(owners), prompt, offered=0)
                 worker = owners[view]
             worker.scheduler.submit(str(index), prompt.tokens)
-            worker.loads[str(index)], worker.requests = work, worker.requests + 1
+            worker.loads[str(index)] = work
+            worker.requests = worker.requests + 1
             worker.view.tokens += work
         if worker.step is None and (tokens := worker.launch()):
             heapq.heappush(events, (now + tokens * count / rate, next(order), worker))

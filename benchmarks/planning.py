@@ -30,7 +30,8 @@ class Worker:
             local_prefill_tokens=0,
         )
         self.rows: list[int] = []
-        self._scheduler, self._numbers = Scheduler(config), itertools.count()
+        self._scheduler = Scheduler(config)
+        self._numbers = itertools.count()
         self._left: dict[str, int] = {}
         for _ in range(config.pages // 500):
             self._submit(500 * PAGE, 1)
@@ -42,7 +43,8 @@ class Worker:
             self.step()
 
     def step(self, replace: bool = True) -> float:
-        scheduler, started = self._scheduler, time.thread_time()
+        scheduler = self._scheduler
+        started = time.thread_time()
         plan = scheduler.plan()
         seconds = time.thread_time() - started
         self.rows.append(len(plan.rows))
@@ -76,7 +78,8 @@ def main() -> None:
                 seconds += [worker.step() for _ in range(TURN)]
         assert all(statistics.median(w.rows[-STEPS:]) == RUNNING for w in workers)
         for (waiting, cached), seconds in zip(CASES, times, strict=True):
-            median, p90 = statistics.median(seconds), statistics.quantiles(seconds, n=10)[-1]
+            median = statistics.median(seconds)
+            p90 = statistics.quantiles(seconds, n=10)[-1]
             print(
                 f"{'recurrent' if recurrent else 'attention':<10}{waiting:9}{cached:19}"
                 f"{1000 * median:8.2f}{1000 * p90:7.2f}{median / statistics.median(times[0]):19.2f}"

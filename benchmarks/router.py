@@ -53,7 +53,8 @@ def host(protocol: str, settings: Settings, worker_address: str, pipe: Connectio
     """A server's process. It answers "cpu" with its CPU time, and "step" with a bare step."""
 
     async def serve() -> None:
-        bare, router = BareServer(), Router(fetch_tokenizer(settings), settings, "secret")
+        bare = BareServer()
+        router = Router(fetch_tokenizer(settings), settings, "secret")
         if protocol == "bare":
             await bare.start(settings.grpc_port)
         else:
@@ -92,7 +93,8 @@ class BareServer(inference_pb2_grpc.InferenceServicer):
         tune_gc()
 
     def step(self) -> None:
-        stepped, self._stepped = self._stepped, asyncio.Event()
+        stepped = self._stepped
+        self._stepped = asyncio.Event()
         stepped.set()
 
     async def Generate(self, request: object, context: grpc.aio.ServicerContext) -> None:
@@ -107,7 +109,8 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
     """A decode worker with no model. It gives a request a token at once, and one at each step."""
 
     def __init__(self, tokens: list[int]) -> None:
-        self._tokens, self._places = tokens, dict[str, int]()
+        self._tokens = tokens
+        self._places = dict[str, int]()
         self._outbox = asyncio.Queue[worker_pb2.Updates]()
         self._server = grpc.aio.server()
         worker_pb2_grpc.add_WorkerServicer_to_server(self, self._server)
@@ -168,12 +171,15 @@ class Subject:
     """One server, with its worker and its clients."""
 
     def __init__(self, protocol: str, streams: int, tokens: list[int]) -> None:
-        self.protocol, self.streams, self.counter = protocol, streams, TokenCounter()
+        self.protocol = protocol
+        self.streams = streams
+        self.counter = TokenCounter()
         self.microseconds: list[float] = []
         """Of CPU time for each token, turn by turn."""
         port, grpc_port = free_ports(2)
         self._settings = Settings(model=MODEL, prefill=0, port=port, grpc_port=grpc_port)
-        self._worker, self._readers = ScriptedWorker(tokens), list[asyncio.Task[None]]()
+        self._worker = ScriptedWorker(tokens)
+        self._readers = list[asyncio.Task[None]]()
         spawn = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawn.Pipe()
         arguments = protocol, self._settings, self._worker.address, theirs
@@ -198,7 +204,8 @@ class Subject:
         return growth / (self.streams - 1)
 
     async def take_turn(self, swept: np.ndarray) -> None:
-        steps, before = STEPS_A_TURN[self.streams], await self._cpu_seconds()
+        steps = STEPS_A_TURN[self.streams]
+        before = await self._cpu_seconds()
         for _ in range(steps):
             due = time.monotonic() + STEP_SECONDS
             if self.protocol == "bare":
@@ -247,10 +254,8 @@ def report(subjects: dict[tuple[str, int], Subject]) -> None:
 
     print(f"{'Streams':>7}  {'Server':<8}{'CPU us a token':<24}Tokens a message  KiB a stream")
     for (protocol, streams), subject in subjects.items():
-        cost, sharing = (
-            spread(subject.microseconds, 0),
-            subject.counter.tokens / subject.counter.messages,
-        )
+        cost = spread(subject.microseconds, 0)
+        sharing = subject.counter.tokens / subject.counter.messages
         memory = f"{subject.bytes_per_stream / 1024:.0f}" if streams > 1 else ""
         print(f"{streams:>7}  {protocol:<8}{cost:<24}{sharing:<18.2f}{memory}")
     counts = sorted({streams for _, streams in subjects})
@@ -260,7 +265,9 @@ def report(subjects: dict[tuple[str, int], Subject]) -> None:
             f"At {streams}: gRPC over bare {ratio(over_grpc, bare)}, "
             f"HTTP over gRPC {ratio(over_http, over_grpc)}"
         )
-    for protocol in PROTOCOLS if {256, 2560} <= set(counts) else ():
+    if not {256, 2560} <= set(counts):
+        return
+    for protocol in PROTOCOLS:
         print(
             f"{protocol} at 2560 over {protocol} at 256: {ratio((protocol, 2560), (protocol, 256))}"
         )

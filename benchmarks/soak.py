@@ -80,9 +80,11 @@ def requests(rng: random.Random) -> Iterator[Request]:
 
 class Soak:
     def __init__(self, service: Service, seed: int) -> None:
-        self.service, self.sent = service, list[Request]()
+        self.service = service
+        self.sent = list[Request]()
         self.client = baton.AsyncClient(f"127.0.0.1:{service.grpc_port}")
-        self.requests, self.rng = requests(random.Random(seed)), random.Random(f"faults {seed}")
+        self.requests = requests(random.Random(seed))
+        self.rng = random.Random(f"faults {seed}")
         self.broken: list[str] = []
 
     def report(self, name: str, value: object, kept: bool = True) -> None:
@@ -168,7 +170,8 @@ class Soak:
         spared = {row["role"]: row["pid"] for row in await self.workers()}
         watched = {"router": self.router()} | {r: self.process(pid) for r, pid in spared.items()}
         memory: dict[str, list[float]] = {name: [] for name in watched}
-        plan, share = [FAULTS[n % len(FAULTS)] for n in range(faults)], -(-count // faults)
+        plan = [FAULTS[n % len(FAULTS)] for n in range(faults)]
+        share = -(-count // faults)
         self.rng.shuffle(plan)
 
         async def send_until(total: int) -> None:
@@ -176,7 +179,8 @@ class Soak:
                 await self.send(next(self.requests))
 
         for how, role in plan:
-            rows, sent = await self.workers(), len(self.sent)
+            rows = await self.workers()
+            sent = len(self.sent)
             pids = [row["pid"] for row in rows if row["role"] == role]
             pids = [pid for pid in pids if how == "pause" or pid != spared[role]]
             victim = self.process(self.rng.choice(pids))
@@ -265,7 +269,10 @@ class Soak:
             await asyncio.sleep(1.2)
             return sum(s.value for s in await self.series() if s.name == "baton_decode_steps_total")
 
-        rows, router, before, length = await self.workers(), self.router(), await steps(), 1900
+        rows = await self.workers()
+        router = self.router()
+        before = await steps()
+        length = 1900
         streams, sending = await self.long_streams(length)
         router.kill()
         killed_at = time.monotonic()
@@ -284,7 +291,8 @@ class Soak:
 
     def check_tokens(self, folder: Path) -> None:
         """Cancelled requests too, as far as they got."""
-        answered, wrong = [request for request in self.sent if request.tokens], 0
+        answered = [request for request in self.sent if request.tokens]
+        wrong = 0
         for each in answered:
             try:
                 assert_exact(folder, each.prompt, each.tokens, each.logprobs, each.seed is None)

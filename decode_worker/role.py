@@ -80,7 +80,8 @@ class DecodeRole(Role):
     def operate(self, operation: Publish | Receive) -> None:
         """Tell the router that the pages are reserved, so that the prefill may start."""
         assert isinstance(operation, Receive)
-        request_id, offer = operation.request_id, None
+        request_id = operation.request_id
+        offer = None
         job = self._jobs[request_id]
         if operation.offer:
             job.lease_id = self.transfers.leases.grant()

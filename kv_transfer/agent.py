@@ -35,7 +35,8 @@ def _quiet_agent(name: str) -> Any:
     """NIXL's wrapper makes an agent that spins while idle and takes no locks. Swap its core."""
     agent = nixl.nixl_agent(name, nixl.nixl_agent_config(enable_prog_thread=False, backends=[]))
     config = nixl._bindings.nixlAgentConfig()
-    config.useProgThread, config.pthrDelay = True, _IDLE_WAKE_MICROSECONDS
+    config.useProgThread = True
+    config.pthrDelay = _IDLE_WAKE_MICROSECONDS
     config.syncMode = nixl._bindings.NIXL_THREAD_SYNC_STRICT
     agent.agent = nixl._bindings.nixlAgent(name, config)
     agent.create_backend("UCX", {})

@@ -19,7 +19,8 @@ class Cores:
     def __init__(self, own: int, total: int | None) -> None:
         """`total` is for all the workers. With None, this one neither lends nor borrows."""
         self.most = max(own, total or 0)
-        self._own, self._busy = own, False
+        self._own = own
+        self._busy = False
         self._start = 1 + secrets.randbelow(_END - own - 1)
         self._folder: int | None = None
         if self.most > own:

@@ -28,7 +28,7 @@ class LoadPlan:
     spec: ModelSpec
     manifest: WeightManifest
     """Of the whole model."""
-    share: WeightManifest
+    shard: WeightManifest
     """Of the rank that has the most."""
     checkpoint: Checkpoint | None
     activation_dtype: torch.dtype
@@ -52,10 +52,10 @@ class LoadPlan:
         length = context_length(model, config.max_model_len)
         with_mtp = config.speculative == "mtp"
         spec = ModelSpec(family, model, length, config.block_size, kv_dtype, with_mtp)
-        manifest = share = spec.manifest(activation_dtype, Group())
+        manifest = shard = spec.manifest(activation_dtype, Group())
         if config.ranks > 1:
             manifest.check_ranks(config.ranks)
-            share = spec.manifest(activation_dtype, Group(config.ranks - 1, config.ranks))
+            shard = spec.manifest(activation_dtype, Group(config.ranks - 1, config.ranks))
         checkpoint = None
         stored = {published if published and not fp8_block else torch.float32}
         if weights:
@@ -66,7 +66,7 @@ class LoadPlan:
         if on_cpu and config.dtype == "float32" and len(stored) == 1:
             (matrix_dtype,) = stored  # The kernels widen 16-bit weights exactly, as they read them.
         keeps_fp8 = fp8_block is not None and not on_cpu
-        return cls(spec, manifest, share, checkpoint, activation_dtype, matrix_dtype, keeps_fp8)
+        return cls(spec, manifest, shard, checkpoint, activation_dtype, matrix_dtype, keeps_fp8)
 
     @property
     def weight_bytes(self) -> int:
@@ -75,7 +75,7 @@ class LoadPlan:
         def is_fp8(name: str) -> bool:
             return self.keeps_fp8 and (self.checkpoint is None or self.checkpoint.is_fp8(name))
 
-        return self.share.weight_bytes(self.matrix_dtype, is_fp8)
+        return self.shard.weight_bytes(self.matrix_dtype, is_fp8)
 
     def identity(self) -> dict[str, str]:
         """What two workers must agree on, beside the cache's layout, for one to use the other's."""
@@ -97,5 +97,5 @@ class LoadPlan:
             group,
             self.matrix_dtype,
             self.keeps_fp8,
-            self.share.parameters,
+            self.shard.parameters,
         )

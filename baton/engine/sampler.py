@@ -27,7 +27,7 @@ def _scramble(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return words ^ words >> np.uint64(31)
 
 
-def make_draws(
+def sampling_batch(
     params: Sequence[SamplingParams], positions: ArrayLike, vocab_size: int
 ) -> SamplingBatch:
     seeds = np.array([one.seed for one in params], np.uint64)
@@ -87,7 +87,7 @@ def report(
 
 
 def sample(
-    kernels: Kernels, logits: Tensor, params: Sequence[SamplingParams], draws: SamplingBatch
+    kernels: Kernels, logits: Tensor, params: Sequence[SamplingParams], batch: SamplingBatch
 ) -> tuple[Tensor, Sampled]:
     """Returns the tokens on the device too, where the next step finds them."""
     processed = logits
@@ -101,7 +101,7 @@ def sample(
         gaps = [one.temperature * math.log(one.min_p) if one.min_p else -math.inf for one in params]
         floors = processed.amax(-1) + to_device(np.array(gaps, np.float32), logits.device)
         processed = processed.masked_fill(processed < floors[:, None], -torch.inf)
-    tokens = kernels.sample(processed, draws)
+    tokens = kernels.sample(processed, batch)
     return tokens, report(logits, tokens, [one.logprobs for one in params], faults)
 
 

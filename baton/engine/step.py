@@ -93,7 +93,7 @@ class Step:
         inputs.req_indices = np.array([row.req_index for row, _ in self._sampling], np.int64)
         params = [request.params for _, request in self._sampling for _ in range(width)]
         positions = per_token.positions[inputs.sampled] + 1
-        self._draws = sampler.make_draws(params, positions, runner.model.vocab_size)
+        self._sampling_batch = sampler.sampling_batch(params, positions, runner.model.vocab_size)
         if width > 1:
             _add_drafts(inputs, batch, self._proposal)
         if runner.model.mtp:
@@ -117,7 +117,7 @@ class Step:
             drafts = self._drafts() if processed else [[]] * len(params)
             pairs = zip(params, drafts, strict=True)
             params = [each for one, own in pairs for each in at_each_draft(one, own, self._width)]
-        tokens, self._sampled = sampler.sample(self._kernels, logits, params, self._draws)
+        tokens, self._sampled = sampler.sample(self._kernels, logits, params, self._sampling_batch)
         return tokens
 
     def accept(self, counts: Tensor) -> None:

@@ -52,7 +52,8 @@ class Offloader:
         pool = self._cache.host_pages
         spare = pool.available
         for count, key in enumerate(keys):
-            spare -= key is None or pool.ids.get(key) not in pool.holders
+            if key is None or pool.ids.get(key) not in pool.holders:
+                spare -= 1
             if spare < 0:
                 return count
         return len(keys)

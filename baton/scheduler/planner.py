@@ -10,7 +10,7 @@ from baton.scheduler.snapshots import Snapshots
 from baton.scheduler.state import SchedulerState
 
 _DECODABLE = (Decoding, Prefilled)
-_DECODE = RowKind.DECODE
+DECODE = RowKind.DECODE
 
 
 class Planner:
@@ -76,10 +76,10 @@ class Planner:
             if not (usual and in_page and offset >= request.admitted_length):
                 self._add_decode_row(request, state, offset)
                 continue
-            index, slot = req_indices[request], allocation.slot
-            row = Row(
-                request.id, _DECODE, offset, width, 1, None, (), width, index, slot, (), pages
-            )
+            index = req_indices[request]
+            slot = allocation.slot
+            # As `_add_row` would make it, but positional, since keywords cost time in every row.
+            row = Row(request.id, DECODE, offset, width, 1, None, (), width, index, slot, (), pages)
             rows.append(row)
             unreported.append(width)
             allocation.last_step = step

@@ -163,7 +163,8 @@ class Scheduler:
                 queued += len(request.tokens) - 1 - request.offered
             elif isinstance(state, Prefilling):
                 queued += len(request.tokens) - 1 - state.computed
-            aborted += isinstance(state, Receiving) and state.aborted
+            elif isinstance(state, Receiving) and state.aborted:
+                aborted += 1
         return Gauges(
             waiting=sum(states[s] for s in (Waiting, Following, Preempted, Retracting, Retracted)),
             running=self.running,

@@ -23,7 +23,8 @@ class Snapshots:
 
     def take_checkpoints(self) -> list[Copy]:
         """Call last, so that waiting requests have had the first pick of the slots."""
-        slots, copies = self._scheduler.slots, []
+        slots = self._scheduler.slots
+        copies = []
         for request, live, position in self._wanted[: slots.available]:
             (slot,) = slots.take(1)
             copies.append(Copy("state", live, slot))
@@ -32,7 +33,8 @@ class Snapshots:
 
     def fork(self, leader: Request, allocation: Allocation) -> list[Copy]:
         """Copy the partial page and the state, before the leader's first row changes them."""
-        scheduler, copies = self._scheduler, []
+        scheduler = self._scheduler
+        copies = []
         page, rest = divmod(len(leader.tokens) - 1, scheduler.config.page_size)
         if rest and scheduler.pages.available:
             copies.append(Copy("kv", allocation.pages[page], scheduler.pages.take(1)[0]))

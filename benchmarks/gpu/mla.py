@@ -16,7 +16,8 @@ TARGET = 0.8
 
 def cache_bytes(work: Workload) -> int:
     """What a step must read: each token's latent and rotary key, once in each layer."""
-    model, tokens = work.model, work.mla_batch * work.long_context
+    model = work.model
+    tokens = work.mla_batch * work.long_context
     width = model["kv_lora_rank"] + model["qk_rope_head_dim"]
     return tokens * width * torch.bfloat16.itemsize * model["num_hidden_layers"]
 
@@ -24,8 +25,10 @@ def cache_bytes(work: Workload) -> int:
 def _scattered_batch(rows: int, context: int, device: torch.device) -> Batch:
     """Pages lie anywhere in the pool, as they do in a busy worker."""
     pages = 1 + torch.randperm(rows * -(-context // PAGE_SIZE)).view(rows, -1)
-    zeros, last = torch.zeros(rows, dtype=torch.int64, device=device), context - 1
-    starts, lengths = np.arange(rows + 1, dtype=np.int32), np.full(rows, context, np.int32)
+    zeros = torch.zeros(rows, dtype=torch.int64, device=device)
+    last = context - 1
+    starts = np.arange(rows + 1, dtype=np.int32)
+    lengths = np.full(rows, context, np.int32)
     table = RowTable(starts, lengths, pages.int().numpy(), np.zeros(rows, np.int32))
     places = pages[:, -1].contiguous().to(device), zeros + last % PAGE_SIZE
     return Batch(zeros, zeros + last, *places, zeros, table, decodes=rows, static=True)

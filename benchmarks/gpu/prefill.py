@@ -29,7 +29,8 @@ def measure(work: Workload) -> Iterator[Figure]:
     with random_engine(work, prompts, tokens + 1) as engine:
         drivers = (runs.submit(engine, prompts, tokens, outputs=1) for _ in range(1 + work.rounds))
         seconds = statistics.median([runs.finish(driver)[0] for driver in drivers][1:]) / prompts
-    rate, limit = prompt_flops(work.model, tokens) / seconds, card.gemm_rate(work)
+    rate = prompt_flops(work.model, tokens) / seconds
+    limit = card.gemm_rate(work)
     basis = f"{rate / 1e12:,.0f} of a GEMM's {limit / 1e12:,.0f} TFLOP/s"
     basis += f"; {tokens / seconds:,.0f} tokens/s"
     yield Figure(f"Prefill, {prompts} prompts of {tokens:,} tokens", rate / limit, basis)

@@ -19,7 +19,8 @@ MEASURES = {
 
 
 def print_heading(work: Workload, commit: str | None) -> None:
-    card, layers = torch.cuda.get_device_name(work.device), work.model["num_hidden_layers"]
+    card = torch.cuda.get_device_name(work.device)
+    layers = work.model["num_hidden_layers"]
     print(f"{card}, torch {torch.__version__}, commit {commit or _commit()}")
     print(f"DeepSeek-V2-Lite's shape with {layers} of its 27 layers, in bfloat16")
     print("A first run compiles FlashInfer's kernels, which takes minutes.\n")

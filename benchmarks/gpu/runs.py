@@ -24,7 +24,8 @@ def submit(engine: Engine, rows: int, tokens: int, outputs: int, receive: bool =
 
 def finish(driver: Driver) -> tuple[float, float]:
     """Returns the seconds that it took, and the CPU seconds of all this process's threads."""
-    start, cpu_start = time.perf_counter(), time.process_time()
+    start = time.perf_counter()
+    cpu_start = time.process_time()
     driver.drain()
     seconds = time.perf_counter() - start, time.process_time() - cpu_start
     if faults := {one.fault for row in driver.samples.values() for one in row if one.fault}:

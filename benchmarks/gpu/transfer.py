@@ -44,7 +44,8 @@ def measure(work: Workload) -> Iterator[Figure]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
         lent = other.submit(_lend, work)
         pools, received, target = _noisy_pools(work, seed=2)
-        agent, (peer, source) = Agent("decode", pools), lent.result()
+        agent = Agent("decode", pools)
+        peer, source = lent.result()
         agent.connect("prefill", [peer])
         moved = agent.read("prefill", source, target)
         seconds = card.seconds_per_call(work, lambda: agent.read("prefill", source, target))

@@ -13,7 +13,8 @@ def gsm8k(gsm8k, **_):
 
 
 def products(**_):
-    rng, rows = random.Random(0), []
+    rng = random.Random(0)
+    rows = []
     for _ in range(64):
         left, right, label = rng.randrange(3, 30), rng.randrange(3, 30), rng.randrange(4)
         choices = [str(left * right + 2 * (place - label)) for place in range(4)]

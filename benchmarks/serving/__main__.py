@@ -29,7 +29,8 @@ from deploy.resources import usable_cores
 
 def parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, Contender]]:
     parser = argparse.ArgumentParser("python -m benchmarks.serving", description=__doc__)
-    add, now = parser.add_argument, time.strftime("%Y%m%d-%H%M%S")
+    add = parser.add_argument
+    now = time.strftime("%Y%m%d-%H%M%S")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--llama-server", type=Path, metavar="PROGRAM", help="add this build of llama.cpp")
     add("--gguf", type=Path, metavar="FILE", help="the same model in f16, for --llama-server")

@@ -70,7 +70,8 @@ async def interference(client: Client, prompts: Prompts) -> Outcome:
         await hear_from_all(time.perf_counter())
         for stream in long:
             await client.send(stream)
-        start, end = long[0].sent, long[-1].chunks[0]
+        start = long[0].sent
+        end = long[-1].chunks[0]
         await hear_from_all(end)  # A stall counts only once the chunk that ends it has come.
     finally:
         for task in tasks:
@@ -94,7 +95,9 @@ def arrivals(seed: int) -> list[tuple[float, int]]:
 
 async def goodput(client: Client, prompts: Prompts, rate: float, seed: int) -> Outcome:
     """The share of Poisson arrivals that are served within the limits."""
-    streams, tasks, due = [], [], time.perf_counter()
+    streams = []
+    tasks = []
+    due = time.perf_counter()
     for wait, tokens in arrivals(seed):
         streams.append(Stream(prompts.draw(tokens), 128))
         due += wait / rate

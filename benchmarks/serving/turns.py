@@ -62,7 +62,9 @@ class Turns:
         return [setting for setting in settings if not first or setting in worth_repeating(first)]
 
     def _sweep(self, name: str, setting: str) -> None:
-        contender, about, failures = self.contenders[name], self.results.about, 0
+        contender = self.contenders[name]
+        about = self.results.about
+        failures = 0
         with contender.serve(contender.flags("goodput", setting)) as url:
             self._drive(url, rows.warm_up, "warm-up")
             for rate in about["rates"]:

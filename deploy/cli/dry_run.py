@@ -80,7 +80,7 @@ def _exactly(count: int) -> str:
 
 
 def _pools(plan: LoadPlan, config: EngineConfig) -> str:
-    layout = plan.share.layout
+    layout = plan.shard.layout
     spare = sizing.spare_memory(config, plan.weight_bytes)
     sizes = sizing.size_pools(config, layout, plan.spec.max_model_len, spare)
     text = f"{sizes.pages:,} pages ({format_bytes(sizes.pages * layout.entry_bytes('kv'))})"

@@ -30,6 +30,6 @@ def check(settings: Settings) -> tuple[int, Resources]:
             plans[config.ranks] = LoadPlan.read(folder, config)
         plan = plans[config.ranks]
         spare = sizing.spare_memory(config, plan.weight_bytes)
-        sizing.size_pools(config, plan.share.layout, plan.spec.max_model_len, spare)
+        sizing.size_pools(config, plan.shard.layout, plan.spec.max_model_len, spare)
     server.check(folder, settings)
     return gpus, resources

@@ -48,9 +48,8 @@ class Gang:
         following = asyncio.create_task(asyncio.to_thread(work, tuple(json.loads(address))))
         while not await self.store.get(f"worker/{self.worker}"):
             if following.done():
-                await asyncio.sleep(
-                    report_seconds
-                )  # The first rank knows the cause: let it report.
+                # The first rank knows the cause: let it report.
+                await asyncio.sleep(report_seconds)
                 following.result()
                 raise SetupError(f"{self.worker} ended while its rank {self.rank} was starting.")
             await asyncio.sleep(POLL_SECONDS)

@@ -26,7 +26,7 @@ class OutputFormat:
     functions: Mapping[str, Function]
     parallel_calls: bool = True
     calls_first: bool = False
-    """A marker later in the content is part of that content, which a grammar is shaping."""
+    """A marker later in the content is part of that content, which a grammar constrains."""
     earlier_calls: int = 0
 
 
@@ -158,9 +158,8 @@ class OutputParser:
         return bool(text)
 
     def _delimited_call(self) -> Step[bool]:
-        name = (
-            (yield from self._scanner.text_before([self._tool_format.after_name])) or ""
-        ).strip()
+        text = yield from self._scanner.text_before([self._tool_format.after_name])
+        name = (text or "").strip()
         if "NUMBER" in self._tool_format.call and (numbered := _NUMBERED_NAME.fullmatch(name)):
             name = numbered["name"]
         if not self._open(name):
@@ -171,7 +170,8 @@ class OutputParser:
 
     def _tagged_arguments(self, function: Function | None) -> Step[bool]:
         """<parameter=KEY>VALUE</parameter>, where only the schema tells 5 from "5"."""
-        scanner, comma = self._scanner, ""
+        scanner = self._scanner
+        comma = ""
         ends = ["\n</parameter>", "</parameter>"]
         self._add("{")
         while tag := (yield from scanner.until(["<parameter=", "</function>"], discard)):

@@ -6,7 +6,8 @@ from baton.sampling.grammar import GrammarError, Grammars
 from baton.vocabulary import Vocabulary
 from tests.support.models import smollm
 
-PADDED, ENDS = 49_200, [0, 2]
+PADDED = 49_200
+ENDS = [0, 2]
 
 
 @pytest.fixture(scope="module")

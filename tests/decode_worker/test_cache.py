@@ -131,7 +131,8 @@ async def test_a_follow_up_turn_pulls_the_reply_back(family):
     history = []
     async with cluster(tiny(family)) as service:
         for turn in range(3):
-            before, history = service.computed(), history + random_prompt(50, seed=turn)
+            before = service.computed()
+            history = history + random_prompt(50, seed=turn)
             history += (await service.exact(history, 50)).tokens
             assert service.computed() - before <= 50 + PAGE
         assert service.metric("kv_transfer_bytes_total", "prefill", kind="kv") > 0
@@ -168,7 +169,8 @@ async def test_a_reverse_transfer_that_fails_is_computed(monkeypatch):
 @BOTH
 async def test_chunks_are_pulled_while_later_ones_are_computed(family, monkeypatch):
     async with cluster(tiny(family), max_num_batched_tokens=2 * PAGE) as service:
-        engine, gate = service.of("prefill")[0].role.loop.engine, threading.Semaphore(3)
+        engine = service.of("prefill")[0].role.loop.engine
+        gate = threading.Semaphore(3)
         run = engine.runner.run
         monkeypatch.setattr(engine.runner, "run", lambda *batch: gate.acquire() and run(*batch))
         page, slot = (engine.model.layout.entry_bytes(kind) for kind in ("kv", "state"))

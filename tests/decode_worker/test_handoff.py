@@ -46,7 +46,8 @@ async def test_a_cold_prompt_moves_its_cache_and_decode_computes_one_token(
 
 
 async def test_shipping_the_state_after_n_tokens_is_caught(monkeypatch):
-    folder, prompt = tiny("nemotron_h"), random_prompt(20)
+    folder = tiny("nemotron_h")
+    prompt = random_prompt(20)
     async with worker_pair(folder) as pair:
         await check(pair, folder, [prompt], 8)
         # The prefill worker now runs the last token too, but publishes the same extent.
@@ -100,7 +101,8 @@ async def test_every_length_to_two_chunks_and_two(family):
 
 
 async def test_every_length_to_two_scan_chunks_and_two():
-    folder, text = tiny("nemotron_h"), random_prompt(259)
+    folder = tiny("nemotron_h")
+    text = random_prompt(259)
     expected = reference_logprobs(folder, text[:1], text[1:])  # After each prefix, in one pass.
     async with worker_pair(folder, max_num_batched_tokens=4096) as pair:
         results = await asyncio.gather(*(pair.generate(text[:n], 1) for n in range(1, 259)))
@@ -122,7 +124,8 @@ async def test_a_small_pool_with_mixed_dtypes_is_reused_many_times(family):
 
 
 async def test_pages_read_after_the_lease_ended_are_discarded():
-    folder, prompt = tiny("nemotron_h"), random_prompt(40)
+    folder = tiny("nemotron_h")
+    prompt = random_prompt(40)
     async with worker_pair(
         folder, lease_seconds=0.05, num_blocks=5, enable_prefix_caching=True
     ) as pair:
@@ -145,7 +148,8 @@ async def test_pages_read_after_the_lease_ended_are_discarded():
     ],
 )
 async def test_a_hand_off_that_is_not_the_expected_one_is_refused(change, reason):
-    folder, prompt = tiny("nemotron_h"), random_prompt(40)
+    folder = tiny("nemotron_h")
+    prompt = random_prompt(40)
     async with worker_pair(folder) as pair:
         request_id = await pair.reserve(prompt, 5)
         handoff = await pair.compute(request_id, prompt)
@@ -156,7 +160,8 @@ async def test_a_hand_off_that_is_not_the_expected_one_is_refused(change, reason
 
 
 async def test_a_prefill_worker_lost_before_the_pull_is_reported():
-    folder, prompt = tiny("deepseek_v3"), random_prompt(40)
+    folder = tiny("deepseek_v3")
+    prompt = random_prompt(40)
     async with worker_pair(folder) as pair:
         request_id = await pair.reserve(prompt, 5)
         handoff = await pair.compute(request_id, prompt)
@@ -167,7 +172,8 @@ async def test_a_prefill_worker_lost_before_the_pull_is_reported():
 
 @pytest.mark.parametrize("stage", ["reserved", "computing", "held", "pulling", "decoding"])
 async def test_an_abort_at_any_stage_frees_both_workers(stage):
-    folder, prompt = tiny("nemotron_h"), random_prompt(300)
+    folder = tiny("nemotron_h")
+    prompt = random_prompt(300)
     async with worker_pair(folder, max_num_batched_tokens=32) as pair:
         request_id = await pair.reserve(prompt, 5000)
         if stage == "computing":

@@ -71,7 +71,8 @@ async def test_heads_that_ranks_share_and_sizes_that_do_not_divide(family, sizes
 
 
 async def test_fp8_blocks_may_be_divided(tmp_path):
-    folder, wide = tiny.__wrapped__("deepseek_v3"), tmp_path / "wide"
+    folder = tiny.__wrapped__("deepseek_v3")
+    wide = tmp_path / "wide"
     quantize(folder, wide)
     async with cluster(folder, prefill_tp=2) as service:
         (answer,) = await service.run(job(prompt := random_prompt(40), 5))
@@ -85,12 +86,10 @@ async def test_every_other_feature_works_on_several_ranks():
         await asyncio.gather(*(service.exact(random_prompt(20, seed), 70) for seed in range(4)))
         assert service.metric("retractions_total") > 0
         assert service.metric("accepted_draft_tokens_total") > 50
-        prompt, shaped = (
-            random_prompt(30),
-            dict(temperature=1, presence_penalty=1, prompt_logprobs=0),
-        )
+        prompt = random_prompt(30)
+        penalized = dict(temperature=1, presence_penalty=1, prompt_logprobs=0)
         for answer in await service.run(
-            *(job(prompt, 9, seed=seed, **shaped) for seed in range(2))
+            *(job(prompt, 9, seed=seed, **penalized) for seed in range(2))
         ):
             assert_exact(folder, prompt, answer.tokens, answer.logprobs, greedy=False)
             scores = [entry.logprob for entry in answer.outputs[0].prompt_logprobs]
@@ -107,13 +106,13 @@ async def test_a_lost_rank_fails_its_worker_and_the_stream_moves(blow):
         await service.fleet.set_workers([gang.address])
         (follower,) = gang.followers
 
-        async def strike(answers):
+        async def inject_fault(answers):
             if len(answers[0].tokens) == 5:
                 os.kill(follower.pid, blow)
                 await service.fleet.set_workers([gang.address, spare.address])
 
         try:
-            (answer,) = await service.run(job(prompt, 200), after_output=strike)
+            (answer,) = await service.run(job(prompt, 200), after_output=inject_fault)
         finally:
             follower.kill()
         assert_exact(service.folder, prompt, answer.tokens, answer.logprobs)
@@ -143,7 +142,9 @@ def test_a_size_that_the_model_cannot_take_is_refused(family, ranks, sizes):
 @pytest.mark.parametrize("family", [*FAMILIES, "granitemoehybrid", "qwen3", "deepseek_v2"])
 def test_a_rank_of_two_reads_and_holds_only_its_share(family, monkeypatch):
     """The embeddings aside, and the MLA projections that every rank needs."""
-    aside, sizes, read = ("embed", "lm_head", "kv_a_", "q_a_"), {}, Checkpoint.read
+    aside = ("embed", "lm_head", "kv_a_", "q_a_")
+    sizes = {}
+    read = Checkpoint.read
 
     def counting(checkpoint, name, shape):
         before = psutil.Process().io_counters().read_chars

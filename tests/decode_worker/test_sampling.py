@@ -58,7 +58,8 @@ async def test_every_prompt_position_is_scored_cold_and_warm(family, prefill):
 
 
 async def test_biases_and_penalties_shape_the_logits_but_not_the_logprobs():
-    folder, prompt = tiny("deepseek_v3"), random_prompt(30)
+    folder = tiny("deepseek_v3")
+    prompt = random_prompt(30)
     bias = dict.fromkeys([*prompt[:3], 1, 2], 12.0) | {7: -100.0}
     rules = dict(presence_penalty=0.7, frequency_penalty=0.4, repetition_penalty=1.3)
     async with cluster(folder) as service:
@@ -75,7 +76,8 @@ async def test_biases_and_penalties_shape_the_logits_but_not_the_logprobs():
 
 
 async def test_min_p_keeps_what_transformers_keeps():
-    folder, prompt = tiny("llama"), random_prompt(5)
+    folder = tiny("llama")
+    prompt = random_prompt(5)
     logits = reference_logits(folder, prompt, [0]) / 2
     kept = set(MinPLogitsWarper(0.4)(None, logits)[0].isfinite().nonzero()[:, 0].tolist())
     assert 1 < len(kept) < 20
@@ -94,7 +96,8 @@ async def test_no_stop_token_comes_before_min_tokens():
 
 @SPLIT_OR_NOT
 async def test_logits_that_are_not_finite_fail_that_request_alone(prefill):
-    folder, poison = tiny("nemotron_h"), 2
+    folder = tiny("nemotron_h")
+    poison = 2
     async with cluster(folder, prefill) as service:
         for server in service.servers:
             model = server.role.loop.engine.model

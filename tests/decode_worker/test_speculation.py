@@ -26,18 +26,20 @@ def always_drafting(monkeypatch):
 @pytest.mark.parametrize("prefill", [1, 0], ids=["split", "colocated"])
 @WITH_MTP
 async def test_draft_logits_are_those_of_transformers(family, prefill, always_drafting):
-    folder, prompt = with_mtp(family), random_prompt(45)
+    folder = with_mtp(family)
+    prompt = random_prompt(45)
     options = dict(speculative="mtp", max_num_batched_tokens=20)
     async with cluster(folder, prefill, **options) as service:
-        runner, found = service.of("decode")[0].role.loop.engine.runner, []
-        run_mtp = runner._run_mtp
+        runner = service.of("decode")[0].role.loop.engine.runner
+        found = []
+        advance_mtp = runner._advance_mtp
 
         def spy(batch, hidden, picks, req_indices):
-            run_mtp(batch, hidden, picks, req_indices)
+            advance_mtp(batch, hidden, picks, req_indices)
             if len(req_indices):
                 found.append(runner.model.logits(runner._draft_hidden[req_indices])[0])
 
-        runner._run_mtp = spy
+        runner._advance_mtp = spy
         tokens = prompt + (await service.exact(prompt, 3)).tokens
         assert service.metric("accepted_draft_tokens_total") == 0
     for step in range(2):
@@ -98,7 +100,8 @@ async def test_drafts_under_a_grammar(speculative, always_drafting):
     grammar = json.dumps({"grammars": [{"json_schema": schema}]})
     options = dict(grammar=grammar, end_token_ids=[2], stop_token_ids=[2], logprobs=None)
     request = job(random_prompt(20), 200, **options)
-    folder, answers = with_mtp("nemotron_h", damping=0.015, text=True), []
+    folder = with_mtp("nemotron_h", damping=0.015, text=True)
+    answers = []
     for changes in ({}, dict(speculative=speculative)):
         async with cluster(folder, **changes) as service:
             answers += await service.run(request)

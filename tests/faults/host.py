@@ -162,7 +162,8 @@ def let_read_go(_):
 
 def lose_output_after(_, tokens):
     """Each request's later tokens never leave, so a kill finds its client at exactly that one."""
-    sent, send = Counter(), RouterLink.send
+    sent = Counter()
+    send = RouterLink.send
 
     def lossy(link, update):
         if sent[update.request_id] < tokens:

@@ -27,7 +27,8 @@ once = pytest.mark.parametrize("shared_rig", ["recurrent-tcp"], indirect=True)
 
 def sample_two(rig, prompt, stop=None, at_token_k=None):
     """Each choice's chunks. `at_token_k` is called when both have that many tokens."""
-    choices, counts = ([], []), [0, 0]
+    choices = ([], [])
+    counts = [0, 0]
     for chunk in rig.openai.completions.create(
         model=MODEL, prompt=prompt, max_tokens=300, n=2, stream=True, stop=stop, logprobs=0,
         seed=7, temperature=1, frequency_penalty=0.5,

@@ -125,7 +125,8 @@ def test_cancels_at_every_stage_leave_nothing_behind(rig):
 @pytest.mark.parametrize("fault", ["killed", "cut off"])
 def test_losing_prefill_under_load_costs_no_token_and_transfers_resume(rig, pool, fault):
     prefill, decode = rig.use_workers("prefill", "decode")
-    answers, over = [], threading.Event()
+    answers = []
+    over = threading.Event()
 
     def keep_asking():
         while not over.is_set():
@@ -157,7 +158,8 @@ def test_losing_prefill_under_load_costs_no_token_and_transfers_resume(rig, pool
 
     rig.use_workers("prefill", "decode")
     for tries in itertools.count(1):  # The first may find that the old connection is gone.
-        computed, moved = decode.computed(), decode.total(MOVED)
+        computed = decode.computed()
+        moved = decode.total(MOVED)
         rig.exact()
         if decode.computed() == computed + 1 and decode.total(MOVED) > moved:
             break
@@ -194,7 +196,8 @@ def test_a_read_that_never_ends_holds_up_no_request(rig, reader):
 
 def test_prompts_up_to_the_limit_are_served_and_a_longer_one_is_refused(rig):
     prefill, _ = rig.use_workers("prefill", "decode")
-    limit, computed = SETTINGS["max_model_len"] - 1, prefill.computed()
+    limit = SETTINGS["max_model_len"] - 1
+    computed = prefill.computed()
     rig.exact(new_prompt(limit - 1), 2)
     rig.exact(new_prompt(limit), 1)
     with pytest.raises(openai.BadRequestError, match="no room for output"):

@@ -43,7 +43,8 @@ def parse_arguments():
 
 
 def main():
-    arguments, started = parse_arguments(), time.monotonic()
+    arguments = parse_arguments()
+    started = time.monotonic()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the group is ended too.
     contents = None if arguments.no_kit else kit.manifest()
     python = "{}.{}".format(*sys.version_info)

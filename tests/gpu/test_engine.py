@@ -30,7 +30,8 @@ def test_graphs_equal_the_static_step_in_every_bucket(device, family, monkeypatc
     with gpu_engine(family, warm=False, **LARGE) as engine:
         expected = serve(engine, STAGGERED)
         engine.warm_up()
-        runner, sizes = engine.runner, set()
+        runner = engine.runner
+        sizes = set()
         replay = runner.graphs.replay
 
         def late_replay(key):

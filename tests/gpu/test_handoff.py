@@ -45,7 +45,8 @@ def publish(engine):
 
 @pytest.fixture(scope="module")
 def prefill_process(gpu, pytestconfig):
-    spawn, tune = multiprocessing.get_context("spawn"), pytestconfig.getoption("tune")
+    spawn = multiprocessing.get_context("spawn")
+    tune = pytestconfig.getoption("tune")
     with ProcessPoolExecutor(1, spawn, set_tuning, (tune,)) as process:
         yield process
 
@@ -57,7 +58,8 @@ def test_split_serving_equals_unsplit(device, prefill_process, family):
         for pool in engine.pools.tensors.values():
             pool.fill_(torch.nan)
         torch.cuda.synchronize()
-        agent, driver = Agent(f"decode-{family}", engine.pools), Driver(engine)
+        agent = Agent(f"decode-{family}", engine.pools)
+        driver = Driver(engine)
         driver.submit("0", random_prompt(PROMPT_TOKENS), OUTPUT_TOKENS, receive=True)
         driver.drain()
         (reserved,) = driver.operations

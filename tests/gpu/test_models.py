@@ -32,7 +32,8 @@ def test_step_times(device, family, record_property):
         with gpu_engine(family, enforce_eager=mode == "eager", **LARGE) as engine:
             for rows in (1, 32, 256):
                 driver = decoding(engine, rows, TIMED_STEPS)
-                before, started = engine.decode_steps[mode], time.perf_counter()
+                before = engine.decode_steps[mode]
+                started = time.perf_counter()
                 for _ in range(TIMED_STEPS):
                     driver.step()
                 milliseconds[mode, rows] = (time.perf_counter() - started) * 1000 / TIMED_STEPS

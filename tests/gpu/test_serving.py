@@ -194,7 +194,8 @@ def test_a_stream_survives_a_killed_decode_worker(rig, model, record_property):
     more_tokens, more_logprobs = over_grpc(rig, prompt + tokens, OUTPUT_TOKENS)
 
     victim.call(host.lose_output_after, KILLED_AT)
-    stream, pieces = rig.client.stream(prompt, max_tokens=KILLED_AT + OUTPUT_TOKENS, **GREEDY), []
+    stream = rig.client.stream(prompt, max_tokens=KILLED_AT + OUTPUT_TOKENS, **GREEDY)
+    pieces = []
     while sum(len(piece.token_ids) for piece in pieces) < KILLED_AT:
         pieces.append(next(stream))
     rig.list(prefill, victim, spare)

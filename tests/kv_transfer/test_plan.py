@@ -22,7 +22,8 @@ def pools_of(ranks, heads, groups, layers):
     """Each rank's, with keys that ranks may share, a latent, a state and a convolution's window."""
     result = []
     for rank in range(ranks):
-        build, layout = Builder(None, None, 2, None, Group(rank, ranks), False), Layout()
+        build = Builder(None, None, 2, None, Group(rank, ranks), False)
+        layout = Layout()
         own, shared = build.heads(heads), build.heads(groups, shared=True)
         for _ in range(layers):
             layout.declare(Field("keys", "kv", shared, (2, 3), torch.int32))
@@ -62,7 +63,8 @@ def test_each_byte_of_each_rank_is_filled_once_with_its_own_value(groups, layers
 
     for rank, pools in enumerate(targets):
         route = Route(rank, regions_of(pools), [regions_of(each) for each in sources])
-        writes, latent_sources = [np.zeros_like(pool) for pool in as_bytes(pools)], Counter()
+        writes = [np.zeros_like(pool) for pool in as_bytes(pools)]
+        latent_sources = Counter()
         for move in route.moves(SOURCE, TARGET):
             piece = route.pieces[move.piece]
             there = as_bytes(sources[move.source_rank])[piece.region][move.source_entry]

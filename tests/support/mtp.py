@@ -33,7 +33,10 @@ def with_mtp(family, damping=1.0, **changes):
         config = dict(hybrid_override_pattern=pattern, mtp_hybrid_override_pattern="*E")
     else:
         deeper |= dict(num_hidden_layers=layers + 1)
-        names, first, main_norm, config = {}, f"model.layers.{layers}.", "model.norm", {}
+        names = {}
+        first = f"model.layers.{layers}."
+        main_norm = "model.norm"
+        config = {}
         norm = f"{first}shared_head.norm"
     folder = tiny.__wrapped__(family, **deeper)
 
@@ -78,7 +81,8 @@ def _reference(folder):
 
 def _nemotron_layer(model, folder):
     """MtpModel doesn't take Nemotron, so this is its MtpLayer around Nemotron's own blocks."""
-    tensors, config = load_file(folder / "model.safetensors"), copy.deepcopy(model.config)
+    tensors = load_file(folder / "model.safetensors")
+    config = copy.deepcopy(model.config)
     config.layers_block_type = config.mtp_layers_block_type
     blocks = type(model.base_model)(config).float().eval()
     weights = {name[4:]: value for name, value in tensors.items() if name.startswith("mtp.")}
@@ -107,7 +111,8 @@ def reference_draft_logits(folder, tokens, drafts):
     """[drafts, vocabulary], for the tokens after these. Each draft is the likeliest of the last."""
     model, layer = _reference(folder)
     hidden = model.base_model(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state
-    following, logits = list(tokens[1:]), []
+    following = list(tokens[1:])
+    logits = []
     for _ in range(drafts):
         result = layer(torch.tensor([following]), hidden)[:, -1:]
         logits.append(model.lm_head(result)[0, 0])

@@ -44,6 +44,7 @@ class Pair:
 
     async def generate(self, prompt, count):
         (answer,) = await self._service.run(job(prompt, count))
+        assert not self._service.fleet.retries, "the hand-off failed, and the router got past that"
         return answer.tokens, answer.logprobs
 
     async def until_idle(self):

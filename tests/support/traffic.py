@@ -15,7 +15,8 @@ class Traffic:
 
     def __init__(self, service, clients=3, prompt_tokens=20, max_tokens=150):
         self.answers = []
-        self._service, self._sizes = service, (prompt_tokens, max_tokens)
+        self._service = service
+        self._sizes = (prompt_tokens, max_tokens)
         self._done = threading.Event()
         self._pool = ThreadPoolExecutor(clients)
         self._clients = [self._pool.submit(self._send) for _ in range(clients)]

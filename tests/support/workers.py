@@ -38,7 +38,8 @@ async def start_worker(role, folder, settings):
     """Returns a WorkerServer; the caller awaits its `stop()`. Further ranks are its `followers`."""
     name = f"{role}-{next(_numbers)}"
     spec = WorkerSpec(worker_id=name, ip="127.0.0.1", secret=SECRET, resources=Resources(sharers=2))
-    rendezvous, followers = Rendezvous(spec.ip, SECRET) if settings.ranks(role) > 1 else None, []
+    rendezvous = Rendezvous(spec.ip, SECRET) if settings.ranks(role) > 1 else None
+    followers = []
     for rank in range(1, settings.ranks(role)):
         arguments = role, folder, settings, spec, rank, rendezvous.address
         followers.append(forks.Process(target=follow, args=arguments, daemon=True))

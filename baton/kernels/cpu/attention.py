@@ -25,7 +25,7 @@ _QUERIES = 96
 _CHUNK = 128
 """Keys between updates of the softmax."""
 _FEW_QUERIES = 3 * FEW_ROWS
-"""For so few, rope the keys into columns would cost more than it saves."""
+"""For so few, transposing the keys would cost more than it saves."""
 _RUN = 8
 """Values that few queries mix at a time, so that memory is read nearly in order."""
 _LINE = 32

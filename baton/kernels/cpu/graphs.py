@@ -62,7 +62,8 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.actions: list[Any] = []
         self._overwritten: set[tuple[int, int]] = set()
-        self._buffers, self._used = buffers, 0
+        self._buffers = buffers
+        self._used = 0
 
     def add_job(self, job: Jobs, overwrites: Tensor | None) -> None:
         if overwrites is not None:

@@ -41,7 +41,8 @@ def test_growing_and_shrinking_batches_ignore_nan_in_unused_cache(family, warm):
     poison(engine)
     if warm:
         engine.warm_up()
-    driver, sizes = Driver(engine), set()
+    driver = Driver(engine)
+    sizes = set()
     # Seed 14 leads DeepSeek-V3 to a tie between two experts, which each CPU rounds its own way.
     prompts = [random_prompt(1 + index % 5 * 7, seed=index % 14) for index in range(17)]
     for index, prompt in enumerate(prompts):
@@ -79,7 +80,8 @@ def test_settings_do_not_change_the_result(family, changes):
 
 
 def test_a_seed_gives_the_same_tokens_in_any_batch_and_after_preemption():
-    folder, prompt = tiny("nemotron_h"), random_prompt(10)
+    folder = tiny("nemotron_h")
+    prompt = random_prompt(10)
     sampling = SamplingParams(temperature=1.0, top_p=0.95, seed=7, logprobs=0)
     ((alone, logprobs),) = generate(make_engine(folder), [prompt], 50, sampling)
     assert_exact(folder, prompt, alone, logprobs, greedy=False)
@@ -90,7 +92,8 @@ def test_a_seed_gives_the_same_tokens_in_any_batch_and_after_preemption():
 
 
 def test_top_logprobs_are_the_likeliest_tokens_of_each_row():
-    folder, prompt = tiny("llama"), random_prompt(9)
+    folder = tiny("llama")
+    prompt = random_prompt(9)
     driver = Driver(make_engine(folder))
     for count in (None, 2, 5):
         driver.submit(str(count), prompt, 1, SamplingParams(logprobs=count))

@@ -26,7 +26,8 @@ def in_thread(function, *arguments):
 
 
 def test_calls_fail_and_followers_leave_though_the_abort_hangs():
-    aborts, over = threading.Semaphore(0), threading.Event()
+    aborts = threading.Semaphore(0)
+    over = threading.Event()
 
     def abort():
         aborts.release()

@@ -3,7 +3,7 @@ import torch
 
 from baton.engine.cores import Cores
 from baton.engine.device import make_kernels
-from baton.engine.sampler import make_draws
+from baton.engine.sampler import sampling_batch
 from baton.engine_config import EngineConfig
 from baton.sampling.params import SamplingParams
 
@@ -30,9 +30,9 @@ DRAWS = 20_000
 def test_samples_follow_the_distribution(kernels, vary, settings, weights):
     numbers = range(DRAWS)
     seeds, positions = (numbers, [5] * DRAWS) if vary == "seed" else ([2**64 - 1] * DRAWS, numbers)
-    draws = make_draws([SamplingParams(seed=seed, **settings) for seed in seeds], positions, 5)
+    batch = sampling_batch([SamplingParams(seed=seed, **settings) for seed in seeds], positions, 5)
     back_end = make_kernels(EngineConfig(kernels=kernels), torch.float32, Cores(1, None))
-    tokens = back_end.sample(PROBABILITIES.log().repeat(DRAWS, 1), draws)
+    tokens = back_end.sample(PROBABILITIES.log().repeat(DRAWS, 1), batch)
     expected = torch.as_tensor(weights) / sum(weights)
     four_sigma = 4 * (expected * (1 - expected) / DRAWS).sqrt()
     assert ((tokens.bincount(minlength=5) / DRAWS - expected).abs() <= four_sigma).all()

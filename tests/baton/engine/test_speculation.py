@@ -18,7 +18,8 @@ FAMILIES = ["deepseek_v3", "nemotron_h", "kimi_linear"]
 @pytest.mark.parametrize("kernels", ["tuned", "reference"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_output_is_exact_whatever_becomes_of_the_drafts(family, kernels):
-    folder, prompts = tiny(family), [random_prompt(length) for length in (1, 13, 30)]
+    folder = tiny(family)
+    prompts = [random_prompt(length) for length in (1, 13, 30)]
     engine = make_engine(folder, kernels=kernels, speculative="ngram", num_speculative_tokens=3)
     plain = generate(make_engine(folder), prompts, 25)
     for fate, spoiled in SPOILED.items():
@@ -35,10 +36,12 @@ def test_output_is_exact_whatever_becomes_of_the_drafts(family, kernels):
 @pytest.mark.parametrize("depth", [1, 2, 3])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_short_prompt_or_last_chunk_is_never_taken_for_drafts(family, depth):
-    folder, chunk = tiny(family), 12
+    folder = tiny(family)
+    chunk = 12
     prompts = [random_prompt(length) for length in (*range(1, 9), *range(chunk + 1, chunk + 5))]
     options = dict(speculative="ngram", num_speculative_tokens=depth, max_num_batched_tokens=chunk)
-    engine, plain = make_engine(folder, **options), generate(make_engine(folder), prompts, 6)
+    engine = make_engine(folder, **options)
+    plain = generate(make_engine(folder), prompts, 6)
     alone = [run_scripted(engine, [p], [o])[1][0] for p, o in zip(prompts, plain, strict=True)]
     driver, together = run_scripted(engine, prompts, plain)
     for prompt, one, other in zip(prompts, alone, together, strict=True):
@@ -56,7 +59,8 @@ def test_a_seed_and_penalties_give_the_same_tokens_with_drafts(changes):
         )
         return SamplingParams(temperature=1.0, top_p=0.95, seed=len(prompt), processor=processor)
 
-    folder, prompts = tiny("nemotron_h"), [random_prompt(length) for length in (5, 20)]
+    folder = tiny("nemotron_h")
+    prompts = [random_prompt(length) for length in (5, 20)]
     plain = [generate(make_engine(folder), [p], 40, sampling(p))[0] for p in prompts]
     engine = make_engine(folder, speculative="ngram", **changes)
     driver, results = run_scripted(engine, prompts, plain, sampling)
@@ -68,7 +72,8 @@ def test_a_seed_and_penalties_give_the_same_tokens_with_drafts(changes):
 @pytest.mark.parametrize("changes", [{}, dict(enforce_eager=True)], ids=str)
 @pytest.mark.parametrize("family", ["deepseek_v3", "nemotron_h"])
 def test_an_mtp_layer_that_is_often_right_saves_steps(family, changes):
-    folder, prompts = with_mtp(family, damping=0.015), [random_prompt(n) for n in (1, 7, 40)]
+    folder = with_mtp(family, damping=0.015)
+    prompts = [random_prompt(n) for n in (1, 7, 40)]
     engine = make_engine(folder, speculative="mtp", max_num_batched_tokens=16, **changes)
     driver = Driver(engine)
     for index, prompt in enumerate(prompts):

@@ -87,7 +87,8 @@ class TestHits:
         assert serve(scheduler, "b", range(10)) == [(0, 10)]
 
     def test_a_request_that_does_not_fit_is_not_looked_up_at_every_step(self, monkeypatch):
-        scheduler, lookups = make({"running": 40, "large": 150}, pages=11), []
+        scheduler = make({"running": 40, "large": 150}, pages=11)
+        lookups = []
         monkeypatch.setattr(Cache, "match", lambda *args, **_: lookups.append(args) or Hit())
         for _ in range(50):
             step(scheduler)

@@ -48,7 +48,8 @@ class World:
         )
         self.scheduler = Scheduler(self.config)
         self.memory, self.tables, self.last_samples = {}, {}, {}
-        self.in_flight, self.operations = deque(), []
+        self.in_flight = deque()
+        self.operations = []
         self.texts, self.salts, self.live = {}, {}, {}
         self.seen = Counter()
 
@@ -59,10 +60,12 @@ class World:
         length = rng.randint(1 + config.prefill_only, longest - 1)
         prompt = earlier[: rng.choice([length, rng.randint(0, length)])]
         prompt += [rng.randrange(3) for _ in range(length - len(prompt))]
-        salt, leader = rng.choice([b"", b"", b"", b"other"]), None
+        salt = rng.choice([b"", b"", b"", b"other"])
+        leader = None
         for _ in range(1 if config.prefill_only else rng.choice([1, 1, 1, 3])):
             request_id = str(len(self.texts))
-            self.texts[request_id], self.salts[request_id] = list(prompt), salt
+            self.texts[request_id] = list(prompt)
+            self.salts[request_id] = salt
             self.live[request_id] = longest
             options = dict(salt=salt, cold=rng.random() < 0.1)
             if config.prefill_only:
@@ -156,7 +159,8 @@ class World:
         if isinstance(operation, Offload) and self.in_flight and self.in_flight[0][0].step in steps:
             return
         self.operations.remove(entry)
-        request_id, success = operation.request_id, self.rng.random() < 0.85
+        request_id = operation.request_id
+        success = self.rng.random() < 0.85
         self.seen[type(operation).__name__] += 1
         match operation:
             case Publish(extent=extent, partial=False):

@@ -80,9 +80,11 @@ class Runner:
         unfinished = [test for test in planned if test not in ended]
         has_failure = any(record["outcome"] == "failed" for record in records)
         if status is None:
-            outcome, why = "timed out", f"its group's {seconds:.0f} s were over"
+            outcome = "timed out"
+            why = f"its group's {seconds:.0f} s were over"
         elif unfinished or status not in (0, NO_TESTS_SELECTED, 1 if has_failure else 0):
-            outcome, why = "crashed", f"its group's process ended with status {status}"
+            outcome = "crashed"
+            why = f"its group's process ended with status {status}"
         else:
             return
         running, *waiting = unfinished or [None]

@@ -51,7 +51,8 @@ def test_every_kernel_compiles(device, compiled):
     stack = Matrix(
         torch.zeros(2, 256, 256, dtype=torch.uint8), 256, 256, torch.ones(2, 256, 2), 128
     )
-    chosen, weights = torch.zeros(3, 1, dtype=torch.int64), torch.ones(3, 1)
+    chosen = torch.zeros(3, 1, dtype=torch.int64)
+    weights = torch.ones(3, 1)
     launches.cuda.experts(launches.random(3, 256), stack, stack, "relu2", chosen, weights)
 
     assert all(kernel.asm["cubin"] for kernel in compiled)
