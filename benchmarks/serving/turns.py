@@ -36,9 +36,10 @@ class Turns:
             # The machine's speed drifts, so nobody always goes first.
             for name in names[:: -1 if round_ % 2 else 1]:
                 self._take_turn(name, short_rows, round_)
-        for name in names if "goodput" in chosen_rows else []:
-            for setting in self.contenders[name].settings("goodput"):
-                self._sweep(name, setting)
+        if "goodput" in chosen_rows:
+            for name in names:
+                for setting in self.contenders[name].settings("goodput"):
+                    self._sweep(name, setting)
 
     def _take_turn(self, name: str, short_rows: Sequence[str], round_: int) -> None:
         contender = self.contenders[name]

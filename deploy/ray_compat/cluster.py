@@ -35,7 +35,7 @@ ENVIRONMENT = {
 # Ray shares the workers' cores, and each of its timers stalls a step when it fires.
 QUIET = {
     # Serve's controller would go over every replica ten times a second.
-    "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "deploy.ray_compat.pacing.install",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     # Events and the node's statistics are for the dashboard.
     "RAY_task_events_report_interval_ms": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "3600000",

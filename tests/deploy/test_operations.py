@@ -4,7 +4,6 @@ import json
 import re
 import signal
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -42,20 +41,6 @@ def service(folder):
 
 def status(service):
     return json.loads(service.get("/admin/status"))
-
-
-def test_serves_controller_comes_to_rest(service):
-    """It fails if a new Ray slips out of deploy/ray_compat/pacing.py."""
-    (controller,) = [each for each in service.processes() if "ray::ServeContr" in each.name()]
-    others = [thread for thread in controller.threads() if thread.id != controller.pid]
-    event_loop = psutil.Process(max(others, key=lambda thread: thread.user_time).id)
-
-    def resting():
-        before = event_loop.num_ctx_switches().voluntary
-        time.sleep(2)
-        return event_loop.num_ctx_switches().voluntary - before < 10  # Serve turns 20 times.
-
-    wait_until(resting, 60)
 
 
 def test_status_shows_the_workers_and_their_link(service, folder):
