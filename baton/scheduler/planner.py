@@ -79,7 +79,7 @@ class Planner:
             index = req_indices[request]
             slot = allocation.slot
             # As `_add_row` would make it, but positional, since keywords cost time in every row.
-            row = Row(request.id, DECODE, offset, width, 1, None, (), width, index, slot, (), pages)
+            row = Row(request.id, DECODE, offset, width, 1, None, (), width, index, slot, [], pages)
             rows.append(row)
             unreported.append(width)
             allocation.last_step = step
