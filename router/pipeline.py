@@ -125,7 +125,9 @@ class Pipeline:
 
         def encode() -> list[int]:
             if isinstance(prompt, Chat):
-                return self.tokenizer.encode(_bounded(self._template.render(prompt), "messages"))
+                rendered = self._template.render(prompt)
+                _bounded(rendered.text, "messages")
+                return self._template.encode(rendered)
             method = self.tokenizer.encode_prompt if add_special_tokens else self.tokenizer.encode
             return method(_bounded(prompt, "prompt"))
 
@@ -162,11 +164,11 @@ class Pipeline:
         output_format, required = None, []
         for prompt in request.prompts:
             if isinstance(prompt, Chat):
-                text = fitting(self._template.render(prompt))
+                rendered = self._template.render(prompt)
+                text = fitting(rendered.text)
                 output_format = self._template.output_format(prompt, text, bool(request.constraint))
                 required = [tool.function for tool in prompt.required]
-                # The template writes whatever special tokens the model expects.
-                prompts.append(self.tokenizer.encode(text))
+                prompts.append(self._template.encode(rendered))
             elif isinstance(prompt, str):
                 prompts.append(self.tokenizer.encode_prompt(fitting(prompt)) if prompt else [])
             else:

@@ -3,12 +3,15 @@
 import contextlib
 import inspect
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
+from baton.errors import SetupError
 from router.protocol.conversation import Chat, Message
 from router.protocol.errors import InvalidRequest
 from router.protocol.schema import check_object
+from router.text.control_tokens import ControlTokens
 from router.text.output_parser import OutputFormat, ReasoningMode
 from router.text.tokenizer import Tokenizer
 from router.text.tool_formats import END_THINK, THINK, parses_reasoning, pick_tool_format
@@ -31,6 +34,13 @@ _TURNS: list[Json] = [
     {"role": "assistant", "tool_calls": [_CALL]},
     {"role": "tool", "tool_call_id": "012345678", "content": "probe_result"},
 ]
+_DIALOGUE = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant", "user")]
+
+
+class Rendered(NamedTuple):
+    text: str
+    marked: str
+    """With the template's own control tokens marked."""
 
 
 class Template:
@@ -39,7 +49,8 @@ class Template:
         self._loaded = loaded = tokenizer.loaded
         sources = loaded.chat_template or ""
         source = "".join(sources.values()) if isinstance(sources, dict) else sources
-        self._tool_format = pick_tool_format(tool_call_parser, source)
+        self._tool_format = self._written_format = pick_tool_format(tool_call_parser, source)
+        self._mark: Callable[[str], str] = str  # Until the control tokens are known.
         self._parses_reasoning = parses_reasoning(reasoning_parser, source)
         # As variables, these would reach transformers itself: `chat_template` is a program.
         self._reserved = {"self", "messages", "conversations"} | {
@@ -52,8 +63,9 @@ class Template:
         # Many templates pass over tools in silence, so see what this one does.
         self._shows_tools = "probe_tool" in self._try(_TURNS[:1], [_TOOL])
         self._call_style = self._find_call_style()
+        self._find_control_tokens(tokenizer)
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat) -> Rendered:
         if not self._loaded.chat_template:
             problem = "this model has no chat template; serve it with --chat-template"
             raise InvalidRequest("messages", problem)
@@ -65,9 +77,15 @@ class Template:
             turns = self._describe(tools, turns)
             tools = []
         try:
-            return self._apply(turns, tools, chat.variables)
+            marked = self._apply(turns, tools, chat.variables)
         except Exception as error:  # A template is a program, and may raise anything.
-            raise InvalidRequest("messages", f"the chat template refused them: {error}") from None
+            reason = self._controls.unmark(str(error))
+            raise InvalidRequest("messages", f"the chat template refused them: {reason}") from None
+        return Rendered(self._controls.unmark(marked), marked)
+
+    def encode(self, prompt: Rendered) -> list[int]:
+        """The template has written whatever special tokens the model expects."""
+        return self._controls.encode(prompt.marked)
 
     def output_format(self, chat: Chat, prompt: str, constrained: bool) -> OutputFormat | None:
         """None if the answer is all content."""
@@ -84,8 +102,15 @@ class Template:
         )
 
     def _apply(self, turns: Sequence[Json], tools: list[Json], variables: Mapping[str, Any]) -> str:
+        named = self._loaded.special_tokens_map.items()
+        tokens = {name: self._mark(text) for name, text in named if isinstance(text, str)}
         return self._loaded.apply_chat_template(
-            turns, tools=tools or None, add_generation_prompt=True, tokenize=False, **variables
+            turns,
+            tools=tools or None,
+            chat_template=self._mark(self._loaded.get_chat_template(None, tools or None)),
+            add_generation_prompt=True,
+            tokenize=False,
+            **{**tokens, **variables},
         )
 
     def _try(self, turns: Sequence[Json], tools: list[Json]) -> str:
@@ -102,6 +127,29 @@ class Template:
                 return style
         return "content"
 
+    def _find_control_tokens(self, tokenizer: Tokenizer) -> None:
+        def probe() -> str:
+            calls = [self._turn(Message.parse(turn), self._call_style) for turn in _TURNS]
+            texts = (
+                self._try(_DIALOGUE, []),
+                self._try(_DIALOGUE[1:], []),
+                self._try(calls, [_TOOL]),
+            )
+            return "".join(texts)
+
+        tool_format = self._tool_format
+        self._controls = ControlTokens(tokenizer, probe(), [THINK, END_THINK, *tool_format.tags()])
+        self._mark = self._controls.mark
+        pieces = ("opening", "call", "separator", "closing")
+        marked: Json = {name: self._mark(getattr(tool_format, name)) for name in pieces}
+        self._written_format = replace(tool_format, **marked)
+        again = probe()
+        if self._controls.encode(again) != tokenizer.encode(self._controls.unmark(again)):
+            raise SetupError(
+                "the chat template builds a control token from pieces, so it can't be told from a "
+                "client's text; give a --chat-template that spells each one whole"
+            )
+
     def _turn(self, message: Message, style: CallStyle) -> Json:
         # "developer" is OpenAI's newer name, which few templates know.
         role = "system" if message.role == "developer" else message.role
@@ -111,13 +159,14 @@ class Template:
         if reasoning := message.reasoning or message.reasoning_content:
             turn["reasoning"] = turn["reasoning_content"] = reasoning
         if role == "tool" and style == "content":
-            result = f"<tool_response>\n{turn['content']}\n</tool_response>"
-            return {"role": "user", "content": result}
+            opening, closing = map(self._mark, ["<tool_response>\n", "\n</tool_response>"])
+            return {"role": "user", "content": opening + turn["content"] + closing}
         if message.tool_call_id is not None:
             turn["tool_call_id"] = message.tool_call_id
         if message.tool_calls and style == "content":
-            calls = [call.function for call in message.tool_calls]
-            turn["content"] += self._tool_format.write((c.name, c.arguments or "{}") for c in calls)
+            functions = [call.function for call in message.tool_calls]
+            calls = [(function.name, function.arguments or "{}") for function in functions]
+            turn["content"] += self._written_format.write(calls)
         elif message.tool_calls:
             turn["tool_calls"] = [call.model_dump() for call in message.tool_calls]
             if style == "object":
@@ -129,7 +178,7 @@ class Template:
     def _describe(self, tools: list[Json], turns: list[Json]) -> list[Json]:
         """Put the tools in the system message."""
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = self._tool_format.write([("tool_name", '{"parameter": "value"}')])
+        example = self._written_format.write([("tool_name", '{"parameter": "value"}')])
         text = f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
         if turns[0]["role"] == "system":
             return [turns[0] | {"content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]

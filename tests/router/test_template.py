@@ -54,17 +54,19 @@ def chat(messages=HELLO, **fields):
     ],
 )
 def test_earlier_calls_reach_a_template_in_the_form_that_it_takes(template_of, arguments):
-    text = template_of(NATIVE.replace("ARGUMENTS", arguments)).render(chat(HISTORY, tools=TOOLS))
+    text = (
+        template_of(NATIVE.replace("ARGUMENTS", arguments)).render(chat(HISTORY, tools=TOOLS)).text
+    )
     assert text == json.dumps(TOOLS) + '|user:Hello|assistant:add{"a": 1}|tool:Two'
 
 
 def test_a_template_that_knows_no_tools_still_shows_them_to_the_model(template_of):
-    text = template_of().render(chat(HISTORY, tools=TOOLS))
+    text = template_of().render(chat(HISTORY, tools=TOOLS)).text
     system, _, call, result, _ = text.split("<|im_end|>")
     assert json.dumps(TOOLS[0]["function"]) in system
     assert call.endswith('<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>')
     assert result.endswith("user\n<tool_response>\nTwo\n</tool_response>")
-    assert "Adds." not in template_of().render(chat(tools=TOOLS, tool_choice="none"))
+    assert "Adds." not in template_of().render(chat(tools=TOOLS, tool_choice="none")).text
 
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
@@ -81,7 +83,9 @@ def test_the_prompts_end_says_whether_reasoning_has_begun(template_of):
 
     def reasoning(template, mode):
         conversation = chat(chat_template_kwargs={"mode": mode})
-        output_format = template.output_format(conversation, template.render(conversation), False)
+        output_format = template.output_format(
+            conversation, template.render(conversation).text, False
+        )
         return output_format and output_format.reasoning
 
     assert [reasoning(template_of(source), mode) for mode in range(3)] == ["maybe", "begun", None]

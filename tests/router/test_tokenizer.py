@@ -17,7 +17,8 @@ HELLO = [{"role": "user", "content": "hi"}]
 
 def encode_chat(tokenizer, messages):
     chat = ChatFields.parse({"messages": messages}).to_chat()
-    return tokenizer.encode(Template(tokenizer, "auto", "auto").render(chat))
+    template = Template(tokenizer, "auto", "auto")
+    return template.encode(template.render(chat))
 
 
 @pytest.fixture
