@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from baton.engine_config import DtypeName, EngineConfig
 
 RoleName = Literal["prefill", "decode"]
+KeyName = Literal["api_key", "admin_key"]
+KEYS: tuple[KeyName, ...] = ("api_key", "admin_key")
 _ENGINE = EngineConfig()
 
 # What one role may set for itself. The rest describes the service, or must agree for a hand-off.
@@ -22,7 +24,7 @@ PER_ROLE = (
 
 
 class Settings(BaseModel):
-    # An error mustn't repeat its input, which holds the API key.
+    # An error mustn't repeat its input, which holds the keys.
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True
     )
@@ -47,6 +49,13 @@ class Settings(BaseModel):
     grpc_port: int = Field(9000, ge=1, le=65535, description="The gRPC port.")
     api_key: str | None = Field(
         None, min_length=1, repr=False, description="The key that clients need, or BATON_API_KEY."
+    )
+    no_api_key: bool = Field(False, description="Serve beyond loopback with no key, for a proxy.")
+    admin_key: str | None = Field(
+        None, min_length=1, repr=False, description="The key for changes, or BATON_ADMIN_KEY."
+    )
+    allowed_origins: str | None = Field(
+        None, description="The web pages that may call a service with no key, with commas, or *."
     )
     ssl_certfile: Path | None = Field(None, description="A PEM certificate chain, to turn on TLS.")
     ssl_keyfile: Path | None = Field(None, description="The certificate's private key.")
@@ -153,6 +162,10 @@ class Settings(BaseModel):
     def _check_combinations(self) -> Self:
         if self.port == self.grpc_port:
             raise ValueError(f"--port and --grpc-port must differ, but both are {self.port}")
+        if self.no_api_key and self.api_key:
+            raise ValueError("--no-api-key can't be combined with --api-key or BATON_API_KEY")
+        if self.admin_key and self.admin_key == self.api_key:
+            raise ValueError("--admin-key must differ from the API key, which every client has")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("--ssl-keyfile needs --ssl-certfile")
         if not self.address and self.detach:

@@ -13,7 +13,7 @@ from ray.serve.config import GangSchedulingConfig
 
 from baton.engine_config import Resources
 from baton.hub import pin_revision
-from baton.settings import RoleName, Settings
+from baton.settings import KEYS, RoleName, Settings
 from deploy.config import settings_from_arguments
 from deploy.ray_compat.replica import ENVIRONMENT, ON_THE_HEAD
 from deploy.resources import ROLE_LABEL, divide_cluster, gpu_fraction
@@ -30,9 +30,9 @@ def build(arguments: dict[str, Any]) -> serve.Application:
 
 
 def assemble(settings: Settings, resources: Resources, generation: str) -> serve.Application:
-    keyless = settings.model_copy(update={"api_key": None})
+    settings = settings.model_copy(update=dict.fromkeys(KEYS))  # Serve logs and shows arguments.
     workers = [
-        _workers(role, settings, resources).bind(role, keyless, resources)
+        _workers(role, settings, resources).bind(role, settings, resources)
         for role in settings.worker_counts()
     ]
     return _routers(settings).bind(settings, generation, *workers)

@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from baton.errors import SetupError
-from baton.settings import PER_ROLE, Settings
+from baton.settings import KEYS, PER_ROLE, Settings
 
 OVERRIDES = ("prefill_overrides", "decode_overrides")
 
@@ -26,8 +26,9 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
     for block in OVERRIDES:
         if isinstance(overrides := values.get(block), dict):
             values[block] = {name: overrides[name] for name in overrides if name not in flags}
-    if key := os.environ.get("BATON_API_KEY"):
-        values["api_key"] = key
+    for name in KEYS:
+        if key := os.environ.get(f"BATON_{name.upper()}"):
+            values[name] = key
     values |= flags
     if "model" not in values:
         raise SetupError("Name a model: `baton serve MODEL`, or `model:` in the --config file.")
@@ -39,6 +40,9 @@ def settings_from_arguments(arguments: Mapping[str, Any]) -> Settings:
     values = _with_blocks(dict(arguments), "args")
     if misplaced := values.keys() & {"address", "detach", "name"}:
         raise SetupError(f"args: {min(misplaced)} is for `baton serve`, not for a Serve config.")
+    for name in values.keys() & KEYS:
+        advice = f"set BATON_{name.upper()} on the routers' nodes"
+        raise SetupError(f"args: Serve would log and show {name}; {advice}.")
     if "model" not in values:
         raise SetupError("args: name a model, with `model:`.")
     return _validated(values, (), "args")
@@ -54,7 +58,7 @@ def _validated(values: dict[str, Any], flags: Collection[str], file: str) -> Set
             raise SetupError(f"{message}.") from None
         name = str(problem["loc"][0])
         source = flag(name) if name in flags else f"{file}: {name}"
-        hidden = name == "api_key" or isinstance(problem["input"], dict)
+        hidden = name in KEYS or isinstance(problem["input"], dict)
         given = "" if hidden else f", not {problem['input']!r}"
         raise SetupError(f"{source}: {message}{given}.") from None
 

@@ -8,6 +8,9 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from baton.errors import SetupError
+from baton.settings import KeyName
+from deploy import saved_keys
+from deploy.config import flag
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -19,12 +22,13 @@ class ServiceError(SetupError):
 
 
 class Remote:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, key: str | None = None, name: KeyName = "api_key") -> None:
         """Certificates are checked against the system's, or those in SSL_CERT_FILE."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        if api_key and not (api_key.isascii() and api_key.isprintable()):
-            raise SetupError("The API key must be printable ASCII.")
-        self._api_key = api_key
+        self.key = key or saved_keys.find(self.url, name)
+        self._advice = f"use {flag(name)} or BATON_{name.upper()}"
+        if self.key and not (self.key.isascii() and self.key.isprintable()):
+            raise SetupError("A key must be printable ASCII.")
         # The service is near, and a proxy from the environment wouldn't reach it.
         self._opener = build_opener(ProxyHandler({}))
 
@@ -32,8 +36,8 @@ class Remote:
         """A GET, or with `body` a POST. Raises ServiceError, or one of NETWORK_ERRORS."""
         data = None if body is None else json.dumps(body).encode()
         request = Request(self.url + path, data, {"Content-Type": "application/json"})
-        if self._api_key:  # It is for this address alone.
-            request.add_unredirected_header("Authorization", f"Bearer {self._api_key}")
+        if self.key:  # It is for this address alone.
+            request.add_unredirected_header("Authorization", f"Bearer {self.key}")
         try:
             return self._opener.open(request, timeout=timeout)
         except HTTPError as error:
@@ -42,7 +46,7 @@ class Remote:
             except (*NETWORK_ERRORS, LookupError, TypeError):
                 message = f"{self.url}{path} answered {error.code} {error.reason}"
             if error.code == 401:
-                message = "the service needs its key: use --api-key or BATON_API_KEY"
+                message = f"the service needs its key: {self._advice}"
             raise ServiceError(message) from None
 
     def call(self, path: str, body: Any = None) -> Any:

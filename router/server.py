@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import ipaddress
-import logging
 import os
 import socket
 from collections.abc import Iterable
@@ -12,19 +10,13 @@ from pathlib import Path
 
 from baton.errors import SetupError
 from baton.settings import Settings
-from router.api.access import load_certificate
+from router.api.access import HttpAccess, is_loopback, load_certificate
 from router.api.admin import worker_routes
 from router.api.grpc_server import GrpcServer
 from router.api.http_server import HttpServer
 from router.dispatch.fleet import Fleet
 from router.pipeline import ModelAssets, Pipeline
 
-logger = logging.getLogger(__name__)
-
-_EXPOSED = (
-    "Anyone who can reach %s can use this service, and /admin stays closed. "
-    "Set --api-key or BATON_API_KEY."
-)
 GRACE_SECONDS = 2
 """At a stop, how long clients have to take their last message."""
 
@@ -59,6 +51,12 @@ class Router:
     async def start(self) -> None:
         """Start both servers. Raises SetupError, and then holds no port."""
         settings = self.fleet.settings
+        on_loopback = is_loopback(settings.host)
+        if not (on_loopback or settings.api_key or settings.no_api_key):
+            raise SetupError(
+                f"anyone who can reach {settings.host} would be served: set BATON_API_KEY on the "
+                "routers' nodes, or no-api-key if a proxy checks the callers"
+            )
         certificate = load_certificate(settings)
         assets = await asyncio.to_thread(ModelAssets.load, self._folder, settings)
         pipeline = Pipeline(assets, self.fleet)
@@ -68,14 +66,11 @@ class Router:
             # gRPC can't say why it fails to bind, so try its port with a plain socket first.
             with _listen(settings.host, settings.grpc_port, "--grpc-port") as probe:
                 ip, *_ = probe.getsockname()
-            exposed = not (settings.api_key or ipaddress.ip_address(ip).is_loopback)
-            if exposed:
-                logger.warning(_EXPOSED, settings.host)
             grpc_server = GrpcServer(pipeline)
             host = f"[{ip}]" if ":" in ip else ip
             await grpc_server.start(f"{host}:{settings.grpc_port}", certificate)
             stack.push_async_callback(grpc_server.stop, GRACE_SECONDS)
-            http_server = HttpServer(pipeline, None if exposed else self.admin_routes)
+            http_server = HttpServer(pipeline, HttpAccess(settings, on_loopback), self.admin_routes)
             http_server.start(listener, certificate)
             stack.push_async_callback(http_server.stop, GRACE_SECONDS)
             self._running = stack.pop_all()

@@ -86,7 +86,8 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     elif field.annotation is bool:
         kind = bool | None
         both = f"{flag(name)}/{flag('no_' + name)}"
-        option = typer.Option(both, help=field.description, show_default=False)
+        spelling = flag(name) if name.startswith("no_") else both
+        option = typer.Option(spelling, help=field.description, show_default=False)
     else:
         default = "" if field.default is None else f"  [default: {field.default}]"
         text = f"{field.description}{default}"

@@ -18,11 +18,15 @@ LOAD_COLUMNS = ("QUEUE", "BATCH", "CACHE", "PROMPT/S", "OUTPUT/S", "STEP")
 Status = dict[str, Any]
 Url = Annotated[str, typer.Option(envvar="BATON_URL", help="The service's HTTP address.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="BATON_API_KEY", help="The service's key.")]
+AdminKey = Annotated[str | None, typer.Option(envvar="BATON_ADMIN_KEY", help="Its admin key.")]
 
 
-def status(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
+def status(url: Url = DEFAULT_URL, api_key: ApiKey = None, admin_key: AdminKey = None) -> None:
     """Show a service's workers, their load and the links between them."""
-    print(render(Remote(url, api_key).call("/admin/status")))
+    service = Remote(url, api_key)
+    if admin_key or not service.key:
+        service = _connect(url, api_key, admin_key)
+    print(render(service.call("/admin/status")))
 
 
 def scale(
@@ -31,9 +35,10 @@ def scale(
     auto: Annotated[bool, typer.Option("--auto", help="Release the counts not given.")] = False,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    admin_key: AdminKey = None,
 ) -> None:
     """Pin a running service's worker counts, or hand them back to the autoscaler."""
-    service = Remote(url, api_key)
+    service = _connect(url, api_key, admin_key)
     if prefill is None and decode is None and not auto:
         raise SetupError("Give --prefill N, --decode N or --auto.")
     _change(service, "/admin/scale", {"prefill": prefill, "decode": decode, "auto": auto})
@@ -43,19 +48,20 @@ def drain(
     worker: Annotated[str, typer.Argument(metavar="WORKER", help="An id from `baton status`.")],
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    admin_key: AdminKey = None,
 ) -> None:
     """Move a worker's streams away, and replace it."""
-    _change(Remote(url, api_key), "/admin/drain", {"worker": worker})
+    _change(_connect(url, api_key, admin_key), "/admin/drain", {"worker": worker})
 
 
-def restart(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
+def restart(url: Url = DEFAULT_URL, api_key: ApiKey = None, admin_key: AdminKey = None) -> None:
     """Replace every worker in turn, without dropping a stream."""
-    _change(Remote(url, api_key), "/admin/restart", {})
+    _change(_connect(url, api_key, admin_key), "/admin/restart", {})
 
 
-def stop(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
+def stop(url: Url = DEFAULT_URL, api_key: ApiKey = None, admin_key: AdminKey = None) -> None:
     """Let a service finish its requests, and remove it."""
-    service = Remote(url, api_key)
+    service = _connect(url, api_key, admin_key)
     service.call("/admin/stop", {})
     while True:
         try:
@@ -66,6 +72,12 @@ def stop(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
             print("Stopped.")
             return
         time.sleep(POLL_SECONDS)
+
+
+def _connect(url: str, api_key: str | None, admin_key: str | None) -> Remote:
+    """The API key can only read, so it is the last resort."""
+    service = Remote(url, admin_key, "admin_key")
+    return service if service.key else Remote(url, api_key)
 
 
 def _change(service: Remote, path: str, body: dict[str, Any]) -> None:

@@ -53,10 +53,16 @@ rsync_exclude: [.git, .venv, __pycache__, ".*_cache", api-key, key.txt, "*.pem"]
 setup_commands:
   - make -C ~/baton install
   - grep -q baton/.venv ~/.bashrc || echo 'export PATH=~/baton/.venv/bin:$PATH' >> ~/.bashrc
+  # Whoever reaches Ray without its token could run code. The head's goes out with the repository.
+  - >-
+    grep -q RAY_AUTH_MODE ~/.bashrc ||
+    echo 'export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH=~/baton/ray-token' >> ~/.bashrc
 
 head_setup_commands:
   - ~/baton/.venv/bin/python -m pip install boto3
-  - test -f ~/baton-key || (umask 077; od -An -N24 -tx1 /dev/urandom | tr -d ' \n' > ~/baton-key)
+  - >-
+    umask 077; for file in ~/baton-key ~/baton/ray-token; do
+    test -f $file || od -An -N32 -tx1 /dev/urandom | tr -d ' \n' > $file; done
   - grep -q baton-key ~/.bashrc || echo 'export BATON_API_KEY=$(cat ~/baton-key)' >> ~/.bashrc
 
 head_start_ray_commands:

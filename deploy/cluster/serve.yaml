@@ -2,7 +2,7 @@
 #
 #     serve deploy deploy/cluster/serve.yaml
 #
-# The key comes from BATON_API_KEY in the environment of the router's node. See docs/cluster.md.
+# It needs BATON_API_KEY in the environment of each router's node. See docs/cluster.md.
 proxy_location: Disabled # The router has its own servers.
 
 applications:

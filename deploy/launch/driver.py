@@ -95,7 +95,7 @@ async def _serve(settings: Settings, resources: Resources, interrupt: Interrupt)
     await service.claim_name()
     interrupt.orderly = bool(settings.address)  # A private Ray simply goes with us.
     try:
-        service.deploy(resources)
+        await service.deploy(resources)
         if await service.await_ready(interrupt):
             interrupt.orderly = True
             print(await service.banner(), flush=True)

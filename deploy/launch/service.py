@@ -15,7 +15,8 @@ from ray import serve
 
 from baton.engine_config import Resources
 from baton.errors import SetupError
-from baton.settings import Settings
+from baton.settings import KEYS, Settings
+from deploy import saved_keys
 from deploy.app import assemble
 from deploy.ray_compat.controller import Controller
 from deploy.ray_compat.replica import log_folder
@@ -39,6 +40,7 @@ class Service:
         # A shared cluster's controller keeps its logs. If Serve is running, this changes nothing.
         serve.start(proxy_location="Disabled", logging_config=None if settings.address else QUIET)
         self._controller = Controller(self._name, settings.worker_counts())
+        self._store = Store(self._name)
 
     async def claim_name(self) -> None:
         """Serve would replace an application of the same name without a word."""
@@ -49,7 +51,11 @@ class Service:
                 "or end that one with `baton stop`."
             )
 
-    def deploy(self, resources: Resources) -> None:
+    async def deploy(self, resources: Resources) -> None:
+        await self._store.put(f"{self._generation}/command", True)
+        for name in KEYS:
+            if key := getattr(self._settings, name):
+                await self._store.put(f"{self._generation}/given/{name}", key)
         app = assemble(self._settings, resources, self._generation)
         target = serve.RunTarget(
             app, self._name, route_prefix=None, logging_config=QUIET, external_scaler_enabled=True
@@ -62,12 +68,11 @@ class Service:
 
     async def await_ready(self, interrupt: threading.Event) -> bool:
         """False if it was interrupted or removed first. Raises SetupError."""
-        store = Store(self._name)
         explain_at = time.monotonic() + PLACEMENT_SECONDS
         while not interrupt.is_set() and not (status := self._controller.status()).ended:
             if status.failure:
                 raise SetupError(status.failure)
-            if status.state == "RUNNING" and await store.get(f"{self._generation}/up"):
+            if status.state == "RUNNING" and await self._store.get(f"{self._generation}/up"):
                 return True
             if self._settings.address and time.monotonic() > explain_at:
                 explain_at = float("inf")
@@ -94,6 +99,7 @@ class Service:
             f"  gRPC        {endpoint(host, settings.grpc_port)}\n"
             f"  Metrics     {url}/metrics\n"
             f"  Logs        {log_folder()}\n"
+            f"{await self._save_made_keys()}"
             f"\nTry it{where}:\n  {command} chat{option}"
         )
 
@@ -119,6 +125,14 @@ class Service:
         """Returns once the replicas have drained."""
         await self._controller.delete()
         await self._await_deletion()
+
+    async def _save_made_keys(self) -> str:
+        """Returns the lines that say where. The routers may have saved them on other machines."""
+        lines = ""
+        for name, label in zip(KEYS, ("API key", "Admin key"), strict=True):
+            if key := await self._store.get(f"{self._generation}/made/{name}"):
+                lines += f"  {label:<12}in {saved_keys.save(self._settings.port, name, key)}\n"
+        return lines
 
     async def _await_deletion(self) -> None:
         while self._controller.status().state == "DELETING":

@@ -5,6 +5,9 @@
     gang/ID                    The replicas that are a worker's ranks, if it has several.
     rendezvous/ID              Where its first rank waits for the others.
     replace/ID                 "soon" once that is asked for, then "now".
+    GENERATION/command         Set if `baton serve` deployed it.
+    GENERATION/given/KEY       The API key or admin key that the command was given.
+    GENERATION/made/KEY        One that a router made.
     GENERATION/up              Set once every worker first came up.
     GENERATION/pinned/ROLE     The count from `baton scale`.
     GENERATION/auto/ROLE       The autoscaler's count.
@@ -30,11 +33,14 @@ class Store:
         """Set by each write through this object."""
 
     async def secret(self) -> str:
-        """The first replica to ask makes it."""
-        await self.put("secret", secrets.token_hex(32), overwrite=False)
-        secret = await self.get("secret")
-        assert secret
-        return secret
+        return await self.set_once("secret", secrets.token_hex(32))
+
+    async def set_once(self, key: str, value: str) -> str:
+        """The value of the first replica to ask."""
+        await self.put(key, value, overwrite=False)
+        first = await self.get(key)
+        assert first
+        return first
 
     async def get(self, key: str) -> str | None:
         value = await self._call("get", self._full(key))

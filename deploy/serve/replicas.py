@@ -26,6 +26,7 @@ from deploy.ray_compat.replica import configure_logs, confine_serve_port, replic
 from deploy.ray_compat.store import Store
 from deploy.resources import ROLE_LABEL, gpu_ordinal, has_gangs, on_node
 from deploy.serve.gang import Gang
+from deploy.serve.keys import with_keys
 from deploy.serve.watchdog import watch
 
 logger = logging.getLogger(__name__)
@@ -125,10 +126,9 @@ class RouterReplica(Replica):
         with _starting() as (service, router_id):
             from router.server import Router
 
-            # Serve logs an application's arguments, so a Serve config leaves the key to the node.
-            key = settings.api_key or os.environ.get("BATON_API_KEY") or None
-            settings = settings.model_copy(update={"api_key": key})
-            secret = await Store(service).secret()
+            store = Store(service)
+            settings = await with_keys(settings, store, generation)
+            secret = await store.secret()
             router = Router(await asyncio.to_thread(fetch_tokenizer, settings), settings, secret)
             manager = Manager(service, generation, router_id, router.fleet)
             router.admin_routes += control_routes(manager)

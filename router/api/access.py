@@ -1,21 +1,71 @@
-"""API keys and TLS."""
+"""Who may call: keys, origins and TLS."""
 
 import hmac
+import ipaddress
+import socket
 import ssl
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from baton.errors import SetupError
 from baton.settings import Settings
-from router.protocol.errors import Unauthenticated
+from router.protocol.errors import Forbidden, Unauthenticated
+
+_OPEN_PATHS = ("/health", "/metrics")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError):
+        return True  # Nothing can listen there.
+    return all(ipaddress.ip_address(ip).is_loopback for *_, (ip, *_) in found)
 
 
 def check_key(key: str | None, authorization: bytes) -> None:
     """Raises Unauthenticated. HTTP and gRPC take the same header."""
-    scheme, _, given = authorization.partition(b" ")
-    is_bearer = scheme.lower() == b"bearer"
-    if key and not (is_bearer and hmac.compare_digest(given.strip(), key.encode())):
-        problem = "the API key is wrong" if given else "this service needs an API key"
+    if key and not _bears(authorization, key):
+        problem = (
+            "the API key is wrong" if b" " in authorization else "this service needs an API key"
+        )
         raise Unauthenticated(f"{problem}; send it as 'Authorization: Bearer KEY'")
+
+
+class HttpAccess:
+    def __init__(self, settings: Settings, on_loopback: bool) -> None:
+        self._api_key, self._admin_key = settings.api_key, settings.admin_key
+        self._on_loopback = on_loopback
+        listed = (settings.allowed_origins or "").lower().replace(",", " ").split()
+        self._origins = {origin.rstrip("/").encode() for origin in listed}
+
+    def check(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
+        """Raises Unauthenticated or Forbidden."""
+        authorization = headers.get(b"authorization", b"")
+        admin = path.startswith("/admin/")
+        if path in _OPEN_PATHS or (admin and _bears(authorization, self._admin_key)):
+            return
+        check_key(self._api_key, authorization)
+        # Any web page can make its visitor's browser post to loopback.
+        if b"origin" in headers and not self._api_key:
+            if admin:
+                raise Forbidden("/admin doesn't answer web pages")
+            if not self._origins & {b"*", headers[b"origin"]}:
+                raise Forbidden("a web page needs an API key, or its origin in --allowed-origins")
+        if admin and not self._opens_admin(reading=method in ("GET", "HEAD")):
+            raise Forbidden("this needs the admin key: use --admin-key or BATON_ADMIN_KEY")
+
+    def _opens_admin(self, reading: bool) -> bool:
+        """To a caller who has passed the API key's check, and has no admin key."""
+        if self._api_key:
+            return reading
+        return self._on_loopback and (reading or not self._admin_key)
+
+
+def _bears(authorization: bytes, key: str | None) -> bool:
+    scheme, _, given = authorization.partition(b" ")
+    if key is None or scheme.lower() != b"bearer":
+        return False
+    return hmac.compare_digest(given.strip(), key.encode())
 
 
 @dataclass(frozen=True, slots=True)

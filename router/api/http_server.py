@@ -16,24 +16,16 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
-from router.api.access import Certificate, check_key
+from router.api.access import Certificate, HttpAccess
 from router.api.openai_replies import ChatReply, CompletionReply, Json, Reply, error_object
 from router.api.openai_requests import Body, DetokenizeBody, GenerationBody, TokenizeBody
 from router.pipeline import Pipeline, new_request_id, offload
-from router.protocol.errors import (
-    Forbidden,
-    InvalidRequest,
-    RequestError,
-    TooLarge,
-    Unavailable,
-    for_client,
-)
+from router.protocol.errors import InvalidRequest, RequestError, TooLarge, Unavailable, for_client
 from router.protocol.request import Delta
 from router.protocol.schema import MAX_REQUEST_BYTES
 
 B = TypeVar("B", bound=Body)
 
-_OPEN_PATHS = ("/health", "/metrics")
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -45,10 +37,9 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class HttpServer:
-    def __init__(self, pipeline: Pipeline, admin: Sequence[Route] | None) -> None:
-        """With None, /admin is closed."""
+    def __init__(self, pipeline: Pipeline, access: HttpAccess, admin: Sequence[Route]) -> None:
         self._pipeline, self._fleet = pipeline, pipeline.fleet
-        self._admin = None if admin is None else Router(admin)
+        self._access = access
         self._created = int(time.time())
         completions = _GenerationEndpoint(pipeline, CompletionReply)
         chat = _GenerationEndpoint(pipeline, ChatReply)
@@ -63,7 +54,7 @@ class HttpServer:
                 Route("/tokenizer_info", self._tokenizer_info),
                 Route("/health", self._health),
                 Route("/metrics", self._metrics),
-                Mount("/admin", self._guard_admin),
+                Mount("/admin", routes=admin),
             ]
         )
 
@@ -103,9 +94,7 @@ class HttpServer:
             return send(message)
 
         try:
-            if scope["path"] not in _OPEN_PATHS:
-                given = dict(scope["headers"]).get(b"authorization", b"")
-                check_key(self._fleet.settings.api_key, given)
+            self._access.check(scope["method"], scope["path"], dict(scope["headers"]))
             await self._routes(scope, receive, send_with_id)
         except ClientDisconnect:
             pass
@@ -118,14 +107,6 @@ class HttpServer:
                 await _end_stream(_event(error_object(error)), send)
             else:
                 await _error(error)(scope, receive, send_with_id)
-
-    async def _guard_admin(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._admin is None:
-            raise Forbidden("/admin is closed: beyond loopback, the service needs an --api-key")
-        # Any web page can make its visitor's browser post to loopback.
-        if b"origin" in dict(scope["headers"]) and not self._fleet.settings.api_key:
-            raise Forbidden("/admin doesn't answer web pages")
-        await self._admin(scope, receive, send)
 
     def _model_object(self) -> Json:
         limits = self._pipeline.limits

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shlex
 import shutil
 import subprocess
@@ -34,14 +35,17 @@ class Cluster:
             assert old in text
             text = text.replace(old, new)
         self.file.write_text(text)
+        # For the second router, which a Serve config gives no key.
+        (head.home / "baton-key").write_text(key := secrets.token_hex(16))
+        with (worker.home / ".bashrc").open("a") as bashrc:
+            bashrc.write(f"export BATON_API_KEY={key}\n")
 
     def ray(self, command):
         return self.operator.run(f"cd {ROOT}; ray {command} -y {self.file}", 600)
 
     def serve_deploy(self, **changes):
         config = yaml.safe_load((ROOT / "deploy/cluster/serve.yaml").read_text())
-        # Only the head has the key in its environment.
-        ours = {"model": str(self.model), "dtype": "float32", "api-key": self.key}
+        ours = {"model": str(self.model), "dtype": "float32"}
         ours["drain-seconds"] = 240  # Enough for a loaded machine.
         config["applications"][0]["args"] |= ours | changes
         (self.folder / "serve.yaml").write_text(yaml.safe_dump(config))
@@ -108,6 +112,26 @@ def test_ray_up_ends_with_each_role_serving_on_its_own_host(cluster):
     assert cluster.key not in cluster.output
     places = [(worker["role"], worker["node"], worker["state"]) for worker in cluster.workers()]
     assert places == [("prefill", "10.0.0.1", "ready"), ("decode", "10.0.0.2", "ready")]
+
+
+def test_ray_refuses_a_caller_without_its_token(cluster):
+    code = "from ray._raylet import GcsClient; GcsClient('10.0.0.1:6379').internal_kv_keys(b'')"
+    assert cluster.worker.run(f"python -c {shlex.quote(code)}") == ""
+    assert "uthentication" in cluster.operator.run(f"! python -c {shlex.quote(code)}")
+    assert (cluster.worker.home / "baton/ray-token").stat().st_mode & 0o777 == 0o600
+
+
+def test_the_command_makes_a_key_for_a_service_beyond_loopback(cluster):
+    operator = cluster.operator
+    serving = operator.start(f"baton serve {cluster.model} --prefill 0 --host 0.0.0.0 > log 2>&1")
+    file = operator.home / ".config/baton/8000/api-key"
+    wait_until(lambda: file.exists() and "Try it" in (operator.home / "log").read_text(), 300)
+    assert f"API key     in {file}" in (operator.home / "log").read_text()
+    status = f"baton status --url {operator.address}:8000"
+    assert "needs its key" in cluster.head.run(f"! BATON_API_KEY= {status}")
+    assert "1 decode" in cluster.head.run(f"BATON_API_KEY={file.read_text()} {status}")
+    operator.run("baton stop")
+    assert serving.wait(60) == 0
 
 
 def test_requests_are_exact_across_the_hosts(cluster):

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -43,6 +44,19 @@ def status(service):
     return json.loads(service.get("/admin/status"))
 
 
+def test_the_admin_key_is_made_and_saved_and_the_api_key_stops_nothing(service):
+    file = service.key_folder / "admin-key"
+    assert f"Admin key   in {file}" in service.output
+    assert (file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+    with pytest.raises(SetupError, match="needs the admin key"):
+        Remote(service.url, KEY).call("/admin/stop", {})
+    logs = Path(re.search(r"Logs +(.+)", service.output)[1]).parent
+    texts = [each.read_bytes() for each in logs.rglob("*") if each.is_file()]
+    texts.append(service.output.encode())
+    assert len(texts) > 10
+    assert not [key for key in (KEY.encode(), file.read_bytes()) if key in b"".join(texts)]
+
+
 def test_status_shows_the_workers_and_their_link(service, folder):
     assert_exact_and_split(service, folder, recurrent=True)
     (prefill,), (decode,) = ids(service, "prefill"), ids(service, "decode")
@@ -59,7 +73,7 @@ def test_status_shows_the_workers_and_their_link(service, folder):
         (["scale"], "Give --prefill N"),
         (["scale", "--decode", 0], "decode: Input should be greater than or equal to 1"),
         (["drain", "decode-absent"], "no worker 'decode-absent' is running"),
-        (["stop", "--api-key", "wrong"], "needs its key"),
+        (["stop", "--admin-key", "wrong"], "needs its key: use --admin-key"),
     ],
 )
 def test_a_bad_command_gets_one_line(service, arguments, message):
@@ -124,7 +138,7 @@ def test_a_second_service_runs_beside_it_until_it_is_stopped(service, folder, tm
 
 
 def test_sigterm_finishes_the_streams_and_refuses_new_requests(service):
-    remote = Remote(service.url, KEY)
+    remote = Remote(service.url, (service.key_folder / "admin-key").read_text())
     with ThreadPoolExecutor() as pool:
         answer = long_request(service, pool, 1500)
         service.process.send_signal(signal.SIGTERM)

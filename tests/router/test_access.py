@@ -28,6 +28,7 @@ from tests.router.cluster import MODEL, wait_until
 
 HELLO = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
 CHAT = "/v1/chat/completions"
+VERBS = ["GET", "POST"]
 
 
 def fetch(service, path, **headers):
@@ -42,7 +43,7 @@ def code_of(call, *arguments, **options):
 
 @pytest.fixture
 def hosts_route(monkeypatch):
-    route = Route("/added", lambda _: JSONResponse("by the host"))
+    route = Route("/added", lambda _: JSONResponse("by the host"), methods=VERBS)
     monkeypatch.setattr(server, "worker_routes", lambda fleet: [*admin.worker_routes(fleet), route])
 
 
@@ -71,19 +72,56 @@ def test_a_key_guards_everything_but_health_and_metrics(new_service, decode, mon
         assert code_of(wrong.tokenize, "Hello") == refused
 
 
+def admin_statuses(service, key=None):
+    """Of reading, and of a change."""
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    url = f"{service.url}/admin/added"
+    answers = [httpx2.request(verb, url, headers=headers, trust_env=False) for verb in VERBS]
+    return [answer.status_code for answer in answers]
+
+
 @pytest.mark.usefixtures("hosts_route")
-def test_beyond_loopback_without_a_key_admin_is_closed(new_service, decode, monkeypatch, caplog):
+def test_a_clients_key_reads_admin_and_changes_nothing(new_service):
+    service = new_service(api_key="sesame", admin_key="master")
+    assert admin_statuses(service) == admin_statuses(service, "maste") == [401, 401]
+    assert admin_statuses(service, "sesame") == [200, 403]
+    assert admin_statuses(service, "master") == [200, 200]
+    assert fetch(service, "/v1/models", authorization="Bearer master").status_code == 401
+    assert admin_statuses(new_service(api_key="sesame"), "sesame") == [200, 403]
+
+
+@pytest.mark.usefixtures("hosts_route")
+def test_on_loopback_with_no_key_admin_is_open_unless_it_has_its_own(new_service):
+    assert admin_statuses(new_service()) == [200, 200]
+    assert admin_statuses(new_service(admin_key="master")) == [200, 403]
+
+
+@pytest.mark.usefixtures("hosts_route")
+def test_beyond_loopback_a_key_is_needed_unless_that_is_waived(new_service, decode, monkeypatch):
     # The router believes that it is reachable from outside, while its sockets stay on loopback.
     monkeypatch.setattr("ipaddress.IPv4Address.is_loopback", False)
-    service = new_service(decode, prefill=0)
-    assert "--api-key" in caplog.text
-    for path in ("/admin/workers", "/admin/added"):
-        assert service.http(path).status == 403
+    with pytest.raises(SetupError, match="set BATON_API_KEY"):
+        new_service()
+    service = new_service(decode, prefill=0, no_api_key=True, admin_key="master")
     assert service.http(CHAT, HELLO).status == 200
+    assert service.http("/admin/workers").status == 403
+    assert admin_statuses(service) == [403, 403]
+    assert admin_statuses(service, "master") == [200, 200]
 
 
-def test_a_web_page_cannot_use_admin(service):
-    assert fetch(service, "/admin/workers", origin="https://example.com").status_code == 403
+def test_a_web_page_needs_a_key_or_an_allowed_origin(service, new_service, decode):
+    def post(service, origin, **headers):
+        options = dict(json=HELLO, headers=dict(origin=origin, **headers), trust_env=False)
+        return httpx2.post(service.url + CHAT, **options).status_code
+
+    page = "https://example.com"
+    assert post(service, page) == post(service, "null") == 403
+    assert fetch(service, "/admin/workers", origin=page).status_code == 403
+    allowing = new_service(decode, prefill=0, allowed_origins="http://a.test, https://Example.com/")
+    assert (post(allowing, page), post(allowing, f"{page}.test")) == (200, 403)
+    assert fetch(allowing, "/admin/workers", origin=page).status_code == 403
+    keyed = new_service(decode, prefill=0, api_key="sesame")
+    assert post(keyed, page, authorization="Bearer sesame") == 200
 
 
 def make_certificate(folder, name, *options):

@@ -65,6 +65,9 @@ class Service:
         self._open = urllib.request.build_opener(urllib.request.ProxyHandler({}), tls).open
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._env = os.environ | (env or {}) | {"BATON_API_KEY": api_key or ""}
+        self._config = tempfile.TemporaryDirectory()
+        self._env["XDG_CONFIG_HOME"] = self._config.name
+        self.key_folder = Path(self._config.name, "baton", str(self.port))
         if issuer:
             self._env["SSL_CERT_FILE"] = str(issuer)
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
@@ -89,6 +92,7 @@ class Service:
     def __exit__(self, *_):
         self.stop()
         self._log.close()
+        self._config.cleanup()
 
     @property
     def output(self):

@@ -51,6 +51,8 @@ def _for_trial(settings: Settings) -> Settings:
         grpc_port=grpc_port,
         name=f"verify-{secrets.token_hex(4)}",
         api_key=secrets.token_hex(16),
+        admin_key=secrets.token_hex(16),
+        no_api_key=False,
         checksum_transfers=True,
         local_prefill_tokens=0,
     )

@@ -48,7 +48,7 @@ class Subject:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.remote = Remote(f"http://127.0.0.1:{settings.port}", settings.api_key)
+        self.remote = Remote(f"http://127.0.0.1:{settings.port}", settings.admin_key, "admin_key")
         self._client = Client(f"127.0.0.1:{settings.grpc_port}", api_key=settings.api_key)
         self._timeout = settings.recovery_seconds + REQUEST_SECONDS
         self._random = random.Random(0)
