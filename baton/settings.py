@@ -35,6 +35,9 @@ class Settings(BaseModel):
     served_model_name: str | None = Field(None, description="The model's name in the API.")
     chat_template: Path | None = Field(None, description="A Jinja file to replace the model's own.")
     trust_remote_code: bool = Field(False, description="Run a tokenizer that comes as a program.")
+    ignore_generation_config: bool = Field(
+        False, description="Take only the end tokens from the model's generation_config.json."
+    )
     tool_call_parser: str = Field(
         "auto", description="The format of the model's tool calls. auto follows the model."
     )

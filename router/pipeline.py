@@ -46,7 +46,8 @@ class ModelAssets:
         """Blocks. Raises SetupError."""
         tokenizer = load_tokenizer(folder, settings.chat_template, settings.trust_remote_code)
         template = Template(tokenizer, settings.tool_call_parser, settings.reasoning_parser)
-        return cls(tokenizer, template, load_defaults(folder, tokenizer.end_token))
+        defaults = load_defaults(folder, tokenizer.end_token, settings.ignore_generation_config)
+        return cls(tokenizer, template, defaults)
 
 
 class Pipeline:

@@ -16,7 +16,11 @@ from baton.sampling.logits_processor import LogitsProcessor
 from baton.sampling.params import Fault, Sample, SamplingParams
 
 _COLDEST = 1e-6  # Below this a temperature is greedy in all but name, and its inverse overflows.
-_NOT_FINITE = Fault("model", "the model's logits for this request aren't finite")
+_NOT_FINITE = Fault(
+    "model",
+    "the model's logits for this request aren't finite; if its keys or values overflow a float16 "
+    "cache, serve it with --kv-cache-dtype bfloat16",
+)
 
 
 def _scramble(words: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from collections.abc import Collection, Sequence
 
+from baton.sampling.logits_processor import BANNED
 from baton.v1 import worker_pb2 as pb
 from router.dispatch.fleet import Limits
 from router.protocol.defaults import Defaults
@@ -63,6 +64,7 @@ def _shared(
     temperature = defaults.temperature if asked.temperature is None else asked.temperature
     top_k = defaults.top_k if asked.top_k is None else asked.top_k
     repetition_penalty = asked.repetition_penalty or defaults.repetition_penalty
+    bans = {token: BANNED for token in defaults.banned_tokens if token < vocab_size}
     return pb.Generate(
         min_tokens=asked.min_tokens,
         stop_token_ids=sorted(stop_tokens),
@@ -73,7 +75,7 @@ def _shared(
         presence_penalty=asked.presence_penalty,
         frequency_penalty=asked.frequency_penalty,
         repetition_penalty=None if repetition_penalty == 1 else repetition_penalty,
-        logit_bias=asked.logit_bias,
+        logit_bias={**asked.logit_bias, **bans},
         grammar=grammar,
         end_token_ids=end_tokens if grammar else (),
         logprobs=request.logprobs and min(request.logprobs, vocab_size),

@@ -1,19 +1,24 @@
 """What a checkpoint says about generating from it."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from baton.errors import SetupError
 from baton.model_config import ModelConfig
 from router.protocol.errors import InvalidRequest
 from router.protocol.request import Sampling
 
-logger = logging.getLogger(__name__)
+_TO_IGNORE = "to serve without this file's sampling, pass --ignore-generation-config"
 _APPLIED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _UNAPPLIED = {
-    "no_repeat_ngram_size": 0, "typical_p": 1, "num_beams": 1, "suppress_tokens": [],
-    "bad_words_ids": [],
+    "begin_suppress_tokens": [], "dola_layers": None, "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0, "epsilon_cutoff": 0, "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None, "force_words_ids": [], "forced_bos_token_id": None,
+    "forced_eos_token_id": None, "guidance_scale": 1, "min_length": 0, "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0, "num_beams": 1, "penalty_alpha": 0, "sequence_bias": [],
+    "stop_strings": [], "token_healing": False, "top_h": None, "typical_p": 1,
+    "watermarking_config": None,
 }  # fmt: skip
 """Settings that would change the tokens, with the values at which they don't."""
 
@@ -26,10 +31,20 @@ class Defaults:
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    banned_tokens: frozenset[int] = frozenset()
 
 
-def load_defaults(folder: Path, tokenizer_end_token: int | None) -> Defaults:
+def load_defaults(folder: Path, tokenizer_end_token: int | None, ignore: bool = False) -> Defaults:
+    """With `ignore`, only the end tokens are the checkpoint's."""
     generation = ModelConfig.optional(folder / "generation_config.json")
+    end_tokens = _token_ids(generation, "eos_token_id")
+    if not end_tokens:
+        end_tokens = _token_ids(ModelConfig.optional(folder / "config.json"), "eos_token_id")
+        if tokenizer_end_token is not None:
+            end_tokens.add(tokenizer_end_token)
+    if ignore:
+        return Defaults(tuple(sorted(end_tokens)))
+
     values = generation.values
     try:
         given = Sampling.parse({name: values.get(name) for name in _APPLIED})
@@ -37,21 +52,28 @@ def load_defaults(folder: Path, tokenizer_end_token: int | None) -> Defaults:
         raise SetupError(f"{generation.where}: {error}") from None
     for name, neutral in _UNAPPLIED.items():
         if values.get(name, neutral) != neutral:
-            logger.warning("%s sets %s, which Baton doesn't apply", generation.where, name)
-    end_tokens = _end_tokens(generation)
-    if not end_tokens:
-        end_tokens = _end_tokens(ModelConfig.optional(folder / "config.json"))
-        if tokenizer_end_token is not None:
-            end_tokens.add(tokenizer_end_token)
+            raise generation.error(name, f"Baton can't apply that; {_TO_IGNORE}")
     sampling = given.model_dump(include=set(_APPLIED), exclude_none=True)
     if not generation.flag("do_sample", True):
         sampling["temperature"] = 0.0
-    return Defaults(tuple(sorted(end_tokens)), **sampling)
+    # As in transformers, an end token is never a bad word.
+    banned = _token_ids(generation, "suppress_tokens") | (_bad_words(generation) - end_tokens)
+    return Defaults(tuple(sorted(end_tokens)), banned_tokens=frozenset(banned), **sampling)
 
 
-def _end_tokens(config: ModelConfig) -> set[int]:
-    value = config.values.get("eos_token_id", [])
-    tokens = value if isinstance(value, list) else [value]
+def _bad_words(config: ModelConfig) -> set[int]:
+    words = config.values.get("bad_words_ids", [])
+    if not isinstance(words, list) or any(not isinstance(w, list) or len(w) != 1 for w in words):
+        raise config.error("bad_words_ids", f"Baton bans only words of one token; {_TO_IGNORE}")
+    return _checked(config, "bad_words_ids", [token for (token,) in words])
+
+
+def _token_ids(config: ModelConfig, name: str) -> set[int]:
+    value = config.values.get(name, [])
+    return _checked(config, name, value if isinstance(value, list) else [value])
+
+
+def _checked(config: ModelConfig, name: str, tokens: list[Any]) -> set[int]:
     if not all(isinstance(token, int) and 0 <= token < 2**32 for token in tokens):
-        raise config.error("eos_token_id", "it must be a token id or a list of them")
+        raise config.error(name, "it must be a token id or a list of them")
     return set(tokens)

@@ -34,7 +34,8 @@ class Detokenizer:
         self._unsent = ""
 
     def extend(self, output: pb.Output) -> Delta:
-        """Take a worker's output, up to the token that completes a stop string."""
+        """Take a worker's output, up to the token that completes a stop string or a lone call."""
+        parser = self._parser
         tokens = output.token_ids[:]
         reason = _REASONS.get(output.finish_reason)
         by_end_token = reason == "stop"
@@ -50,13 +51,22 @@ class Detokenizer:
                 self._unsent, tokens = self._unsent[:stop_at], tokens[:count]
                 reason, by_end_token = "stop", False
                 break
-        settled = len(self._unsent) if reason else unsettled_from(self._unsent, self._stops)
-        text, self._unsent = self._unsent[:settled], self._unsent[settled:]
+            if parser and parser.ends_at_call and parser.feed(self._take_settled()):
+                self._unsent, tokens = "", tokens[:count]
+                reason, by_end_token = "tool_calls", False
+                break
+        text = self._unsent if reason else self._take_settled()
         self.length += len(tokens)
         delta = Delta(text, tokens, output.logprobs[: len(tokens)], reason)
-        if self._parser is not None:
-            self._parser.parse(delta, by_end_token)
+        if parser is not None:
+            parser.parse(delta, by_end_token)
         return delta
+
+    def _take_settled(self) -> str:
+        """The text that can't be the start of a stop string."""
+        settled = unsettled_from(self._unsent, self._stops)
+        text, self._unsent = self._unsent[:settled], self._unsent[settled:]
+        return text
 
     def _find_stop(self, searched: int) -> int | None:
         """The start of a stop string that ends after the first `searched` characters."""

@@ -62,12 +62,18 @@ class OutputParser:
         self._calls: list[CallDelta] = []
         self._opened = self._completed = 0
         self._steps = self._answer()
+        self.ends_at_call = bool(output_format.functions) and not output_format.parallel_calls
+
+    def feed(self, text: str) -> bool:
+        """Read ahead of `parse`. Returns whether a call is whole."""
+        self._scanner.unread += text
+        next(self._steps, None)
+        return self._completed > 0
 
     def parse(self, delta: Delta, by_end_token: bool) -> None:
         """Move the delta's text to where it belongs."""
-        self._scanner.unread += delta.text
         self._scanner.ended = delta.finish_reason is not None
-        next(self._steps, None)
+        self.feed(delta.text)
         delta.reasoning, delta.text = self._reasoning.read(), self._content.read()
         delta.calls, self._calls = self._calls, []
         for call in delta.calls:  # A JSON escape can spell half a character.
@@ -111,6 +117,8 @@ class OutputParser:
                 yield from scanner.until([], discard)
             elif (yield from read_call()):
                 self._completed += 1
+                if self.ends_at_call:  # The token that ends it may have more text.
+                    yield from scanner.until([], discard)
                 if tool_format.bare:  # No marker has to close the calls.
                     yield from scanner.skip(SPACE + ",;")
                     if not (yield from scanner.peek([start, tool_format.closing])):

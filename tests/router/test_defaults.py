@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -28,8 +29,28 @@ def test_a_bad_file_is_named(tmp_path, content):
         load_defaults(tmp_path, 2)
 
 
-def test_do_sample_false_means_greedy_and_unapplied_settings_are_named(tmp_path, caplog):
-    settings = '{"do_sample": false, "temperature": 0.7, "typical_p": 0.5, "num_beams": 1}'
+def test_do_sample_false_means_greedy(tmp_path):
+    settings = '{"do_sample": false, "temperature": 0.7, "num_beams": 1, "top_h": null}'
     (tmp_path / "generation_config.json").write_text(settings)
     assert load_defaults(tmp_path, 2).temperature == 0
-    assert ("typical_p" in caplog.text, "num_beams" in caplog.text) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"typical_p": 0.5}, {"begin_suppress_tokens": [3]}, {"bad_words_ids": [[3, 4]]}]
+)
+def test_what_cannot_be_applied_is_refused_unless_the_file_is_ignored(tmp_path, setting):
+    generation = setting | {"eos_token_id": 7, "temperature": 0.5}
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    with pytest.raises(SetupError, match=f"{min(setting)}.*--ignore-generation-config"):
+        load_defaults(tmp_path, 2)
+    assert load_defaults(tmp_path, 2, ignore=True) == Defaults((7,))
+
+
+def test_banned_tokens_are_never_generated(new_service, decode, folder, tmp_path):
+    options = dict(max_tokens=1, temperature=0, logit_bias={5: 100, 6: 90, 7: 80})
+    assert new_service(decode, prefill=0).client.generate("Hi", **options).token_ids == [5]
+    copy = shutil.copytree(folder, tmp_path / "model")
+    generation = {"eos_token_id": 7, "suppress_tokens": [5, 10**6], "bad_words_ids": [[6], [7]]}
+    (copy / "generation_config.json").write_text(json.dumps(generation))
+    service = new_service(decode, prefill=0, folder=copy)
+    assert service.client.generate("Hi", **options).token_ids == [7]

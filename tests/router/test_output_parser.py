@@ -146,6 +146,21 @@ def test_every_format_reads_the_same_with_1_2_or_7_tokens_a_chunk(tokenizer, nam
 
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_without_parallel_calls_the_answer_ends_with_the_first(tokenizer, name):
+    tokens = tokenizer.encode(WRITTEN[name] + " And on, and on." * 9)
+    kept = set()
+    for group in (1, 2, 7):
+        parser = OutputParser(format_of(name, parallel_calls=False), "id")
+        deltas = detokenize(tokenizer, tokens, group=group, parser=parser)
+        assert deltas[-1].finish_reason == "tool_calls"
+        assert not any(delta.text for delta in deltas)
+        kept.add(sum(len(delta.token_ids) for delta in deltas))
+    (count,) = kept
+    assert "hourly" in tokenizer.decode(tokens[:count])
+    assert "weather_now" not in tokenizer.decode(tokens[:count])
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_an_answer_that_is_cut_anywhere_gives_a_start_of_the_whole(tokenizer, name):
     tokens = tokenizer.encode(WRITTEN[name])
     output_format = format_of(name)

@@ -31,7 +31,7 @@ _TAGS = {
     torch.int32: np.int32(0),
     torch.int64: np.int64(0),
 }
-_FP16_MAX = 65504.0
+_FP16_OVERFLOW = 65520.0  # The least that rounds past the largest fp16.
 FLOAT, WORD = ir.FloatType(), ir.IntType(32)
 
 
@@ -162,13 +162,14 @@ def _round_bf16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 def _round_fp16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """Saturates, because one infinite key would turn the whole row's attention into NaN."""
+    """What doesn't fit becomes NaN, which fails its request. A softmax could swallow infinity."""
     bits = builder.bitcast(value, WORD)
     size = builder.bitcast(builder.and_(bits, WORD(0x7FFFFFFF)), FLOAT)
-    size = builder.select(builder.fcmp_ordered("<", size, FLOAT(_FP16_MAX)), size, FLOAT(_FP16_MAX))
     rebiased = builder.sub(builder.bitcast(size, WORD), WORD(127 - 15 << 23))
     normal = _shift_to_nearest_even(builder, rebiased, 13)
     # The last place of 0.5 in fp32 is the smallest fp16, so this sum rounds to a subnormal.
     subnormal = builder.and_(builder.bitcast(builder.fadd(size, FLOAT(0.5)), WORD), WORD(0x7FF))
     rounded = builder.select(builder.fcmp_ordered("<", size, FLOAT(2.0**-14)), subnormal, normal)
-    return builder.or_(rounded, builder.and_(builder.lshr(bits, WORD(16)), WORD(0x8000)))
+    signed = builder.or_(rounded, builder.and_(builder.lshr(bits, WORD(16)), WORD(0x8000)))
+    fits = builder.fcmp_ordered("<", size, FLOAT(_FP16_OVERFLOW))
+    return builder.select(fits, signed, WORD(0x7FFF))

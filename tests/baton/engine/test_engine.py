@@ -1,9 +1,11 @@
 """A colocated engine under the real scheduler, against transformers."""
 
 import math
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from baton.sampling.params import SamplingParams
 from tests.support.engine import Driver, generate, make_engine
@@ -115,3 +117,24 @@ def test_a_prefill_worker_has_no_static_buffers_and_auto_halves_the_cache():
         "ssm": torch.float32,
     }
     assert engine.runner.buckets.shapes == []
+
+
+@pytest.mark.parametrize("length", [1, 40])
+@pytest.mark.parametrize(("large", "small"), [("k_proj", "q_proj"), ("v_proj", "o_proj")])
+def test_a_cache_that_overflows_float16_fails_the_request(large, small, length, tmp_path):
+    """One projection grows as much as its partner shrinks, so the model is the same."""
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    for file in folder.glob("*.safetensors"):
+        tensors = load_file(file)
+        for name in tensors:
+            tensors[name] *= 2.0**20 if large in name else 2.0**-20 if small in name else 1
+        save_file(tensors, file, metadata={"format": "pt"})
+    prompt = random_prompt(length)
+    driver = Driver(make_engine(folder, dtype="auto"))
+    driver.submit("0", prompt, 1)
+    driver.drain()
+    assert "--kv-cache-dtype bfloat16" in driver.samples["0"][0].fault.message
+    driver = Driver(make_engine(folder, dtype="auto", kv_cache_dtype="bfloat16"))
+    driver.submit("0", prompt, 1)
+    driver.drain()
+    assert driver.samples["0"][0].fault is None

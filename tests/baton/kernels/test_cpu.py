@@ -226,7 +226,7 @@ def test_latent_attention(cpu, dtype, heads, rank, rope_dim, interleaved, page_s
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_cache_writes_round_to_nearest_even_and_fp16_saturates(cpu, dtype):
+def test_cache_writes_round_to_nearest_even_and_fp16_overflows_to_nan(cpu, dtype):
     exact = torch.arange(-(2**15), 2**15).short().view(dtype).float()
     ties = exact / 2 + exact.roll(1) / 2
     values = torch.cat([exact, ties, ties.nextafter(exact), ties.nextafter(exact.roll(1))])
@@ -236,7 +236,9 @@ def test_cache_writes_round_to_nearest_even_and_fp16_saturates(cpu, dtype):
     batch, _ = make_batch([(0, 1)] * len(values), page_size=1)
     cache = torch.zeros(len(values) + 1, 1, 2, 1, 64, dtype=dtype)
     attend(cpu.attention(shape), batch, values[:, None].repeat(1, 3, 1), None, cache)
-    expected = (values.clamp(-65504, 65504) if dtype == torch.float16 else values).to(dtype)
+    expected = values.to(dtype)
+    if dtype == torch.float16:
+        expected[expected.isinf()] = torch.nan
     assert_close(cache[batch.pages, 0, 0, 0], expected, rtol=0, atol=0, equal_nan=True)
 
 
