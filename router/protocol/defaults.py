@@ -11,7 +11,7 @@ from router.protocol.request import Sampling
 
 _TO_IGNORE = "to serve without this file's sampling, pass --ignore-generation-config"
 _APPLIED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_UNAPPLIED = {
+_UNAPPLIED: dict[str, object] = {
     "begin_suppress_tokens": [], "dola_layers": None, "encoder_repetition_penalty": 1,
     "encoder_no_repeat_ngram_size": 0, "epsilon_cutoff": 0, "eta_cutoff": 0,
     "exponential_decay_length_penalty": None, "force_words_ids": [], "forced_bos_token_id": None,
