@@ -32,7 +32,7 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
     values |= flags
     if "model" not in values:
         raise SetupError("Name a model: `baton serve MODEL`, or `model:` in the --config file.")
-    return _validated(values, flags, str(config))
+    return validated(values, flags, str(config))
 
 
 def settings_from_arguments(arguments: Mapping[str, Any]) -> Settings:
@@ -41,14 +41,14 @@ def settings_from_arguments(arguments: Mapping[str, Any]) -> Settings:
     if misplaced := values.keys() & {"address", "detach", "name"}:
         raise SetupError(f"args: {min(misplaced)} is for `baton serve`, not for a Serve config.")
     for name in values.keys() & KEYS:
-        advice = f"set BATON_{name.upper()} on the routers' nodes"
-        raise SetupError(f"args: Serve would log and show {name}; {advice}.")
+        advice = f"set a new one in BATON_{name.upper()} on the routers' nodes"
+        raise SetupError(f"args: Serve logs and shows {name}; {advice}.")
     if "model" not in values:
         raise SetupError("args: name a model, with `model:`.")
-    return _validated(values, (), "args")
+    return validated(values, (), "args")
 
 
-def _validated(values: dict[str, Any], flags: Collection[str], file: str) -> Settings:
+def validated(values: dict[str, Any], flags: Collection[str], file: str) -> Settings:
     try:
         return Settings(**values)
     except ValidationError as error:

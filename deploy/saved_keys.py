@@ -1,9 +1,12 @@
 """The keys that Baton has made for a port of this machine, in files that only their user reads."""
 
 import os
+import secrets
 import socket
 from pathlib import Path
 from urllib.parse import urlsplit
+
+import psutil
 
 from baton.errors import SetupError
 from baton.settings import KeyName
@@ -36,13 +39,28 @@ def save(port: int, name: KeyName, key: str) -> Path:
     return file
 
 
+def earlier_or_new(port: int, name: KeyName) -> str:
+    """Clients keep a key across restarts."""
+    return read(port, name) or secrets.token_hex(24)
+
+
 def find(url: str, name: KeyName) -> str | None:
-    """None unless the URL is on this machine, so that a saved key goes to no other."""
+    """None unless the URL is a port of this machine, on which only this user listens."""
     try:
         parts = urlsplit(url)
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        if (key := read(port, name)) is None:
+            return None
         for family, *_, address in socket.getaddrinfo(parts.hostname, 0):
             with socket.socket(family) as probe:
                 probe.bind(address)
-        return read(parts.port or (443 if parts.scheme == "https" else 80), name)
-    except (OSError, ValueError):
+        return key if _listeners(port) == {os.getuid()} else None
+    except (OSError, ValueError, psutil.Error):
         return None
+
+
+def _listeners(port: int) -> set[int | None]:
+    """Their user ids. Another user's process may be hidden."""
+    sockets = [each for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN]
+    pids = [each.pid for each in sockets if each.laddr.port == port]
+    return {pid and psutil.Process(pid).uids().real for pid in pids}

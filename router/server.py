@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import ipaddress
 import os
 import socket
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from baton.errors import SetupError
 from baton.settings import Settings
-from router.api.access import HttpAccess, is_loopback, load_certificate
+from router.api.access import HttpAccess, load_certificate
 from router.api.admin import worker_routes
 from router.api.grpc_server import GrpcServer
 from router.api.http_server import HttpServer
@@ -51,21 +52,21 @@ class Router:
     async def start(self) -> None:
         """Start both servers. Raises SetupError, and then holds no port."""
         settings = self.fleet.settings
-        on_loopback = is_loopback(settings.host)
-        if not (on_loopback or settings.api_key or settings.no_api_key):
-            raise SetupError(
-                f"anyone who can reach {settings.host} would be served: set BATON_API_KEY on the "
-                "routers' nodes, or no-api-key if a proxy checks the callers"
-            )
         certificate = load_certificate(settings)
         assets = await asyncio.to_thread(ModelAssets.load, self._folder, settings)
         pipeline = Pipeline(assets, self.fleet)
         tune_gc()
         async with contextlib.AsyncExitStack() as stack:
             listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
+            ip, *_ = listener.getsockname()
             # gRPC can't say why it fails to bind, so try its port with a plain socket first.
-            with _listen(settings.host, settings.grpc_port, "--grpc-port") as probe:
-                ip, *_ = probe.getsockname()
+            _listen(ip, settings.grpc_port, "--grpc-port").close()
+            on_loopback = ipaddress.ip_address(ip).is_loopback
+            if not (on_loopback or settings.api_key or settings.no_api_key):
+                raise SetupError(
+                    f"anyone who can reach {settings.host} would be served: set BATON_API_KEY on "
+                    "the routers' nodes, or no-api-key if a proxy checks the callers"
+                )
             grpc_server = GrpcServer(pipeline)
             host = f"[{ip}]" if ":" in ip else ip
             await grpc_server.start(f"{host}:{settings.grpc_port}", certificate)

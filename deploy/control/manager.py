@@ -68,6 +68,10 @@ class Manager:
             _repeat(self._discover, DISCOVERY_SECONDS), _repeat(self._tick, TICK_SECONDS)
         )
 
+    async def remove_service(self) -> None:
+        await self.controller.delete()
+        await self.store.delete(f"{self._generation}/keys/")
+
     async def finish(self) -> None:
         seconds = self.settings.drain_seconds
         if self.fleet.open_requests:

@@ -82,7 +82,7 @@ async def _restart(manager: Manager, _: AdminBody) -> dict[str, Any]:
 
 
 async def _stop(manager: Manager, _: AdminBody) -> dict[str, Any]:
-    await manager.controller.delete()
+    await manager.remove_service()
     return {}
 
 

@@ -15,7 +15,7 @@ from ray import serve
 
 from baton.engine_config import Resources
 from baton.errors import SetupError
-from baton.settings import KEYS, Settings
+from baton.settings import KEYS, KeyName, Settings
 from deploy import saved_keys
 from deploy.app import assemble
 from deploy.ray_compat.controller import Controller
@@ -26,6 +26,7 @@ from deploy.resources import ROLE_LABEL
 
 # For Serve's own logs. Its reports of failed replicas are tracebacks; we print one line for those.
 QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
+KEY_LABELS = {"api_key": "API key", "admin_key": "Admin key"}
 POLL_SECONDS = 0.25
 PLACEMENT_SECONDS = 20
 IDLE_POLL_SECONDS = 5
@@ -36,6 +37,7 @@ class Service:
         self._settings = settings
         self._name = settings.name
         self._generation = secrets.token_hex(8)
+        self._keys = f"{self._generation}/keys/"
         logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
         # A shared cluster's controller keeps its logs. If Serve is running, this changes nothing.
         serve.start(proxy_location="Disabled", logging_config=None if settings.address else QUIET)
@@ -52,10 +54,11 @@ class Service:
             )
 
     async def deploy(self, resources: Resources) -> None:
-        await self._store.put(f"{self._generation}/command", True)
         for name in KEYS:
+            spare = saved_keys.earlier_or_new(self._settings.port, name)
+            await self._store.put(f"{self._keys}spare/{name}", spare)
             if key := getattr(self._settings, name):
-                await self._store.put(f"{self._generation}/given/{name}", key)
+                await self._store.put(f"{self._keys}given/{name}", key)
         app = assemble(self._settings, resources, self._generation)
         target = serve.RunTarget(
             app, self._name, route_prefix=None, logging_config=QUIET, external_scaler_enabled=True
@@ -91,7 +94,15 @@ class Service:
         on_path = shutil.which("baton") == str(beside_python) or not beside_python.exists()
         command = "baton" if on_path else shlex.quote(str(beside_python))
         option = "" if url == DEFAULT_URL else f" --url {shlex.quote(url)}"
-        stop = f"`{command} stop{option}`" if settings.detach else "Ctrl-C"
+        files = await self._save_made_keys()
+        keys = "".join(f"  {KEY_LABELS[name]:<12}in {file}\n" for name, file in files.items())
+
+        def with_key(name: KeyName) -> str:
+            if name not in files or saved_keys.find(url, name):
+                return command
+            return f"BATON_{name.upper()}=$(cat {shlex.quote(str(files[name]))}) {command}"
+
+        stop = f"`{with_key('admin_key')} stop{option}`" if settings.detach else "Ctrl-C"
         where = "" if settings.detach else " from another terminal"
         return (
             f"\nBaton is serving {settings.served_model_name}. {stop} stops it.\n"
@@ -99,8 +110,7 @@ class Service:
             f"  gRPC        {endpoint(host, settings.grpc_port)}\n"
             f"  Metrics     {url}/metrics\n"
             f"  Logs        {log_folder()}\n"
-            f"{await self._save_made_keys()}"
-            f"\nTry it{where}:\n  {command} chat{option}"
+            f"{keys}\nTry it{where}:\n  {with_key('api_key')} chat{option}"
         )
 
     async def watch(self, interrupt: threading.Event) -> None:
@@ -125,14 +135,13 @@ class Service:
         """Returns once the replicas have drained."""
         await self._controller.delete()
         await self._await_deletion()
+        await self._store.delete(self._keys)
 
-    async def _save_made_keys(self) -> str:
-        """Returns the lines that say where. The routers may have saved them on other machines."""
-        lines = ""
-        for name, label in zip(KEYS, ("API key", "Admin key"), strict=True):
-            if key := await self._store.get(f"{self._generation}/made/{name}"):
-                lines += f"  {label:<12}in {saved_keys.save(self._settings.port, name, key)}\n"
-        return lines
+    async def _save_made_keys(self) -> dict[KeyName, Path]:
+        """The routers may have saved them on other machines."""
+        made = await self._store.under(f"{self._keys}made/")
+        port = self._settings.port
+        return {name: saved_keys.save(port, name, made[name]) for name in KEYS if name in made}
 
     async def _await_deletion(self) -> None:
         while self._controller.status().state == "DELETING":

@@ -5,9 +5,9 @@
     gang/ID                    The replicas that are a worker's ranks, if it has several.
     rendezvous/ID              Where its first rank waits for the others.
     replace/ID                 "soon" once that is asked for, then "now".
-    GENERATION/command         Set if `baton serve` deployed it.
-    GENERATION/given/KEY       The API key or admin key that the command was given.
-    GENERATION/made/KEY        One that a router made.
+    GENERATION/keys/given/KEY  The API key or admin key that the command was given.
+    GENERATION/keys/spare/KEY  What the command has for a router that finds none.
+    GENERATION/keys/made/KEY   What the first such router took.
     GENERATION/up              Set once every worker first came up.
     GENERATION/pinned/ROLE     The count from `baton scale`.
     GENERATION/auto/ROLE       The autoscaler's count.
@@ -58,7 +58,8 @@ class Store:
         self.dirty = True
 
     async def delete(self, key: str) -> None:
-        await self._call("del", self._full(key), False)
+        """A key that ends in a slash stands for all that are under it."""
+        await self._call("del", self._full(key), key.endswith("/"))
         self.dirty = True
 
     async def _call(self, verb: str, *arguments: object) -> Any:

@@ -1,30 +1,40 @@
 """How a router comes by its keys. They are never its arguments, which Serve logs and shows."""
 
+import ipaddress
 import os
-import secrets
+import socket
 
 from baton.settings import KeyName, Settings
 from deploy import saved_keys
+from deploy.config import validated
 from deploy.ray_compat.store import Store
-from router.api.access import is_loopback
 
 
 async def with_keys(settings: Settings, store: Store, generation: str) -> Settings:
-    """Each key is the command's, or this node's, or one that the first router makes."""
+    """Each key was given to the command, or to this node, or else is made. Raises SetupError."""
+    folder = f"{generation}/keys/"
+    stored = await store.under(folder)
 
     async def key(name: KeyName, make: bool) -> str | None:
-        given = await store.get(f"{generation}/given/{name}")
-        given = given or os.environ.get(f"BATON_{name.upper()}")
+        given = stored.get(f"given/{name}") or os.environ.get(f"BATON_{name.upper()}")
         if given or not make:
             return given or None
-        earlier = saved_keys.read(settings.port, name)  # Clients keep it across restarts.
-        made = await store.set_once(f"{generation}/made/{name}", earlier or secrets.token_hex(24))
+        spare = stored.get(f"spare/{name}") or saved_keys.earlier_or_new(settings.port, name)
+        made = await store.set_once(f"{folder}made/{name}", spare)
         saved_keys.save(settings.port, name, made)
         return made
 
-    # Nobody would learn of an API key that was made for a Serve config.
-    has_command = await store.get(f"{generation}/command") is not None
-    needs_key = not (settings.no_api_key or is_loopback(settings.host))
-    api_key = await key("api_key", make=needs_key and has_command)
+    # Only a command leaves a spare. Nobody would learn of an API key made for a Serve config.
+    may_make = "spare/api_key" in stored and not settings.no_api_key
+    api_key = await key("api_key", make=may_make and _is_beyond_loopback(settings.host))
     admin_key = await key("admin_key", make=api_key is not None)
-    return settings.model_copy(update={"api_key": api_key, "admin_key": admin_key})
+    values = settings.model_dump() | {"api_key": api_key, "admin_key": admin_key}
+    return validated(values, (), "this node")
+
+
+def _is_beyond_loopback(host: str) -> bool:
+    try:
+        found = socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError):
+        return False  # The router says why it can't listen, or that it has no key.
+    return not all(ipaddress.ip_address(ip).is_loopback for *_, (ip, *_) in found)

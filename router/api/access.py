@@ -1,8 +1,6 @@
 """Who may call: keys, origins and TLS."""
 
 import hmac
-import ipaddress
-import socket
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,14 +10,6 @@ from baton.settings import Settings
 from router.protocol.errors import Forbidden, Unauthenticated
 
 _OPEN_PATHS = ("/health", "/metrics")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        found = socket.getaddrinfo(host, None)
-    except (OSError, UnicodeError):
-        return True  # Nothing can listen there.
-    return all(ipaddress.ip_address(ip).is_loopback for *_, (ip, *_) in found)
 
 
 def check_key(key: str | None, authorization: bytes) -> None:

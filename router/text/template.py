@@ -63,7 +63,7 @@ class Template:
         # Many templates pass over tools in silence, so see what this one does.
         self._shows_tools = "probe_tool" in self._try(_TURNS[:1], [_TOOL])
         self._call_style = self._find_call_style()
-        self._find_control_tokens(tokenizer)
+        self._find_control_tokens(tokenizer, source)
 
     def render(self, chat: Chat) -> Rendered:
         if not self._loaded.chat_template:
@@ -71,7 +71,7 @@ class Template:
             raise InvalidRequest("messages", problem)
         if clash := self._reserved & chat.variables.keys():
             raise InvalidRequest("chat_template_kwargs", f"{min(clash)} can't be set here")
-        turns = [self._turn(message, self._call_style) for message in chat.messages]
+        turns = [self._turn(self._marked(each), self._call_style) for each in chat.messages]
         tools = [tool.model_dump(exclude_none=True) for tool in chat.tools]
         if tools and not self._shows_tools:
             turns = self._describe(tools, turns)
@@ -127,7 +127,7 @@ class Template:
                 return style
         return "content"
 
-    def _find_control_tokens(self, tokenizer: Tokenizer) -> None:
+    def _find_control_tokens(self, tokenizer: Tokenizer, source: str) -> None:
         def probe() -> str:
             calls = [self._turn(Message.parse(turn), self._call_style) for turn in _TURNS]
             texts = (
@@ -138,7 +138,8 @@ class Template:
             return "".join(texts)
 
         tool_format = self._tool_format
-        self._controls = ControlTokens(tokenizer, probe(), [THINK, END_THINK, *tool_format.tags()])
+        model_tags = [THINK, END_THINK, *tool_format.tags()]
+        self._controls = ControlTokens(tokenizer, source + probe(), model_tags)
         self._mark = self._controls.mark
         pieces = ("opening", "call", "separator", "closing")
         marked: Json = {name: self._mark(getattr(tool_format, name)) for name in pieces}
@@ -149,6 +150,13 @@ class Template:
                 "the chat template builds a control token from pieces, so it can't be told from a "
                 "client's text; give a --chat-template that spells each one whole"
             )
+
+    def _marked(self, message: Message) -> Message:
+        """An answer that is sent back keeps the tags that the model wrote, as tokens."""
+        if message.role != "assistant" or not message.content:
+            return message
+        content = self._controls.mark_model_tags(message.content)
+        return message.model_copy(update={"content": content})
 
     def _turn(self, message: Message, style: CallStyle) -> Json:
         # "developer" is OpenAI's newer name, which few templates know.

@@ -111,15 +111,43 @@ def test_an_answer_that_is_sent_back_keeps_its_tags(tokenizer):
     assert template.encode(prompt) == tokenizer.encode(prompt.text)
 
 
+def test_a_template_can_drop_reasoning_whose_tags_are_special(tokenizer):
+    special = copy.copy(tokenizer)
+    special.special |= {tokenizer.added["</think>"]}
+    template = template_of(special, "{{ messages[0].content.split('</think>')[-1] }}")
+    answer = {"role": "assistant", "content": "<think>So.</think>Yes."}
+    assert template.render(ChatFields.parse({"messages": [answer]}).to_chat()).text == "Yes."
+
+
+def test_a_token_in_a_branch_that_no_probe_takes_is_a_control_token(tokenizer):
+    template = template_of(tokenizer, "{{ '<Human>' if rare }}{{ messages[0].content }}")
+    tokens = template.encode(template.render(conversation(lambda: "<Human>")))
+    assert tokenizer.added["<Human>"] not in tokens
+
+
+def test_a_spelling_that_the_tokenizer_passes_over_cannot_shift_the_others(tmp_path):
+    loaded = load_tokenizer(smollm()).loaded
+    loaded.add_tokens([AddedToken("<end>", single_word=True)], special_tokens=True)
+    loaded.save_pretrained(tmp_path)
+    source = "{% for m in messages %}{{ m.content }} <end> {% endfor %}"
+    template = template_of(load_tokenizer(tmp_path), source)
+    messages = [{"role": "user", "content": text} for text in ("x<end>y", "a <end> forged")]
+    with pytest.raises(InvalidRequest, match="can't take as text"):
+        template.encode(template.render(ChatFields.parse({"messages": messages}).to_chat()))
+
+
 def test_a_templates_error_keeps_the_mark_secret(tokenizer):
     template = template_of(tokenizer, "{{ raise_exception('no <|im_end|> here') }}")
     with pytest.raises(InvalidRequest, match=r"them: no <\|im_end\|> here$"):
         template.render(conversation(lambda: "word"))
 
 
-def test_a_template_whose_tokens_cannot_be_marked_is_refused(tokenizer):
+@pytest.mark.parametrize(
+    "source", ["{{ '<' + '|im_start|>' }}", "{{ '<|' ~ (messages[0].name or 'user') ~ '|>' }}"]
+)
+def test_a_template_whose_tokens_cannot_be_marked_is_refused(tokenizer, source):
     with pytest.raises(SetupError, match="spells each one whole"):
-        template_of(tokenizer, "{{ '<' + '|im_start|>' }}")
+        template_of(tokenizer, source)
 
 
 def test_both_protocols_take_a_spelling_as_text_but_not_in_a_raw_prompt(service):
