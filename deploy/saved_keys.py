@@ -13,9 +13,12 @@ from baton.settings import KeyName
 from deploy.config import flag
 
 
+def config_home() -> str:
+    return os.environ.get("XDG_CONFIG_HOME") or str(Path.home() / ".config")
+
+
 def path(port: int, name: KeyName) -> Path:
-    config = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
-    return Path(config, "baton", str(port), name.replace("_", "-"))
+    return Path(config_home(), "baton", str(port), name.replace("_", "-"))
 
 
 def read(port: int, name: KeyName) -> str | None:

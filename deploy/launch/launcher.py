@@ -17,6 +17,7 @@ import tempfile
 from baton.errors import SetupError
 from baton.settings import Settings
 from deploy.config import flag
+from deploy.saved_keys import config_home
 
 GRACE_SECONDS = 15  # What a stop may take beyond the drain.
 
@@ -42,8 +43,8 @@ def _run(settings: Settings) -> int:
     grace = str(settings.drain_seconds + GRACE_SECONDS)
     supervisor = subprocess.Popen(
         [*python, "deploy.launch.supervisor", grace, *python, "deploy.launch.driver"],
-        # The supervisor moves TMPDIR, where `--address auto` would look for a cluster.
-        env={"RAY_TMPDIR": tempfile.gettempdir(), **os.environ},
+        # TMPDIR moves, where `--address auto` would look for a cluster, and so may HOME.
+        env={"RAY_TMPDIR": tempfile.gettempdir(), **os.environ, "XDG_CONFIG_HOME": config_home()},
         stdin=subprocess.PIPE,
         bufsize=0,
         start_new_session=True,
