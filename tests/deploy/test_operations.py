@@ -138,7 +138,7 @@ def test_a_second_service_runs_beside_it_until_it_is_stopped(service, folder, tm
 
 
 def test_sigterm_finishes_the_streams_and_refuses_new_requests(service):
-    remote = Remote(service.url, (service.key_folder / "admin-key").read_text())
+    remote = Remote(service.url, KEY)
     with ThreadPoolExecutor() as pool:
         answer = long_request(service, pool, 1500)
         service.process.send_signal(signal.SIGTERM)
