@@ -19,6 +19,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def variable(name: str) -> str:
+    return f"BATON_{name.upper()}"
+
+
 def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
     """`flags` are by field name, and None if not given. They win over all else."""
     flags = {name: value for name, value in flags.items() if value is not None}
@@ -27,7 +31,7 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
         if isinstance(overrides := values.get(block), dict):
             values[block] = {name: overrides[name] for name in overrides if name not in flags}
     for name in KEYS:
-        if key := os.environ.get(f"BATON_{name.upper()}"):
+        if key := os.environ.get(variable(name)):
             values[name] = key
     values |= flags
     if "model" not in values:
@@ -41,7 +45,7 @@ def settings_from_arguments(arguments: Mapping[str, Any]) -> Settings:
     if misplaced := values.keys() & {"address", "detach", "name"}:
         raise SetupError(f"args: {min(misplaced)} is for `baton serve`, not for a Serve config.")
     for name in values.keys() & KEYS:
-        advice = f"set a new one in BATON_{name.upper()} on the routers' nodes"
+        advice = f"set a new one in {variable(name)} on the routers' nodes"
         raise SetupError(f"args: Serve logs and shows {name}; {advice}.")
     if "model" not in values:
         raise SetupError("args: name a model, with `model:`.")

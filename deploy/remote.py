@@ -10,7 +10,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 from baton.errors import SetupError
 from baton.settings import KeyName
 from deploy import saved_keys
-from deploy.config import flag
+from deploy.config import flag, variable
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -26,7 +26,7 @@ class Remote:
         """Certificates are checked against the system's, or those in SSL_CERT_FILE."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self.key = key or saved_keys.find(self.url, name)
-        self._advice = f"use {flag(name)} or BATON_{name.upper()}"
+        self._advice = f"use {flag(name)} or {variable(name)}"
         if self.key and not (self.key.isascii() and self.key.isprintable()):
             raise SetupError("A key must be printable ASCII.")
         # The service is near, and a proxy from the environment wouldn't reach it.

@@ -10,7 +10,7 @@ import psutil
 
 from baton.errors import SetupError
 from baton.settings import KeyName
-from deploy.config import flag
+from deploy.config import flag, variable
 
 
 def config_home() -> str:
@@ -38,7 +38,7 @@ def save(port: int, name: KeyName, key: str) -> Path:
             file.write_text(key)
     except OSError as error:
         problem = f"can't save a key in {file}: {error.strerror}"
-        raise SetupError(f"{problem}; give one with {flag(name)} or BATON_{name.upper()}") from None
+        raise SetupError(f"{problem}; give one with {flag(name)} or {variable(name)}") from None
     return file
 
 

@@ -18,6 +18,7 @@ from baton.errors import SetupError
 from baton.settings import KEYS, KeyName, Settings
 from deploy import saved_keys
 from deploy.app import assemble
+from deploy.config import variable
 from deploy.ray_compat.controller import Controller
 from deploy.ray_compat.replica import log_folder
 from deploy.ray_compat.store import Store
@@ -100,7 +101,7 @@ class Service:
         def with_key(name: KeyName) -> str:
             if name not in files or saved_keys.find(url, name):
                 return command
-            return f"BATON_{name.upper()}=$(cat {shlex.quote(str(files[name]))}) {command}"
+            return f"{variable(name)}=$(cat {shlex.quote(str(files[name]))}) {command}"
 
         stop = f"`{with_key('admin_key')} stop{option}`" if settings.detach else "Ctrl-C"
         where = "" if settings.detach else " from another terminal"

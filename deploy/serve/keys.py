@@ -6,7 +6,7 @@ import socket
 
 from baton.settings import KeyName, Settings
 from deploy import saved_keys
-from deploy.config import validated
+from deploy.config import validated, variable
 from deploy.ray_compat.store import Store
 
 
@@ -16,7 +16,7 @@ async def with_keys(settings: Settings, store: Store, generation: str) -> Settin
     stored = await store.under(folder)
 
     async def key(name: KeyName, make: bool) -> str | None:
-        given = stored.get(f"given/{name}") or os.environ.get(f"BATON_{name.upper()}")
+        given = stored.get(f"given/{name}") or os.environ.get(variable(name))
         if given or not make:
             return given or None
         spare = stored.get(f"spare/{name}") or saved_keys.earlier_or_new(settings.port, name)
