@@ -60,6 +60,9 @@ class Settings(BaseModel):
     allowed_origins: str | None = Field(
         None, description="The web pages that may call a service with no key, with commas, or *."
     )
+    keep_alive_seconds: float = Field(
+        75.0, gt=0, description="How long a connection may idle, or take to send a request."
+    )
     ssl_certfile: Path | None = Field(None, description="A PEM certificate chain, to turn on TLS.")
     ssl_keyfile: Path | None = Field(None, description="The certificate's private key.")
 
@@ -111,7 +114,7 @@ class Settings(BaseModel):
         None, ge=2, description="Slots for recurrent state, one of them scratch."
     )
     max_num_queued_reqs: int = Field(
-        1024, ge=1, description="The most prompts that a router lets wait for a first token."
+        1024, ge=1, description="The most choices that a router lets wait for a first token."
     )
     enable_prefix_caching: bool = Field(
         _ENGINE.enable_prefix_caching, description="Reuse the cache of shared prefixes."

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, and the bytes that each of its tokens stands for."""
 
 import functools
+import hashlib
 import re
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from baton.errors import SetupError
 from baton.model_config import ModelConfig
 
+_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
 _FALLBACK_BYTE = re.compile(r"<0x(?P<hex>[0-9A-F]{2})>")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 upward.
@@ -65,6 +67,12 @@ class Vocabulary:
         if fallback := _FALLBACK_BYTE.fullmatch(piece):
             return bytes.fromhex(fallback["hex"])
         return bytes(_BYTE_OF[character] for character in piece)
+
+
+def vocabulary_hash(folder: Path) -> str:
+    """Of the file that says what each token stands for. Empty if the folder has none."""
+    file = next((folder / name for name in _FILES if (folder / name).is_file()), None)
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:12] if file else ""
 
 
 def _loader(folder: Path, trust_remote_code: bool) -> Any:

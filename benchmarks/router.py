@@ -127,6 +127,7 @@ class ScriptedWorker(worker_pb2_grpc.WorkerServicer):
 
     async def Describe(self, *_: object) -> worker_pb2.Description:
         sizes = dict(max_model_len=8192, vocab_size=49_152, page_size=16, page_bytes=368_640)
+        sizes |= dict(seats=1024, pages=2**20)
         return worker_pb2.Description(id="scripted", role="decode", **sizes)
 
     async def Exchange(

@@ -1,9 +1,11 @@
 """Reserve pages, pull a prompt's cache into them, resume from the last token, and stream."""
 
 import asyncio
+import copy
+import logging
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import get_args
 
@@ -27,10 +29,12 @@ from decode_worker.stream import Stream, sampling_of
 from kv_transfer.endpoint import Endpoint
 from kv_transfer.pull import Pull
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(slots=True)
 class _Job:
-    request: pb.Generate
+    is_fork: bool
     stream: Stream
     progress: Progress | None
     """Until its first token."""
@@ -46,11 +50,10 @@ class DecodeRole(Role):
     def __init__(self, loop: StepLoop, context: WorkerContext) -> None:
         super().__init__(loop, context)
         self.transfers = Endpoint(context.worker_id, loop.engine, context.dial, context.settings)
-        vocab_size = loop.engine.model.vocab_size
-        self._grammars = Grammars(context.folder, vocab_size, context.settings.trust_remote_code)
+        vocab_size, trusted = loop.engine.model.vocab_size, context.settings.trust_remote_code
+        self._grammars = Grammars(context.folder, vocab_size, trusted, context.tokenizer)
         self._jobs: dict[str, _Job] = {}
-        self._compiling: dict[str, list[str]] = {}  # For each leader, its family.
-        self._compile_tasks: dict[str, asyncio.Task[None]] = {}
+        self._compiling: set[asyncio.Task[None]] = set()
         self._stages = Stages()
 
     def command(self, command: pb.Command, link: RouterLink) -> None:
@@ -121,51 +124,62 @@ class DecodeRole(Role):
         yield CounterMetricFamily("baton_accepted_draft_tokens", "Drafts accepted.", stats.accepted)
         yield from self._stages.metrics()
 
-    def _accept(self, request_id: str, request: pb.Generate, link: RouterLink) -> None:
-        if request_id in self._jobs:
-            raise Refused(f"request {request_id!r} is already here")
+    def _accept(self, leader_id: str, request: pb.Generate, link: RouterLink) -> None:
+        seeds = {leader_id: request.seed} | {fork.request_id: fork.seed for fork in request.forks}
+        if known := seeds.keys() & self._jobs.keys():
+            raise Refused(f"request {min(known)!r} is already here")
         banned = request.stop_token_ids if request.min_tokens else ()
         if max([*request.logit_bias, *banned], default=0) >= self.loop.engine.model.vocab_size:
             raise Refused("a stop token or a biased one is outside the vocabulary")
-        progress = Progress(len(request.prompt) + len(request.output))
-        self._jobs[request_id] = _Job(request, Stream(request), progress)
-        self.links[request_id] = link
-        if not request.grammar:
-            self._submit(request_id, sampling_of(request, None))
-        elif request.fork_of in self._compiling:  # A fork must be submitted with its leader.
-            self._compiling[request.fork_of].append(request_id)
+        stream = Stream(request)
+        for request_id in seeds:
+            progress = Progress(len(request.prompt) + len(request.output))
+            self._jobs[request_id] = _Job(request_id != leader_id, copy.copy(stream), progress)
+            self.links[request_id] = link
+        if request.grammar:
+            task = asyncio.create_task(self._compile(request, seeds))
+            self._compiling.add(task)
+            task.add_done_callback(self._compiling.discard)
         else:
-            self._compiling[request_id] = [request_id]
-            self._compile_tasks[request_id] = asyncio.create_task(self._compile(request_id))
+            self._submit(request, seeds, sampling_of(request, None))
 
-    async def _compile(self, leader_id: str) -> None:
+    async def _compile(self, request: pb.Generate, seeds: dict[str, int]) -> None:
         """Off the step loop, since a schema can take long."""
-        ready: dict[str, SamplingParams] = {}
-        for request_id in self._compiling[leader_id]:  # It may grow meanwhile.
-            if job := self._jobs.get(request_id):
-                try:
-                    ready[request_id] = await asyncio.to_thread(self._with_grammar, job.request)
-                except GrammarError as error:
-                    self.fail(request_id, pb.Failure(message=str(error), cause="GRAMMAR"))
-                except Exception as error:  # Nothing else would end this request.
-                    self.fail(request_id, pb.Failure(message=f"its grammar raised {error!r}"))
-        del self._compiling[leader_id], self._compile_tasks[leader_id]
-        for request_id, sampling in ready.items():
-            if request_id in self._jobs:
-                self._submit(request_id, sampling)
 
-    def _with_grammar(self, request: pb.Generate) -> SamplingParams:
-        return sampling_of(request, self._grammars.matcher(request.grammar, request.end_token_ids))
+        def with_grammar() -> SamplingParams:
+            matcher = self._grammars.matcher(request.grammar, request.end_token_ids)
+            return sampling_of(request, matcher)
 
-    def _submit(self, request_id: str, sampling: SamplingParams) -> None:
-        job = self._jobs[request_id]
-        request = job.request
-        tokens = [*request.prompt, *request.output]
-        options = dict(receive=request.receive, salt=request.cache_salt, fork_of=request.fork_of)
         try:
-            self.loop.submit(request_id, tokens, job.stream.remaining, sampling, **options)
-        except Refused as error:
-            self.fail(request_id, pb.Failure(message=str(error)))
+            self._submit(request, seeds, await asyncio.to_thread(with_grammar))
+            return
+        except GrammarError as error:
+            failure = pb.Failure(message=str(error), cause="GRAMMAR")
+        except Exception as error:  # Its words may name our files, so they are only logged.
+            logger.error("request %s: can't compile its grammar: %r", min(seeds), error)
+            failure = pb.Failure(message="it can't compile grammars; its log says why")
+        for request_id in seeds:
+            self.fail(request_id, failure)
+
+    def _submit(self, request: pb.Generate, seeds: dict[str, int], params: SamplingParams) -> None:
+        """The first choice that is still here leads the others."""
+        tokens = request.prompt[:] + request.output[:]
+        options = dict(
+            receive=request.receive,
+            salt=request.cache_salt,
+            group=request.group,
+            resumed=request.resumed,
+        )
+        for request_id in filter(self._jobs.__contains__, seeds):
+            params = replace(params, seed=seeds[request_id])
+            remaining = self._jobs[request_id].stream.remaining
+            try:
+                self.loop.submit(request_id, tokens, remaining, params, **options)
+            except Refused as error:
+                self.fail(request_id, pb.Failure(message=str(error)))
+            else:
+                options.setdefault("fork_of", request_id)
+                params = replace(params, prompt_logprobs=None)
 
     def _received(self, request_id: str, job: _Job, success: bool) -> None:
         self.transfers.leases.release(job.lease_id)
@@ -178,7 +192,7 @@ class DecodeRole(Role):
         job.progress = None
         cached = self.loop.scheduler.cached_tokens(request_id)
         output.cached_tokens = progress.handoff.cached_tokens if progress.handoff else cached
-        if not job.request.fork_of:
+        if not job.is_fork:
             self._stages.record(request_id, progress, output.cached_tokens)
 
     def _forget(self, request_id: str) -> _Job:

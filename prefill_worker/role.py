@@ -48,7 +48,8 @@ class PrefillRole(Role):
         scored = request.prompt_logprobs if request.HasField("prompt_logprobs") else None
         params = SamplingParams(prompt_logprobs=scored, prompt_length=len(request.prompt))
         options = dict(salt=request.cache_salt, offered=request.offer.computed_tokens)
-        self.loop.submit(request_id, request.prompt, None, params, **options)
+        prompt = request.prompt[:]
+        self.loop.submit(request_id, prompt, None, params, resumed=request.resumed, **options)
         offer = handoff_of(request.offer) if request.HasField("offer") else None
         self._jobs[request_id] = _Job(offer)
         self.links[request_id] = link

@@ -15,8 +15,9 @@ from router.api.access import HttpAccess, load_certificate
 from router.api.admin import worker_routes
 from router.api.grpc_server import GrpcServer
 from router.api.http_server import HttpServer
+from router.assets import AssetLoader, ModelAssets
 from router.dispatch.fleet import Fleet
-from router.pipeline import ModelAssets, Pipeline
+from router.pipeline import Pipeline
 
 GRACE_SECONDS = 2
 """At a stop, how long clients have to take their last message."""
@@ -54,7 +55,7 @@ class Router:
         settings = self.fleet.settings
         certificate = load_certificate(settings)
         assets = await asyncio.to_thread(ModelAssets.load, self._folder, settings)
-        pipeline = Pipeline(assets, self.fleet)
+        pipeline = Pipeline(AssetLoader(self._folder, assets, self.fleet), self.fleet)
         tune_gc()
         async with contextlib.AsyncExitStack() as stack:
             listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))

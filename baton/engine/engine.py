@@ -78,6 +78,9 @@ class Engine:
         )
 
     def request_state(self, params: SamplingParams, tokens: Sequence[int]) -> RequestState:
+        """With a copy of the processor, so that `params` can serve several choices."""
+        if params.processor:
+            params = replace(params, processor=params.processor.copy())
         return RequestState(params, Drafter(tokens) if self.config.width > 1 else None)
 
     def next_width(self, running: int, in_flight: int) -> int | None:
@@ -161,10 +164,10 @@ class Engine:
         config, executor = self.config, self.executor
         if rendezvous:
             executor.everywhere("step", Rank.join, rendezvous.store_address)
-        identities, spares = zip(*executor.everywhere("step", Rank.load), strict=True)
+        identities, checksums, spares = zip(*executor.everywhere("step", Rank.load), strict=True)
         self.model = self._rank.model
-        self.identity = identities[0]
-        for name, value in self.identity.items():
+        self.identity = identities[0] | {"weights' checksum": f"{sum(checksums) % 2**64:016x}"}
+        for name, value in identities[0].items():
             if any(other[name] != value for other in identities):
                 raise SetupError(f"the ranks of one worker differ in their {name}")
         context = self._rank.load_plan.spec.max_model_len

@@ -14,6 +14,7 @@ from baton.model_config import ModelConfig
 from baton.models.checkpoint import Checkpoint
 from baton.models.loader import ModelSpec, WeightManifest, context_length, family_of
 from baton.models.quantization import fp8_block_size
+from baton.models.rope import RopeSettings
 from baton.parallel import Group
 
 _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -78,15 +79,17 @@ class LoadPlan:
         return self.shard.weight_bytes(self.matrix_dtype, is_fp8)
 
     def identity(self) -> dict[str, str]:
-        """What two workers must agree on, beside the cache's layout, for one to use the other's."""
+        """What decides the tokens and the cache's contents, with the weights only sampled."""
         assert self.checkpoint is not None
         config = json.dumps(self.spec.config.values, sort_keys=True)
+        short_context = RopeSettings(self.spec.config).short_context or self.spec.max_model_len
         return {
             "config.json": hashlib.sha256(config.encode()).hexdigest()[:16],
             "weights' fingerprint": self.checkpoint.fingerprint()[:16],
             "weights' dtype": str(self.matrix_dtype),
             "arithmetic's dtype": str(self.activation_dtype),
-            "context length": str(self.spec.max_model_len),
+            "cache's dtype": str(self.spec.kv_dtype),
+            "RoPE's frequencies": "long" if self.spec.max_model_len > short_context else "short",
         }
 
     def load(self, kernels: Kernels, group: Group) -> CausalLM:

@@ -53,16 +53,21 @@ class Rank:
         backend = kind(store, self.number, self.config.ranks, options)
         self.group = Group(self.number, self.config.ranks, backend)
 
-    def load(self) -> tuple[dict[str, str], int]:
-        """Returns what identifies the model, and the memory that is left for pools."""
+    def load(self) -> tuple[dict[str, str], int, int]:
+        """Returns the model's identity, our part of its checksum, and the memory left for pools."""
         self._step_thread_clock = time.pthread_getcpuclockid(threading.get_ident())
         self.load_plan = load_plan = LoadPlan.read(self.folder, self.config)
+        assert load_plan.checkpoint is not None
         spare = sizing.spare_memory(self.config, load_plan.weight_bytes)
+        identity = load_plan.identity()
+        # First, since its parallel reads also bring the files into the page cache.
+        checksum = load_plan.checkpoint.checksum(self.number, self.config.ranks)
         kernels = device.make_kernels(self.config, load_plan.activation_dtype, self.cores)
         self.model = load_plan.load(kernels, self.group)
+        load_plan.checkpoint.check_unchanged()
         with contextlib.suppress(AttributeError):  # glibc keeps what loading has freed.
             ctypes.CDLL(None).malloc_trim(0)
-        return load_plan.identity(), spare
+        return identity, checksum, spare
 
     def allocate(self, sizes: sizing.PoolSizes) -> None:
         layout, where = self.model.layout, self.model.kernels.device

@@ -5,7 +5,9 @@ import json
 import math
 import os
 import re
+import zlib
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ from baton.parallel import Shard, Size, held, whole
 _INDEX = "model.safetensors.index.json"
 _HEAD = "lm_head.weight"
 _SAMPLED_BYTES = 4096
+_CHUNK_BYTES = 2**22
 _FP8 = "F8_E4M3"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _LAYER = re.compile(r"model\.layers\.(?P<index>\d+)\.")
@@ -83,6 +86,20 @@ def _read_shard(entry: _Entry, axis: int, shard: Shard) -> Tensor:
     return tensor
 
 
+def _version(file: Path) -> tuple[int, int, int] | None:
+    stat = file.stat() if file.exists() else None
+    return stat and (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+
+
+def _checksum(name: str, entry: _Entry) -> int:
+    crc = 0
+    with entry.file.open("rb", buffering=0) as file:
+        for start in entry.span[::_CHUNK_BYTES]:
+            size = min(_CHUNK_BYTES, entry.span.stop - start)
+            crc = zlib.crc32(os.pread(file.fileno(), size, start), crc)
+    return int.from_bytes(hashlib.sha256(f"{name} {crc}".encode()).digest())
+
+
 def _some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
@@ -93,7 +110,8 @@ class Checkpoint:
         self._entries: dict[str, _Entry] = {}
         self._latest: dict[Path, Any] = {}
         """The one file that is open."""
-        for file in _files(folder):
+        self._versions = {file: _version(file) for file in _files(folder)}
+        for file in self._versions:
             _open(file)  # This checks the header, which is read here for where the tensors are.
             with file.open("rb") as stream:
                 header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
@@ -150,8 +168,19 @@ class Checkpoint:
             self._latest = {entry.file: _open(entry.file)}
         return self._latest[entry.file].get_tensor(entry.key)
 
+    def checksum(self, part: int, parts: int) -> int:
+        """Of every byte of some tensors. The sum over the parts doesn't depend on their number."""
+        names = sorted(self._entries)[part::parts]
+        with ThreadPoolExecutor(8) as threads:
+            return sum(threads.map(_checksum, names, map(self._entries.__getitem__, names)))
+
+    def check_unchanged(self) -> None:
+        for file, version in self._versions.items():
+            if _version(file) != version:
+                raise SetupError(f"{file} changed while the weights were being read")
+
     def fingerprint(self) -> str:
-        """A hash of each tensor's start, middle and end. It doesn't depend on the sharding."""
+        """A hash of each tensor's start, middle and end, which is quick for every rank to take."""
         digest = hashlib.sha256()
         for name, entry in sorted(self._entries.items()):
             digest.update(name.encode())

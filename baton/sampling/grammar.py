@@ -1,10 +1,11 @@
 """Which tokens a grammar allows next. Grammars are strings in llguidance's format."""
 
 import copy
+import functools
 import re
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from baton.errors import SetupError
-from baton.vocabulary import Vocabulary
+from baton.vocabulary import Vocabulary, vocabulary_hash
 
 # Verbose errors would quote the output so far.
 _LIMITS = LLParserLimits(verbose_errors=False)
 _END = "<|the end of a grammar|>"
 _STACK_BYTES = 512 * 2**20
+_KEPT_GRAMMARS = 16
 _sizing_stack = threading.Lock()
 
 
@@ -73,23 +75,31 @@ class Matcher:
 class Grammars:
     """The tokenizer is loaded with the first grammar: a worker needs it for nothing else."""
 
-    def __init__(self, folder: Path, vocab_size: int, trust_remote_code: bool) -> None:
+    def __init__(
+        self, folder: Path, vocab_size: int, trust_remote_code: bool, tokenizer_hash: str = ""
+    ) -> None:
+        """With `tokenizer_hash`, no other tokenizer is accepted."""
         self._folder, self._trust_remote_code = folder, trust_remote_code
         self._vocab_size = vocab_size
-        self._loading = threading.Lock()
+        self._hash = tokenizer_hash
+        self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
+        self._compile = functools.lru_cache(_KEPT_GRAMMARS)(_compile)
 
     def matcher(self, grammar: str, end_tokens: Sequence[int]) -> Matcher:
-        """Blocks, mostly without the GIL. Raises GrammarError."""
-        with self._loading:
+        """Blocks, mostly without the GIL. Raises GrammarError, or SetupError for the tokenizer."""
+        with self._lock:
             self._tokenizer = tokenizer = self._tokenizer or self._load()
-        parser = _compile(tokenizer, grammar)
+            compiling = self._compile(tokenizer, grammar)
+        parser = compiling.result()
         _raise_if_failed(parser)
-        return Matcher(parser, tokenizer, self._vocab_size, end_tokens)
+        return Matcher(parser.deep_copy(), tokenizer, self._vocab_size, end_tokens)
 
     def _load(self) -> LLTokenizer:
+        vocabulary = Vocabulary(self._folder, self._trust_remote_code)
+        if self._hash not in ("", vocabulary_hash(self._folder)):
+            raise SetupError(f"the tokenizer in {self._folder} has changed since the model loaded")
         try:
-            vocabulary = Vocabulary(self._folder, self._trust_remote_code)
             # llguidance gets an end token that no model has, and each Matcher keeps the real ones.
             if (backend := vocabulary.backend) is None:
                 end = max(self._vocab_size, max(vocabulary.pieces) + 1)
@@ -97,7 +107,7 @@ class Grammars:
             backend.add_special_tokens([_END])
             end = backend.token_to_id(_END)
             return LLTokenizer(backend.to_str(), max(self._vocab_size, end + 1), end)
-        except (SetupError, ValueError) as error:
+        except ValueError as error:
             raise GrammarError(f"grammars can't use this model's tokenizer: {error}") from None
 
 
@@ -120,24 +130,24 @@ class _Program:
 
 def check_grammar(grammar: str) -> None:
     """Raises GrammarError, with no model at hand, so the grammar may name no token. Blocks."""
-    parser = _compile(LLTokenizer("byte", slices=[]), grammar)
+    parser = _compile(LLTokenizer("byte", slices=[]), grammar).result()
     parser.compute_bitmask()
     _raise_if_failed(parser)
 
 
-def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+def _compile(tokenizer: LLTokenizer, grammar: str) -> Future[LLMatcher]:
     """llguidance recurses along a schema's `$ref`s, and running out of stack ends the process.
 
     So it gets a thread whose stack fits the largest grammar. Only the pages it touches are real.
     """
-    with ThreadPoolExecutor(1) as thread:
-        with _sizing_stack:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                parser = thread.submit(LLMatcher, tokenizer, grammar, log_level=0, limits=_LIMITS)
-            finally:
-                threading.stack_size(usual)
-        return parser.result()
+    thread = ThreadPoolExecutor(1)
+    with _sizing_stack:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            return thread.submit(LLMatcher, tokenizer, grammar, log_level=0, limits=_LIMITS)
+        finally:
+            threading.stack_size(usual)
+            thread.shutdown(wait=False)
 
 
 def _raise_if_failed(parser: LLMatcher) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from baton.scheduler.cache import Hit
+from baton.scheduler.fairness import RESUMED
 from baton.scheduler.plan import Copy, Extent, Load, Receive, prefill_end
 from baton.scheduler.pool import Place, release
 from baton.scheduler.request import (
@@ -31,7 +32,7 @@ def queue_by_length(scheduler: SchedulerState, request: Request) -> None:
         state = earlier.state
         if not isinstance(state, Waiting) or state.overtaken >= MAX_OVERTAKES:
             break
-        if state.uncached <= 2 * uncached:
+        if state.uncached <= 2 * uncached or earlier.turn.round == RESUMED:
             break
         state.overtaken += 1
         place -= 1

@@ -1,5 +1,6 @@
 """The hash chain that names cached prefixes, on every worker and in the router."""
 
+import copy
 from array import array
 from collections.abc import Sequence
 from hashlib import sha256
@@ -29,6 +30,11 @@ class PageHashes:
         pages, rest = divmod(count, self._page_size)
         keys = self.extend(tokens, count)
         return self._link(count - rest, tokens[count - rest : count]) if rest else keys[pages - 1]
+
+    def copy(self) -> "PageHashes":
+        other = copy.copy(self)
+        other.keys = self.keys.copy()
+        return other
 
     def _link(self, start: int, tokens: Sequence[int]) -> Key:
         previous = self.keys[start // self._page_size - 1] if start else self._root

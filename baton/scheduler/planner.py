@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from baton.scheduler.admission import Admission
+from baton.scheduler.fairness import share_seats
 from baton.scheduler.plan import Copy, Plan, Row, RowKind, prefill_end, row_kind
 from baton.scheduler.request import Allocation, Decoding, Prefilled, Prefilling, Request
 from baton.scheduler.snapshots import Snapshots
-from baton.scheduler.state import SchedulerState
+from baton.scheduler.state import TURN, SchedulerState
 
 _DECODABLE = (Decoding, Prefilled)
 DECODE = RowKind.DECODE
@@ -28,9 +29,10 @@ class Planner:
 
     def plan(self) -> Plan:
         scheduler, mixing = self._scheduler, self._config.mixing
+        share_seats(scheduler)
         if mixing:
             self._decode(list(scheduler.running))
-        for request in sorted(scheduler.filling, key=attrgetter("arrival")):
+        for request in sorted(scheduler.filling, key=TURN):
             self._prefill(request)
         admitted = self._admit() if scheduler.waiting else []
         if not mixing and not self._rows:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from baton.scheduler.keys import Key, PageHashes
 from baton.scheduler.pool import Place
@@ -146,10 +147,28 @@ Leaving = Retracting | Draining | Preempted | Finished
 State = Waiting | Retracted | Following | Running | Held | Leaving
 
 
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class RequestGroup:
+    """The choices of one client's request."""
+
+    round: int = 0
+    """That of the latest to arrive."""
+    seats: int = 0
+    """How many of them are running."""
+
+
+class Turn(NamedTuple):
+    """The lowest is the first to be admitted, and the last to be evicted."""
+
+    round: int
+    arrival: int
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     id: str
-    arrival: int
+    turn: Turn
+    group: RequestGroup
     tokens: list[int]
     """The prompt, and the output reported so far."""
     max_length: int

@@ -1,6 +1,5 @@
 """The three commands, and what each event does to a request."""
 
-import itertools
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from baton.scheduler import events
 from baton.scheduler.admission import queue_by_length
 from baton.scheduler.cache import CacheEvents
 from baton.scheduler.config import SchedulerConfig
+from baton.scheduler.fairness import FairQueue
 from baton.scheduler.keys import PageHashes
 from baton.scheduler.plan import Plan, prefill_end
 from baton.scheduler.planner import Planner
@@ -63,13 +63,15 @@ class Gauges:
     """The requests that hold an allocation and haven't been aborted."""
     queued_tokens: int
     """Prompt tokens that no plan has had yet."""
+    free_pages: int
+    """Those that no request holds, less the most that the waiting prompts need."""
 
 
 class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self._config = config
         self._state = SchedulerState(config)
-        self._arrivals = itertools.count()
+        self._fair_queue = FairQueue(self._state)
 
     def submit(
         self,
@@ -82,12 +84,15 @@ class Scheduler:
         salt: bytes = b"",
         cold: bool = False,
         fork_of: str | None = None,
+        group: str | None = None,
+        resumed: bool = False,
     ) -> None:
         """`max_length` counts prompt and output.
 
         With `receive`, another worker can prefill; one has the cache of the first `offered` tokens.
         A `cold` request takes no hit. A fork waits for a request with the same prompt, if that one
-        is still waiting, and starts from its cache.
+        is still waiting, and starts from its cache. Each `group` gets its turn at the seats, after
+        the `resumed` requests.
         """
         config, scheduler = self._config, self._state
         if request_id in scheduler.requests:
@@ -105,21 +110,17 @@ class Scheduler:
                 f"and the pool has {scheduler.pages.capacity}"
             )
         hashes = PageHashes(salt, config.page_size) if config.prefix_caching else None
-        arrival = next(self._arrivals)
-        request = Request(request_id, arrival, list(prompt), max_length or sys.maxsize, hashes)
+        turn, members = self._fair_queue.take(group, resumed)
+        length = max_length or sys.maxsize
+        request = Request(request_id, turn, members, list(prompt), length, hashes)
         request.receive, request.cold = receive, cold
         request.offered = 0 if cold or offered >= len(prompt) else offered
         scheduler.requests[request_id] = request
         leader = scheduler.requests.get(fork_of or "")
         has_prefix = leader and min(len(prompt), len(leader.tokens)) > 1
         if leader and has_prefix and isinstance(leader.state, Waiting):
-            if not config.prefix_caching:  # They cache under a salt that nobody else has.
-                salt = str(leader.arrival).encode()
-                leader.hashes = PageHashes(salt, config.page_size)
-                request.hashes = PageHashes(salt, config.page_size)
-            leader.followers.append(request)
-            request.state = Following(leader)
-        elif config.prefill_only:
+            self._follow(leader, request)
+        elif config.prefill_only and not resumed:
             queue_by_length(scheduler, request)
         else:
             scheduler.enqueue(request)
@@ -155,10 +156,12 @@ class Scheduler:
     def gauges(self) -> Gauges:
         scheduler, cache = self._state, self._state.cache
         states = Counter[type]()
-        queued = aborted = 0
+        queued = aborted = wanted_pages = 0
         for request in scheduler.requests.values():
             state = request.state
             states[type(state)] += 1
+            if isinstance(state, Waiting | Retracted):
+                wanted_pages += self._config.pages_for(len(request.tokens))
             if isinstance(state, Waiting) and not request.receive:
                 queued += len(request.tokens) - 1 - request.offered
             elif isinstance(state, Prefilling):
@@ -181,7 +184,16 @@ class Scheduler:
             retractions=scheduler.retractions,
             active=len(scheduler.running) - aborted + states[Held],
             queued_tokens=queued,
+            free_pages=cache.pages.available - wanted_pages,
         )
+
+    def _follow(self, leader: Request, fork: Request) -> None:
+        if leader.hashes is None:  # They cache under a salt that nobody else has.
+            leader.hashes = PageHashes(str(leader.turn.arrival).encode(), self._config.page_size)
+            leader.hashes.extend(leader.tokens, len(leader.tokens) - 1)
+        fork.hashes = leader.hashes.copy()
+        fork.state = Following(leader)
+        leader.followers.append(fork)
 
     def _find(self, request_id: str) -> Request | None:
         request = self._state.requests.get(request_id)

@@ -27,7 +27,7 @@ from baton.scheduler.request import (
     Waiting,
 )
 
-_ARRIVAL = attrgetter("arrival")
+TURN = attrgetter("turn")
 
 
 class SchedulerState:
@@ -38,11 +38,12 @@ class SchedulerState:
         self.free_req_indices = Pool(config.max_rows)
         self.req_indices: dict[Request, int] = {}
         self.requests: dict[str, Request] = {}
-        self.waiting: list[Request] = []  # By arrival, but see `queue_by_length`.
-        self.running: list[Request] = []  # By arrival. Each has a req_index.
+        self.waiting: list[Request] = []  # By turn, but see `queue_by_length`.
+        self.running: list[Request] = []  # By turn. Each has a req_index.
         self.filling: dict[Request, Allocation] = {}  # Those with part of a prompt to come.
         self.leaving: dict[Request, None] = {}  # Their allocations are on their way back.
         self.operations: list[Operation] = []  # For the next plan.
+        self.round = 0  # The latest that a request was admitted from.
         self.planned_step = 0
         self.preemptions = self.retractions = 0
         self._completed_step = 0
@@ -50,13 +51,15 @@ class SchedulerState:
 
     def enqueue(self, request: Request, state: Waiting | Retracted | None = None) -> None:
         request.state = state or Waiting()
-        insort(self.waiting, request, key=_ARRIVAL)
+        insort(self.waiting, request, key=TURN)
 
     def admit(self, request: Request) -> Allocation:
         """Start a waiting request, with an allocation that has no pages yet."""
         self.waiting.remove(request)
-        insort(self.running, request, key=_ARRIVAL)
+        insort(self.running, request, key=TURN)
         (self.req_indices[request],) = self.free_req_indices.take(1)
+        self.round = max(self.round, request.turn.round)
+        request.group.seats += 1
         request.admitted_length = len(request.tokens)
         request.offered = 0
         slot = None if self.config.slots is None else self.slots.take(1)[0]
@@ -143,6 +146,7 @@ class SchedulerState:
     def _stop_running(self, request: Request) -> None:
         if request in self.req_indices:
             self.running.remove(request)
+            request.group.seats -= 1
             self.filling.pop(request, None)
             self.free_req_indices.release([self.req_indices.pop(request)])
 

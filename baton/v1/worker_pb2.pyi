@@ -21,7 +21,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("id", "role", "node", "pid", "max_model_len", "vocab_size", "page_size", "page_bytes", "slot_bytes")
+    __slots__ = ("id", "role", "node", "pid", "max_model_len", "vocab_size", "page_size", "page_bytes", "slot_bytes", "seats", "pages", "identity", "tokenizer")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +31,10 @@ class Description(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     SLOT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SEATS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     node: str
@@ -40,7 +44,11 @@ class Description(_message.Message):
     page_size: int
     page_bytes: int
     slot_bytes: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., page_size: _Optional[int] = ..., page_bytes: _Optional[int] = ..., slot_bytes: _Optional[int] = ...) -> None: ...
+    seats: int
+    pages: int
+    identity: str
+    tokenizer: str
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., page_size: _Optional[int] = ..., page_bytes: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., seats: _Optional[int] = ..., pages: _Optional[int] = ..., identity: _Optional[str] = ..., tokenizer: _Optional[str] = ...) -> None: ...
 
 class Metrics(_message.Message):
     __slots__ = ("text",)
@@ -69,7 +77,7 @@ class Command(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ..., pull: _Optional[_Union[Handoff, _Mapping]] = ..., abort: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
 
 class Generate(_message.Message):
-    __slots__ = ("prompt", "output", "max_tokens", "min_tokens", "stop_token_ids", "temperature", "top_k", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "grammar", "end_token_ids", "logprobs", "prompt_logprobs", "cache_salt", "receive", "fork_of")
+    __slots__ = ("prompt", "output", "max_tokens", "min_tokens", "stop_token_ids", "temperature", "top_k", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "grammar", "end_token_ids", "logprobs", "prompt_logprobs", "cache_salt", "receive", "forks", "group", "resumed")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -97,7 +105,9 @@ class Generate(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     RECEIVE_FIELD_NUMBER: _ClassVar[int]
-    FORK_OF_FIELD_NUMBER: _ClassVar[int]
+    FORKS_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     output: _containers.RepeatedScalarFieldContainer[int]
     max_tokens: int
@@ -118,8 +128,18 @@ class Generate(_message.Message):
     prompt_logprobs: int
     cache_salt: bytes
     receive: bool
-    fork_of: str
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., grammar: _Optional[str] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., receive: _Optional[bool] = ..., fork_of: _Optional[str] = ...) -> None: ...
+    forks: _containers.RepeatedCompositeFieldContainer[Fork]
+    group: str
+    resumed: bool
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., grammar: _Optional[str] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., cache_salt: _Optional[bytes] = ..., receive: _Optional[bool] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., group: _Optional[str] = ..., resumed: _Optional[bool] = ...) -> None: ...
+
+class Fork(_message.Message):
+    __slots__ = ("request_id", "seed")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    seed: int
+    def __init__(self, request_id: _Optional[str] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class Reserved(_message.Message):
     __slots__ = ("offer",)
@@ -128,16 +148,18 @@ class Reserved(_message.Message):
     def __init__(self, offer: _Optional[_Union[Handoff, _Mapping]] = ...) -> None: ...
 
 class Prefill(_message.Message):
-    __slots__ = ("prompt", "cache_salt", "prompt_logprobs", "offer")
+    __slots__ = ("prompt", "cache_salt", "prompt_logprobs", "offer", "resumed")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: bytes
     prompt_logprobs: int
     offer: Handoff
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[bytes] = ..., prompt_logprobs: _Optional[int] = ..., offer: _Optional[_Union[Handoff, _Mapping]] = ...) -> None: ...
+    resumed: bool
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[bytes] = ..., prompt_logprobs: _Optional[int] = ..., offer: _Optional[_Union[Handoff, _Mapping]] = ..., resumed: _Optional[bool] = ...) -> None: ...
 
 class Handoff(_message.Message):
     __slots__ = ("source_id", "source_address", "lease_id", "lease_seconds", "computed_tokens", "pages", "state_slot", "partial", "cached_tokens", "queue_seconds")
@@ -184,7 +206,7 @@ class CacheChanges(_message.Message):
     def __init__(self, stored: _Optional[_Iterable[bytes]] = ..., removed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("draining", "waiting", "running", "cache_usage", "queued_tokens", "prompt_tokens", "generated_tokens", "steps", "busy_seconds", "peers")
+    __slots__ = ("draining", "waiting", "running", "cache_usage", "queued_tokens", "prompt_tokens", "generated_tokens", "steps", "busy_seconds", "peers", "free_pages", "foreign_requests")
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -195,6 +217,8 @@ class Status(_message.Message):
     STEPS_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
+    FREE_PAGES_FIELD_NUMBER: _ClassVar[int]
+    FOREIGN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     draining: bool
     waiting: int
     running: int
@@ -205,7 +229,9 @@ class Status(_message.Message):
     steps: int
     busy_seconds: float
     peers: _containers.RepeatedCompositeFieldContainer[PeerLink]
-    def __init__(self, draining: _Optional[bool] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ..., cache_usage: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., steps: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., peers: _Optional[_Iterable[_Union[PeerLink, _Mapping]]] = ...) -> None: ...
+    free_pages: int
+    foreign_requests: int
+    def __init__(self, draining: _Optional[bool] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ..., cache_usage: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., steps: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., peers: _Optional[_Iterable[_Union[PeerLink, _Mapping]]] = ..., free_pages: _Optional[int] = ..., foreign_requests: _Optional[int] = ...) -> None: ...
 
 class PeerLink(_message.Message):
     __slots__ = ("source_id", "transport", "bytes", "seconds")
@@ -244,18 +270,16 @@ class Scores(_message.Message):
     def __init__(self, position: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("token_ids", "logprobs", "finish_reason", "cached_tokens", "prompt_logprobs")
+    __slots__ = ("token_ids", "logprobs", "finish_reason", "cached_tokens")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
     finish_reason: FinishReason
     cached_tokens: int
-    prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ...) -> None: ...
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("logprob", "top_token_ids", "top_logprobs")

@@ -43,6 +43,8 @@ class StepLoop:
         self.engine = engine
         self.scheduler = Scheduler(engine.scheduler_config)
         self.requests: dict[str, RequestState] = {}
+        self._unadmitted: dict[str, tuple[SamplingParams, Sequence[int]]] = {}
+        """A request's state can take megabytes, so it is made only at admission."""
         self.stats = StepStats()
         self.in_flight: deque[Launched] = deque()
         self._busy_since = 0.0
@@ -60,18 +62,19 @@ class StepLoop:
         limit, vocab_size = self.engine.sizes.max_model_len, self.engine.model.vocab_size
         if len(tokens) + (max_tokens or 1) > limit:
             raise Refused(f"the prompt and its output exceed this worker's {limit} tokens")
-        if max(tokens, default=0) >= vocab_size:
+        if not options.get("fork_of") and max(tokens, default=0) >= vocab_size:
             raise Refused(f"the prompt has a token outside the vocabulary of {vocab_size}")
         max_length = None if max_tokens is None else len(tokens) + max_tokens
         self.scheduler.submit(
             request_id, tokens, max_length, cold=params.prompt_logprobs is not None, **options
         )
-        self.requests[request_id] = self.engine.request_state(params, tokens)
+        self._unadmitted[request_id] = params, tokens
         self._wake.set()
 
     def report(self, event: Event) -> None:
         if isinstance(event, Finish | Abort):
             self.requests.pop(event.request_id, None)
+            self._unadmitted.pop(event.request_id, None)
         self.scheduler.report(event)
         self._wake.set()
 
@@ -108,6 +111,9 @@ class StepLoop:
         self.scheduler.report(StepCompleted(step))
 
     def _launch_plan(self, host: Host, plan: Plan) -> bool:
+        for request_id in plan.admitted:
+            if first_time := self._unadmitted.pop(request_id, None):
+                self.requests[request_id] = self.engine.request_state(*first_time)
         for operation in plan.operations:  # First, so that they don't wait for this step.
             if isinstance(operation, Load | Offload):
                 copying = asyncio.wrap_future(self.engine.copy(operation.copies))

@@ -52,6 +52,8 @@ class WorkerContext:
     worker_id: str
     address: str
     folder: Path
+    tokenizer: str
+    """The hash of the folder's vocabulary, when the model was loaded."""
     settings: Settings
     secret: str
 
@@ -117,7 +119,7 @@ class Role(ABC):
         for link in self.routers:
             link.add_changes(changes)
 
-    def status(self) -> pb.Status:
+    def status(self, reader: RouterLink | None = None) -> pb.Status:
         now = self.loop.scheduler.gauges()
         stats = self.loop.stats
         return pb.Status(
@@ -126,6 +128,8 @@ class Role(ABC):
             running=now.running,
             cache_usage=max(now.page_usage, now.slot_usage),
             queued_tokens=now.queued_tokens,
+            free_pages=now.free_pages,
+            foreign_requests=sum(link is not reader for link in self.links.values()),
             prompt_tokens=stats.prompt_tokens,
             generated_tokens=stats.generated_tokens,
             steps=stats.steps,

@@ -15,6 +15,7 @@ from baton.engine.rank import Rank
 from baton.settings import RoleName, Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
+from baton.vocabulary import vocabulary_hash
 from baton.worker.loop import StepLoop
 from baton.worker.role import Role, WorkerContext
 from baton.worker.service import RequireSecret, WorkerService
@@ -53,10 +54,13 @@ class WorkerServer:
 
         def load() -> Role:
             config = engine_config(settings, role_class.name, spec.resources)
+            tokenizer = vocabulary_hash(folder)
             engine = Engine(folder, config, rendezvous)
             engine.warm_up()
             own_settings = settings.for_role(role_class.name)
-            context = WorkerContext(spec.worker_id, address, folder, own_settings, spec.secret)
+            context = WorkerContext(
+                spec.worker_id, address, folder, tokenizer, own_settings, spec.secret
+            )
             return role_class(StepLoop(engine), context)
 
         role = await asyncio.to_thread(load)
@@ -79,7 +83,7 @@ class WorkerServer:
         """Have the routers take their work elsewhere. Returns when none is left, or time is up."""
         self.role.draining = True
         for link in self.role.routers:
-            link.send_status(self.status())
+            link.send_status(self.role.status(link))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await asyncio.sleep(HEARTBEAT_SECONDS)  # For requests that are on their way.

@@ -1,7 +1,9 @@
 """A worker's gRPC service, which routers and other workers call."""
 
 import asyncio
+import hashlib
 import hmac
+import json
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeAlias
@@ -15,6 +17,7 @@ from baton.v1 import worker_pb2_grpc
 from baton.worker.link import RouterLink
 from baton.worker.messages import handoff_of
 from baton.worker.metrics import WorkerMetrics
+from baton.worker.pacing import paced
 from baton.worker.role import Role
 from baton.worker.wire import HEARTBEAT_SECONDS, SECRET_HEADER
 
@@ -46,16 +49,21 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
     async def Describe(self, request: pb.Empty, context: Context) -> pb.Description:
         role, engine = self._role, self._role.loop.engine
+        sizes, rows = engine.sizes, engine.config.max_rows
         return pb.Description(
             id=role.context.worker_id,
             role=role.name,
             node=self._node,
             pid=os.getpid(),
-            max_model_len=engine.sizes.max_model_len,
+            max_model_len=sizes.max_model_len,
             vocab_size=engine.model.vocab_size,
             page_size=engine.config.block_size,
             page_bytes=engine.model.layout.entry_bytes("kv"),
             slot_bytes=engine.model.layout.entry_bytes("state"),
+            seats=min(rows, sizes.slots - 1) if sizes.slots else rows,
+            pages=sizes.pages - 1,
+            identity=hashlib.sha256(json.dumps(engine.identity).encode()).hexdigest()[:12],
+            tokenizer=role.context.tokenizer,
         )
 
     async def Exchange(self, messages: AsyncIterator[pb.Commands], context: Context) -> None:
@@ -68,7 +76,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
         async def beat() -> None:
             while True:
-                link.send_status(role.status())
+                link.send_status(role.status(link))
                 await asyncio.sleep(HEARTBEAT_SECONDS)
 
         link.add_changes(role.loop.scheduler.cache_changes(everything=True))
@@ -76,7 +84,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         tasks = [asyncio.create_task(job()) for job in (write, beat)]
         try:
             async for message in messages:
-                for command in message.commands:
+                async for command in paced(message.commands):
                     self._obey(command, link)
         finally:
             role.routers.remove(link)

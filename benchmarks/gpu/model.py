@@ -34,6 +34,12 @@ class _RandomCheckpoint:
     def dtype(self, name: str) -> torch.dtype:
         return torch.bfloat16
 
+    def checksum(self, part: int, parts: int) -> int:
+        return 0
+
+    def check_unchanged(self) -> None:
+        pass
+
     def fingerprint(self) -> str:
         return "random"
 

@@ -12,7 +12,7 @@ from deploy.remote import DEFAULT_URL, NETWORK_ERRORS, Remote, ServiceError
 
 POLL_SECONDS = 0.5
 PLACEMENT_SECONDS = 60
-WORKER_COLUMNS = ("WORKER", "ROLE", "STATE", "NODE", "PID")
+WORKER_COLUMNS = ("WORKER", "ROLE", "STATE", "NODE", "PID", "MODEL", "TOKENIZER", "CONTEXT")
 LOAD_COLUMNS = ("QUEUE", "BATCH", "CACHE", "PROMPT/S", "OUTPUT/S", "STEP")
 
 Status = dict[str, Any]
@@ -130,7 +130,8 @@ def render(now: Status) -> str:
                 links.append((link["source"], worker["id"], transport, moved, rate))
     if links:
         parts.append(table([("FROM", "TO", "TRANSPORT", "MOVED", "RATE"), *links]))
-    return "\n\n".join([*parts, *(f"warning: {failure}" for failure in now["failures"])])
+    warnings = [f"warning: {each}" for each in now["failures"] + now["warnings"]]
+    return "\n\n".join(parts + warnings)
 
 
 def _count(role: str, plan: dict[str, Any]) -> str:
@@ -139,7 +140,8 @@ def _count(role: str, plan: dict[str, Any]) -> str:
 
 
 def _row(worker: dict[str, Any]) -> list[str]:
-    cells = [str(worker[key] or "-") for key in ("id", "role", "state", "node", "pid")]
+    keys = ("id", "role", "state", "node", "pid", "identity", "tokenizer", "max_model_len")
+    cells = [str(worker[key] or "-") for key in keys]
     if not (load := worker["load"]):
         return cells + ["-"] * len(LOAD_COLUMNS)
     return [

@@ -11,6 +11,7 @@ from deploy.remote import WILDCARDS, endpoint
 def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
     settings = manager.settings
     roles, workers = {}, []
+    described = {link.worker.id: link.worker for link in manager.fleet.links.values()}
     for role, deployment in snapshot.roles.items():
         least, most = settings.worker_bounds(role)
         pinned = role in snapshot.pinned
@@ -18,12 +19,16 @@ def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
         serving = manager.fleet.serving(role)
         for replica in deployment.replicas:
             meter = manager.meters.get(replica.id)
+            worker = described.get(replica.id)
             row = {
                 "id": replica.id,
                 "role": role,
                 "state": _state(replica, replica.id in serving, snapshot.replace.get(replica.id)),
                 "node": replica.node,
                 "pid": replica.pid,
+                "identity": worker and worker.identity,
+                "tokenizer": worker and worker.tokenizer,
+                "max_model_len": worker and worker.max_model_len,
                 "load": meter and _load(meter),
                 "links": _links(meter) if meter else [],
             }
@@ -36,6 +41,7 @@ def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
         "routers": list(_routers(manager, snapshot).values()),
         "workers": workers,
         "failures": [each.failure for each in deployments if each.failure],
+        "warnings": manager.fleet.mismatches(),
     }
 
 

@@ -16,6 +16,9 @@ def worker_routes(fleet: Fleet) -> list[Route]:
                 "state": "ready" if link.in_service else "draining",
                 "node": link.worker.node,
                 "pid": link.worker.pid,
+                "identity": link.worker.identity,
+                "tokenizer": link.worker.tokenizer,
+                "max_model_len": link.worker.max_model_len,
             }
             for link in fleet.links.values()
         ]

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Awaitable, Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -15,17 +17,46 @@ from baton.v1 import inference_pb2 as pb
 from router.api.access import Certificate, check_key
 from router.api.grpc_messages import decode, read_generate, read_tokenize, write_delta
 from router.pipeline import Pipeline, new_request_id, offload
-from router.protocol.errors import RequestError, Unauthenticated, for_client
+from router.protocol.errors import (
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    TooSlow,
+    Unauthenticated,
+    for_client,
+)
 from router.protocol.schema import MAX_REQUEST_BYTES
 
-Method = Callable[[bytes, Context, str], Awaitable[Message | None]]
+T = TypeVar("T")
+Method = Callable[[Context, str], Awaitable[Message | None]]
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
-_OPTIONS = [
-    # By default a second server would share the port without a word, and get half the calls.
-    ("grpc.so_reuseport", 0),
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-]
+_PENDING_CALLS = 2**20
+_SLOW_READ_SECONDS = 1.0
+_SLOW_READ_BYTES = MAX_REQUEST_BYTES // 8
+"""gRPC tells a message's size only when it is whole. One that takes long counts as this."""
+
+
+def _options(keep_alive_seconds: float) -> list[tuple[str, int]]:
+    patience_ms = math.ceil(1000 * keep_alive_seconds)
+    return [
+        # By default a second server would share the port without a word, and get half the calls.
+        ("grpc.so_reuseport", 0),
+        ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+        # Past these, gRPC cancels calls that we haven't seen yet, and gives no reason.
+        ("grpc.server.max_pending_requests", _PENDING_CALLS),
+        ("grpc.server.max_pending_requests_hard_limit", _PENDING_CALLS),
+        ("grpc.server_max_unrequested_time_in_server", _PENDING_CALLS),
+        # Clients may ping as often as they like.
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_ping_strikes", 0),
+        # Our own pings keep proxies from cutting a connection, and find one whose client is gone.
+        ("grpc.keepalive_time_ms", math.ceil(patience_ms / 5)),
+        ("grpc.keepalive_timeout_ms", patience_ms),
+        ("grpc.http2.ping_timeout_ms", patience_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.server_handshake_timeout_ms", patience_ms),
+    ]
 
 
 class GrpcServer(grpc.aio.ServerInterceptor):
@@ -33,8 +64,11 @@ class GrpcServer(grpc.aio.ServerInterceptor):
         self._pipeline = pipeline
         self._key = pipeline.fleet.settings.api_key
         self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(options=_OPTIONS, interceptors=[self] if self._key else [])
-        streamed, unary = grpc.unary_stream_rpc_method_handler, grpc.unary_unary_rpc_method_handler
+        options = _options(pipeline.fleet.settings.keep_alive_seconds)
+        self._server = grpc.aio.server(options=options, interceptors=[self] if self._key else [])
+        # Each takes one request. Declared as a stream, it is read only when we ask for it.
+        streamed = grpc.stream_stream_rpc_method_handler
+        unary = grpc.stream_unary_rpc_method_handler
         methods = {
             "Generate": self._handler(streamed, self._generate),
             "Tokenize": self._handler(unary, self._tokenize),
@@ -85,16 +119,18 @@ class GrpcServer(grpc.aio.ServerInterceptor):
             await changed.wait()
 
     def _handler(self, kind: Any, method: Method) -> grpc.RpcMethodHandler:
-        async def handle(body: bytes, context: Context) -> Message | None:
+        async def handle(_: object, context: Context) -> Message | None:
             request_id = new_request_id()
             context.set_trailing_metadata([("x-request-id", request_id)])
             try:
-                return await method(body, context, request_id)
+                return await method(context, request_id)
             except grpc.aio.InternalError:
                 # The client left during a write. gRPC cancels this task next, but would log first.
                 raise asyncio.CancelledError from None
             except Exception as cause:
                 error = for_client(cause, request_id)
+            finally:
+                self._pipeline.queue.release(request_id)
             self._pipeline.metrics.failures[error.http_status] += 1
             await context.abort(error.grpc_status, str(error))
             return None
@@ -102,25 +138,60 @@ class GrpcServer(grpc.aio.ServerInterceptor):
         # Requests arrive as bytes: gRPC would answer a malformed one with a logged traceback.
         return kind(handle, response_serializer=lambda message: message.SerializeToString())
 
-    async def _generate(self, body: bytes, context: Context, request_id: str) -> None:
-        request = await offload(len(body) // 50, read_generate, body)
-        async with contextlib.aclosing(self._pipeline.generate(request, request_id)) as deltas:
+    async def _read(self, context: Context, request_id: str) -> bytes:
+        budget = self._pipeline.queue.bytes
+        seconds = self._pipeline.fleet.settings.keep_alive_seconds
+        refusal: RequestError = TooSlow("request", f"didn't arrive within {seconds:g} seconds")
+
+        def count_as_slow() -> None:
+            nonlocal refusal
+            try:
+                budget.hold(_SLOW_READ_BYTES, request_id)
+            except Overloaded as error:
+                refusal = error
+                if not deadline.expired():
+                    deadline.reschedule(0)
+
+        timer = asyncio.get_running_loop().call_later(_SLOW_READ_SECONDS, count_as_slow)
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                body = await context.read()
+        except TimeoutError:
+            raise refusal from None
+        finally:
+            timer.cancel()
+        if body is grpc.aio.EOF:
+            raise InvalidRequest("request", "is missing")
+        budget.hold(len(body), request_id)
+        return body
+
+    async def _parse(self, context: Context, request_id: str, reader: Callable[[bytes], T]) -> T:
+        body = await self._read(context, request_id)
+        return await offload(len(body) // 50, reader, body)
+
+    async def _generate(self, context: Context, request_id: str) -> None:
+        pipeline = self._pipeline
+        pipeline.queue.choices.check(1)
+        request = await self._parse(context, request_id, read_generate)
+        assets = await pipeline.assets.current()
+        async with contextlib.aclosing(pipeline.generate(request, request_id, assets)) as deltas:
             async for delta in deltas:
                 if delta.echo:
                     await context.write(await offload(len(delta.echo.tokens), write_delta, delta))
                 else:
                     await context.write(write_delta(delta))
 
-    async def _tokenize(self, body: bytes, *_: object) -> pb.TokenizeResponse:
-        prompt, special = await offload(len(body) // 50, read_tokenize, body)
+    async def _tokenize(self, context: Context, request_id: str) -> pb.TokenizeResponse:
+        prompt, special = await self._parse(context, request_id, read_tokenize)
         return pb.TokenizeResponse(token_ids=await self._pipeline.tokenize(prompt, special))
 
-    async def _detokenize(self, body: bytes, *_: object) -> pb.DetokenizeResponse:
-        tokens = (await offload(len(body) // 50, decode, pb.DetokenizeRequest, body)).token_ids
-        return pb.DetokenizeResponse(text=await self._pipeline.detokenize(tokens, "token_ids"))
+    async def _detokenize(self, context: Context, request_id: str) -> pb.DetokenizeResponse:
+        request = await self._parse(context, request_id, partial(decode, pb.DetokenizeRequest))
+        text = await self._pipeline.detokenize(request.token_ids, "token_ids")
+        return pb.DetokenizeResponse(text=text)
 
-    async def _get_model(self, body: bytes, *_: object) -> pb.Model:
-        decode(pb.GetModelRequest, body)
+    async def _get_model(self, context: Context, request_id: str) -> pb.Model:
+        await self._parse(context, request_id, partial(decode, pb.GetModelRequest))
         pipeline = self._pipeline
         limits = pipeline.limits._asdict() if pipeline.limits else {}
         return pb.Model(name=pipeline.model_name, **limits, **pipeline.tokenizer.describe())

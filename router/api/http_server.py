@@ -17,21 +17,26 @@ from starlette.routing import Mount, Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
 from router.api.access import Certificate, HttpAccess
+from router.api.http_connection import Connection, EventStream
 from router.api.openai_replies import ChatReply, CompletionReply, Json, Reply, error_object
 from router.api.openai_requests import Body, DetokenizeBody, GenerationBody, TokenizeBody
 from router.pipeline import Pipeline, new_request_id, offload
-from router.protocol.errors import InvalidRequest, RequestError, TooLarge, Unavailable, for_client
-from router.protocol.request import Delta
+from router.protocol.errors import (
+    InvalidRequest,
+    RequestError,
+    TooLarge,
+    TooSlow,
+    Unavailable,
+    for_client,
+)
+from router.protocol.request import MAX_ANSWER_VALUES, Delta
 from router.protocol.schema import MAX_REQUEST_BYTES
 
 B = TypeVar("B", bound=Body)
 
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_DONE = b"data: [DONE]\n\n"
+_CHECKS_PER_KEEP_ALIVE = 10
 # ASCII only: some clients split an event stream at U+2028 and its kin.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -63,13 +68,13 @@ class HttpServer:
             self._serve,
             interface="asgi3",
             lifespan="off",
+            http=Connection,
             ws="none",
             proxy_headers=False,
             log_config=None,
             log_level="warning",
             access_log=False,
-            # Longer than clients keep an idle connection, so none is closed under a new request.
-            timeout_keep_alive=75,
+            timeout_keep_alive=self._fleet.settings.keep_alive_seconds,  # type: ignore[arg-type]
             ssl_context_factory=(lambda *_: certificate.context) if certificate else None,
         )
         self._server = _Server(config)
@@ -104,9 +109,12 @@ class HttpServer:
             error = for_client(cause, request_id)
             self._pipeline.metrics.failures[error.http_status] += 1
             if streaming:
-                await _end_stream(_event(error_object(error)), send)
+                last = _event(error_object(error)) + _DONE
+                await send({"type": "http.response.body", "body": last})
             else:
                 await _error(error)(scope, receive, send_with_id)
+        finally:
+            self._pipeline.queue.release(request_id)
 
     def _model_object(self) -> Json:
         limits = self._pipeline.limits
@@ -126,7 +134,7 @@ class HttpServer:
         return _json(self._model_object())
 
     async def _tokenize(self, request: Request) -> Response:
-        body = await _read(request, TokenizeBody)
+        body = await _parse(await _read(request, self._pipeline), TokenizeBody)
         self._pipeline.check_model(body.model)
         special = body.add_special_tokens is not False
         tokens = await self._pipeline.tokenize(body.to_prompt(), special)
@@ -134,7 +142,7 @@ class HttpServer:
         return _json({"tokens": tokens, "count": len(tokens), "max_model_len": context})
 
     async def _detokenize(self, request: Request) -> Response:
-        body = await _read(request, DetokenizeBody)
+        body = await _parse(await _read(request, self._pipeline), DetokenizeBody)
         self._pipeline.check_model(body.model)
         return _json({"prompt": await self._pipeline.detokenize(body.tokens, "tokens")})
 
@@ -164,32 +172,60 @@ class _GenerationEndpoint:
         self._pipeline, self._reply_class = pipeline, reply_class
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await _read(Request(scope, receive), self._reply_class.body_class)
-        answer = asyncio.create_task(self._answer(body, scope, receive, send))
+        body = await self._accept(Request(scope, receive))
+        events = EventStream(send) if body.stream else None
+        answer = asyncio.create_task(self._answer(body, events, scope, receive, send))
         # With the body read, the next event is the end of the response or of the connection.
-        disconnect = asyncio.ensure_future(receive())
+        tasks = [answer, asyncio.ensure_future(receive())]
+        seconds = self._pipeline.fleet.settings.keep_alive_seconds / _CHECKS_PER_KEEP_ALIVE
         try:
-            await asyncio.wait([answer, disconnect], return_when=asyncio.FIRST_COMPLETED)
+            while True:
+                await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+                if any(task.done() for task in tasks):
+                    break
+                if events:
+                    await events.keep_alive()
         finally:
-            disconnect.cancel()
-            answer.cancel()
+            for task in tasks:
+                task.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await answer
 
+    async def _accept(self, request: Request) -> GenerationBody:
+        content = await _read(request, self._pipeline)
+        self._pipeline.queue.choices.check(1)
+        return await _parse(content, self._reply_class.body_class)
+
     async def _answer(
-        self, body: GenerationBody, scope: Scope, receive: Receive, send: Send
+        self,
+        body: GenerationBody,
+        events: EventStream | None,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
+        pipeline, request_id = self._pipeline, scope["request_id"]
         request = body.to_request()
-        request_id = scope["request_id"]
-        reply = self._reply_class(body, request, request_id, self._pipeline)
-        async with contextlib.aclosing(self._pipeline.generate(request, request_id)) as deltas:
-            if body.stream:
-                # The status waits for the first token, so that it can still tell of an error.
-                await _stream(await anext(deltas), deltas, reply, send)
+        assets = await pipeline.assets.current()
+        reply = self._reply_class(body, request, request_id, pipeline.model_name, assets.tokenizer)
+        async with contextlib.aclosing(pipeline.generate(request, request_id, assets)) as deltas:
+            if events:
+                await _stream(deltas, reply, events)
                 return
-            whole = [delta async for delta in deltas]
+            whole = await _collect(deltas, request.logprobs or 0)
         content = await offload(len(whole) + sum(map(_size, whole)), _write_whole, reply, whole)
         await Response(content, media_type="application/json")(scope, receive, send)
+
+
+async def _collect(deltas: AsyncIterator[Delta], candidates: int) -> list[Delta]:
+    whole, tokens = [], 0
+    async for delta in deltas:
+        whole.append(delta)
+        tokens += len(delta.token_ids)
+        if tokens * (1 + candidates) > MAX_ANSWER_VALUES:
+            problem = f"is needed for an answer of over {MAX_ANSWER_VALUES} tokens and candidates"
+            raise InvalidRequest("stream", problem)
+    return whole
 
 
 def _write_whole(reply: Reply, deltas: Sequence[Delta]) -> bytes:
@@ -199,34 +235,38 @@ def _write_whole(reply: Reply, deltas: Sequence[Delta]) -> bytes:
     return f'{_encode(content)[:-1]},"choices":[{choices}]}}'.encode()
 
 
-async def _read(request: Request, body_class: type[B]) -> B:
+async def _read(request: Request, pipeline: Pipeline) -> bytes:
     too_large = TooLarge("body", f"is larger than {MAX_REQUEST_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         raise too_large
     content = bytearray()
-    async for piece in request.stream():
-        content += piece
-        if len(content) > MAX_REQUEST_BYTES:
-            raise too_large
+    seconds = pipeline.fleet.settings.keep_alive_seconds
+    try:
+        async with asyncio.timeout(seconds):
+            async for piece in request.stream():
+                content += piece
+                if len(content) > MAX_REQUEST_BYTES:
+                    raise too_large
+                pipeline.queue.bytes.hold(len(content), request.scope["request_id"])
+        return bytes(content)
+    except TimeoutError:
+        raise TooSlow("body", f"didn't arrive within {seconds:g} seconds") from None
+    finally:
+        content.clear()  # An error's traceback would keep it.
+
+
+async def _parse(content: bytes, body_class: type[B]) -> B:
     # Parsing is far quicker than tokenizing.
-    return await offload(len(content) // 50, body_class.from_json, bytes(content))
+    return await offload(len(content) // 50, body_class.from_json, content)
 
 
-async def _stream(delta: Delta, rest: AsyncIterator[Delta], reply: Reply, send: Send) -> None:
+async def _stream(deltas: AsyncIterator[Delta], reply: Reply, stream: EventStream) -> None:
     def write(delta: Delta) -> bytes:
         return b"".join(map(_event, reply.chunks(delta)))
 
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    while True:
+    async for delta in deltas:
         events = await offload(_size(delta), write, delta) if delta.echo else write(delta)
-        if delta.last:
-            return await _end_stream(events, send)
-        await send({"type": "http.response.body", "body": events, "more_body": True})
-        delta = await anext(rest)
-
-
-async def _end_stream(events: bytes, send: Send) -> None:
-    await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
+        await stream.write(events + _DONE if delta.last else events, delta.last)
 
 
 def _size(delta: Delta) -> int:

@@ -8,9 +8,9 @@ from typing import Any
 
 from baton.v1.worker_pb2 import Logprobs
 from router.api.openai_requests import ChatBody, CompletionBody, GenerationBody
-from router.pipeline import Pipeline
 from router.protocol.errors import RequestError
 from router.protocol.request import CallDelta, Delta, GenerationRequest, Usage
+from router.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
@@ -27,24 +27,30 @@ class Reply(ABC):
     chunk_object: str
 
     def __init__(
-        self, body: GenerationBody, request: GenerationRequest, request_id: str, pipeline: Pipeline
+        self,
+        body: GenerationBody,
+        request: GenerationRequest,
+        request_id: str,
+        model: str,
+        tokenizer: Tokenizer,
     ) -> None:
         self._body, self._request = body, request
-        self._tokenizer = pipeline.tokenizer
+        self._tokenizer = tokenizer
         self._head = {
             "id": f"{self.id_prefix}-{request_id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": pipeline.model_name,
+            "model": model,
         }
         self._begun: set[int] = set()
         self._offsets = Counter[int]()
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
+        """Its choices are an iterator, since one can take hundreds of megabytes as objects."""
         by_choice: dict[int, list[Delta]] = {}
         for delta in deltas:
             by_choice.setdefault(delta.index, []).append(delta)
-        choices = [self._choice(_join(by_choice[index])) for index in sorted(by_choice)]
+        choices = (self._choice(_join(by_choice[index])) for index in sorted(by_choice))
         return self._head | {"choices": choices, "usage": _usage(deltas[-1].usage)}
 
     def chunks(self, delta: Delta) -> Iterator[Json]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from baton.v1 import worker_pb2 as pb
-from router.dispatch import placement
+from router.dispatch import placement, selection
 from router.dispatch.fleet import Fleet
-from router.dispatch.link import WorkerLink, WorkerLoss
+from router.dispatch.link import Crash, Drain, WorkerLink
 from router.protocol.errors import InvalidRequest, RequestError
 
 logger = logging.getLogger(__name__)
@@ -21,13 +21,27 @@ class Retryable:
     stage: Literal["handoff", "migration"]
     worker_id: str
     reason: str
-    died: bool = False
-    """The worker was lost while it had this request, which may be why."""
+    crash: Crash | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Assignment:
+    """What the attempts of a choice and its forks share."""
+
+    job: pb.Generate
+    """As it was sent."""
+    prompt: placement.Prompt
+    decode: WorkerLink
+    avoid: Collection[str]
+    """Prefill workers."""
 
 
 class Owner(Protocol):
     tokens: list[int]
     """The output so far, of this attempt and earlier ones."""
+
+    @property
+    def lacks_scores(self) -> bool: ...
 
     def add_output(self, output: pb.Output) -> None: ...
 
@@ -36,47 +50,44 @@ class Owner(Protocol):
     def fail(self, cause: Retryable | RequestError) -> None:
         """The owner closes the attempt."""
 
+    def consider_moving(self) -> None:
+        """Its decode worker is draining."""
+
 
 class Attempt:
     """Runs on its links' messages alone, so no reader of the output can hold it up."""
 
     def __init__(
-        self,
-        fleet: Fleet,
-        attempt_id: str,
-        job: pb.Generate,
-        prompt: placement.Prompt,
-        decode: WorkerLink,
-        avoid: Collection[str],
-        owner: Owner,
+        self, fleet: Fleet, attempt_id: str, assignment: Assignment, owner: Owner, load: int
     ) -> None:
+        """The caller sends the job."""
         self.id = attempt_id
-        self._fleet, self._job, self._prompt = fleet, job, prompt
-        self._decode, self._avoid, self._owner = decode, avoid, owner
+        self.decode = assignment.decode
+        self.has_output = False
+        self._fleet, self._owner = fleet, owner
+        self._job, self._prompt, self._avoid = assignment.job, assignment.prompt, assignment.avoid
         self._prefill: WorkerLink | None = None
         self._finished = False
-        logger.info("request %s: sent to %s", attempt_id, decode.worker.id)
-        command = pb.Command(request_id=attempt_id, generate=job)
-        decode.open(command, self._on_decode_update, len(prompt.tokens))
+        self.decode.listen(attempt_id, self._on_decode_update, load)
 
     def close(self) -> None:
         """At any stage, this frees the request on both workers."""
         if self._finished:
-            self._decode.forget(self.id)
+            self.decode.forget(self.id)
         else:
-            self._decode.abort(self.id)
+            self.decode.abort(self.id)
         if self._prefill is not None:  # Its lease is still held if the pull failed or never began.
             self._prefill.abort(self.id)
 
-    def _on_decode_update(self, update: pb.Update | WorkerLoss) -> None:
-        if isinstance(update, WorkerLoss):
-            died = update is WorkerLoss.BROKEN
-            reason = "was lost" if died else "is draining"
-            self._owner.fail(Retryable("migration", self._decode.worker.id, reason, died))
+    def _on_decode_update(self, update: pb.Update | Crash | Drain) -> None:
+        if isinstance(update, Crash):
+            self._owner.fail(Retryable("migration", self.decode.worker.id, "was lost", update))
+        elif isinstance(update, Drain):
+            self._owner.consider_moving()
         elif update.HasField("output"):
             self._prefill = None  # A token shows that the lease was released.
             output = update.output
-            self._finished = bool(output.finish_reason)
+            self.has_output, self._finished = True, bool(output.finish_reason)
             self._owner.add_output(output)
         elif update.HasField("scores"):
             self._owner.add_scores(update.scores)
@@ -91,37 +102,39 @@ class Attempt:
 
     def _start_prefill(self, reserved: pb.Reserved) -> None:
         """Chosen only now, so that the choice is fresh and no lease waits for decode's pages."""
-        tokens = [*self._job.prompt, *self._owner.tokens]
-        if len(tokens) > len(self._prompt.tokens):  # It was evicted, and is to be computed again.
-            page_size = self._decode.worker.page_size
-            self._prompt = placement.Prompt(tokens, self._job.cache_salt, page_size, hits=True)
-            self._job.ClearField("prompt_logprobs")
-        links = {link.view: link for link in self._fleet.prefills(self._avoid)}
-        if not links:
+        job, worker, output = self._job, self.decode.worker, self._owner.tokens
+        if len(job.prompt) + len(output) > len(self._prompt.tokens):  # It has been evicted.
+            tokens = job.prompt[:] + output
+            self._prompt = placement.Prompt(tokens, job.cache_salt, worker.page_size, hits=True)
+        everyone, length = self._fleet.links.values(), len(self._prompt.tokens)
+        able = selection.prefills(everyone, worker.identity, length, self._avoid)
+        if not able:
             self._fail_handoff("is gone")
             return
+        links = {link.view: link for link in able}
         offered = reserved.offer.computed_tokens
         view, work = placement.pick_prefill(list(links), self._prompt, offered)
-        job = self._job
         request = pb.Prefill(
             prompt=self._prompt.tokens,
             cache_salt=job.cache_salt,
-            prompt_logprobs=job.prompt_logprobs if job.HasField("prompt_logprobs") else None,
+            prompt_logprobs=job.prompt_logprobs if self._owner.lacks_scores else None,
             offer=reserved.offer if reserved.HasField("offer") else None,
+            resumed=job.resumed or bool(output),
         )
         self._prefill = links[view]
-        command = pb.Command(request_id=self.id, prefill=request)
-        self._prefill.open(command, self._on_prefill_update, work)
+        self._prefill.listen(self.id, self._on_prefill_update, work)
+        self._prefill.send(pb.Command(request_id=self.id, prefill=request))
 
-    def _on_prefill_update(self, update: pb.Update | WorkerLoss) -> None:
+    def _on_prefill_update(self, update: pb.Update | Crash | Drain) -> None:
         assert self._prefill is not None
-        if isinstance(update, WorkerLoss):
-            self._fail_handoff("was lost", died=True)
+        assert not isinstance(update, Drain)
+        if isinstance(update, Crash):
+            self._fail_handoff("was lost", update)
         elif update.HasField("scores"):
             self._owner.add_scores(update.scores)
         elif update.HasField("handoff"):
             handoff = update.handoff
-            self._decode.send(pb.Command(request_id=self.id, pull=handoff))
+            self.decode.send(pb.Command(request_id=self.id, pull=handoff))
             if handoff.partial:
                 self._prefill.set_load(self.id, self._prompt.to_cover - handoff.computed_tokens)
             else:
@@ -129,6 +142,6 @@ class Attempt:
         else:
             self._fail_handoff(f"failed: {update.failure.message}")
 
-    def _fail_handoff(self, reason: str, died: bool = False) -> None:
+    def _fail_handoff(self, reason: str, crash: Crash | None = None) -> None:
         worker_id = "the prefill worker" if self._prefill is None else self._prefill.worker.id
-        self._owner.fail(Retryable("handoff", worker_id, reason, died))
+        self._owner.fail(Retryable("handoff", worker_id, reason, crash))

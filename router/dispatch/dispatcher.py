@@ -1,62 +1,84 @@
 """A request's choices, each carried to its end through as many attempts as that takes.
 
 A choice is its tokens. So whatever ends an attempt, the next starts from the prompt and the output
-received so far, and gives what the first would have.
+received so far, on a worker with the same model, and gives what the first would have.
 """
 
 import asyncio
 import itertools
 import logging
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 
 from baton.v1 import worker_pb2 as pb
-from router.dispatch import placement
-from router.dispatch.attempt import Attempt, Retryable
+from baton.worker.pacing import paced
+from router.dispatch import placement, selection
+from router.dispatch.attempt import Assignment, Attempt, Retryable
 from router.dispatch.fleet import Fleet
+from router.dispatch.jobs import Job
+from router.dispatch.link import WorkerLink
+from router.dispatch.retries import Retries
 from router.protocol.errors import RequestError, Unavailable
 
 logger = logging.getLogger(__name__)
 
-MAX_HANDOFFS = 2
-"""After this many have failed, the decode worker computes the prompt."""
-MAX_CRASH_STREAK = 3
-"""Workers lost under a choice with no token between them. The last try is made alone."""
-MAX_CRASHES = 10
-"""Workers lost under a choice in all."""
 MAX_UNREAD = 1024
 """Outputs kept for each choice of a slow reader. Past that, its workers let go of it."""
 
 
 class Choice:
-    def __init__(self, dispatcher: "Dispatcher", index: int, job: pb.Generate) -> None:
-        self.index, self.job = index, job
+    def __init__(self, dispatcher: "Dispatcher", index: int, job: Job, seed: int) -> None:
+        self.index, self.job, self.seed = index, job, seed
         self.tokens: list[int] = []
-        self.scores: list[pb.Logprobs] = []
+        self.siblings: list[Choice] = []
+        """The choices of its job, itself among them."""
         self.attempt: Attempt | None = None
-        self.forks: list[Choice] = []
-        self.failed_prefills: list[str] = []
-        self.crash_streak = self.crashes = 0
+        self.retries = Retries()
         self.progressed = asyncio.Event()
         """Its attempt has given a token, or has ended."""
         self._dispatcher = dispatcher
 
+    @property
+    def length(self) -> int:
+        return len(self.job.message.prompt) + len(self.tokens)
+
+    @property
+    def done(self) -> bool:
+        return self not in self._dispatcher.unfinished
+
+    @property
+    def lacks_scores(self) -> bool:
+        message = self.job.message
+        missing = len(message.prompt) - 1 - len(self.job.scores)
+        return message.HasField("prompt_logprobs") and missing > 0
+
+    @property
+    def forks(self) -> list["Choice"]:
+        """Choices that have no token yet start together, from one cache."""
+        others = [] if self.tokens else self.siblings
+        return [each for each in others if not (each is self or each.done or each.tokens)]
+
     def add_output(self, output: pb.Output) -> None:
         if not self.tokens:
-            output.prompt_logprobs.extend(self.scores)
+            self._dispatcher.on_first_token(self.index)
         self.tokens += output.token_ids[:]
-        self.crash_streak = 0
+        self.retries.count_token()
         self.progressed.set()
-        if output.finish_reason:
-            self.end()
         self._dispatcher.queue_output(self, output)
 
     def add_scores(self, scores: pb.Scores) -> None:
         # A prompt that is computed again is scored again.
-        self.scores += scores.logprobs[len(self.scores) + 1 - scores.position :]
+        self.job.scores.extend(scores.logprobs[len(self.job.scores) + 1 - scores.position :])
+        self._dispatcher.answered = True
 
     def fail(self, cause: Retryable | RequestError) -> None:
         self._dispatcher.recover(self, cause)
+
+    def consider_moving(self) -> None:
+        """A stream stays on a draining worker until there is somewhere else to go."""
+        assert self.attempt is not None
+        if any(link.in_service for link in self._dispatcher.decoders(self)):
+            self.fail(Retryable("migration", self.attempt.decode.worker.id, "is draining"))
 
     def close_attempt(self) -> None:
         if self.attempt is not None:
@@ -68,42 +90,39 @@ class Choice:
         self._dispatcher.unfinished.discard(self)
         self.close_attempt()
 
-    @property
-    def done(self) -> bool:
-        return self not in self._dispatcher.unfinished
-
-    @property
-    def group(self) -> list["Choice"]:
-        """Those that start together: until a leader has a token, its forks wait for its cache."""
-        forks = [] if self.tokens else self.forks
-        return [self, *(fork for fork in forks if not (fork.done or fork.tokens))]
-
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, request_id: str, jobs: Sequence[pb.Generate]) -> None:
-        """Neighbouring jobs with the same prompt have it computed once."""
-        self._fleet, self._id = fleet, request_id
-        self._choices = [Choice(self, index, job) for index, job in enumerate(jobs)]
-        self._leaders: list[Choice] = []
-        for _, (leader, *forks) in itertools.groupby(self._choices, lambda each: each.job.prompt):
-            self._leaders.append(leader)
-            leader.forks = forks
-            for fork in forks:
-                fork.scores = leader.scores  # One list, since only the leader's prompt is scored.
+    def __init__(self, fleet: Fleet, request_id: str, jobs: Sequence[Job], tokenizer: str) -> None:
+        """Choices are numbered job by job. `tokenizer` is the hash of the prompts' vocabulary."""
+        self._fleet, self._id, self._tokenizer = fleet, request_id, tokenizer
+        self._choices: list[Choice] = []
+        self._to_start: deque[Choice] = deque()
+        for job in jobs:
+            numbered = enumerate(job.seeds, len(self._choices))
+            siblings = [Choice(self, index, job, seed) for index, seed in numbered]
+            for choice in siblings:
+                choice.siblings = siblings
+            self._choices += siblings
+            self._to_start.append(siblings[0])
         self.unfinished = set(self._choices)
+        self.answered = False
+        """A worker has sent a token or a score."""
+        self.on_first_token: Callable[[int], None] = lambda _: None
+        """Called with a choice's index, whether or not its outputs are being read."""
+        self._identity: str | None = None
         self._attempts = itertools.count()
         self._unread: deque[tuple[int, pb.Output]] = deque()
         self._stopped: set[int] = set()
         self._paused: list[Choice] = []
         self._error: RequestError | None = None
         self._wakeup = asyncio.Event()
-        self._restarts: set[asyncio.Task[None]] = set()
+        self._starter: asyncio.Task[None] | None = None
 
     async def outputs(self) -> AsyncGenerator[tuple[int, pb.Output]]:
-        """Each job's outputs, with its index. Closing the generator frees every worker."""
+        """Each choice's outputs, with its index. Closing the generator frees every worker."""
         try:
-            for leader in self._leaders:
-                self._start(leader)
+            self._start(self._to_start.popleft())
+            self._start_later()
             while True:
                 while self._unread:
                     index, output = self._unread.popleft()
@@ -114,22 +133,30 @@ class Dispatcher:
                 if not self.unfinished:
                     return
                 while self._paused:
-                    self._resume(self._paused.pop())
+                    self._start_later(self._paused.pop())
                 self._wakeup.clear()
-                if not self._error:
-                    await self._wakeup.wait()
+                await self._wakeup.wait()
         finally:
             self._end_all()
 
     def stop(self, index: int) -> None:
-        """End one job, after an output of its own. No more of them will come."""
+        """End one choice, after an output of its own. No more of them will come."""
         self._stopped.add(index)
         self._choices[index].end()
 
+    def decoders(self, choice: Choice) -> list[WorkerLink]:
+        return selection.decoders(self._fleet.links.values(), self._need(choice))
+
     def queue_output(self, choice: Choice, output: pb.Output) -> None:
+        self.answered = True
         self._unread.append((choice.index, output))
         self._wakeup.set()
-        if len(self._unread) > MAX_UNREAD * len(self._choices) and not choice.done:
+        if output.finish_reason == pb.LENGTH and self._has_room_elsewhere(choice):
+            output.finish_reason = pb.UNFINISHED
+            self.recover(choice, Retryable("migration", "its worker", "has no more room for it"))
+        elif output.finish_reason:
+            choice.end()
+        elif len(self._unread) > MAX_UNREAD * len(self._choices):
             choice.close_attempt()
             self._paused.append(choice)
 
@@ -137,72 +164,106 @@ class Dispatcher:
         if isinstance(cause, RequestError):
             self._give_up(cause)
             return
-        assert choice.attempt is not None
+        attempt, retries = choice.attempt, choice.retries
+        assert attempt is not None
         level = logging.WARNING if cause.stage == "handoff" else logging.INFO
-        logger.log(level, "request %s: %s %s", choice.attempt.id, cause.worker_id, cause.reason)
-        for member in reversed(choice.group):
+        logger.log(level, "request %s: %s %s", attempt.id, cause.worker_id, cause.reason)
+        for member in [*choice.forks, choice]:  # A fork that outlived its leader would start.
             member.close_attempt()
-        if cause.died:
-            choice.crash_streak += 1
-            choice.crashes += 1
-        if choice.crash_streak >= MAX_CRASH_STREAK or choice.crashes >= MAX_CRASHES:
-            problem = f"{choice.crashes} workers were lost while serving this request"
+        if cause.crash and not retries.count_crash(cause.crash, attempt.has_output):
+            problem = f"{retries.crashes} workers were lost while serving this request"
             self._give_up(RequestError(f"{problem}, so it won't be tried again"))
             return
         if cause.stage == "handoff":
-            choice.failed_prefills.append(cause.worker_id)
-        if cause.died and choice.crash_streak == MAX_CRASH_STREAK - 1:
-            choice.failed_prefills = []  # The last try is for a prefill worker.
+            retries.failed_prefills.append(cause.worker_id)
         self._fleet.retries[cause.stage] += 1
-        self._resume(choice)
+        self._start_later(choice)
 
-    def _resume(self, choice: Choice) -> None:
-        task = asyncio.create_task(self._start_when_possible(choice))
-        self._restarts.add(task)
-        task.add_done_callback(self._restarts.discard)
+    def _need(self, choice: Choice) -> selection.Need:
+        begun = self.answered or any(each.attempt for each in self.unfinished)
+        message = choice.job.message
+        total = 0 if choice.job.open_ended else len(message.prompt) + message.max_tokens
+        identity = self._identity if begun else None
+        return selection.Need(self._tokenizer, identity, choice.length, total)
 
-    async def _start_when_possible(self, choice: Choice) -> None:
-        fleet = self._fleet
+    def _has_room_elsewhere(self, choice: Choice) -> bool:
+        return len(choice.tokens) < choice.job.message.max_tokens and bool(self.decoders(choice))
+
+    def _start_later(self, *choices: Choice) -> None:
+        self._to_start += choices
+        if self._to_start and (self._starter is None or self._starter.done()):
+            self._starter = asyncio.create_task(self._start_in_turn())
+
+    async def _start_in_turn(self) -> None:
+        def waiting() -> Iterator[Choice]:
+            while self._to_start:
+                yield self._to_start.popleft()
+
         try:
-            if choice.crash_streak < MAX_CRASH_STREAK - 1:
-                await fleet.until(lambda: fleet.has("decode"))
-                self._start(choice)
-                return
-            # One at a time, so that no other request shares a worker with the one that crashes it.
-            # And on a prefill worker if there should be one, where a crash interrupts no stream.
-            await fleet.await_heartbeats()  # Workers that die together are found one by one.
-            async with fleet.isolation_lock:
-                await fleet.until(lambda: fleet.has_every_role)
-                self._start(choice)
-                await choice.progressed.wait()
+            async for choice in paced(waiting()):
+                await self._start_when_possible(choice)
         except Unavailable as error:
             self._give_up(error)
 
+    async def _start_when_possible(self, choice: Choice) -> None:
+        fleet = self._fleet
+
+        def can_decide() -> bool:
+            return bool(self.decoders(choice)) or fleet.is_whole("decode")
+
+        if not choice.retries.suspect:
+            await fleet.until(can_decide)
+            self._start(choice)
+            return
+        await fleet.await_heartbeats()  # Workers that die together are found one by one.
+        async with fleet.isolation_lock:
+            await fleet.until(can_decide)
+            self._start(choice)
+            await choice.progressed.wait()
+
     def _start(self, choice: Choice) -> None:
         """Raises Unavailable."""
-        if choice.done or choice.attempt is not None:  # Its leader may have restarted it.
+        if choice.done or choice.attempt is not None:  # A sibling may have restarted it.
             return
-        fleet, job = self._fleet, choice.job
+        fleet, need = self._fleet, self._need(choice)
         if fleet.closed:
             raise Unavailable("the service is stopping")
-        scoring = job.HasField("prompt_logprobs") and not choice.tokens and choice in self._leaders
-        tokens = [*job.prompt, *choice.tokens]
-        prompt = placement.Prompt(tokens, job.cache_salt, fleet.settings.block_size, not scoring)
-        decode = fleet.pick_decode(prompt)
-        avoid = choice.failed_prefills
-        for member in choice.group:
+        if able := selection.decoders(fleet.links.values(), need):
+            self._send(choice, able)
+        elif choice.tokens and selection.of_model(fleet.links.values(), need):
+            self._unread.append((choice.index, pb.Output(finish_reason=pb.LENGTH)))
+            self._wakeup.set()
+            choice.end()
+        else:
+            raise fleet.lack(need)
+
+    def _send(self, choice: Choice, able: list[WorkerLink]) -> None:
+        fleet, retries = self._fleet, choice.retries
+        job = pb.Generate(output=choice.tokens, group=self._id, seed=choice.seed)
+        job.MergeFrom(choice.job.message)
+        job.resumed = bool(choice.tokens) or retries.suspect
+        if not choice.lacks_scores:
+            job.ClearField("prompt_logprobs")
+        tokens, page_size = job.prompt[:] + choice.tokens, fleet.settings.block_size
+        prompt = placement.Prompt(tokens, job.cache_salt, page_size, hits=not choice.lacks_scores)
+        decode = fleet.pick_decode(able, prompt)
+        self._identity = identity = decode.worker.identity
+        job.max_tokens = min(job.max_tokens, decode.worker.max_model_len - len(job.prompt))
+        avoid = retries.failed_prefills
+        prefills = selection.prefills(fleet.links.values(), identity, len(tokens), avoid)
+        job.receive = retries.may_hand_off and bool(prefills)
+        assignment = Assignment(job, prompt, decode, avoid)
+        for member in [choice, *choice.forks]:
             member.close_attempt()  # With two, it would get each token twice.
-            sent = pb.Generate(output=member.tokens)
-            sent.MergeFrom(member.job)
-            sent.receive = len(avoid) < MAX_HANDOFFS and bool(fleet.prefills(avoid))
-            if member is not choice:
-                assert choice.attempt is not None
-                sent.fork_of = choice.attempt.id
-            if member is not choice or not scoring:
-                sent.ClearField("prompt_logprobs")
-            attempt_id = f"{self._id}.{next(self._attempts)}"
             member.progressed.clear()
-            member.attempt = Attempt(fleet, attempt_id, sent, prompt, decode, avoid, member)
+            attempt_id = f"{self._id}.{next(self._attempts)}"
+            load = len(tokens) if member is choice else 0
+            member.attempt = Attempt(fleet, attempt_id, assignment, member, load)
+            if member is not choice:
+                job.forks.add(request_id=attempt_id, seed=member.seed)
+        assert choice.attempt is not None
+        logger.info("request %s: sent to %s", choice.attempt.id, decode.worker.id)
+        decode.send(pb.Command(request_id=choice.attempt.id, generate=job))
 
     def _give_up(self, error: RequestError) -> None:
         self._error = self._error or error
@@ -210,7 +271,7 @@ class Dispatcher:
         self._wakeup.set()
 
     def _end_all(self) -> None:
-        for task in self._restarts:
-            task.cancel()
+        if self._starter:
+            self._starter.cancel()
         for choice in reversed(self._choices):  # A fork that outlived its leader would start.
             choice.end()

@@ -5,13 +5,13 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from baton.settings import RoleName, Settings
 from baton.worker.wire import HEARTBEAT_SECONDS
-from router.dispatch import placement
-from router.dispatch.link import WorkerLink, WorkerLoss
+from router.dispatch import placement, selection
+from router.dispatch.link import WorkerLink
 from router.protocol.errors import Unavailable
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,8 @@ class Fleet:
         self.settings = settings
         self.changed = asyncio.Event()
         """Set at the next change, and then replaced."""
+        self.watchers: list[Callable[[], None]] = []
+        """Called at each change."""
         self.counts = settings.worker_counts()
         """The workers that each role should have. Scaling changes this."""
         self.was_up = False
@@ -39,6 +41,7 @@ class Fleet:
         self.isolation_lock = asyncio.Lock()
         """Held by the one request that is being tried although it may be what kills workers."""
         self._secret = secret
+        self._warned: set[str] = set()
         self.links: dict[str, WorkerLink] = {}
         """By address."""
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -48,39 +51,58 @@ class Fleet:
     @property
     def ready(self) -> bool:
         """True once every worker first came up, then while a decode worker is in service."""
-        return self.was_up and self.has("decode") and not self.finishing
+        return self.was_up and bool(self._listed_decoders()) and not self.finishing
 
-    @property
-    def has_every_role(self) -> bool:
-        return all(self.has(role) for role, count in self.counts.items() if count)
+    def in_service(self, role: RoleName) -> list[WorkerLink]:
+        return [
+            link for link in self.links.values() if link.in_service and link.worker.role == role
+        ]
 
     def serving(self, role: RoleName) -> set[str]:
-        return {link.worker.id for link in self._serving(role)}
+        return {link.worker.id for link in self.in_service(role)}
 
-    def has(self, role: RoleName) -> bool:
-        return bool(self._candidates(role))
+    def is_whole(self, role: RoleName) -> bool:
+        """Whether there is no worker to wait for."""
+        return len(self.in_service(role)) >= self.counts.get(role, 0)
 
-    def limits(self) -> Limits:
-        """Those that hold on every decode worker."""
-        if self.finishing:  # Every new request asks for the limits, and no migrating one does.
+    def limits(self, tokenizer: str) -> Limits:
+        """For a new request: the longest that a decode worker takes, and the ids that all take."""
+        if self.finishing:
             raise Unavailable("the service is stopping")
-        workers = [link.worker for link in self._decoders()]
-        return Limits(min(w.max_model_len for w in workers), min(w.vocab_size for w in workers))
+        need = selection.Need(tokenizer)
+        links = selection.of_model(self.links.values(), need)
+        if not links:
+            raise self.lack(need)
+        workers = [link.worker for link in links]
+        return Limits(max(w.max_model_len for w in workers), min(w.vocab_size for w in workers))
 
-    def pick_decode(self, prompt: placement.Prompt) -> WorkerLink:
-        links = {link.view: link for link in _prefer_responsive(self._decoders())}
-        prefills = [link.view for link in self._candidates("prefill")]
+    def lack(self, need: selection.Need) -> Unavailable:
+        """Why no decode worker meets it."""
+        if not self._listed_decoders():
+            return Unavailable("no decode worker is in service")
+        if selection.of_model(self.links.values(), need):
+            return Unavailable(
+                f"no decode worker in service has room for {need.known_tokens} tokens"
+            )
+        if need.identity:
+            return Unavailable(
+                "the model was replaced while this request ran, and no worker has the one that "
+                "began it; send it again"
+            )
+        return Unavailable("the router's tokenizer differs from that of every decode worker")
+
+    def pick_decode(self, able: Iterable[WorkerLink], prompt: placement.Prompt) -> WorkerLink:
+        links = {link.view: link for link in able}
+        prefills = [link.view for link in self.in_service("prefill")]
         return links[placement.pick_decode(list(links), prefills, prompt)]
-
-    def prefills(self, avoid: Collection[str]) -> list[WorkerLink]:
-        links = self._candidates("prefill")
-        return _prefer_responsive([link for link in links if link.worker.id not in avoid])
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Returns when it holds, when the time for a recovery is up, or when the router stops.
 
         That time runs from the latest loss, so that callers who queue don't each wait it out.
         """
+        if condition():
+            return
         left = self._lost_at + self.settings.recovery_seconds - time.monotonic()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(left):
@@ -102,12 +124,17 @@ class Fleet:
             for address, link in self.links.items():
                 link.listed = address in listed
             await asyncio.gather(*map(self._join, listed - self.links.keys()))
-            self.was_up |= all(len(self._serving(role)) >= n for role, n in self.counts.items())
+            self.was_up |= all(map(self.is_whole, self.counts))
             self._notify()
+            for warning in set(now := self.mismatches()) - self._warned:
+                logger.warning(warning)
+            self._warned = set(now)
             for address, link in self.links.items():
                 if not link.listed and not link.requests:
                     self._tasks[address].cancel()
-            self._migrate_streams()
+
+    def mismatches(self) -> list[str]:
+        return selection.mismatches([link.worker for link in self.links.values()])
 
     def mark_up(self) -> None:
         self.was_up = True
@@ -143,7 +170,7 @@ class Fleet:
             self._lost_at = time.monotonic()
             self._notify()
 
-        running = link.run(self.settings.hang_seconds, self._migrate_streams, leave)
+        running = link.run(self.settings.hang_seconds, self._notify, leave)
         self._tasks[address] = task = asyncio.create_task(running)
         self.links[address] = link
         await asyncio.sleep(0)  # A task that is cancelled before it starts would never leave.
@@ -152,31 +179,13 @@ class Fleet:
     def _notify(self) -> None:
         self.changed.set()
         self.changed = asyncio.Event()
+        for watcher in self.watchers:
+            watcher()
+        for link in list(self.links.values()):
+            if link.worker.role == "decode" and not link.in_service:
+                link.announce_drain()
 
-    def _migrate_streams(self) -> None:
-        """A stream stays on a draining worker until there is somewhere else to go."""
-        if self._serving("decode"):
-            for link in list(self.links.values()):
-                if link.worker.role == "decode" and not link.in_service:
-                    link.notify_all(WorkerLoss.LEAVING)
-
-    def _serving(self, role: RoleName) -> list[WorkerLink]:
+    def _listed_decoders(self) -> list[WorkerLink]:
         return [
-            link for link in self.links.values() if link.in_service and link.worker.role == role
+            link for link in self.links.values() if link.listed and link.worker.role == "decode"
         ]
-
-    def _candidates(self, role: RoleName) -> list[WorkerLink]:
-        links = self._serving(role)
-        if links or role == "prefill":
-            return links
-        return [link for link in self.links.values() if link.listed and link.worker.role == role]
-
-    def _decoders(self) -> list[WorkerLink]:
-        if links := self._candidates("decode"):
-            return links
-        raise Unavailable("no decode worker is in service")
-
-
-def _prefer_responsive(links: list[WorkerLink]) -> list[WorkerLink]:
-    """A machine that fails silences all of its workers, so don't move from one to another."""
-    return [link for link in links if not link.unresponsive] or links

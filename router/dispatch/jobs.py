@@ -2,50 +2,80 @@
 
 import hashlib
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from baton.sampling.logits_processor import BANNED
 from baton.v1 import worker_pb2 as pb
 from router.dispatch.fleet import Limits
 from router.protocol.defaults import Defaults
 from router.protocol.errors import InvalidRequest
-from router.protocol.request import GenerationRequest
+from router.protocol.request import MAX_ANSWER_VALUES, MAX_REQUEST_TOKENS, GenerationRequest
+from router.protocol.schema import MAX_REQUEST_BYTES
 
 NEGLIGIBLE = 1e-6
 """Workers hold temperature and top-p in fp32, where smaller values overflow or round to zero."""
 
 
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One prompt, with all its choices."""
+
+    message: pb.Generate
+    """Without a seed."""
+    seeds: Sequence[int]
+    open_ended: bool = False
+    """The client left `max_tokens` to us."""
+    scores: list[pb.Logprobs] = field(default_factory=list)
+    """If they were asked for, one for each prompt token after the first, as they come."""
+
+
 def build_jobs(
     request: GenerationRequest,
-    prompts: Sequence[Sequence[int]],
+    prompts: Iterable[Sequence[int]],
     grammar: str,
     defaults: Defaults,
     limits: Limits,
-) -> list[pb.Generate]:
-    """One for each choice, prompt by prompt."""
+) -> list[Job]:
+    """`prompts` is read only as far as the request is within its limits."""
     shared = _shared(request, grammar, defaults, limits.vocab_size)
-    seed = request.sampling.seed
-    jobs = []
+    if len(request.prompts) * shared.ByteSize() > MAX_REQUEST_BYTES:
+        problem = f"the schema and biases, once for each prompt, exceed {MAX_REQUEST_BYTES} bytes"
+        raise InvalidRequest(request.prompt_field, problem)
+    sampling = request.sampling
+    open_ended = sampling.max_tokens is None and request.default_max_tokens is None
+    jobs, tokens = [], 0
     for prompt in prompts:
         max_tokens = _max_tokens(request, len(prompt), limits.max_model_len)
+        tokens += len(prompt) * sampling.n
+        _check_size(request, tokens)
         check_token_ids(prompt, limits.vocab_size, request.prompt_field)
-        first = pb.Generate(prompt=prompt, max_tokens=max_tokens)
-        first.MergeFrom(shared)
-        first.seed = secrets.randbits(64) if seed is None else seed % 2**64
-        jobs.append(first)
-        for choice in range(1, request.sampling.n):
-            job = pb.Generate()
-            job.CopyFrom(first)
-            # Hashed, so that no choice repeats one of a request with a neighbouring seed.
-            digest = hashlib.blake2b(f"{first.seed}/{choice}".encode(), digest_size=8).digest()
-            job.seed = int.from_bytes(digest)
-            jobs.append(job)
+        message = pb.Generate(prompt=prompt, max_tokens=max_tokens)
+        message.MergeFrom(shared)
+        jobs.append(Job(message, _seeds(sampling.seed, sampling.n), open_ended))
     return jobs
 
 
-def check_token_ids(tokens: Collection[int], vocab_size: int, field: str) -> None:
+def _seeds(given: int | None, count: int) -> list[int]:
+    first = secrets.randbits(64) if given is None else given % 2**64
+    # Hashed, so that no choice repeats one of a request with a neighbouring seed.
+    digests = (hashlib.blake2b(f"{first}/{n}".encode(), digest_size=8) for n in range(1, count))
+    return [first, *(int.from_bytes(digest.digest()) for digest in digests)]
+
+
+def _check_size(request: GenerationRequest, tokens: int) -> None:
+    """`tokens` counts each prompt once for each of its choices."""
+    if tokens > MAX_REQUEST_TOKENS:
+        problem = f"the prompts' tokens, times n, exceed {MAX_REQUEST_TOKENS}"
+        raise InvalidRequest(request.prompt_field, problem)
+    if request.echo and tokens * (1 + (request.prompt_logprobs or 0)) > MAX_ANSWER_VALUES:
+        problem = f"echoing it for each choice takes over {MAX_ANSWER_VALUES} tokens and candidates"
+        raise InvalidRequest(request.prompt_field, problem)
+
+
+def check_token_ids(tokens: Collection[int], vocab_size: int, name: str) -> None:
     if tokens and (min(tokens) < 0 or max(tokens) >= vocab_size):
-        raise InvalidRequest(field, f"token ids must be from 0 to {vocab_size - 1}")
+        raise InvalidRequest(name, f"token ids must be from 0 to {vocab_size - 1}")
 
 
 def _shared(
@@ -56,8 +86,7 @@ def _shared(
         check_token_ids(getattr(asked, name), vocab_size, request.sampling_prefix + name)
     end_tokens = [token for token in defaults.end_tokens if token < vocab_size]
     if grammar and not end_tokens:
-        field = request.constraint.field if request.constraint else "tools"
-        raise InvalidRequest(field, "needs an end token, and this model names none")
+        raise InvalidRequest(request.grammar_field, "needs an end token, and this model names none")
     stop_tokens = set(asked.stop_token_ids)
     if grammar or not asked.ignore_eos:
         stop_tokens.update(end_tokens)

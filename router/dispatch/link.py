@@ -1,9 +1,9 @@
 """The router's connection to one worker: one stream, shared by all of its requests."""
 
 import asyncio
-import enum
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Self
 
 import grpc
@@ -17,14 +17,21 @@ CALL_TIMEOUT_SECONDS = 2.0
 UNRESPONSIVE_BEATS = 3
 
 
-class WorkerLoss(enum.Enum):
-    BROKEN = enum.auto()
+@dataclass(frozen=True, slots=True)
+class Crash:
     """The worker died, hung or can't be reached."""
-    LEAVING = enum.auto()
-    """The worker is draining, and another can take over."""
+
+    alone: bool
+    """It had no other request."""
+    seated: bool
+    """This request came early enough to have been running, rather than waiting for a seat."""
 
 
-Listener = Callable[[pb.Update | WorkerLoss], None]
+class Drain:
+    """The decode worker wants its requests taken elsewhere."""
+
+
+Listener = Callable[[pb.Update | Crash | Drain], None]
 
 
 class WorkerLink:
@@ -73,12 +80,12 @@ class WorkerLink:
         """It may have hung, though it is too early to give it up."""
         return self._missed_beats >= UNRESPONSIVE_BEATS
 
-    def open(self, command: pb.Command, listener: Listener, tokens: int) -> None:
-        """Send a new request, count it as load, and tell `listener` what becomes of it."""
-        self._listeners[command.request_id] = listener
+    def listen(self, request_id: str, listener: Listener, tokens: int) -> None:
+        """Count a new request as load, and tell `listener` what becomes of it."""
+        self._listeners[request_id] = listener
         self.view.requests += 1
-        self.set_load(command.request_id, tokens)
-        self.send(command)
+        self.view.unreported_tokens += tokens
+        self.set_load(request_id, tokens)
 
     def set_load(self, request_id: str, tokens: int) -> None:
         self.view.tokens += tokens - self._loads.get(request_id, 0)
@@ -98,10 +105,9 @@ class WorkerLink:
         self.forget(request_id)
         self.send(pb.Command(request_id=request_id, abort=pb.Empty()))
 
-    def notify_all(self, loss: WorkerLoss) -> None:
+    def announce_drain(self) -> None:
         for request_id in list(self._listeners):
-            if listener := self._listeners.get(request_id):  # One may have closed another.
-                listener(loss)
+            self._tell(request_id, Drain())
 
     async def scrape(self) -> str:
         """The worker's metrics, or nothing if it doesn't answer in time."""
@@ -128,9 +134,18 @@ class WorkerLink:
             for task in tasks:
                 task.cancel()
             on_break()
-            self.notify_all(WorkerLoss.BROKEN)
+            self._announce_crash()
             await self._channel.close()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _announce_crash(self) -> None:
+        alone = self.requests == 1 and not self.status.foreign_requests
+        for place, request_id in enumerate(list(self._listeners)):
+            self._tell(request_id, Crash(alone, seated=place < self.worker.seats))
+
+    def _tell(self, request_id: str, loss: Crash | Drain) -> None:
+        if listener := self._listeners.get(request_id):  # Another may have closed it.
+            listener(loss)
 
     async def _read(self, call: grpc.aio.StreamStreamCall, on_drain: Callable[[], None]) -> None:
         async for message in call:

@@ -15,6 +15,8 @@ MOVE_COST = 0.1
 """Of moving as many bytes as one token's KV has."""
 STREAM_COST = 512
 """Of each request that a decode worker already has."""
+WAIT_COST = 2**18
+"""Of waiting on a decode worker for a seat or for pages, and again for each batch ahead."""
 RECOMPUTE_COST = 16
 """Of a token computed again, against one waited for: it delays all later requests too."""
 FAIR_SHARE = 1.3
@@ -34,8 +36,33 @@ class WorkerView:
     tokens: int = 0
     """On a prefill worker those still to compute; on a decode worker, those of its prompts."""
     recent_work: float = 0.0
+    status: pb.Status | None = None
+    unreported_tokens: int = 0
+    """Those of the requests sent since that status."""
+
+    @property
+    def all_requests(self) -> int:
+        """Other routers' too."""
+        return self.requests + (self.status.foreign_requests if self.status else 0)
+
+    @property
+    def queued_tokens(self) -> int:
+        """On a prefill worker. Our own count is fresher, but it lacks other routers' prompts."""
+        if self.status and self.status.foreign_requests:
+            return max(self.tokens, self.status.queued_tokens + self.unreported_tokens)
+        return self.tokens
+
+    def overload(self, tokens: int) -> float:
+        """How far past its seats or its pages one more prompt would be, as a share of them."""
+        if self.status is None or not self.all_requests:
+            return 0
+        pages = (tokens + self.unreported_tokens) / self.worker.page_size
+        past_pages = (pages - self.status.free_pages) / self.worker.pages
+        return max(0, past_pages, (self.all_requests + 1) / self.worker.seats - 1)
 
     def update(self, message: pb.Updates) -> None:
+        if message.HasField("status"):
+            self.status, self.unreported_tokens = message.status, 0
         if message.HasField("pages"):
             _apply(message.pages, self.pages)
         if message.HasField("checkpoints"):
@@ -83,7 +110,10 @@ def pick_decode(
 
     def cost(view: WorkerView) -> float:
         kv, usable = view.cached(prompt)
-        total: float = STREAM_COST * view.requests + prompt.to_cover - max(usable, elsewhere or 0)
+        total: float = prompt.to_cover - max(usable, elsewhere or 0)
+        total += STREAM_COST * view.all_requests
+        if overload := view.overload(prompt.to_cover - kv):
+            total += WAIT_COST * (1 + overload)
         if elsewhere is not None and usable < prompt.to_cover:
             total += view.move_cost(prompt.to_cover - kv)
         return total
@@ -108,7 +138,7 @@ def pick_prefill(
         work[view] = prompt.to_cover - max(usable, offered)
         moving = view.move_cost(max(0, offered - kv)) if offered > usable else 0
         charged = prompt.to_cover if view.recent_work > allowance else work[view] + moving
-        costs[view] = view.tokens + RECOMPUTE_COST * charged
+        costs[view] = view.queued_tokens + RECOMPUTE_COST * charged
     chosen = min(views, key=lambda view: (costs[view], view.recent_work))
     _charge(views, chosen, work[chosen] + 1)
     return chosen, work[chosen]

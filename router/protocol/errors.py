@@ -35,6 +35,11 @@ class TooLarge(InvalidRequest):
     http_status = 413
 
 
+class TooSlow(InvalidRequest):
+    http_status = 408
+    grpc_status = grpc.StatusCode.DEADLINE_EXCEEDED
+
+
 class Unauthenticated(RequestError):
     http_status = 401
     grpc_status = grpc.StatusCode.UNAUTHENTICATED

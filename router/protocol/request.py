@@ -12,6 +12,10 @@ from router.protocol.schema import Schema, Text
 
 MAX_CHOICES = 1024
 """Prompts times `n`."""
+MAX_REQUEST_TOKENS = 2**23
+"""Of all the prompts, times `n`."""
+MAX_ANSWER_VALUES = 2**22
+"""Tokens and their candidates, in an echo or in an answer that isn't streamed."""
 MAX_BIASES = 4096
 
 
@@ -92,6 +96,10 @@ class GenerationRequest:
     prompt_field: str = "prompt"
     sampling_prefix: str = ""
     max_tokens_field: str = "max_tokens"
+
+    @property
+    def grammar_field(self) -> str:
+        return self.constraint.field if self.constraint else "tools"
 
 
 @dataclass(slots=True)

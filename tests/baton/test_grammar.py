@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
+from baton.errors import SetupError
 from baton.sampling.grammar import GrammarError, Grammars
 from baton.vocabulary import Vocabulary
 from tests.support.models import smollm
@@ -61,10 +62,15 @@ def test_free_text_has_no_special_or_padding_token(vocab_size, vocabulary):
     assert not matcher.advance(49_160)
 
 
-def test_what_cannot_work_is_a_grammar_error(grammars, tmp_path):
+def test_what_cannot_work_is_a_grammar_error(grammars):
     with pytest.raises(GrammarError, match="regex"):
         grammars.matcher(LLMatcher.grammar_from_regex("("), ENDS)
     with pytest.raises(GrammarError, match="none of the model's tokens"):
         allowed(grammars.matcher('start: ""', []))
-    with pytest.raises(GrammarError, match=r"no tokenizer\.json"):
+
+
+def test_a_tokenizer_that_has_gone_or_changed_is_not_the_grammars_fault(tmp_path):
+    with pytest.raises(SetupError, match=r"no tokenizer\.json"):
         Grammars(tmp_path, 1000, False).matcher('start: "a"', ENDS)
+    with pytest.raises(SetupError, match="has changed"):
+        Grammars(smollm(), PADDED, False, "another hash").matcher('start: "a"', ENDS)

@@ -92,7 +92,7 @@ async def test_every_other_feature_works_on_several_ranks():
             *(job(prompt, 9, seed=seed, **penalized) for seed in range(2))
         ):
             assert_exact(folder, prompt, answer.tokens, answer.logprobs, greedy=False)
-            scores = [entry.logprob for entry in answer.outputs[0].prompt_logprobs]
+            scores = [entry.logprob for entry in answer.scores]
             assert_exact(folder, prompt[:1], prompt[1:], scores, greedy=False)
         await service.until_idle()
 

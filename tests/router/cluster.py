@@ -93,6 +93,21 @@ class Worker:
     def held(self):
         return self.total(*HELD)
 
+    @contextlib.contextmanager
+    def gate(self):
+        """Yields a semaphore, from which each step takes one. At the exit they go on freely."""
+        runner = self._server.role.loop.engine.runner
+        gate, run = threading.Semaphore(0), runner.run
+        runner.run = lambda *batch: gate.acquire() and run(*batch)
+        try:
+            yield gate
+        finally:
+            del runner.run
+            gate.release(10)
+
+    def drain(self):
+        self._loop.run(self._server.drain(seconds=0))
+
     def stop(self):
         self._channel.close()
         self._loop.run(self._server.stop())

@@ -63,7 +63,7 @@ def new_service(loop, folder, cleanup):
 
 @pytest.fixture
 def new_worker(loop, folder, cleanup):
-    def start(role, **settings):
+    def start(role, folder=folder, **settings):
         worker = Worker(loop, role, folder, **settings)
         cleanup.callback(worker.stop)
         return worker

@@ -112,7 +112,7 @@ def test_a_large_answer_is_written_off_the_loop_choice_by_choice(service, monkey
 
 
 def test_a_stopping_service_still_lists_its_model_and_tokenizes(service, monkeypatch):
-    def stopping():
+    def stopping(_):
         raise Unavailable("the service is stopping")
 
     monkeypatch.setattr(service.router.fleet, "limits", stopping)

@@ -12,6 +12,7 @@ from baton.v1.worker_pb2_grpc import WorkerStub
 from baton.worker.wire import credentials, open_channel
 from router.dispatch import dispatcher
 from router.dispatch.attempt import Retryable
+from router.dispatch.link import Crash
 from router.protocol.errors import RequestError
 from tests.support.fleet import Answer, cluster, job, until
 from tests.support.models import tiny
@@ -74,13 +75,24 @@ async def test_a_lost_prefill_is_redone_on_another_or_else_on_decode(prefills, o
         first.role.loop.engine.model.forward = None  # Its first step fails.
         for answer in await service.run(*[job(prompt, prompt_logprobs=0)] * 2):
             assert_exact(service.folder, prompt, answer.tokens, answer.logprobs)
-            assert len(answer.outputs[0].prompt_logprobs) == 199
+            assert len(answer.scores) == 199
         assert service.computed("decode") == on_decode
         await service.kill(first)
         await service.until_idle()
 
 
-async def test_a_poisonous_request_is_given_up_and_its_neighbour_is_not():
+@pytest.mark.parametrize(
+    ("prefill", "poisonous", "crowded"),
+    [
+        (0, job([3, 2, 3]), True),
+        (1, job([3, 2, 3]), True),
+        (0, job([3, 4], logit_bias={2: 100.0}), False),
+    ],
+    ids=["in its prompt", "on two roles", "in its output"],
+)
+async def test_a_request_kills_two_workers_at_most_and_its_neighbour_lives(
+    prefill, poisonous, crowded
+):
     def poison(server):
         model = server.role.loop.engine.model
 
@@ -90,43 +102,43 @@ async def test_a_poisonous_request_is_given_up_and_its_neighbour_is_not():
 
         model._embed = embed
 
-    async with cluster(tiny("llama"), prefill=0) as service:
+    async with cluster(tiny("llama"), prefill, enforce_eager=True) as service:
         crashes = []
 
-        async def replace_the_dead():
+        async def replace_the_dead(server):
             while True:
-                server = service.servers[0]
                 poison(server)
                 await asyncio.wait([server._stepping])
                 crashes.append(server)
                 await service.kill(server)
-                await service.add("decode")
+                server = await service.add(server.role.name)
 
-        replacing = asyncio.create_task(replace_the_dead())
-        neighbour = service.run(job([4, 5], 200, logit_bias={2: -100.0}))
-        (answer,), error = await asyncio.gather(
-            neighbour, service.run(job([3, 2, 3])), return_exceptions=True
+        replacing = [asyncio.create_task(replace_the_dead(each)) for each in service.servers]
+        neighbours = [job([4, 5], 200, logit_bias={2: -100.0})] * crowded
+        error, *answers = await asyncio.gather(
+            *map(service.run, [poisonous, *neighbours]), return_exceptions=True
         )
-        await until(
-            lambda: len(crashes) >= dispatcher.MAX_CRASH_STREAK and service.fleet.has_every_role
-        )
-        replacing.cancel()
-        assert len(answer.tokens) == 200
+        await until(lambda: len(crashes) >= 2 and len(service.fleet.links) == 1 + prefill)
+        for task in replacing:
+            task.cancel()
+        assert [len(answer.tokens) for (answer,) in answers] == [200] * crowded
         assert isinstance(error, RequestError)
         assert "won't be tried again" in str(error)
-        assert len(crashes) == dispatcher.MAX_CRASH_STREAK
+        assert len(crashes) == 2
 
 
-async def test_the_last_try_gives_up_on_a_hand_off_that_keeps_failing():
-    async with cluster(tiny("llama"), prefill=2) as service:
-        for server in service.of("prefill"):
-            server.role.loop.engine.model.forward = None
-        async with service.fleet.isolation_lock:
-            answer = asyncio.create_task(service.exact(random_prompt(50)))
-            await until(lambda: service.fleet.retries["handoff"] == 2)
-            await service.add("prefill", max_model_len=32)
-        await answer
-        assert service.fleet.retries["handoff"] == 3
+async def test_the_requests_that_only_waited_on_a_lost_worker_resume_together():
+    async with cluster(tiny("llama"), prefill=0, max_num_seqs=2) as service:
+        (first,) = service.servers
+        first.role.loop.scheduler._state.free_req_indices.take(2)
+        answers = [asyncio.create_task(service.exact(random_prompt(9, n))) for n in range(6)]
+        await until(lambda: len(first.role.links) == 6)
+        await service.add("decode")
+        async with service.fleet.isolation_lock:  # The two that may have run wait for this.
+            await service.kill(first)
+            await asyncio.gather(*answers[2:])
+            assert not any(answer.done() for answer in answers[:2])
+        await asyncio.gather(*answers)
 
 
 async def test_a_fork_that_is_restarted_with_its_leader_is_not_also_restarted_alone():
@@ -136,7 +148,7 @@ async def test_a_fork_that_is_restarted_with_its_leader_is_not_also_restarted_al
 
         def lose_the_fork_first():
             for choice in reversed(both._choices):
-                choice.fail(Retryable("migration", "a worker", "was lost", died=True))
+                choice.fail(Retryable("migration", "a worker", "was lost", Crash(False, True)))
 
         asyncio.get_running_loop().call_soon(lose_the_fork_first)
         answers = Answer(), Answer()
@@ -147,13 +159,13 @@ async def test_a_fork_that_is_restarted_with_its_leader_is_not_also_restarted_al
         await service.until_idle()
 
 
-async def test_isolated_retries_do_not_each_wait_out_a_role_that_is_gone():
+async def test_retries_do_not_each_wait_out_a_role_that_is_gone():
     async with cluster(tiny("llama"), recovery_seconds=1) as service:
         await service.kill(*service.of("prefill"))
-        await until(lambda: not service.fleet.has_every_role)
+        await until(lambda: not service.fleet.is_whole("prefill"))
         async with asyncio.timeout(30):
             for _ in range(100):
-                await service.fleet.until(lambda: service.fleet.has_every_role)
+                await service.fleet.until(lambda: service.fleet.is_whole("prefill"))
 
 
 async def test_a_slow_reader_frees_its_worker_and_loses_nothing(monkeypatch):
@@ -199,11 +211,13 @@ async def test_a_lease_is_renewed_for_as_long_as_its_reader_waits(monkeypatch):
         (dict(block_size=32), "cache layout"),
     ],
 )
-async def test_workers_that_disagree_do_not_pair(other, field, caplog):
+async def test_workers_that_disagree_do_not_pair_even_if_told_to(other, field, caplog):
     async with cluster(tiny("llama"), prefill=0) as service:
         if "folder" in other:
             other = dict(folder=tiny("llama", **other["folder"]))
         await service.add("prefill", **other)
+        decode, prefill = service.fleet.links.values()
+        prefill.worker.identity = decode.worker.identity
         await service.exact(random_prompt(50))
         assert f"differ in their {field}" in caplog.text
         assert service.metric("kv_transfer_bytes_total") == 0

@@ -1,6 +1,8 @@
 """Drafts whose fate a test decides."""
 
+from collections import defaultdict
 from dataclasses import replace
+from unittest import mock
 
 from baton.spec_decode.ngram import Drafter
 from tests.support.engine import GREEDY, Driver
@@ -27,9 +29,14 @@ class Scripted(Drafter):
 
 def run_scripted(engine, prompts, outputs, sampling=lambda _: GREEDY, **script):
     driver = Driver(engine)
+    drafters = defaultdict(list)
     for index, (prompt, (tokens, _)) in enumerate(zip(prompts, outputs, strict=True)):
         driver.submit(str(index), prompt, len(tokens), sampling(prompt))
-        requests = driver.loop.requests
-        requests[str(index)] = replace(requests[str(index)], drafter=Scripted(tokens, **script))
-    driver.drain()
+        drafters[tuple(prompt)].append(Scripted(tokens, **script))
+
+    def request_state(params, prompt, usual=engine.request_state):
+        return replace(usual(params, prompt), drafter=drafters[tuple(prompt)].pop(0))
+
+    with mock.patch.object(engine, "request_state", request_state):
+        driver.drain()
     return driver, [driver.result(str(index)) for index in range(len(prompts))]

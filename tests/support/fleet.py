@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 from dataclasses import dataclass, field
 
 from baton.v1 import worker_pb2 as pb
+from baton.vocabulary import vocabulary_hash
 from baton.worker.metrics import WorkerMetrics
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.fleet import Fleet
+from router.dispatch.jobs import Job
 from tests.support.oracle import assert_exact
 from tests.support.workers import SECRET, exact_settings, start_worker
 
@@ -21,6 +24,7 @@ class Answer:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     outputs: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
 
     def add(self, output):
         self.tokens += output.token_ids
@@ -36,6 +40,18 @@ def job(prompt, count=4, **fields):
     return pb.Generate(prompt=prompt, max_tokens=count, **dict(logprobs=0) | fields)
 
 
+def as_jobs(messages, open_ended=False):
+    """Neighbours that differ only in their seeds are the choices of one job."""
+
+    def unseeded(message):
+        message = copy.copy(message)
+        message.ClearField("seed")
+        return message
+
+    groups = itertools.groupby(messages, unseeded)
+    return [Job(message, [each.seed for each in same], open_ended) for message, same in groups]
+
+
 async def until(condition):
     async with asyncio.timeout(30):
         while not condition():
@@ -44,7 +60,7 @@ async def until(condition):
 
 class Cluster:
     def __init__(self, folder, **changes):
-        self.folder = folder
+        self.folder, self.tokenizer = folder, vocabulary_hash(folder)
         self._changes = dict(enable_prefix_caching=True, lease_seconds=600) | changes
         self.fleet = Fleet(exact_settings(folder, **self._changes), SECRET)
         self.servers = []
@@ -64,14 +80,18 @@ class Cluster:
     def of(self, role):
         return [server for server in self.servers if server.role.name == role]
 
-    def dispatcher(self, *jobs):
-        return Dispatcher(self.fleet, f"request-{next(_numbers)}", jobs)
+    def dispatcher(self, *messages):
+        return self._dispatcher(as_jobs(messages))
 
-    async def run(self, *jobs, after_output=None):
-        answers = [Answer() for _ in jobs]
+    def _dispatcher(self, jobs):
+        return Dispatcher(self.fleet, f"request-{next(_numbers)}", jobs, self.tokenizer)
+
+    async def run(self, *messages, after_output=None, open_ended=False):
+        jobs = as_jobs(messages, open_ended)
+        answers = [Answer(scores=each.scores) for each in jobs for _ in each.seeds]
         async with (
             asyncio.timeout(120),
-            contextlib.aclosing(self.dispatcher(*jobs).outputs()) as outputs,
+            contextlib.aclosing(self._dispatcher(jobs).outputs()) as outputs,
         ):
             async for index, output in outputs:
                 answers[index].add(output)

@@ -1,0 +1,73 @@
+"""The parts of a checkpoint that the router reads, kept in step with its workers' model."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from baton.errors import SetupError
+from baton.settings import Settings
+from baton.vocabulary import vocabulary_hash
+from router.dispatch.fleet import Fleet
+from router.protocol.defaults import Defaults, load_defaults
+from router.text.template import Template
+from router.text.tokenizer import Tokenizer, load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelAssets:
+    tokenizer: Tokenizer
+    tokenizer_hash: str
+    template: Template
+    defaults: Defaults
+
+    @classmethod
+    def load(cls, folder: Path, settings: Settings) -> Self:
+        """Blocks. Raises SetupError."""
+        folder = folder.resolve()  # Once, since it may be a link that is about to move.
+        tokenizer_hash = vocabulary_hash(folder)
+        tokenizer = load_tokenizer(folder, settings.chat_template, settings.trust_remote_code)
+        template = Template(tokenizer, settings.tool_call_parser, settings.reasoning_parser)
+        defaults = load_defaults(folder, tokenizer.end_token, settings.ignore_generation_config)
+        if vocabulary_hash(folder) != tokenizer_hash:
+            raise SetupError(f"the tokenizer in {folder} changed while it was being read")
+        return cls(tokenizer, tokenizer_hash, template, defaults)
+
+
+class AssetLoader:
+    """Reads the folder again when all the decode workers have come to have another model."""
+
+    def __init__(self, folder: Path, assets: ModelAssets, fleet: Fleet) -> None:
+        self.latest = assets
+        self._folder, self._fleet = folder, fleet
+        self._model: tuple[str, str] | None = None
+        self._loading: asyncio.Task[None] | None = None
+        fleet.watchers.append(self._follow)
+
+    async def current(self) -> ModelAssets:
+        """For a new request, which keeps them to its end."""
+        if self._loading and not self._loading.done():
+            await asyncio.wait([self._loading])
+        return self.latest
+
+    def _follow(self) -> None:
+        workers = [link.worker for link in self._fleet.in_service("decode")]
+        models = {(worker.identity, worker.tokenizer) for worker in workers}
+        if len(models) != 1 or self._model in models:
+            return
+        earlier, (self._model,) = self._model, models
+        if earlier or workers[0].tokenizer not in ("", self.latest.tokenizer_hash):
+            self._loading = asyncio.create_task(self._reload(self._loading))
+
+    async def _reload(self, earlier: asyncio.Task[None] | None) -> None:
+        if earlier:
+            await asyncio.wait([earlier])
+        try:
+            settings = self._fleet.settings
+            self.latest = await asyncio.to_thread(ModelAssets.load, self._folder, settings)
+            logger.info("The decode workers have another model, so its tokenizer was read")
+        except SetupError as error:
+            logger.error("Can't read the tokenizer of the workers' new model: %s", error)
