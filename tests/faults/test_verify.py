@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from baton.settings import Settings
-from deploy.cli.verify import checks
+from deploy.cli.verify import checks, judging
 from deploy.cli.verify.subject import Answer, Subject
 from tests.faults import host
 
@@ -30,8 +30,8 @@ def test_a_transfer_that_moves_nothing_fails_the_comparison_and_the_checksums(ri
 def test_answers_may_part_only_at_a_near_tie(runner_up, passes):
     one = Answer([1], [5, 7], candidates=[{5: -1.0, 6: runner_up}, {7: -0.1}])
     other = Answer([1], [6, 8], candidates=[{6: -1.0, 5: runner_up}, {8: -3.0}])
-    gaps = list(checks.differences(one, other))
-    assert checks.judge(gaps, Settings(model="any", dtype="float32"))[0] == passes
+    gaps = list(judging.differences(one, other))
+    assert judging.judge(gaps, Settings(model="any", dtype="float32"))[0] == passes
 
 
 @pytest.mark.parametrize(

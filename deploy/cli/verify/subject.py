@@ -1,5 +1,6 @@
 """The service under test, as the checks handle it."""
 
+import contextlib
 import functools
 import random
 import secrets
@@ -27,6 +28,8 @@ STALE_SECONDS = 1.2
 REQUEST_SECONDS = 600
 """What one may take, beyond a recovery."""
 CANDIDATES = 20
+COUNT = 8
+"""Tokens in a short answer."""
 # Prompts are drawn from these tokens: a model's rarest ones can have any numerics.
 WORDS = (
     "In 1873 the harbour town had two bakers, one doctor and a ferry that left at dawn. Nobody "
@@ -49,15 +52,19 @@ class Subject:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.remote = Remote(f"http://127.0.0.1:{settings.port}", settings.admin_key, "admin_key")
+        self.api = Remote(self.remote.url, settings.api_key)
         self._client = Client(f"127.0.0.1:{settings.grpc_port}", api_key=settings.api_key)
-        self._timeout = settings.recovery_seconds + REQUEST_SECONDS
+        self.timeout = settings.recovery_seconds + REQUEST_SECONDS
         self._random = random.Random(0)
 
     def close(self) -> None:
         self._client.close()
 
     def await_start(self) -> None:
-        print(f"Starting {self.settings.model} ...", file=sys.stderr)
+        print(
+            f"Starting {self.settings.served_model_name or self.settings.model} ...",
+            file=sys.stderr,
+        )
         while True:
             try:
                 self.remote.open("/health").close()
@@ -65,6 +72,9 @@ class Subject:
             except (ServiceError, *NETWORK_ERRORS):
                 time.sleep(POLL_SECONDS)
         self.context = self._client.get_model().max_model_len
+        self.longest_prompt = max(1, self.context - COUNT - 1)
+        """The longest whose short answer can be scored."""
+        self.identity = self.remote.call("/admin/workers")[-1]["identity"]
         self._words = self._client.tokenize(WORDS, add_special_tokens=False)
         if self.settings.address:
             self._cluster_gpus = cluster.join(self.settings.address)
@@ -121,10 +131,13 @@ class Subject:
             if sample.name == f"baton_{name}_total" and labels.items() <= sample.labels.items()
         )
 
+    def status(self) -> dict[str, Any]:
+        return self.remote.call("/admin/status")
+
     def links(self) -> dict[tuple[str, str], dict[str, Any]]:
         """Those that have been used, by source and reader."""
         time.sleep(2 * STALE_SECONDS)  # The worker's lag, and then the router's.
-        workers = self.remote.call("/admin/status")["workers"]
+        workers = self.status()["workers"]
         return {(link["source"], each["id"]): link for each in workers for link in each["links"]}
 
     def workers(self, role: RoleName) -> dict[str, int]:
@@ -133,7 +146,7 @@ class Subject:
         return {r["id"]: r["pid"] for r in rows if (r["role"], r["state"]) == (role, "ready")}
 
     def await_workers(self, role: RoleName, count: int, without: str = "") -> None:
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self.timeout
         while True:
             now = self.workers(role)
             if len(now) == count and without not in now:
@@ -141,6 +154,29 @@ class Subject:
             if time.monotonic() > deadline:
                 raise SetupError(f"{len(now)} {role} workers are in service, not {count}")
             time.sleep(POLL_SECONDS)
+
+    def await_replacement(self, role: RoleName, worker: str) -> float:
+        """Returns the seconds that it took."""
+        began = time.monotonic()
+        self.await_workers(role, self.settings.worker_counts()[role], without=worker)
+        return time.monotonic() - began
+
+    def restart_controller(self) -> None:
+        """Kills that of our private Ray, and returns when its successor manages the workers."""
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if " ".join(process.cmdline()).startswith("ray::ServeController"):
+                    process.kill()
+                    break
+        else:
+            raise SetupError("Serve's controller isn't a process that this command started")
+        deadline = time.monotonic() + self.timeout
+        while time.monotonic() < deadline:
+            time.sleep(STALE_SECONDS)
+            with contextlib.suppress(ServiceError):
+                if all(worker["state"] == "ready" for worker in self.status()["workers"]):
+                    return
+        raise SetupError("Serve's controller didn't come back")
 
     def pick_victim(self, role: RoleName) -> tuple[str, Callable[[], None]]:
         """One of this service's workers, and what kills it at once."""
@@ -156,4 +192,4 @@ class Subject:
 
     def _options(self, count: int) -> dict[str, Any]:
         greedy = dict(temperature=0, repetition_penalty=1, ignore_eos=True, max_tokens=count)
-        return dict(greedy, cache_salt=secrets.token_hex(8), timeout=self._timeout)
+        return dict(greedy, cache_salt=secrets.token_hex(8), timeout=self.timeout)

@@ -1,0 +1,1 @@
+"""A real `baton serve` under load and faults, with every token checked."""
