@@ -54,7 +54,7 @@ class Metrics:
         self.prompt_tokens = self.generated = 0
         self.finished = Counter(stop=0, length=0, tool_calls=0)
         # A series that starts at its first event would have no rate for that event.
-        self.failures = Counter(dict.fromkeys((400, 401, 404, 413, 429, 500, 503), 0))
+        self.failures = Counter(dict.fromkeys((400, 401, 404, 408, 413, 429, 500, 503), 0))
         self.slo_seconds = {"ttft": settings.ttft_slo_ms / 1000, "itl": settings.itl_slo_ms / 1000}
         self._slo = Counter({(slo, met): 0 for slo in self.slo_seconds for met in (True, False)})
 
