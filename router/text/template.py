@@ -5,36 +5,18 @@ import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from baton.errors import SetupError
 from router.protocol.conversation import Chat, Message
 from router.protocol.errors import InvalidRequest
 from router.protocol.schema import check_object
+from router.text import template_probes
 from router.text.control_tokens import ControlTokens
 from router.text.output_parser import OutputFormat, ReasoningMode
+from router.text.template_probes import CallStyle, Json
 from router.text.tokenizer import Tokenizer
 from router.text.tool_formats import END_THINK, THINK, parses_reasoning, pick_tool_format
-
-Json = dict[str, Any]
-CallStyle = Literal["object", "string", "content"]
-"""How a template takes earlier calls' arguments. One that takes none gets them in the content."""
-
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe_tool",
-        "description": "A probe.",
-        "parameters": {"type": "object", "properties": {}},
-    },
-}
-_CALL = {"id": "012345678", "function": {"name": "probe_tool", "arguments": '{"probe_key": 1}'}}
-_TURNS: list[Json] = [
-    {"role": "user", "content": "Hello"},
-    {"role": "assistant", "tool_calls": [_CALL]},
-    {"role": "tool", "tool_call_id": "012345678", "content": "probe_result"},
-]
-_DIALOGUE = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant", "user")]
 
 
 class Rendered(NamedTuple):
@@ -60,9 +42,8 @@ class Template:
             for name in inspect.signature(vars(kind)["apply_chat_template"]).parameters
             if name != "documents"
         }
-        # Many templates pass over tools in silence, so see what this one does.
-        self._shows_tools = "probe_tool" in self._try(_TURNS[:1], [_TOOL])
-        self._call_style = self._find_call_style()
+        self._shows_tools = template_probes.shows_tools(self._probe)
+        self._call_style = template_probes.call_style(self._probe)
         self._find_control_tokens(tokenizer, source)
 
     def render(self, chat: Chat) -> Rendered:
@@ -113,39 +94,26 @@ class Template:
             **{**tokens, **variables},
         )
 
-    def _try(self, turns: Sequence[Json], tools: list[Json]) -> str:
+    def _probe(self, messages: Sequence[Message], tools: list[Json], style: CallStyle) -> str:
+        turns = [self._turn(message, style) for message in messages]
         try:
             return self._apply(turns, tools, {})
         except Exception:
             return ""
 
-    def _find_call_style(self) -> CallStyle:
-        for style in ("object", "string"):
-            text = self._try([self._turn(Message.parse(turn), style) for turn in _TURNS], [_TOOL])
-            # An object printed by Python has single quotes.
-            if "probe_key" in text and "'probe_key'" not in text and "probe_result" in text:
-                return style
-        return "content"
-
     def _find_control_tokens(self, tokenizer: Tokenizer, source: str) -> None:
-        def probe() -> str:
-            calls = [self._turn(Message.parse(turn), self._call_style) for turn in _TURNS]
-            texts = (
-                self._try(_DIALOGUE, []),
-                self._try(_DIALOGUE[1:], []),
-                self._try(calls, [_TOOL]),
-            )
-            return "".join(texts)
-
         tool_format = self._tool_format
-        model_tags = [THINK, END_THINK, *tool_format.tags()]
-        self._controls = ControlTokens(tokenizer, source + probe(), model_tags)
+        model_tags = {THINK, END_THINK, *tool_format.tags()}
+        if tool_format.bare:
+            model_tags.remove(tool_format.closing)  # It ends the turn too.
+        sample = template_probes.sample(self._probe, self._call_style)
+        self._controls = ControlTokens(tokenizer, source + sample, model_tags)
         self._mark = self._controls.mark
         pieces = ("opening", "call", "separator", "closing")
         marked: Json = {name: self._mark(getattr(tool_format, name)) for name in pieces}
         self._written_format = replace(tool_format, **marked)
-        again = probe()
-        if self._controls.encode(again) != tokenizer.encode(self._controls.unmark(again)):
+        sample = template_probes.sample(self._probe, self._call_style)
+        if self._controls.encode(sample) != tokenizer.encode(self._controls.unmark(sample)):
             raise SetupError(
                 "the chat template builds a control token from pieces, so it can't be told from a "
                 "client's text; give a --chat-template that spells each one whole"
