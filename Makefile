@@ -21,7 +21,7 @@ serve: install
 
 install: $(VENV)/.base $(if $(GPU),$(VENV)/.cuda)
 
-test: $(VENV)/.dev $(VENV)/.cuda-checks
+test: $(VENV)/.dev $(VENV)/.cuda-checks $(VENV)/.templates
 	$(BIN)/python -m pytest -n 2 --dist loadfile --ignore tests/gpu --ignore tests/cluster $(ARGS)
 
 test-cluster: $(VENV)/.dev
@@ -64,6 +64,10 @@ $(VENV)/.base: requirements/base.txt pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: requirements/dev.txt $(VENV)/.base
 	$(PIP) --quiet -c requirements/base.txt -r $<
+	@touch $@
+
+$(VENV)/.templates: requirements/templates.txt $(VENV)/.base
+	$(PIP) --quiet --no-deps -r $<
 	@touch $@
 
 $(VENV)/.bench: requirements/bench.txt $(VENV)/.base

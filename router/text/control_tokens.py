@@ -5,10 +5,11 @@ quotes a client's strings, a spelling without the prefix isn't the template's.
 """
 
 import functools
+import itertools
 import re
 import secrets
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Iterable, Set
 
 from router.protocol.errors import InvalidRequest
 from router.text.tokenizer import Tokenizer
@@ -19,7 +20,7 @@ _BEFORE_A_ROLE = r"""<\|(?=(?:['"]\s*[+~]|\{\{-?)\s*[\w.\['"]*\brole\b)"""
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Tokenizer, template: str, model_tags: Collection[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: str, model_tags: Set[str]) -> None:
         """The special tokens, and the added ones that a `template`, or a sample of its output, has.
 
         `model_tags` stand inside a turn, so an answer may be sent back with them.
@@ -32,12 +33,13 @@ class ControlTokens:
             if token in tokenizer.special
             or (_BRACKETED.fullmatch(text) and text in template and text not in model_tags)
         }
+        self._pattern = re.compile(_any_of(self._spellings.values()))
         self._model_tags = model_tags
-        self._as_text = functools.cache(self._encode_as_text)
+        self._line_break = tokenizer.encode("\n")
         self.mark = functools.cache(self._mark)
 
     def mark_model_tags(self, answer: str) -> str:
-        for tag in set(self._model_tags):
+        for tag in self._model_tags:
             answer = answer.replace(tag, self.mark(tag))
         return answer
 
@@ -46,46 +48,45 @@ class ControlTokens:
 
     def encode(self, marked: str) -> list[int]:
         """Where a client has spelled none, these are the tokenizer's own ids."""
-        encoded = self._tokenizer.encode(self.unmark(marked))
-        for token, count in Counter(encoded).items():
-            if spelling := self._spellings.get(token):
-                self._check_pairs(marked, spelling, count)
-        tokens, position = [], 0
-        for token in encoded:
-            if (spelling := self._spellings.get(token)) is None:
-                tokens.append(token)
-                continue
-            start = marked.find(spelling, position)
-            if start < 0:
-                raise _cannot_be_text(spelling)
-            tokens += [token] if marked.endswith(self._prefix, 0, start) else self._as_text(token)
-            position = start + len(spelling)
+        trusted: Counter[str] = Counter()
+        cuts = []  # The tokenizer sees no spelling that is cut after its first character.
+        for match in self._pattern.finditer(marked):
+            if marked.endswith(self._prefix, 0, match.start()):
+                trusted[match.group()] += 1
+            else:
+                cuts.append(match.start() + 1)
+        bounds = itertools.pairwise([0, *cuts, len(marked)])
+        pieces = (self.unmark(marked[start:end]) for start, end in bounds)
+        tokens = self._tokenizer.encode(next(pieces))
+        for piece in pieces:
+            tokens += self._encode_continuation(piece)
+        # A normalizer can make a spelling out of other characters.
+        encoded = Counter(filter(None, map(self._spellings.get, tokens)))
+        if forged := encoded - trusted:
+            raise _cannot_be_text(min(forged))
         return tokens
 
-    def _check_pairs(self, marked: str, spelling: str, tokens: int) -> None:
-        """A normalizer may pass over a spelling, or make one. Then they can't pair with tokens."""
-        spelled = marked.count(spelling)
-        if tokens > spelled or (
-            tokens < spelled and marked.count(self._prefix + spelling) < spelled
-        ):
-            raise _cannot_be_text(spelling)
+    def _encode_continuation(self, piece: str) -> list[int]:
+        """After a line break, since some tokenizers begin a text with a space."""
+        tokens = self._tokenizer.encode(f"\n{piece}")
+        skipped = len(self._line_break)
+        if tokens[:skipped] != self._line_break:
+            raise _cannot_be_text("a control token")
+        return tokens[skipped:]
 
     def _mark(self, trusted: str) -> str:
         """Never give this a client's text."""
-        found = [text for text in self._spellings.values() if text in trusted]
-        patterns = map(re.escape, sorted(found, key=len, reverse=True))
-        return re.sub("|".join([*patterns, _BEFORE_A_ROLE]), rf"{self._prefix}\g<0>", trusted)
-
-    def _encode_as_text(self, token: int) -> list[int]:
-        """In two parts. Each follows a line break, since some tokenizers begin with a space."""
-        spelling, encode = self._spellings[token], self._tokenizer.encode
-        skipped = len(encode("\n"))
-        tokens = encode(f"\n{spelling[:1]}")[skipped:] + encode(f"\n{spelling[1:]}")[skipped:]
-        spelled = b"".join(map(self._tokenizer.spell, tokens))
-        if spelled != spelling.encode() or self._spellings.keys() & tokens:
-            raise _cannot_be_text(spelling)
-        return tokens
+        return re.sub(f"{self._pattern.pattern}|{_BEFORE_A_ROLE}", rf"{self._prefix}\g<0>", trusted)
 
 
 def _cannot_be_text(spelling: str) -> InvalidRequest:
     return InvalidRequest("messages", f"spell {spelling}, which this tokenizer can't take as text")
+
+
+def _any_of(words: Iterable[str]) -> str:
+    """A pattern for the longest of them. It is a trie, since a tokenizer can have thousands."""
+    branches = []
+    for first, group in itertools.groupby(sorted(words, reverse=True), lambda word: word[:1]):
+        rest = _any_of(word[1:] for word in group) if first else ""
+        branches.append(re.escape(first) + rest)
+    return f"(?:{'|'.join(branches)})" if branches else "(?!)"

@@ -71,6 +71,13 @@ def test_sentencepiece_keeps_its_spaces_and_bytes(sentencepiece):
     assert b"".join(map(tokenizer.text_bytes, tokens)).decode() == " hi 🦀 hi\n"
 
 
+def test_sentencepiece_adds_no_space_around_a_spelled_control_token(sentencepiece):
+    tokenizer = with_template(sentencepiece, "{{ messages[0].content }}")
+    tokens = encode_chat(tokenizer, [{"role": "user", "content": "hi<s>hi <s> hi"}])
+    assert START not in tokens
+    assert tokenizer.decode(tokens) == "hi<s>hi <s> hi"
+
+
 def test_chat_without_a_template_names_the_flag(sentencepiece):
     with pytest.raises(InvalidRequest, match=r"messages: .*--chat-template"):
         encode_chat(load_tokenizer(sentencepiece), HELLO)
