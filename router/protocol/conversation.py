@@ -75,6 +75,8 @@ class Message(Schema):
             raise ValueError(f"a {self.role} message needs content")
         if self.role != "assistant" and self.tool_calls:
             raise ValueError("only an assistant message can have tool_calls")
+        if self.reasoning and self.reasoning_content and self.reasoning != self.reasoning_content:
+            raise ValueError("reasoning and reasoning_content differ, but name one field")
         return self
 
 

@@ -12,14 +12,32 @@ from router.protocol.request import Sampling
 _TO_IGNORE = "to serve without this file's sampling, pass --ignore-generation-config"
 _APPLIED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _UNAPPLIED: dict[str, object] = {
-    "begin_suppress_tokens": [], "dola_layers": None, "encoder_repetition_penalty": 1,
-    "encoder_no_repeat_ngram_size": 0, "epsilon_cutoff": 0, "eta_cutoff": 0,
-    "exponential_decay_length_penalty": None, "force_words_ids": [], "forced_bos_token_id": None,
-    "forced_eos_token_id": None, "guidance_scale": 1, "min_length": 0, "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0, "num_beams": 1, "penalty_alpha": 0, "sequence_bias": [],
-    "stop_strings": [], "token_healing": False, "top_h": None, "typical_p": 1,
+    "begin_suppress_tokens": [],
+    "constraints": [],
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "frequency_penalty": 0,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "presence_penalty": 0,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "token_healing": False,
+    "top_h": None,
+    "typical_p": 1,
     "watermarking_config": None,
-}  # fmt: skip
+}
 """Settings that would change the tokens, with the values at which they don't."""
 
 

@@ -36,7 +36,13 @@ def test_do_sample_false_means_greedy(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"typical_p": 0.5}, {"begin_suppress_tokens": [3]}, {"bad_words_ids": [[3, 4]]}]
+    "setting",
+    [
+        {"typical_p": 0.5},
+        {"presence_penalty": 1.5},
+        {"begin_suppress_tokens": [3]},
+        {"bad_words_ids": [[3, 4]]},
+    ],
 )
 def test_what_cannot_be_applied_is_refused_unless_the_file_is_ignored(tmp_path, setting):
     generation = setting | {"eos_token_id": 7, "temperature": 0.5}

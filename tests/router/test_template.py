@@ -12,6 +12,7 @@ from router.text.template import Template
 from router.text.tokenizer import load_tokenizer
 from router.text.tool_formats import TOOL_FORMATS
 from tests.router.test_output_parser import WRITTEN
+from tests.support.chat_templates import PUBLISHED, published_template
 from tests.support.models import smollm
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -69,6 +70,15 @@ def test_a_template_that_knows_no_tools_still_shows_them_to_the_model(template_o
     assert "Adds." not in template_of().render(chat(tools=TOOLS, tool_choice="none")).text
 
 
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_template_shows_the_tool_its_call_and_the_result(template_of, name):
+    call = CALL | {"function": {"name": "add", "arguments": '{"a": 7654321}'}}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, HISTORY[-1]]
+    tool = {"function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}
+    text = template_of(published_template(name)).render(chat(messages, tools=[tool])).text
+    assert [part for part in ("Adds.", "7654321", "Two") if part not in text] == []
+
+
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_the_format_is_picked_from_the_template_or_by_name(template_of, name):
     example = "<|start_header_id|>" if name == "llama3_json" else WRITTEN[name]
@@ -92,6 +102,13 @@ def test_the_prompts_end_says_whether_reasoning_has_begun(template_of):
     assert reasoning(template_of(source, reasoning="none"), 1) is None
     assert reasoning(template_of(), 0) is None
     assert reasoning(template_of(reasoning="qwen3"), 0) == "maybe"
+
+
+def test_neither_of_two_different_reasonings_is_dropped(template_of):
+    answer = {"role": "assistant", "reasoning": "So.", "reasoning_content": "So."}
+    assert template_of("{{ messages[0].reasoning }}").render(chat([answer])).text == "So."
+    with pytest.raises(InvalidRequest, match="reasoning and reasoning_content differ"):
+        chat([answer | {"reasoning_content": "Not so."}])
 
 
 def test_a_template_runs_in_a_sandbox(template_of, tmp_path):
