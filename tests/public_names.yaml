@@ -2,14 +2,14 @@
 # Add to this file. Changing or removing a line breaks somebody's program.
 
 commands:
-  serve: [--config, --dry-run, --gpu-memory, --no-enable-prefix-caching]
-  verify: [--config, --allow-tcp, --no-enable-prefix-caching]
+  serve: [--config, --dry-run, --gpu-memory, --no-api-key, --no-enable-prefix-caching]
+  verify: [--config, --allow-tcp, --no-api-key, --no-enable-prefix-caching]
   chat: [--url, --api-key]
-  status: [--url, --api-key]
-  scale: [--url, --api-key, --prefill, --decode, --auto]
-  drain: [--url, --api-key]
-  restart: [--url, --api-key]
-  stop: [--url, --api-key]
+  status: [--url, --api-key, --admin-key]
+  scale: [--url, --api-key, --admin-key, --prefill, --decode, --auto]
+  drain: [--url, --api-key, --admin-key]
+  restart: [--url, --api-key, --admin-key]
+  stop: [--url, --api-key, --admin-key]
 
 # Each is a flag of `serve` and `verify`, and a config key. The values can all be given at once.
 settings:
@@ -18,6 +18,7 @@ settings:
   served-model-name: tiny
   chat-template: chat.jinja
   trust-remote-code: true
+  ignore-generation-config: true
   tool-call-parser: hermes
   reasoning-parser: none
   dtype: float32
@@ -28,6 +29,8 @@ settings:
   port: 8001
   grpc-port: 9001
   api-key: key
+  admin-key: master
+  allowed-origins: https://example.com
   ssl-certfile: chain.pem
   ssl-keyfile: key.pem
   max-num-queued-reqs: 7
