@@ -183,6 +183,23 @@ class Settings(BaseModel):
         return self
 
     @model_validator(mode="after")
+    def _check_step(self) -> Self:
+        """Every running request decodes in every step, so a step must have room for them all."""
+        for role, own in {
+            "prefill": self.prefill_overrides,
+            "decode": self.decode_overrides,
+        }.items():
+            budget = own.get("max_num_batched_tokens", self.max_num_batched_tokens)
+            seats = own.get("max_num_seqs", self.max_num_seqs)
+            if budget and seats and int(seats) > int(budget):
+                limit = f"a {role} worker's --max-num-batched-tokens, which is {budget}"
+                raise ValueError(f"--max-num-seqs is {seats}, but can't exceed {limit}")
+        budget = self.decode_overrides.get("max_num_batched_tokens", self.max_num_batched_tokens)
+        if budget and (self.num_speculative_tokens or 0) >= int(budget):
+            raise ValueError("--num-speculative-tokens must be below --max-num-batched-tokens")
+        return self
+
+    @model_validator(mode="after")
     def _check_bounds(self) -> Self:
         if not self.prefill and (self.min_prefill or self.max_prefill):
             raise ValueError("--min-prefill and --max-prefill can't be combined with --prefill 0")

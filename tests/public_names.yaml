@@ -34,6 +34,7 @@ settings:
   ssl-certfile: chain.pem
   ssl-keyfile: key.pem
   max-num-queued-reqs: 7
+  keep-alive-seconds: 30.0
   device: cpu
   gpus-per-worker: 0.5
   enforce-eager: true
@@ -159,7 +160,7 @@ routes:
   - {path: /v1/models, keys: [data, id, max_model_len]}
   - {path: /v1/models/tiny, keys: [id, max_model_len]}
   - {path: /tokenizer_info, keys: [bos_token, eos_token, pad_token, chat_template]}
-  - {path: /admin/workers, keys: [id, role, state, node, pid]}
+  - {path: /admin/workers, keys: [id, role, state, node, pid, identity, tokenizer, max_model_len]}
   - {path: /detokenize, body: {tokens: [5]}, keys: [prompt]}
   - {path: /tokenize, body: {prompt: Hi, add_special_tokens: false}, keys: [tokens, count, max_model_len]}
   - path: /tokenize

@@ -204,7 +204,9 @@ def test_environment_variables_and_the_node_label(workers, folder, monkeypatch):
     """The docs' other variables are read by libraries: HF_*, UCX_*, SSL_CERT_FILE, CUDA_HOME."""
     assert pkgutil.resolve_name("deploy.app:ROLE_LABEL") == "baton-role"
     monkeypatch.setenv("BATON_API_KEY", "secret")
-    assert load_settings({"model": "tiny"}).api_key == "secret"
+    monkeypatch.setenv("BATON_ADMIN_KEY", "another")
+    settings = load_settings({"model": "tiny"})
+    assert (settings.api_key, settings.admin_key) == ("secret", "another")
     with serving(workers, folder, api_key="secret") as service:
         assert service.client.get_model().name == "tiny"
         monkeypatch.setenv("BATON_URL", service.url)

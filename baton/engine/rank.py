@@ -120,3 +120,4 @@ class Rank:
         for lane in self.lanes.values():
             lane.shutdown()
         self.cores.close()
+        self.agent = None  # Each one that lives slows every `munmap` of the process.

@@ -116,7 +116,9 @@ def routing(
     groups = kept_groups = 1
     if grouped:
         groups = config.divisor(config.spelling("n_group", "num_expert_group"), experts)
-        kept_groups = min(config.size("topk_group"), groups)
+        kept_groups = config.size("topk_group")
+        if kept_groups > groups:
+            raise config.error("topk_group", f"there are only {groups} groups")
     per_token = config.spelling("num_experts_per_tok", "num_experts_per_token")
     if config.size(per_token) > kept_groups * experts // groups:
         raise config.error(per_token, "a token can't reach that many experts")

@@ -38,6 +38,14 @@ def test_a_ray_up_file_is_valid_and_ends_by_serving(name):
     assert settings.detach
 
 
+@pytest.mark.parametrize("name", ["local.yaml", "aws.yaml"])
+@pytest.mark.parametrize("node", ["head", "worker"])
+def test_no_node_starts_ray_without_its_token(name, node):
+    config = read(name)
+    (start,) = (line for line in config[f"{node}_start_ray_commands"] if "ray start" in line)
+    assert "RAY_AUTH_MODE=token" in " ".join([*config["setup_commands"], start])
+
+
 def test_aws_has_a_node_type_for_each_role():
     assert labels(read("aws.yaml")) == ["router", "prefill", "decode"]
 

@@ -71,6 +71,8 @@ def test_overrides_reach_one_role(load):
         ("decode: 3\nmax-decode: 2", "--decode is 3, but --max-decode is 2"),
         ("min-prefill: 3\nmax-prefill: 2", "--min-prefill is 3, but --max-prefill is 2"),
         ("prefill: 0\nmax-prefill: 2", "can't be combined with --prefill 0"),
+        ("max-num-seqs: 9\ndecode_overrides: {max-num-batched-tokens: 8}", "can't exceed a decode"),
+        ("{speculative: ngram, num-speculative-tokens: 8, max-num-batched-tokens: 8}", "be below"),
         ("address: local", "--address must be auto"),
         ("name: a/b", "name: String should match"),
         ("- port", "must hold `name: value` lines"),

@@ -6,8 +6,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
+from baton.hub import fetch_model
+from baton.settings import Settings
 from tests.support.checkpoints import TOKENIZER, make_checkpoint
 from tests.support.smollm_as_mla import convert
 
@@ -22,7 +22,7 @@ def _new_folder():
 
 @functools.cache
 def smollm():
-    return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+    return fetch_model(Settings(model=SMOLLM))
 
 
 @functools.cache
