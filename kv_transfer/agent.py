@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -20,7 +21,9 @@ from kv_transfer.handshake import RankMetadata, Region, TransferError, regions_o
 from kv_transfer.plan import Move, Route
 
 os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")  # It is read on import.
-import nixl
+# NIXL calls dictConfig on import, which would close every log handler of the process.
+with mock.patch("logging.config.dictConfig"):
+    import nixl
 
 _IDLE_WAKE_MICROSECONDS = 100_000
 _UCX_GPU_DEFAULTS = {

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -81,3 +83,14 @@ def test_a_gpus_agent_reads_by_cuda_ipc_and_keeps_no_mapping(monkeypatch, gpu, g
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     agent_and_pools(2, 2)
     assert seen == given | expected
+
+
+def test_log_handlers_survive_the_import():
+    code = """
+import logging.handlers, sys
+buffer = logging.handlers.MemoryHandler(1, target=logging.StreamHandler(sys.stdout))
+logging.getLogger("host").addHandler(buffer)
+import kv_transfer.agent
+logging.getLogger("host").error("still open")
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "still open\n"
