@@ -15,6 +15,7 @@ import sys
 import tempfile
 
 from baton.errors import SetupError
+from baton.network import family
 from baton.settings import Settings
 from deploy.config import flag
 from deploy.saved_keys import config_home
@@ -65,9 +66,8 @@ def _on_stop(handler: "signal._HANDLER") -> None:
 
 
 def _check_port(host: str, port: int, option: str) -> None:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        socket.create_server((host, port), family=family).close()
+        socket.create_server((host, port), family=family(host)).close()
     except (OSError, TypeError) as error:  # TypeError: a name that can't be encoded.
         reasons = {
             errno.EADDRINUSE: f"Port {port} is in use: choose another with {option}.",
@@ -79,7 +79,7 @@ def _check_port(host: str, port: int, option: str) -> None:
 
 def _with_fixed_paths(settings: Settings) -> Settings:
     """Paths that hold in any working directory. On a cluster, each node reads its own files."""
-    from baton.hub import fetch_model, pin_revision
+    from baton.hub import pin_folder, pin_revision
 
     paths = {}
     for name in ("chat_template", "ssl_certfile", "ssl_keyfile", "download_dir"):
@@ -88,8 +88,4 @@ def _with_fixed_paths(settings: Settings) -> Settings:
             if not (settings.address or name == "download_dir" or paths[name].is_file()):
                 raise SetupError(f"{flag(name)}: there is no file {given}.")
     settings = settings.model_copy(update=paths)
-    if settings.address:
-        return pin_revision(settings)
-    name = settings.served_model_name or settings.model
-    model = {"model": str(fetch_model(settings)), "served_model_name": name}
-    return settings.model_copy(update=model)
+    return pin_revision(settings) if settings.address else pin_folder(settings)
