@@ -8,6 +8,7 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from baton.errors import SetupError
+from baton.network import endpoint as endpoint
 from baton.settings import KeyName
 from deploy import saved_keys
 from deploy.config import flag, variable
@@ -61,10 +62,6 @@ class Remote:
         untrusted = isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError)
         advice = "name its issuer in SSL_CERT_FILE" if untrusted else "start one with `baton serve`"
         return SetupError(f"no Baton service answers at {self.url} ({reason(error)}); {advice}")
-
-
-def endpoint(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def reason(error: Exception) -> str:

@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, Future, InvalidStateError, wait
 from functools import partial
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Client, Connection, Listener
+from multiprocessing.connection import Connection, Listener, answer_challenge, deliver_challenge
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from baton.engine.rank import Lane, Rank
+from baton.network import family
 
 T = TypeVar("T")
 _ABORT_SECONDS = 2
@@ -32,10 +33,11 @@ class Rendezvous:
 
     def __init__(self, ip: str, secret: str) -> None:
         self.ip = ip
-        self._listener = Listener((ip, 0), backlog=64, authkey=secret.encode())
-        self.address: tuple[str, int] = self._listener.address
-        store = socket.create_server((ip, 0))  # Left to itself, it would listen on every address.
-        _, port = store.getsockname()
+        self._listener = Listener((ip, 0), family(ip).name, backlog=64, authkey=secret.encode())
+        self.address = ip, int(self._listener.address[1])
+        # Left to itself, the store would listen on every address.
+        store = socket.create_server((ip, 0), family=family(ip))
+        _, port, *_ = store.getsockname()
         self.store_address = ip, port
         self._store = dist.TCPStore(
             ip, port, is_master=True, wait_for_workers=False, master_listen_fd=store.detach()
@@ -128,7 +130,7 @@ def results(futures: Iterable[Future[T]]) -> list[T]:
 
 def serve_rank(rank: Rank, address: tuple[str, int], secret: str) -> None:
     """Serve as one of the other ranks, until the first is gone or a step fails here."""
-    connection = _without_delay(Client(address, authkey=secret.encode()))
+    connection = _without_delay(_connect(address, secret))
     lock = threading.Lock()
 
     def answer(number: int, lane: Lane, future: Future[Any]) -> None:
@@ -149,6 +151,14 @@ def serve_rank(rank: Rank, address: tuple[str, int], secret: str) -> None:
             future = rank.lanes[lane].submit(function, rank, *arguments)
             future.add_done_callback(partial(answer, number, lane))
     rank.abort().join(_ABORT_SECONDS)
+
+
+def _connect(address: tuple[str, int], secret: str) -> Connection:
+    """The standard library's `Client` takes every address for IPv4."""
+    connection = Connection(socket.create_connection(address).detach())
+    answer_challenge(connection, secret.encode())
+    deliver_challenge(connection, secret.encode())
+    return connection
 
 
 def _as_socket(connection: Connection) -> socket.socket:

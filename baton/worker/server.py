@@ -12,6 +12,7 @@ import grpc
 from baton.engine.engine import Engine
 from baton.engine.executor import RankLost, Rendezvous, serve_rank
 from baton.engine.rank import Rank
+from baton.network import endpoint
 from baton.settings import RoleName, Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
@@ -49,7 +50,7 @@ class WorkerServer:
         rendezvous: Rendezvous | None = None,
     ) -> "WorkerServer":
         server = grpc.aio.server(options=_OPTIONS, interceptors=[RequireSecret(spec.secret)])
-        address = f"{spec.ip}:{server.add_insecure_port(f'{spec.ip}:0')}"
+        address = endpoint(spec.ip, server.add_insecure_port(endpoint(spec.ip, 0)))
 
         def load() -> Role:
             config = engine_config(settings, role_class.name, spec.resources)

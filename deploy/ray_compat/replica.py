@@ -10,6 +10,8 @@ import ray
 from ray._private.worker import global_worker
 from ray.serve._private import replica as serve_replica
 
+from baton.network import endpoint
+
 ENVIRONMENT = {
     # Serve runs a grpc.aio server on each replica's main loop, and grpc.aio doesn't work from two
     # loops in one process. So our servers run on that loop too.
@@ -42,7 +44,8 @@ def confine_serve_port() -> None:
     add_port = serve_replica.add_port_to_grpc_server
 
     def add_port_on_node(server: Any, address: str) -> int:
-        return add_port(server, address.replace("[::]", ray.util.get_node_ip_address()))
+        _, _, port = address.rpartition(":")
+        return add_port(server, endpoint(ray.util.get_node_ip_address(), int(port)))
 
     serve_replica.add_port_to_grpc_server = add_port_on_node
 
