@@ -23,9 +23,9 @@ AdminKey = Annotated[str | None, typer.Option(envvar="BATON_ADMIN_KEY", help="It
 
 def status(url: Url = DEFAULT_URL, api_key: ApiKey = None, admin_key: AdminKey = None) -> None:
     """Show a service's workers, their load and the links between them."""
-    service = Remote(url, api_key)
-    if admin_key or not service.key:
-        service = _connect(url, api_key, admin_key)
+    service = Remote(url, admin_key, "admin_key") if admin_key else Remote(url, api_key)
+    if not service.key and (as_admin := Remote(url, name="admin_key")).key:
+        service = as_admin
     print(render(service.call("/admin/status")))
 
 

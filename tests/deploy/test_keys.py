@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import socket
+from unittest import mock
 
 import pytest
 
@@ -10,8 +11,10 @@ from baton.engine_config import Resources
 from baton.errors import SetupError
 from baton.settings import Settings
 from deploy import app, saved_keys
+from deploy.cli import manage
 from deploy.config import load_settings, settings_from_arguments
 from deploy.serve.keys import with_keys
+from tests.support.service import free_ports
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +34,14 @@ def test_a_saved_key_is_for_this_users_own_port_of_this_machine(monkeypatch):
             patch.setattr("os.getuid", lambda: -1)
             assert saved_keys.find(url, "admin_key") is None
     assert saved_keys.find(url, "admin_key") is None
+
+
+def test_status_looks_for_each_saved_key_once(monkeypatch):
+    find = mock.Mock(wraps=saved_keys.find)
+    monkeypatch.setattr(saved_keys, "find", find)
+    with pytest.raises(SetupError, match="no Baton service answers"):
+        manage.status(f"http://127.0.0.1:{free_ports(1)[0]}")
+    assert [call.args[1] for call in find.call_args_list] == ["api_key", "admin_key"]
 
 
 class MemoryStore(dict):
