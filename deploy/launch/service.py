@@ -15,14 +15,16 @@ from ray import serve
 
 from baton.engine_config import Resources
 from baton.errors import SetupError
+from baton.network import endpoint
 from baton.settings import KEYS, KeyName, Settings
 from deploy import saved_keys
 from deploy.app import assemble
 from deploy.config import variable
 from deploy.ray_compat.controller import Controller
 from deploy.ray_compat.replica import log_folder
-from deploy.ray_compat.store import Store
-from deploy.remote import DEFAULT_URL, WILDCARDS, endpoint
+from deploy.ray_compat.session import file_loss
+from deploy.ray_compat.store import Store, key_prefix
+from deploy.remote import DEFAULT_URL, WILDCARDS
 from deploy.resources import ROLE_LABEL
 
 # For Serve's own logs. Its reports of failed replicas are tracebacks; we print one line for those.
@@ -38,7 +40,7 @@ class Service:
         self._settings = settings
         self._name = settings.name
         self._generation = secrets.token_hex(8)
-        self._keys = f"{self._generation}/keys/"
+        self._keys = key_prefix(self._generation)
         logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
         # A shared cluster's controller keeps its logs. If Serve is running, this changes nothing.
         serve.start(proxy_location="Disabled", logging_config=None if settings.address else QUIET)
@@ -116,8 +118,10 @@ class Service:
 
     async def watch(self, interrupt: threading.Event) -> None:
         """Report failures, until interrupted or until `baton stop`."""
-        reported, idle_until = None, 0.0
+        reported, lost, idle_until = None, None, 0.0
         while not interrupt.wait(1):
+            if not lost and (lost := file_loss()):
+                print(f"warning: {lost}", file=sys.stderr, flush=True)
             if not self._controller.replicas_changed() and time.monotonic() < idle_until:
                 continue
             status = self._controller.status()

@@ -74,9 +74,12 @@ def start_private(folder: Path, cores: int, gpus: int) -> None:
     from ray._private import node, parameter, ray_constants, worker
     from ray.experimental.internal_kv import _internal_kv_put
 
+    from deploy.ray_compat.session import keep_from_cleaners
+
     if ray_constants.ENABLE_RAY_CLUSTER:
         raise RuntimeError("Ray was imported before prepare_environment()")
 
+    keep_from_cleaners(folder)
     # Ray asks the cloud metadata addresses where it is unless this file is in its home. So its
     # daemons get a home of their own, which takes their token too. Replicas get the real one back,
     # for their caches.

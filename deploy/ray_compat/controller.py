@@ -18,6 +18,7 @@ from ray.serve.context import _get_global_client
 from ray.serve.schema import ApplicationStatus
 
 from deploy.ray_compat.replica import replica_name
+from deploy.ray_compat.session import file_loss
 from deploy.ray_compat.store import Store
 from deploy.resources import ROLE_LABEL
 
@@ -100,6 +101,8 @@ class Controller:
         replicas.sort(key=lambda replica: replica.id)
         gpus = details.required_resources.get("GPU", 0)
         failure = _start_failure(name, details.message)
+        if name == "router":  # `baton status` comes to a router, which can see only its own node.
+            failure = file_loss() or failure
         gang = details.deployment_config.gang_scheduling_config
         ranks = gang["gang_size"] if isinstance(gang, dict) else 1
         if ranks > 1:
@@ -155,8 +158,9 @@ def _start_failure(deployment: str, message: str) -> str | None:
 
 
 def _state(details: Any) -> State:
+    """A restarted controller calls its replicas RECOVERING for a while, though they serve."""
     match details.state:
-        case "STARTING" | "RECOVERING":
+        case "STARTING":
             return "starting" if details.node_ip else "pending"
         case "STOPPING":
             return "stopping"

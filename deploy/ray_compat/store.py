@@ -3,7 +3,7 @@
     secret                     What the workers ask of their callers.
     worker/ID                  A worker's address, and the model that it holds.
     gang/ID                    The replicas that are a worker's ranks, if it has several.
-    rendezvous/ID              Where its first rank waits for the others.
+    rendezvous/ID              Where its first rank waits for the others, and the folder it loads.
     replace/ID                 "soon" once that is asked for, then "now".
     GENERATION/keys/given/KEY  The API key or admin key that the command was given.
     GENERATION/keys/spare/KEY  What the command has for a router that finds none.
@@ -22,6 +22,10 @@ from typing import Any
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
 TIMEOUT_SECONDS = 10
+
+
+def key_prefix(generation: str) -> str:
+    return f"{generation}/keys/"
 
 
 class Store:

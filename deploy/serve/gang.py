@@ -7,6 +7,7 @@ import asyncio
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ray import serve
 
@@ -32,20 +33,27 @@ class Gang:
         await store.put(f"gang/{members[0]}", " ".join(members))
         return cls(store, members[0], gang.rank)
 
-    async def publish(self, address: tuple[str, int]) -> None:
-        """Tell the other ranks where the first waits for them."""
-        await self.store.put(f"rendezvous/{self.worker}", json.dumps(address))
+    async def publish(self, address: tuple[str, int], folder: Path) -> None:
+        """Tell the other ranks where the first waits for them, and which folder it loads."""
+        await self.store.put(f"rendezvous/{self.worker}", json.dumps([*address, str(folder)]))
 
-    async def follow(
-        self, work: Callable[[tuple[str, int]], None], report_seconds: float
-    ) -> asyncio.Task[None]:
+    async def find_first(self, ip: str, folder: Path) -> tuple[tuple[str, int], Path]:
+        """The first rank's address, and the folder for a rank at `ip` that has found `folder`.
+
+        A symlink may have changed between two ranks' starts, so one node's ranks take the first's.
+        Another node's may lead to another path: the engine compares what the ranks have loaded.
+        """
+        while not (entry := await self.store.get(f"rendezvous/{self.worker}")):
+            await asyncio.sleep(POLL_SECONDS)
+        first_ip, port, first_folder = json.loads(entry)
+        return (first_ip, port), Path(first_folder) if first_ip == ip else folder
+
+    async def follow(self, work: Callable[[], None], report_seconds: float) -> asyncio.Task[None]:
         """Returns once the worker serves, with a task that ends when the worker does.
 
         Until then this replica counts as starting, so that Serve ends the gang if any rank fails.
         """
-        while not (address := await self.store.get(f"rendezvous/{self.worker}")):
-            await asyncio.sleep(POLL_SECONDS)
-        following = asyncio.create_task(asyncio.to_thread(work, tuple(json.loads(address))))
+        following = asyncio.create_task(asyncio.to_thread(work))
         while not await self.store.get(f"worker/{self.worker}"):
             if following.done():
                 # The first rank knows the cause: let it report.

@@ -1,18 +1,23 @@
 """How a router comes by its keys. They are never its arguments, which Serve logs and shows."""
 
+import asyncio
+import contextlib
 import ipaddress
 import os
 import socket
 
+from ray.exceptions import RayError
+
 from baton.settings import KeyName, Settings
 from deploy import saved_keys
 from deploy.config import validated, variable
-from deploy.ray_compat.store import Store
+from deploy.ray_compat.controller import TIMEOUT_SECONDS, Controller
+from deploy.ray_compat.store import Store, key_prefix
 
 
 async def with_keys(settings: Settings, store: Store, generation: str) -> Settings:
     """Each key was given to the command, or to this node, or else is made. Raises SetupError."""
-    folder = f"{generation}/keys/"
+    folder = key_prefix(generation)
     stored = await store.under(folder)
 
     async def key(name: KeyName, make: bool) -> str | None:
@@ -30,6 +35,14 @@ async def with_keys(settings: Settings, store: Store, generation: str) -> Settin
     admin_key = await key("admin_key", make=api_key is not None)
     values = settings.model_dump() | {"api_key": api_key, "admin_key": admin_key}
     return validated(values, (), "this node")
+
+
+async def delete_keys_if_ended(controller: Controller, store: Store, generation: str) -> None:
+    """For a router that is stopping. After `serve shutdown`, nobody else is left to do it."""
+    with contextlib.suppress(RayError, TimeoutError):
+        status = await asyncio.wait_for(asyncio.to_thread(controller.status), TIMEOUT_SECONDS)
+        if status.ended:
+            await store.delete(key_prefix(generation))
 
 
 def _is_beyond_loopback(host: str) -> bool:

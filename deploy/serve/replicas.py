@@ -23,10 +23,11 @@ from deploy.control.manager import Manager, worker_entry
 from deploy.control.routes import control_routes
 from deploy.failures import describe
 from deploy.ray_compat.replica import configure_logs, confine_serve_port, replica_name
+from deploy.ray_compat.session import keep_from_cleaners
 from deploy.ray_compat.store import Store
 from deploy.resources import ROLE_LABEL, gpu_ordinal, has_gangs, on_node
 from deploy.serve.gang import Gang
-from deploy.serve.keys import with_keys
+from deploy.serve.keys import delete_keys_if_ended, with_keys
 from deploy.serve.watchdog import watch
 
 logger = logging.getLogger(__name__)
@@ -90,7 +91,7 @@ class WorkerReplica(Replica):
         rendezvous = None
         if gang:
             rendezvous = Rendezvous(spec.ip, spec.secret)
-            await gang.publish(rendezvous.address)
+            await gang.publish(rendezvous.address, folder)
         role_class = pkgutil.resolve_name(ROLES[role])
         server = await WorkerServer.start(role_class, folder, settings, spec, rendezvous)
         self._server = server
@@ -103,7 +104,8 @@ class WorkerReplica(Replica):
         from baton.worker.server import follow
 
         settings = self._settings
-        work = functools.partial(follow, role, folder, settings, spec, gang.rank)
+        first, folder = await gang.find_first(spec.ip, folder)
+        work = functools.partial(follow, role, folder, settings, spec, gang.rank, first)
         self._following = await gang.follow(work, settings.hang_seconds)
         threads = spec.resources.threads
         logger.info("Rank %d of %s, with %d CPU threads", gang.rank, gang.worker, threads)
@@ -133,13 +135,15 @@ class RouterReplica(Replica):
             manager = Manager(service, generation, router_id, router.fleet)
             router.admin_routes += control_routes(manager)
             await router.start()
-        self._router, self._manager = router, manager
+        self._router, self._manager, self._generation = router, manager, generation
         self._watchdog = asyncio.create_task(watch(ROUTER_HANG_SECONDS))
         self._managing = asyncio.create_task(manager.run())
 
     async def __del__(self) -> None:
         if hasattr(self, "_managing"):
-            await self._manager.finish()
+            manager = self._manager
+            deleting = delete_keys_if_ended(manager.controller, manager.store, self._generation)
+            await asyncio.gather(manager.finish(), deleting)
             self._managing.cancel()  # Only now, since its streams may need to find new workers.
             await self._router.stop()
 
@@ -168,6 +172,7 @@ def _starting() -> Iterator[tuple[str, str]]:
     name = replica_name(context.deployment, context.replica_tag)
     configure_logs(name)
     confine_serve_port()
+    keep_from_cleaners()
     node = ray.util.get_node_ip_address()
     where = "" if node == "127.0.0.1" else f"On {node}, {name} can't start: "
     try:
