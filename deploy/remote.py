@@ -8,7 +8,6 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from baton.errors import SetupError
-from baton.network import endpoint as endpoint
 from baton.settings import KeyName
 from deploy import saved_keys
 from deploy.config import flag, variable

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from baton.errors import SetupError
+from baton.network import endpoint, family
 from baton.settings import Settings
 from router.api.access import HttpAccess, load_certificate
 from router.api.admin import worker_routes
@@ -69,8 +70,7 @@ class Router:
                     "the routers' nodes, or no-api-key if a proxy checks the callers"
                 )
             grpc_server = GrpcServer(pipeline)
-            host = f"[{ip}]" if ":" in ip else ip
-            await grpc_server.start(f"{host}:{settings.grpc_port}", certificate)
+            await grpc_server.start(endpoint(ip, settings.grpc_port), certificate)
             stack.push_async_callback(grpc_server.stop, GRACE_SECONDS)
             http_server = HttpServer(pipeline, HttpAccess(settings, on_loopback), self.admin_routes)
             http_server.start(listener, certificate)
@@ -88,14 +88,13 @@ class Router:
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        *_, address = socket.getaddrinfo(host, port, family)[0]
+        *_, address = socket.getaddrinfo(host, port, family(host))[0]
         ip, *_ = address
     except (OSError, UnicodeError):
         raise SetupError(f"can't listen on {host}: no such host; choose another --host") from None
     try:
-        listener = socket.create_server((ip, port), family=family)
+        listener = socket.create_server((ip, port), family=family(host))
     except OSError as error:
         reason = os.strerror(error.errno).lower() if error.errno else error
         raise SetupError(f"can't listen on {host}:{port} ({flag}): {reason}") from None

@@ -70,7 +70,6 @@ class Manager:
 
     async def remove_service(self) -> None:
         await self.controller.delete()
-        await self.store.delete(f"{self._generation}/keys/")
 
     async def finish(self) -> None:
         seconds = self.settings.drain_seconds

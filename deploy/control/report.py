@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from baton.network import endpoint
 from deploy.control.manager import Manager, Snapshot
 from deploy.control.meter import Meter
 from deploy.ray_compat.controller import ReplicaInfo
-from deploy.remote import WILDCARDS, endpoint
+from deploy.remote import WILDCARDS
 
 
 def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:

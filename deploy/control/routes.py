@@ -12,6 +12,7 @@ from starlette.routing import Route
 
 from deploy.control import report
 from deploy.control.manager import Manager
+from deploy.ray_compat.session import file_loss
 
 MOST_WORKERS = 1024
 BODY_BYTES = 4096
@@ -93,6 +94,8 @@ async def _workers(manager: Manager) -> list[str]:
 
 async def _replace(manager: Manager, workers: list[str]) -> dict[str, Any]:
     await _require_scaler(manager)
+    if lost := file_loss():
+        raise HTTPException(409, lost)
     for worker in workers:
         await manager.store.put(f"replace/{worker}", "soon", overwrite=False)
     return {"workers": workers}

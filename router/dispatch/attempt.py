@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 from baton.v1 import worker_pb2 as pb
 from router.dispatch import placement, selection
 from router.dispatch.fleet import Fleet
-from router.dispatch.link import Crash, Drain, WorkerLink
+from router.dispatch.link import Crash, DrainNotice, WorkerLink
 from router.protocol.errors import InvalidRequest, RequestError
 
 logger = logging.getLogger(__name__)
@@ -79,10 +79,10 @@ class Attempt:
         if self._prefill is not None:  # Its lease is still held if the pull failed or never began.
             self._prefill.abort(self.id)
 
-    def _on_decode_update(self, update: pb.Update | Crash | Drain) -> None:
+    def _on_decode_update(self, update: pb.Update | Crash | DrainNotice) -> None:
         if isinstance(update, Crash):
             self._owner.fail(Retryable("migration", self.decode.worker.id, "was lost", update))
-        elif isinstance(update, Drain):
+        elif isinstance(update, DrainNotice):
             self._owner.consider_moving()
         elif update.HasField("output"):
             self._prefill = None  # A token shows that the lease was released.
@@ -125,9 +125,9 @@ class Attempt:
         self._prefill.listen(self.id, self._on_prefill_update, work)
         self._prefill.send(pb.Command(request_id=self.id, prefill=request))
 
-    def _on_prefill_update(self, update: pb.Update | Crash | Drain) -> None:
+    def _on_prefill_update(self, update: pb.Update | Crash | DrainNotice) -> None:
         assert self._prefill is not None
-        assert not isinstance(update, Drain)
+        assert not isinstance(update, DrainNotice)
         if isinstance(update, Crash):
             self._fail_handoff("was lost", update)
         elif update.HasField("scores"):

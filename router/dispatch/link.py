@@ -27,11 +27,11 @@ class Crash:
     """This request came early enough to have been running, rather than waiting for a seat."""
 
 
-class Drain:
+class DrainNotice:
     """The decode worker wants its requests taken elsewhere."""
 
 
-Listener = Callable[[pb.Update | Crash | Drain], None]
+Listener = Callable[[pb.Update | Crash | DrainNotice], None]
 
 
 class WorkerLink:
@@ -107,7 +107,7 @@ class WorkerLink:
 
     def announce_drain(self) -> None:
         for request_id in list(self._listeners):
-            self._tell(request_id, Drain())
+            self._tell(request_id, DrainNotice())
 
     async def scrape(self) -> str:
         """The worker's metrics, or nothing if it doesn't answer in time."""
@@ -143,7 +143,7 @@ class WorkerLink:
         for place, request_id in enumerate(list(self._listeners)):
             self._tell(request_id, Crash(alone, seated=place < self.worker.seats))
 
-    def _tell(self, request_id: str, loss: Crash | Drain) -> None:
+    def _tell(self, request_id: str, loss: Crash | DrainNotice) -> None:
         if listener := self._listeners.get(request_id):  # Another may have closed it.
             listener(loss)
 

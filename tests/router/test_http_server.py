@@ -280,7 +280,7 @@ def test_the_model_and_workers_are_listed(service):
     assert service.openai.models.retrieve(MODEL) == model
     workers = service.workers()
     assert [(w["role"], w["state"]) for w in workers] == [("prefill", "ready"), ("decode", "ready")]
-    assert all(worker.keys() == {"id", "role", "state", "node", "pid"} for worker in workers)
+    assert len({(w["identity"], w["tokenizer"], w["max_model_len"]) for w in workers}) == 1
 
 
 def test_metrics_cover_the_router_and_both_workers(service):

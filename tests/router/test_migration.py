@@ -141,14 +141,15 @@ async def test_the_requests_that_only_waited_on_a_lost_worker_resume_together():
         await asyncio.gather(*answers)
 
 
-async def test_a_fork_that_is_restarted_with_its_leader_is_not_also_restarted_alone():
+async def test_a_fork_that_fails_before_any_token_takes_its_leader_along():
     prompt = random_prompt(20)
     async with cluster(tiny("llama"), prefill=0) as service:
         both = service.dispatcher(job(prompt, 20), job(prompt, 20))
 
         def lose_the_fork_first():
-            for choice in reversed(both._choices):
-                choice.fail(Retryable("migration", "a worker", "was lost", Crash(False, True)))
+            both._choices[1].fail(
+                Retryable("migration", "a worker", "was lost", Crash(False, True))
+            )
 
         asyncio.get_running_loop().call_soon(lose_the_fork_first)
         answers = Answer(), Answer()

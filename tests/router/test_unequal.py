@@ -25,8 +25,8 @@ def test_a_stream_that_moves_to_a_smaller_worker_ends_at_its_limit(
     wire, small = new_wire(decode), new_worker("decode", max_model_len=limit)
     service = new_service(wire, prefill=0)
     with decode.gate() as gate:
-        gate.release(5)
-        stream = service.client.stream(PROMPT, **GREEDY)
+        gate.release(6)  # The prompt takes two steps, with a checkpoint between.
+        stream = service.client.stream(PROMPT, cache_salt=f"cold {limit}", **GREEDY)
         pieces = [next(stream) for _ in range(5)]
         service.set_workers(wire, small)
         wire.cut()
@@ -35,7 +35,8 @@ def test_a_stream_that_moves_to_a_smaller_worker_ends_at_its_limit(
 
 def test_a_request_goes_to_a_worker_that_fits_or_moves_to_one(new_service, new_worker, folder):
     small, large = new_worker("decode", max_model_len=64), new_worker("decode", max_model_len=128)
-    service = new_service(small, large, prefill=0)
+    service = new_service(small, prefill=0)  # The first to join wins a tie.
+    service.set_workers(small, large)
     assert service.client.get_model().max_model_len == 128
     for _ in range(2):
         answer = service.client.generate(PROMPT, max_tokens=50, **GREEDY)

@@ -174,7 +174,7 @@ class Subject:
         while time.monotonic() < deadline:
             time.sleep(STALE_SECONDS)
             with contextlib.suppress(ServiceError):
-                if all(worker["state"] == "ready" for worker in self.status()["workers"]):
+                if all(worker["pid"] for worker in self.status()["workers"]):
                     return
         raise SetupError("Serve's controller didn't come back")
 
