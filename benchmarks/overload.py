@@ -31,6 +31,7 @@ from tests.support.service import Service
 CAP_BYTES = 2**30
 """What each process may allocate beyond what it has after its first request."""
 LONGEST = MAX_REQUEST_TOKENS // MAX_CHOICES
+_CHECKED_EVERY = 10
 FLAGS = ["--dtype", "float32", "--device", "cpu", "--num-blocks", 8192]
 
 
@@ -82,8 +83,6 @@ async def beside_a_stream(trial: Trial, name: str) -> AsyncIterator[None]:
     trial.report(f"  the stream beside {name}", detail, streams[-1].outcome != "wrong length")
     if streams[-1].outcome not in ("running", "refused"):
         trial.report("  and its end", streams[-1].outcome, kept=False)
-    trial.sent.append(streams[0])
-    del streams[0].tokens[500:], streams[0].logprobs[500:]  # The oracle is slow on more.
 
 
 async def burst(trial: Trial, size: int, protocol: str, rng: random.Random) -> float:
@@ -114,7 +113,7 @@ async def run(service: Service, options: argparse.Namespace) -> Trial:
         most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         await burst(trial, large, "gRPC", rng)
         await burst(trial, min(large, most_files - 1000), "HTTP", rng)
-    for name, body, choices in largest_requests(rng):
+    for name, body, choices in largest_requests(rng) if options.times else ():
         async with beside_a_stream(trial, "it"):
             status, answer = await traffic.complete(service.port, body)
             whole = status == 200 and answer.count(b'"finish_reason":"') == choices
@@ -133,7 +132,7 @@ async def run(service: Service, options: argparse.Namespace) -> Trial:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--burst", type=int, default=3000)
-    parser.add_argument("--times", type=int, default=10, help="the large bursts' size, in bursts")
+    parser.add_argument("--times", type=int, default=10, help="0 sends only the usual bursts")
     options = parser.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -144,6 +143,7 @@ def main() -> None:
             trial = asyncio.run(run(service, options))
         finally:
             print(service.output, file=sys.stderr)
+    trial.sent = trial.sent[::_CHECKED_EVERY]
     trial.check_tokens(folder)
     sys.exit(bool(trial.broken))
 

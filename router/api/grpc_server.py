@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha import reflection
 
 from baton.v1 import inference_pb2 as pb
 from router.api.access import Certificate, check_key
+from router.api.grpc_backlog import favour_backlog
 from router.api.grpc_messages import decode, read_generate, read_tokenize, write_delta
 from router.pipeline import Pipeline, new_request_id, offload
 from router.protocol.errors import (
@@ -63,6 +64,7 @@ class GrpcServer(grpc.aio.ServerInterceptor):
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._key = pipeline.fleet.settings.api_key
+        self._called = asyncio.Event()
         self._health = health.aio.HealthServicer()
         options = _options(pipeline.fleet.settings.keep_alive_seconds)
         self._server = grpc.aio.server(options=options, interceptors=[self] if self._key else [])
@@ -87,11 +89,17 @@ class GrpcServer(grpc.aio.ServerInterceptor):
         else:
             pairs = [(certificate.key, certificate.chain)]
             self._server.add_secure_port(address, grpc.ssl_server_credentials(pairs))
-        self._watcher = asyncio.create_task(self._publish_health())  # It runs before any call.
+        # These run before any call.
+        jobs = (
+            self._publish_health(),
+            favour_backlog(self._called, self._pipeline.fleet.links_flow),
+        )
+        self._tasks = [asyncio.create_task(job) for job in jobs]
         await self._server.start()
 
     async def stop(self, grace_seconds: float) -> None:
-        self._watcher.cancel()
+        for task in self._tasks:
+            task.cancel()
         await self._health.enter_graceful_shutdown()
         await self._server.stop(grace_seconds)
 
@@ -120,6 +128,7 @@ class GrpcServer(grpc.aio.ServerInterceptor):
 
     def _handler(self, kind: Any, method: Method) -> grpc.RpcMethodHandler:
         async def handle(_: object, context: Context) -> Message | None:
+            self._called.set()
             request_id = new_request_id()
             context.set_trailing_metadata([("x-request-id", request_id)])
             try:

@@ -40,6 +40,9 @@ class Fleet:
         self.retries = Counter[Literal["migration", "handoff"]]()
         self.isolation_lock = asyncio.Lock()
         """Held by the one request that is being tried although it may be what kills workers."""
+        self.links_flow = asyncio.Event()
+        """While it is clear, messages to and from the workers wait."""
+        self.links_flow.set()
         self._secret = secret
         self._warned: set[str] = set()
         self.links: dict[str, WorkerLink] = {}
@@ -159,7 +162,7 @@ class Fleet:
         self._notify()
 
     async def _join(self, address: str) -> None:
-        link = await WorkerLink.connect(address, self._secret)
+        link = await WorkerLink.connect(address, self._secret, self.links_flow)
         if link is None:
             return
 

@@ -35,14 +35,16 @@ Listener = Callable[[pb.Update | Crash | DrainNotice], None]
 
 
 class WorkerLink:
-    def __init__(self, channel: grpc.aio.Channel, worker: pb.Description, secret: str) -> None:
+    def __init__(
+        self, channel: grpc.aio.Channel, worker: pb.Description, secret: str, flow: asyncio.Event
+    ) -> None:
         self.worker = worker
         self.view = WorkerView(worker)
         self.status = pb.Status()
         """The latest that the worker sent."""
         self.listed = True
         self.last_message_at = time.monotonic()
-        self._channel = channel
+        self._channel, self._flow = channel, flow
         self._metadata = credentials(secret)
         self._stub = WorkerStub(channel)
         self._listeners: dict[str, Listener] = {}
@@ -52,7 +54,7 @@ class WorkerLink:
         self._missed_beats = 0
 
     @classmethod
-    async def connect(cls, address: str, secret: str) -> Self | None:
+    async def connect(cls, address: str, secret: str, flow: asyncio.Event) -> Self | None:
         """None if no worker of this cluster answers there."""
         channel = open_channel(address)
         worker = None
@@ -60,7 +62,7 @@ class WorkerLink:
             worker = await WorkerStub(channel).Describe(
                 pb.Empty(), timeout=CALL_TIMEOUT_SECONDS, metadata=credentials(secret)
             )
-            return cls(channel, worker, secret)
+            return cls(channel, worker, secret, flow)
         except grpc.RpcError:
             return None
         finally:
@@ -149,6 +151,7 @@ class WorkerLink:
 
     async def _read(self, call: grpc.aio.StreamStreamCall, on_drain: Callable[[], None]) -> None:
         async for message in call:
+            await self._flow.wait()
             self._missed_beats = 0
             self.last_message_at = time.monotonic()
             self.view.update(message)
@@ -163,6 +166,7 @@ class WorkerLink:
 
     async def _write(self, call: grpc.aio.StreamStreamCall) -> None:
         while await self._outbox_filled.wait():
+            await self._flow.wait()
             self._outbox_filled.clear()
             commands, self._outbox = self._outbox, []
             await call.write(pb.Commands(commands=commands))

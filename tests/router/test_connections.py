@@ -11,6 +11,7 @@ import grpc
 import pytest
 
 import baton
+from router.api.grpc_backlog import favour_backlog
 from tests.router.cluster import PATIENCE_SECONDS, wait_until
 
 MIB = 2**20
@@ -51,6 +52,25 @@ def test_every_call_of_a_burst_is_answered_or_refused_by_name(new_service, decod
     # On the router's own loop, so that it accepts none while they are being sent.
     outcomes = Counter(service.loop.run(burst()))
     assert outcomes.keys() - {"length", "stop"} == {("RESOURCE_EXHAUSTED", True)}
+
+
+@pytest.mark.anyio
+async def test_only_calls_without_a_break_hold_the_links_and_never_for_good():
+    called, flow = asyncio.Event(), asyncio.Event()
+    flow.set()
+    watching = asyncio.create_task(favour_backlog(called, flow))
+    for _ in range(30):
+        called.set()
+        for _ in range(10):
+            await asyncio.sleep(0.001)
+            assert flow.is_set()
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        for flowing in (True, False, True):
+            while flow.is_set() == flowing:
+                called.set()
+                await asyncio.sleep(0)
+        await flow.wait()
+    watching.cancel()
 
 
 def test_an_idle_grpc_client_may_ping_as_often_as_it_likes(service, connect):
