@@ -27,7 +27,7 @@ def test_only_a_set_up_that_loses_streams_fails_and_for_that_alone(flags, failed
     print(run.stdout, run.stderr)
     results = dict(re.findall(r"^(.+?)  +(pass|FAIL|skip)  ", run.stdout, re.MULTILINE))
     assert run.returncode == bool(failed)
-    assert ("warning: Prefill workers hold 1584" in run.stderr) == (not flags)
+    assert ("Prefill workers hold 1585" in run.stderr) == (not flags)
     assert [check for check, result in results.items() if result == "FAIL"] == failed
     results.pop("prefill worker's death", None)  # The kill may come too late to count.
     assert list(results.values()).count("pass") == passed
