@@ -41,14 +41,20 @@ REPLACE_POLL_SECONDS = 2
 
 class Replica:
     _watchdog: asyncio.Task[NoReturn]
-    _checked = False
+    _checked = _holding = False
 
     async def check_health(self) -> None:
         """Answers late: with a check always open, Serve sees a death without asking often."""
         if self._watchdog.done() and not self._watchdog.cancelled():
             self._watchdog.result()  # Raises what ended it.
-        if self._checked:  # The first check is part of the start.
-            await asyncio.sleep(HEALTH_HOLD_SECONDS)
+        # The first check is part of the start. One beside another is from a new controller, which
+        # takes us to be starting until we answer.
+        if self._checked and not self._holding:
+            self._holding = True
+            try:
+                await asyncio.sleep(HEALTH_HOLD_SECONDS)
+            finally:
+                self._holding = False
         self._checked = True
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.models import tiny
 from tests.support.service import BATON, START_SECONDS
 
-FLAGS = "--dtype float32 --device cpu --num-blocks 200 --max-num-seqs 20"
+FLAGS = "--dtype float32 --device cpu --max-num-seqs 20"
 
 
 @pytest.mark.parametrize(
@@ -21,8 +21,9 @@ FLAGS = "--dtype float32 --device cpu --num-blocks 200 --max-num-seqs 20"
 )
 def test_only_a_set_up_that_loses_streams_fails_and_for_that_alone(flags, failed, passed, tmp_path):
     folder = tiny("nemotron_h", text=True, hidden_size=32, mamba_num_heads=2, chunk_size=16)
-    (config := tmp_path / "unequal.yaml").write_text("prefill_overrides: {num_blocks: 100}")
-    command = [BATON, "verify", folder, *FLAGS.split(), *(flags.split() or ["--config", config])]
+    config = tmp_path / "unequal.yaml"
+    config.write_text("{num_blocks: 200, prefill_overrides: {num_blocks: 100}}")
+    command = [BATON, "verify", folder, *FLAGS.split(), *flags.split(), "--config", config]
     run = subprocess.run(command, capture_output=True, text=True, timeout=2 * START_SECONDS)
     print(run.stdout, run.stderr)
     results = dict(re.findall(r"^(.+?)  +(pass|FAIL|skip)  ", run.stdout, re.MULTILINE))
