@@ -16,6 +16,8 @@ from router.text.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
+RETRY_SECONDS = 2.0
+
 
 @dataclass(frozen=True, slots=True)
 class ModelAssets:
@@ -44,14 +46,37 @@ class AssetLoader:
         self.latest = assets
         self._folder, self._fleet = folder, fleet
         self._model: tuple[str, str] | None = None
-        self._loading: asyncio.Task[None] | None = None
+        self._due, self._fresh = asyncio.Event(), asyncio.Event()
+        self._fresh.set()
+        fleet.set_tokenizer(assets.tokenizer_hash)
         fleet.watchers.append(self._follow)
 
     async def current(self) -> ModelAssets:
         """For a new request, which keeps them to its end."""
-        if self._loading and not self._loading.done():
-            await asyncio.wait([self._loading])
+        await self._fresh.wait()
         return self.latest
+
+    async def run(self) -> None:
+        reported = None
+        while await self._due.wait():
+            self._due.clear()
+            try:
+                self.latest = await asyncio.to_thread(self._load)
+                self._fleet.set_tokenizer(self.latest.tokenizer_hash)
+                reported = None
+            except (SetupError, OSError) as error:  # The folder may be on its way.
+                if reported != (reported := str(error)):
+                    logger.warning("Can't read the workers' model yet: %s", error)
+                asyncio.get_running_loop().call_later(RETRY_SECONDS, self._due.set)
+            if not self._due.is_set():
+                self._fresh.set()
+
+    def _load(self) -> ModelAssets:
+        assert self._model is not None
+        _, tokenizer = self._model
+        if tokenizer not in ("", vocabulary_hash(self._folder)):
+            raise SetupError(f"{self._folder} has another tokenizer")
+        return ModelAssets.load(self._folder, self._fleet.settings)
 
     def _follow(self) -> None:
         workers = [link.worker for link in self._fleet.in_service("decode")]
@@ -60,14 +85,5 @@ class AssetLoader:
             return
         earlier, (self._model,) = self._model, models
         if earlier or workers[0].tokenizer not in ("", self.latest.tokenizer_hash):
-            self._loading = asyncio.create_task(self._reload(self._loading))
-
-    async def _reload(self, earlier: asyncio.Task[None] | None) -> None:
-        if earlier:
-            await asyncio.wait([earlier])
-        try:
-            settings = self._fleet.settings
-            self.latest = await asyncio.to_thread(ModelAssets.load, self._folder, settings)
-            logger.info("The decode workers have another model, so its tokenizer was read")
-        except SetupError as error:
-            logger.error("Can't read the tokenizer of the workers' new model: %s", error)
+            self._due.set()
+            self._fresh.clear()

@@ -56,9 +56,11 @@ class Router:
         settings = self.fleet.settings
         certificate = load_certificate(settings)
         assets = await asyncio.to_thread(ModelAssets.load, self._folder, settings)
-        pipeline = Pipeline(AssetLoader(self._folder, assets, self.fleet), self.fleet)
+        loader = AssetLoader(self._folder, assets, self.fleet)
+        pipeline = Pipeline(loader, self.fleet)
         tune_gc()
         async with contextlib.AsyncExitStack() as stack:
+            stack.callback(asyncio.create_task(loader.run()).cancel)
             listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
             ip, *_ = listener.getsockname()
             # gRPC can't say why it fails to bind, so try its port with a plain socket first.

@@ -29,18 +29,23 @@ class FairQueue:
 
 def share_seats(scheduler: SchedulerState) -> None:
     """A group with over half of the seats gives one up to a group that has none."""
-    if scheduler.free_req_indices.available or not scheduler.waiting:
+    slots = None if scheduler.config.slots is None else scheduler.slots
+    has_seat = scheduler.free_req_indices.available and (slots is None or slots.available)
+    if has_seat or not scheduler.waiting or (scheduler.leaving and slots and not slots.available):
         return
-    most = max(1, scheduler.config.max_rows // 2)
+    seats = min(scheduler.config.max_rows, slots.capacity if slots else scheduler.config.max_rows)
+    most = max(1, seats // 2)
     for victim in reversed(scheduler.running):
         if victim.group.seats > most and isinstance(victim.state, Decoding):
             break
     else:
         return
     for request in scheduler.waiting[:_LOOKAHEAD]:
+        state = request.state
+        if not isinstance(state, Waiting) or request.group.seats:
+            continue
         # One that is short of pages would leave the seat to the victim's own group.
-        fits = isinstance(request.state, Waiting) and request.state.shortage is None
-        if fits and not request.group.seats:
+        if state.shortage is None or state.shortage.pages <= scheduler.pages.available:
             scheduler.preempt(victim, victim.state.allocation)
             victim.turn, request.turn = sorted([victim.turn, request.turn], reverse=True)
             scheduler.waiting.sort(key=TURN)

@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha import reflection
 
 from baton.v1 import inference_pb2 as pb
 from router.api.access import Certificate, check_key
-from router.api.grpc_backlog import favour_backlog
+from router.api.grpc_backlog import MANY_STREAMS, favour_backlog
 from router.api.grpc_messages import decode, read_generate, read_tokenize, write_delta
 from router.pipeline import Pipeline, new_request_id, offload
 from router.protocol.errors import (
@@ -128,7 +128,6 @@ class GrpcServer(grpc.aio.ServerInterceptor):
 
     def _handler(self, kind: Any, method: Method) -> grpc.RpcMethodHandler:
         async def handle(_: object, context: Context) -> Message | None:
-            self._called.set()
             request_id = new_request_id()
             context.set_trailing_metadata([("x-request-id", request_id)])
             try:
@@ -180,6 +179,8 @@ class GrpcServer(grpc.aio.ServerInterceptor):
 
     async def _generate(self, context: Context, request_id: str) -> None:
         pipeline = self._pipeline
+        if pipeline.fleet.open_requests >= MANY_STREAMS:
+            self._called.set()
         pipeline.queue.choices.check(1)
         request = await self._parse(context, request_id, read_generate)
         assets = await pipeline.assets.current()

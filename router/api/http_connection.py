@@ -61,19 +61,22 @@ class EventStream:
 
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._started = self._ended = False
+        self._started = False
+        self._busy = False
+        """A write is under way, or was the last."""
         self._silent = False
 
     async def write(self, events: bytes, last: bool = False) -> None:
-        self._silent, self._ended = False, last
+        self._silent, self._busy = False, True
         if not self._started:
             self._started = True
             start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
             await self._send(start)
         await self._send({"type": "http.response.body", "body": events, "more_body": not last})
+        self._busy = last
 
     async def keep_alive(self) -> None:
         """Sends a comment if nothing was sent since the last call. Proxies cut a silent stream."""
-        if self._silent and not self._ended:
+        if self._silent and not self._busy:
             await self.write(b": waiting\n\n")
         self._silent = True

@@ -62,7 +62,9 @@ class Choice:
         if not self.tokens:
             self._dispatcher.on_first_token(self.index)
         self.tokens += output.token_ids[:]
-        self.retries.count_token()
+        if self.retries.streak:
+            self.retries.count_token()
+            self._dispatcher.fleet.survivors.discard(self)
         self.progressed.set()
         self._dispatcher.queue_output(self, output)
 
@@ -88,13 +90,14 @@ class Choice:
 
     def end(self) -> None:
         self._dispatcher.unfinished.discard(self)
+        self._dispatcher.fleet.survivors.discard(self)
         self.close_attempt()
 
 
 class Dispatcher:
     def __init__(self, fleet: Fleet, request_id: str, jobs: Sequence[Job], tokenizer: str) -> None:
         """Choices are numbered job by job. `tokenizer` is the hash of the prompts' vocabulary."""
-        self._fleet, self._id, self._tokenizer = fleet, request_id, tokenizer
+        self.fleet, self._id, self._tokenizer = fleet, request_id, tokenizer
         self._choices: list[Choice] = []
         self._to_start: deque[Choice] = deque()
         for job in jobs:
@@ -117,6 +120,7 @@ class Dispatcher:
         self._error: RequestError | None = None
         self._wakeup = asyncio.Event()
         self._starter: asyncio.Task[None] | None = None
+        self._trials: set[asyncio.Task[None]] = set()
 
     async def outputs(self) -> AsyncGenerator[tuple[int, pb.Output]]:
         """Each choice's outputs, with its index. Closing the generator frees every worker."""
@@ -145,13 +149,13 @@ class Dispatcher:
         self._choices[index].end()
 
     def decoders(self, choice: Choice) -> list[WorkerLink]:
-        return selection.decoders(self._fleet.links.values(), self._need(choice))
+        return selection.decoders(self.fleet.links.values(), self._need(choice))
 
     def queue_output(self, choice: Choice, output: pb.Output) -> None:
         self.answered = True
         self._unread.append((choice.index, output))
         self._wakeup.set()
-        if output.finish_reason == pb.LENGTH and self._has_room_elsewhere(choice):
+        if output.finish_reason == pb.LENGTH and self._may_have_room_elsewhere(choice):
             output.finish_reason = pb.UNFINISHED
             self.recover(choice, Retryable("migration", "its worker", "has no more room for it"))
         elif output.finish_reason:
@@ -176,7 +180,14 @@ class Dispatcher:
             return
         if cause.stage == "handoff":
             retries.failed_prefills.append(cause.worker_id)
-        self._fleet.retries[cause.stage] += 1
+        self.fleet.retries[cause.stage] += 1
+        if retries.suspect:
+            self.fleet.survivors.discard(choice)
+            self._trials.add(trial := asyncio.create_task(self._try_apart(choice)))
+            trial.add_done_callback(self._trials.discard)
+            return
+        if cause.crash and attempt.has_output:
+            self.fleet.survivors.add(choice)
         self._start_later(choice)
 
     def _need(self, choice: Choice) -> selection.Need:
@@ -186,8 +197,10 @@ class Dispatcher:
         identity = self._identity if begun else None
         return selection.Need(self._tokenizer, identity, choice.length, total)
 
-    def _has_room_elsewhere(self, choice: Choice) -> bool:
-        return len(choice.tokens) < choice.job.message.max_tokens and bool(self.decoders(choice))
+    def _may_have_room_elsewhere(self, choice: Choice) -> bool:
+        if len(choice.tokens) >= choice.job.message.max_tokens:
+            return False
+        return bool(self.decoders(choice)) or not self.fleet.is_whole("decode")
 
     def _start_later(self, *choices: Choice) -> None:
         self._to_start += choices
@@ -199,46 +212,39 @@ class Dispatcher:
             while self._to_start:
                 yield self._to_start.popleft()
 
-        try:
-            async for choice in paced(waiting()):
-                await self._start_when_possible(choice)
-        except Unavailable as error:
-            self._give_up(error)
-
-    async def _start_when_possible(self, choice: Choice) -> None:
-        fleet = self._fleet
-
-        def can_decide() -> bool:
-            return bool(self.decoders(choice)) or fleet.is_whole("decode")
-
-        if not choice.retries.suspect:
-            await fleet.until(can_decide)
+        async for choice in paced(waiting()):
+            await self._await_workers(choice)
             self._start(choice)
-            return
-        await fleet.await_heartbeats()  # Workers that die together are found one by one.
-        async with fleet.isolation_lock:
-            await fleet.until(can_decide)
+
+    async def _try_apart(self, choice: Choice) -> None:
+        """Beside no other request that might have killed a worker."""
+        async with self.fleet.isolation_lock:
+            await self.fleet.await_calm()
+            await self._await_workers(choice)
             self._start(choice)
             await choice.progressed.wait()
 
+    async def _await_workers(self, choice: Choice) -> None:
+        fleet = self.fleet
+        await fleet.until(lambda: bool(self.decoders(choice)) or fleet.is_whole("decode"))
+
     def _start(self, choice: Choice) -> None:
-        """Raises Unavailable."""
         if choice.done or choice.attempt is not None:  # A sibling may have restarted it.
             return
-        fleet, need = self._fleet, self._need(choice)
+        fleet, need = self.fleet, self._need(choice)
         if fleet.closed:
-            raise Unavailable("the service is stopping")
-        if able := selection.decoders(fleet.links.values(), need):
+            self._give_up(Unavailable("the service is stopping"))
+        elif able := selection.decoders(fleet.links.values(), need):
             self._send(choice, able)
         elif choice.tokens and selection.of_model(fleet.links.values(), need):
             self._unread.append((choice.index, pb.Output(finish_reason=pb.LENGTH)))
             self._wakeup.set()
             choice.end()
         else:
-            raise fleet.lack(need)
+            self._give_up(fleet.lack(need))
 
     def _send(self, choice: Choice, able: list[WorkerLink]) -> None:
-        fleet, retries = self._fleet, choice.retries
+        fleet, retries = self.fleet, choice.retries
         job = pb.Generate(output=choice.tokens, group=self._id, seed=choice.seed)
         job.MergeFrom(choice.job.message)
         job.resumed = bool(choice.tokens) or retries.suspect
@@ -271,7 +277,8 @@ class Dispatcher:
         self._wakeup.set()
 
     def _end_all(self) -> None:
-        if self._starter:
-            self._starter.cancel()
+        self._to_start.clear()
+        for task in filter(None, [self._starter, *self._trials]):
+            task.cancel()
         for choice in reversed(self._choices):  # A fork that outlived its leader would start.
             choice.end()

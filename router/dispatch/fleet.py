@@ -40,6 +40,10 @@ class Fleet:
         self.retries = Counter[Literal["migration", "handoff"]]()
         self.isolation_lock = asyncio.Lock()
         """Held by the one request that is being tried although it may be what kills workers."""
+        self.survivors: set[object] = set()
+        """Choices that lost a worker in mid-answer, and have had no token since."""
+        self.tokenizer = ""
+        """The hash of the router's."""
         self.links_flow = asyncio.Event()
         """While it is clear, messages to and from the workers wait."""
         self.links_flow.set()
@@ -54,7 +58,8 @@ class Fleet:
     @property
     def ready(self) -> bool:
         """True once every worker first came up, then while a decode worker is in service."""
-        return self.was_up and bool(self._listed_decoders()) and not self.finishing
+        able = selection.of_model(self.links.values(), selection.Need(self.tokenizer))
+        return self.was_up and bool(able) and not self.finishing
 
     def in_service(self, role: RoleName) -> list[WorkerLink]:
         return [
@@ -106,17 +111,24 @@ class Fleet:
         """
         if condition():
             return
-        left = self._lost_at + self.settings.recovery_seconds - time.monotonic()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(left):
+            async with asyncio.timeout(self._recovery_left):
                 while not (self.closed or condition()):
                     await self.changed.wait()
 
-    async def await_heartbeats(self) -> None:
-        """Returns when each worker has either sent another message or been given up."""
-        now = time.monotonic()
-        while any(link.last_message_at < now for link in self.links.values()):
-            await asyncio.sleep(HEARTBEAT_SECONDS / 5)
+    async def await_calm(self) -> None:
+        """Returns when the latest loss has no more victims, and no survivor is still to resume.
+
+        Workers that die together are found one by one, so each must have been heard since.
+        """
+        while any(link.last_message_at < self._lost_at for link in self.links.values()) or (
+            self.survivors and self._recovery_left > 0 and not self.closed
+        ):
+            await asyncio.sleep(HEARTBEAT_SECONDS / 10)
+
+    @property
+    def _recovery_left(self) -> float:
+        return self._lost_at + self.settings.recovery_seconds - time.monotonic()
 
     async def set_workers(self, addresses: Iterable[str]) -> None:
         """Link the new workers. An unlisted one takes no more requests, and loses its streams."""
@@ -137,7 +149,11 @@ class Fleet:
                     self._tasks[address].cancel()
 
     def mismatches(self) -> list[str]:
-        return selection.mismatches([link.worker for link in self.links.values()])
+        return selection.mismatches([link.worker for link in self.links.values()], self.tokenizer)
+
+    def set_tokenizer(self, tokenizer: str) -> None:
+        self.tokenizer = tokenizer
+        self._notify()
 
     def mark_up(self) -> None:
         self.was_up = True

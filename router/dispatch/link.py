@@ -22,7 +22,7 @@ class Crash:
     """The worker died, hung or can't be reached."""
 
     alone: bool
-    """It had no other request."""
+    """It had the choices of no other request."""
     seated: bool
     """This request came early enough to have been running, rather than waiting for a seat."""
 
@@ -141,7 +141,8 @@ class WorkerLink:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _announce_crash(self) -> None:
-        alone = self.requests == 1 and not self.status.foreign_requests
+        requests = {attempt_id.rpartition(".")[0] for attempt_id in self._listeners}
+        alone = len(requests) == 1 and not self.status.foreign_requests
         for place, request_id in enumerate(list(self._listeners)):
             self._tell(request_id, Crash(alone, seated=place < self.worker.seats))
 

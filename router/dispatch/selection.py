@@ -54,13 +54,18 @@ def prefills(
     return _prefer(able, _is_responsive)
 
 
-def mismatches(workers: Collection[pb.Description]) -> list[str]:
+def mismatches(workers: Collection[pb.Description], tokenizer: str) -> list[str]:
     """What an operator should know of workers that can't stand in for each other."""
     found = []
     if len(models := {(worker.identity, worker.tokenizer) for worker in workers}) > 1:
         found.append(
             f"The workers have {len(models)} different models. No stream or cache moves between "
             "them. `baton restart` loads what is on disk now."
+        )
+    if workers and not any(worker.tokenizer in ("", tokenizer) for worker in workers):
+        found.append(
+            "No worker has the router's tokenizer, so it serves nothing. Put the workers' model "
+            "back in its folder, or load the new one with `baton restart`."
         )
     prefill, decode = (
         max((worker.max_model_len for worker in workers if worker.role == role), default=0)

@@ -33,15 +33,18 @@ def waiting(worker):
     return worker.total("baton_num_requests_waiting")
 
 
+@pytest.mark.parametrize("seats", [dict(max_num_seqs=8), dict(num_state_slots=9)], ids=str)
 def test_a_small_request_is_served_beside_one_that_would_fill_every_seat(
-    service, decode, folder, start
+    new_service, new_worker, prefill, folder, start, seats
 ):
+    decode = new_worker("decode", **seats)
+    service = new_service(prefill, decode)
     start(service, random_prompt(20), n=128, **ENDLESS)
-    wait_until(lambda: waiting(decode) == 128 - 16)
+    wait_until(lambda: 128 - 8 <= waiting(decode) <= 128 - 7)
     prompt = random_prompt(30, seed=1)
     answer = service.client.generate(prompt, max_tokens=4, temperature=0, logprobs=0, timeout=20)
     assert_exact(folder, prompt, answer.token_ids, [entry.logprob for entry in answer.logprobs])
-    assert waiting(decode) >= 128 - 16
+    assert waiting(decode) >= 128 - 8
 
 
 def test_a_moved_stream_goes_before_the_requests_that_wait(

@@ -16,7 +16,7 @@ from tests.support.oracle import assert_exact, random_prompt
 # The openai package marks its method for /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 
-PROMPT = random_prompt(40)
+PROMPT = random_prompt(40, seed="dispatcher")  # Of which no other file leaves a fork cached.
 ENDLESS = dict(max_tokens=4000, ignore_eos=True)
 
 

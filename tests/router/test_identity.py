@@ -98,6 +98,12 @@ def test_the_router_takes_up_the_tokenizer_of_its_workers_new_model(
     service.set_workers(decode)
     with pytest.raises(grpc.RpcError, match="tokenizer differs"):
         hello()
+    assert service.http("/health").status == 503
+    assert "No worker has the router's tokenizer" in service.router.fleet.mismatches()[0]
+    link.unlink()
+    link.symlink_to(folder)
+    wait_until(lambda: service.http("/health").status == 200)
+    assert_exact(folder, before, *hello())
 
 
 def test_a_lost_tokenizer_is_the_servers_fault_and_its_path_is_only_logged(

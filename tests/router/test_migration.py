@@ -81,50 +81,64 @@ async def test_a_lost_prefill_is_redone_on_another_or_else_on_decode(prefills, o
         await service.until_idle()
 
 
-@pytest.mark.parametrize(
-    ("prefill", "poisonous", "crowded"),
-    [
-        (0, job([3, 2, 3]), True),
-        (1, job([3, 2, 3]), True),
-        (0, job([3, 4], logit_bias={2: 100.0}), False),
-    ],
-    ids=["in its prompt", "on two roles", "in its output"],
-)
-async def test_a_request_kills_two_workers_at_most_and_its_neighbour_lives(
-    prefill, poisonous, crowded
-):
-    def poison(server):
-        model = server.role.loop.engine.model
+@contextlib.asynccontextmanager
+async def poisoned(prefill):
+    """The token 2 kills any worker, which is then replaced. Also yields the list of the dead."""
 
-        def embed(tokens, sound=model._embed):
-            assert 2 not in tokens
-            return sound(tokens)
+    async def replace_the_dead(server):
+        while True:
+            model = server.role.loop.engine.model
 
-        model._embed = embed
+            def embed(tokens, sound=model._embed):
+                assert 2 not in tokens
+                return sound(tokens)
 
+            model._embed = embed
+            await asyncio.wait([server._stepping])
+            crashes.append(server)
+            await service.kill(server)
+            server = await service.add(server.role.name)
+
+    crashes = []
     async with cluster(tiny("llama"), prefill, enforce_eager=True) as service:
-        crashes = []
-
-        async def replace_the_dead(server):
-            while True:
-                poison(server)
-                await asyncio.wait([server._stepping])
-                crashes.append(server)
-                await service.kill(server)
-                server = await service.add(server.role.name)
-
         replacing = [asyncio.create_task(replace_the_dead(each)) for each in service.servers]
-        neighbours = [job([4, 5], 200, logit_bias={2: -100.0})] * crowded
-        error, *answers = await asyncio.gather(
-            *map(service.run, [poisonous, *neighbours]), return_exceptions=True
-        )
+        yield service, crashes
         await until(lambda: len(crashes) >= 2 and len(service.fleet.links) == 1 + prefill)
         for task in replacing:
             task.cancel()
-        assert [len(answer.tokens) for (answer,) in answers] == [200] * crowded
-        assert isinstance(error, RequestError)
-        assert "won't be tried again" in str(error)
-        assert len(crashes) == 2
+
+
+HARMLESS = job([4, 5], 200, logit_bias={2: -100.0})
+POISONS_ITSELF = job([3, 4], logit_bias={2: 100.0})
+
+
+@pytest.mark.parametrize(
+    ("prefill", "poisonous", "neighbours"),
+    [(0, [job([3, 2, 3])], 1), (1, [job([3, 2, 3])], 1), (0, [POISONS_ITSELF] * 2, 0)],
+    ids=["in its prompt", "on two roles", "in its output"],
+)
+async def test_a_request_kills_two_workers_and_its_neighbour_lives(prefill, poisonous, neighbours):
+    async with poisoned(prefill) as (service, crashes):
+        others = [asyncio.create_task(service.run(HARMLESS)) for _ in range(neighbours)]
+        with pytest.raises(RequestError, match="won't be tried again"):
+            await service.run(*poisonous)
+        assert [len((await other)[0].tokens) for other in others] == [200] * neighbours
+    assert len(crashes) == 2
+
+
+async def test_a_newcomer_is_not_blamed_for_a_stream_that_kills_workers():
+    async with poisoned(prefill=0) as (service, crashes):
+        runner, gate = service.servers[0].role.loop.engine.runner, threading.Semaphore(1)
+        runner.run = lambda *batch, run=runner.run: gate.acquire() and run(*batch)
+        poisonous = asyncio.create_task(service.run(POISONS_ITSELF))
+        await until(lambda: service.servers[0].status().generated_tokens)
+        newcomer = asyncio.create_task(service.run(HARMLESS))
+        await until(lambda: len(service.servers[0].role.links) == 2)
+        gate.release(100)
+        with pytest.raises(RequestError, match="won't be tried again"):
+            await poisonous
+        assert len((await newcomer)[0].tokens) == 200
+    assert len(crashes) == 3
 
 
 async def test_the_requests_that_only_waited_on_a_lost_worker_resume_together():

@@ -69,6 +69,7 @@ def swapped_model(subject: Subject) -> Iterator[CheckResult]:
         return
     _swap(Path(subject.settings.model))
     others = subject.workers("decode").keys()
+    before = subject.counters()
     worker, kill = subject.pick_victim("decode")
     with _busy(subject, "decode") as requests:
         kill()
@@ -76,10 +77,15 @@ def swapped_model(subject: Subject) -> Iterator[CheckResult]:
     told = [request for request in requests if _was_told(request.exception())]
     answers = [request.result() for request in requests if request not in told]
     (successor,) = subject.workers("decode").keys() - others
-    crossed = subject.counters()("decode_steps", worker=successor)
-    identities = {row["identity"] for row in subject.status()["workers"] if row["id"] == successor}
+    after = subject.counters()
+    crossed = after("decode_steps", worker=successor)
+    moved = after("migrations") - before("migrations")
+    (identity,) = (w["identity"] for w in subject.status()["workers"] if w["id"] == successor)
+    exact = not answers or rescore(subject, answers)[0]
+    passed = exact and not crossed and identity != subject.identity
     detail = f"{len(answers)} streams finished on the old model, and {len(told)} were told"
-    yield verdict("swapped model", not crossed and subject.identity not in identities, detail)
+    row = verdict("swapped model", passed, detail)
+    yield row._replace(result="skip") if passed and not moved else row
 
 
 @contextlib.contextmanager

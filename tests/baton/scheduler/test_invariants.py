@@ -75,6 +75,7 @@ class World:
                 )
             else:
                 options |= dict(receive=rng.random() < 0.4, fork_of=leader)
+                options |= dict(group=rng.choice([None, "a", "a"]), resumed=rng.random() < 0.1)
                 self.scheduler.submit(request_id, prompt, longest, **options)
             leader = leader or request_id
 
