@@ -14,6 +14,7 @@ import re
 import resource
 import statistics
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
@@ -21,6 +22,7 @@ from pathlib import Path
 
 import psutil
 
+import baton
 from benchmarks.soak import traffic
 from benchmarks.soak.traffic import TOKENS, Request
 from benchmarks.soak.trial import Trial, make_model, until
@@ -60,29 +62,30 @@ def largest_requests(rng: random.Random) -> Iterator[tuple[str, bytes, int]]:
 
 @contextlib.asynccontextmanager
 async def beside_a_stream(trial: Trial, name: str) -> AsyncIterator[None]:
-    """It has a connection of its own. A new one follows it if it ends."""
-    streams: list[Request] = []
+    """It has a thread and a connection of its own. A new one follows it if it ends."""
+    times: list[float] = []
+    over = threading.Event()
 
-    async def stream() -> None:
-        async with trial.connect() as client:
-            while not streams or streams[-1].outcome == "finished":
-                streams.append(Request([5, 6, 7], LONGEST))
-                await traffic.call(client, streams[-1])
+    def stream() -> None:
+        with baton.Client(f"127.0.0.1:{trial.service.grpc_port}") as client:
+            while not over.is_set():
+                for _ in client.stream([5, 6, 7], max_tokens=2 * LONGEST - 3, ignore_eos=True):
+                    times.append(time.monotonic())
+                    if over.is_set():
+                        return
 
-    task = asyncio.create_task(stream())
-    await until(lambda: streams and streams[0].times)
-    began = time.monotonic()
-    yield
-    task.cancel()
-    await asyncio.wait([task])
-    ended = time.monotonic()
-    streams[-1].times.append(ended)
-    gap = max(b - a for each in streams for a, b in itertools.pairwise(each.times))
-    tokens = sum(len(each.tokens) for each in streams)
-    detail = f"{tokens} tokens in {ended - began:.1f} s; longest gap {gap:.2f} s"
-    trial.report(f"  the stream beside {name}", detail, streams[-1].outcome != "wrong length")
-    if streams[-1].outcome not in ("running", "refused"):
-        trial.report("  and its end", streams[-1].outcome, kept=False)
+    streaming = asyncio.create_task(asyncio.to_thread(stream))
+    await until(lambda: times)
+    try:
+        yield
+    finally:
+        over.set()
+    await streaming
+    gap = max(b - a for a, b in itertools.pairwise(times))
+    detail = f"{len(times)} tokens in {times[-1] - times[0]:.1f} s; longest gap {gap:.2f} s"
+    trial.report(f"  the stream beside {name}", detail)
+    sizes = [memory(trial.router(), name) // 2**20 for name in ("VmRSS", "VmData")]
+    trial.report("  the router's MiB, resident and allocated", sizes)
 
 
 async def burst(trial: Trial, size: int, protocol: str, rng: random.Random) -> float:

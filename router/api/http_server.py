@@ -174,7 +174,7 @@ class _GenerationEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await self._accept(Request(scope, receive))
         events = EventStream(send) if body.stream else None
-        answer = asyncio.create_task(self._answer(body, events, scope, receive, send))
+        answer = asyncio.create_task(self._answer(body, events, scope["request_id"], send))
         # With the body read, the next event is the end of the response or of the connection.
         tasks = [answer, asyncio.ensure_future(receive())]
         seconds = self._pipeline.fleet.settings.keep_alive_seconds / _CHECKS_PER_KEEP_ALIVE
@@ -197,14 +197,9 @@ class _GenerationEndpoint:
         return await _parse(content, self._reply_class.body_class)
 
     async def _answer(
-        self,
-        body: GenerationBody,
-        events: EventStream | None,
-        scope: Scope,
-        receive: Receive,
-        send: Send,
+        self, body: GenerationBody, events: EventStream | None, request_id: str, send: Send
     ) -> None:
-        pipeline, request_id = self._pipeline, scope["request_id"]
+        pipeline = self._pipeline
         request = body.to_request()
         assets = await pipeline.assets.current()
         reply = self._reply_class(body, request, request_id, pipeline.model_name, assets.tokenizer)
@@ -213,8 +208,12 @@ class _GenerationEndpoint:
                 await _stream(deltas, reply, events)
                 return
             whole = await _collect(deltas, request.logprobs or 0)
-        content = await offload(len(whole) + sum(map(_size, whole)), _write_whole, reply, whole)
-        await Response(content, media_type="application/json")(scope, receive, send)
+        pieces = await offload(len(whole) + sum(map(_size, whole)), _write_whole, reply, whole)
+        length = str(sum(map(len, pieces))).encode()
+        headers = [(b"content-type", b"application/json"), (b"content-length", length)]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for left, piece in zip(reversed(range(len(pieces))), pieces, strict=True):
+            await send({"type": "http.response.body", "body": piece, "more_body": left > 0})
 
 
 async def _collect(deltas: AsyncIterator[Delta], candidates: int) -> list[Delta]:
@@ -228,11 +227,14 @@ async def _collect(deltas: AsyncIterator[Delta], candidates: int) -> list[Delta]
     return whole
 
 
-def _write_whole(reply: Reply, deltas: Sequence[Delta]) -> bytes:
-    """Choice by choice, since the encoder holds the GIL until it returns."""
+def _write_whole(reply: Reply, deltas: Sequence[Delta]) -> list[bytes]:
+    """Choice by choice: the encoder holds the GIL until it returns, and a join is a second copy."""
     content = reply.whole(deltas)
-    choices = ",".join([_encode(choice) for choice in content.pop("choices")])
-    return f'{_encode(content)[:-1]},"choices":[{choices}]}}'.encode()
+    choices = content.pop("choices")
+    pieces = [f'{_encode(content)[:-1]},"choices":[{_encode(next(choices))}'.encode()]
+    pieces += (f",{_encode(choice)}".encode() for choice in choices)
+    pieces[-1] += b"]}"
+    return pieces
 
 
 async def _read(request: Request, pipeline: Pipeline) -> bytes:
