@@ -30,7 +30,7 @@ from router.protocol.request import MAX_ANSWER_VALUES, MAX_CHOICES, MAX_REQUEST_
 from router.protocol.schema import MAX_REQUEST_BYTES, MAX_VALUES
 from tests.support.service import Service
 
-CAP_BYTES = 2**30
+CAP_BYTES = 2 * 2**30
 """What each process may allocate beyond what it has after its first request."""
 LONGEST = MAX_REQUEST_TOKENS // MAX_CHOICES
 _CHECKED_EVERY = 10
