@@ -13,8 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Activation = Literal["swiglu", "relu2"]
-"""`swiglu` takes gate and up side by side, gate first, and returns half the width."""
+Activation = Literal["swiglu", "geglu", "swiglu_oai", "relu2"]
+"""All but `relu2` take gate and up side by side, gate first, and return half the width.
+
+`geglu` has GELU's tanh form. `swiglu_oai` is gpt-oss's:
+g sigmoid(OAI_ALPHA g) (u + 1), with g capped above and u both ways at OAI_LIMIT.
+"""
+OAI_ALPHA = 1.702
+OAI_LIMIT = 7.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +107,8 @@ class AttentionShape:
     scale: float
     page_size: int
     cache_dtype: torch.dtype
+    window: int | None = None
+    """How many keys a query sees, its own included."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,11 +141,22 @@ class AttentionBackend(Protocol):
     def prepare(self, batch: Batch) -> None:
         """Host work, once a step, outside the graph."""
 
-    def attend(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        cache: Tensor,
+        batch: Batch,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Rotate, append to the cache and attend causally. May overwrite `qkv`.
 
+        A row's tokens are the last of its `lengths`, whatever their `positions`.
+
         qkv: [tokens, heads + 2 * kv_heads, head_dim]
-        rotation: [tokens, 2, head_dim / 2], fp32 cosines and sines for (i, i + head_dim / 2)
+        rotation: [tokens, 2, pairs], fp32 cosines and sines for (i, i + pairs); any dimensions
+            past 2 * pairs don't turn
+        sinks: [heads], fp32; each is one more logit of the softmax, unscaled and with no value
         cache: [pages, kv_heads, 2, page_size, head_dim], keys then values; the first two axes
             are strided, and any entry that no row has written may hold NaN
         result: [tokens, heads * head_dim]
@@ -200,10 +219,12 @@ class Kernels(Protocol):
         activation: Activation,
         chosen: Tensor,
         weights: Tensor,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         """The weighted sum of each token's experts, whose matrices `up` and `down` stack.
 
         chosen (int64), weights (fp32): [tokens, experts per token]
+        biases: of `up` and of `down`, each [experts, outputs], fp32
         A choice one past the stack's end is another rank's expert. Its weight is 0.
         """
 
@@ -261,6 +282,17 @@ class Kernels(Protocol):
         qkv: [tokens, 3, heads, dim]; result: [tokens, heads, dim]
         decay: [tokens, heads, dim], one for each key dimension, and beta: [tokens, heads], fp32
         state: [slots, heads, key dim, value dim], fp32; the first two axes are strided
+        """
+
+    def gated_delta_scan(
+        self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+    ) -> Tensor:
+        """The gated delta net: `delta_scan` with one decay for each head, and fewer key heads.
+
+        Value head j has the query and key of head j // (heads / key_heads).
+
+        qkv: [tokens, 2 * key_heads + heads, dim]; result: [tokens, heads, dim]
+        decay, beta: [tokens, heads], fp32; state: as for `delta_scan`
         """
 
     def sample(self, logits: Tensor, params: SamplingBatch) -> Tensor:

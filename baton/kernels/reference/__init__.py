@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels import interface
-from baton.kernels.interface import Activation, Matrix, Quantized
+from baton.kernels.interface import OAI_ALPHA, OAI_LIMIT, Activation, Matrix, Quantized
 from baton.kernels.reference import recurrent, sampling
 from baton.kernels.reference.attention import GatherAttention, GatherLatentAttention
 
@@ -39,7 +39,10 @@ class ReferenceKernels:
         if activation == "relu2":
             return F.relu(x).square()
         gate, up = x.chunk(2, dim=-1)
-        return F.silu(gate) * up
+        if activation == "swiglu_oai":
+            gate, up = gate.clamp(max=OAI_LIMIT), up.clamp(-OAI_LIMIT, OAI_LIMIT)
+            return gate * torch.sigmoid(OAI_ALPHA * gate) * (up + 1)
+        return (F.silu(gate) if activation == "swiglu" else F.gelu(gate, approximate="tanh")) * up
 
     def experts(
         self,
@@ -49,12 +52,15 @@ class ReferenceKernels:
         activation: Activation,
         chosen: Tensor,
         weights: Tensor,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in chosen[chosen < len(up.data)].unique().tolist():
             tokens, ranks = torch.where(chosen == expert)
-            hidden = self.activate(F.linear(x[tokens], up.data[expert]), activation)
-            total[tokens] += F.linear(hidden, down.data[expert]) * weights[tokens, ranks, None]
+            up_bias, down_bias = [b[expert].to(x.dtype) for b in biases] if biases else (None, None)
+            hidden = self.activate(F.linear(x[tokens], up.data[expert], up_bias), activation)
+            output = F.linear(hidden, down.data[expert], down_bias)
+            total[tokens] += output * weights[tokens, ranks, None]
         return total.to(x.dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -70,7 +76,7 @@ class ReferenceKernels:
         return (F.rms_norm(grouped, grouped.shape[-1:], eps=eps).flatten(-2) * weight).to(x.dtype)
 
     def attention(self, shape: interface.AttentionShape) -> interface.AttentionBackend:
-        return GatherAttention(shape)
+        return GatherAttention(shape, shape.window)
 
     def latent_attention(self, shape: interface.LatentShape) -> interface.LatentAttentionBackend:
         return GatherLatentAttention(shape)
@@ -78,4 +84,5 @@ class ReferenceKernels:
     causal_conv = staticmethod(recurrent.causal_conv)
     mamba_scan = staticmethod(recurrent.mamba_scan)
     delta_scan = staticmethod(recurrent.delta_scan)
+    gated_delta_scan = staticmethod(recurrent.gated_delta_scan)
     sample = staticmethod(sampling.sample)

@@ -25,9 +25,10 @@ def rotate(x: Tensor, rotation: Tensor | None, interleaved: bool = False) -> Ten
         return x
     cos, sin = rotation[:, None].unbind(2)
     axis, split = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
-    first, second = x.unflatten(-1, split).unbind(axis)
+    turning, rest = x.tensor_split([2 * cos.shape[-1]], dim=-1)
+    first, second = turning.unflatten(-1, split).unbind(axis)
     rotated = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
-    return rotated.flatten(-2).to(x.dtype)
+    return torch.cat([rotated.flatten(-2).to(x.dtype), rest], dim=-1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,14 @@ class _Group:
         result = result.unflatten(2, (sharing, width)).permute(0, 3, 1, 2, 4)
         return result.reshape(rows * width, kv_heads * sharing, -1)
 
+    def log_total(self, query: Tensor, key: Tensor, scale: float) -> Tensor:
+        """The logarithm of each softmax's denominator: [tokens, heads], fp32."""
+        rows, _, width, _ = self.mask.shape
+        query = query[self.tokens].unflatten(0, (rows, width)).unflatten(2, (key.shape[2], -1))
+        scores = torch.einsum("rwhsd,rchd->rwhsc", query.float(), key.float()) * scale
+        hidden = ~self.mask[:, 0, :, None, None]
+        return scores.masked_fill_(hidden, -torch.inf).logsumexp(-1).flatten(2).flatten(0, 1)
+
 
 def _decode_spans(lengths: list[int]) -> Iterator[tuple[int, int]]:
     """Runs of rows that fit one gather, in which every row is padded to the longest."""
@@ -69,7 +78,7 @@ def _decode_spans(lengths: list[int]) -> Iterator[tuple[int, int]]:
         yield first, len(lengths)
 
 
-def _groups(batch: Batch, page_size: int) -> list[_Group]:
+def _groups(batch: Batch, page_size: int, window: int | None) -> list[_Group]:
     """The decode rows in as few groups as hold them, then each other row alone."""
     table, device = batch.rows, batch.tokens.device
     spans = list(_decode_spans(table.lengths[: batch.decodes].tolist()))
@@ -82,7 +91,11 @@ def _groups(batch: Batch, page_size: int) -> list[_Group]:
         # Past its end a row rereads its last token: masking alone would let a NaN through.
         read = torch.minimum(context, lengths[:, None] - 1)
         pages = torch.as_tensor(table.pages[first:last], device=device).gather(1, read // page_size)
-        mask = context <= batch.positions[tokens].view(last - first, 1, -1, 1)
+        width = (tokens.stop - tokens.start) // (last - first)
+        places = (lengths[:, None] + torch.arange(-width, 0, device=device))[:, None, :, None]
+        mask = context <= places
+        if window is not None:
+            mask &= context > places - window
         offsets = read % page_size
         step = max(1, MAX_MASK_CELLS // len(context))
         if last - first > 1:
@@ -94,16 +107,24 @@ def _groups(batch: Batch, page_size: int) -> list[_Group]:
 
 
 class _Gather(Generic[Shape]):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, window: int | None = None) -> None:
         self._shape: Shape = shape
+        self._window = window
         self._groups: list[_Group] = []
 
     def prepare(self, batch: Batch) -> None:
-        self._groups = _groups(batch, self._shape.page_size)
+        self._groups = _groups(batch, self._shape.page_size, self._window)
 
 
 class GatherAttention(_Gather[AttentionShape]):
-    def attend(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        cache: Tensor,
+        batch: Batch,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         shape = self._shape
         query, key, value = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
         entry = torch.stack([rotate(key, rotation), value], dim=2)
@@ -113,6 +134,9 @@ class GatherAttention(_Gather[AttentionShape]):
         for group in self._groups:
             key, value = cache[group.pages, :, :, group.offsets].to(query.dtype).unbind(3)
             results.append(group.attend(query, key, value, shape.scale))
+            if sinks is not None:
+                share = torch.sigmoid(group.log_total(query, key, shape.scale) - sinks)
+                results[-1] = (results[-1] * share[..., None]).to(query.dtype)
         return torch.cat(results).flatten(1)
 
 

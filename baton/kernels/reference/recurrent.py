@@ -59,3 +59,13 @@ def delta_scan(qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: B
             memory.addcmul_(key[t, :, :, None], delta * beta[t, :, None, None])
             result[t] = (query[t, :, None] @ memory).squeeze(1)
     return (result * qkv.shape[-1] ** -0.5).to(qkv.dtype)
+
+
+def gated_delta_scan(
+    qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+) -> Tensor:
+    heads = beta.shape[1]
+    key_heads = (qkv.shape[1] - heads) // 2
+    parts = qkv.split([key_heads, key_heads, heads], dim=1)
+    repeated = [part.repeat_interleave(heads // part.shape[1], dim=1) for part in parts]
+    return delta_scan(torch.stack(repeated, dim=1), decay[..., None], beta, state, batch)
