@@ -42,6 +42,9 @@ class ModelConfig:
         """Empty if there is no such file."""
         return cls(_read_json(file) if file.exists() else {}, file.name)
 
+    def with_defaults(self, **defaults: Any) -> "ModelConfig":
+        return ModelConfig(defaults | self.values, self.where)
+
     def __contains__(self, key: str) -> bool:
         return key in self.values
 

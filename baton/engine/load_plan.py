@@ -12,8 +12,8 @@ from baton.kernels.interface import Kernels
 from baton.layers.causal_lm import CausalLM
 from baton.model_config import ModelConfig
 from baton.models.checkpoint import Checkpoint
-from baton.models.loader import ModelSpec, WeightManifest, context_length, family_of
-from baton.models.quantization import fp8_block_size
+from baton.models.loader import ModelSpec, WeightManifest, context_length, text_model
+from baton.models.quantization import fp8_block_size, unquantized
 from baton.models.rope import RopeSettings
 from baton.parallel import Group
 
@@ -26,6 +26,8 @@ def _named(name: DtypeName, auto: torch.dtype) -> torch.dtype:
 
 @dataclass(frozen=True, slots=True)
 class LoadPlan:
+    whole_config: ModelConfig
+    """For a multimodal model, the spec has only the text model's part."""
     spec: ModelSpec
     manifest: WeightManifest
     """Of the whole model."""
@@ -39,9 +41,9 @@ class LoadPlan:
     @classmethod
     def read(cls, folder: Path, config: EngineConfig, weights: bool = True) -> "LoadPlan":
         """With `weights`, check their files against the config. Without, read the config alone."""
-        model = ModelConfig.read(folder)
-        family = family_of(model)
-        fp8_block = fp8_block_size(folder, model)
+        whole = ModelConfig.read(folder)
+        family, model = text_model(whole)
+        fp8_block = fp8_block_size(folder, whole)
         published = _HALVES.get(model.text(model.spelling("dtype", "torch_dtype"), ""))
         matrix_dtype = _named(config.dtype, auto=published or torch.bfloat16)
         on_cpu = config.gpu is None
@@ -60,28 +62,32 @@ class LoadPlan:
         checkpoint = None
         stored = {published if published and not fp8_block else torch.float32}
         if weights:
-            checkpoint = Checkpoint(folder, fp8_block)
+            checkpoint = Checkpoint(folder, fp8_block, manifest.tensors)
             checkpoint.check(manifest.shapes, model)
             matrices = [name for name, (_, use) in manifest.tensors.items() if use != "fp32"]
             stored = set(map(checkpoint.dtype, matrices))
         if on_cpu and config.dtype == "float32" and len(stored) == 1:
             (matrix_dtype,) = stored  # The kernels widen 16-bit weights exactly, as they read them.
         keeps_fp8 = fp8_block is not None and not on_cpu
-        return cls(spec, manifest, shard, checkpoint, activation_dtype, matrix_dtype, keeps_fp8)
+        return cls(
+            whole, spec, manifest, shard, checkpoint, activation_dtype, matrix_dtype, keeps_fp8
+        )
 
     @property
     def weight_bytes(self) -> int:
         """On one rank."""
+        wide = unquantized(self.whole_config)
 
         def is_fp8(name: str) -> bool:
-            return self.keeps_fp8 and (self.checkpoint is None or self.checkpoint.is_fp8(name))
+            stored = self.checkpoint.is_fp8(name) if self.checkpoint else name not in wide
+            return self.keeps_fp8 and stored
 
         return self.shard.weight_bytes(self.matrix_dtype, is_fp8)
 
     def identity(self) -> dict[str, str]:
         """What decides the tokens and the cache's contents, with the weights only sampled."""
         assert self.checkpoint is not None
-        config = json.dumps(self.spec.config.values, sort_keys=True)
+        config = json.dumps(self.whole_config.values, sort_keys=True)
         short_context = RopeSettings(self.spec.config).short_context or self.spec.max_model_len
         return {
             "config.json": hashlib.sha256(config.encode()).hexdigest()[:16],

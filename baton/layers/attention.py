@@ -1,49 +1,122 @@
 """Grouped-query attention over paged keys and values."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
 from torch import Tensor
 
 from baton.cache.layout import Field
 from baton.kernels.interface import AttentionShape
 from baton.layers.basic import ForwardContext, Linear, RMSNorm
 from baton.layers.builder import Builder
+from baton.layers.causal_lm import Rope
+from baton.parallel import Shard, Size
+
+HeadNorms = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
+"""Norms the queries, keys and values, each [tokens, heads, head_dim], before they are rotated."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AttentionConfig:
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float | None = None
+    """None is 1 / sqrt(head_dim)."""
+    bias: bool = False
+    out_bias: bool = False
+    window: int | None = None
+    """How many keys a query sees, its own included."""
+    rope: Rope | bool = True
+    """Whether the model's RoPE applies, or another that does."""
+    sinks: bool = False
+    gate: Literal["q_proj", "gate_proj"] | None = None
+    """Where a sigmoid gate on the result comes from. In `q_proj`, each head's follows its query."""
+    keys_as_values: bool = False
+    """There is no `v_proj`. Keys and values still differ, by their norms and by RoPE."""
 
 
 class Attention:
     def __init__(
-        self,
-        build: Builder,
-        hidden: int,
-        heads: int,
-        kv_heads: int,
-        head_dim: int,
-        bias: bool,
-        scale: float | None,
-        norm_eps: float | None,
+        self, build: Builder, config: AttentionConfig, norms: HeadNorms | None = None
     ) -> None:
-        """With `norm_eps`, each head's query and key are normed before they are rotated."""
-        self.head_dim = head_dim
-        own, own_kv = build.heads(heads), build.heads(kv_heads, shared=True)
-        query, key = own * head_dim, own_kv * head_dim
-        heads, kv_heads = own.size, own_kv.size
-        self.qkv = Linear(build, {"q_proj": query, "k_proj": key, "v_proj": key}, hidden, bias)
-        self.out = Linear(build, {"o_proj": hidden}, query, bias)
-        self.norms = []
-        if norm_eps is not None:
-            self.norms = [
-                (slice(heads), RMSNorm(build / "q_norm", head_dim, norm_eps)),
-                (slice(heads, heads + kv_heads), RMSNorm(build / "k_norm", head_dim, norm_eps)),
+        self.config, self.norms = config, norms
+        hidden, dim = config.hidden, config.head_dim
+        heads, kv_heads = build.heads(config.heads), build.heads(config.kv_heads, shared=True)
+        query, key = heads * dim, kv_heads * dim
+        outputs: dict[str, Size] = {"q_proj": query, "k_proj": key, "v_proj": key}
+        if config.gate == "q_proj":
+            (own,) = heads.ranges
+            halves = [
+                range(2 * head + half, 2 * head + half + 1) for half in (1, 0) for head in own
             ]
-        scale = head_dim**-0.5 if scale is None else scale
+            outputs["q_proj"] = Shard(2 * heads.total, tuple(halves)) * dim  # Gates first.
+        elif config.gate:
+            outputs = {config.gate: query, **outputs}
+        if config.keys_as_values:
+            del outputs["v_proj"]
+        self.project = Linear(build, outputs, hidden, config.bias)
+        self.out = Linear(build, {"o_proj": hidden}, query, config.out_bias)
+        self.sinks = build.fp32("sinks", heads) if config.sinks else None
+        self.heads, self.kv_heads = heads.size, kv_heads.size
+
+        page_size, dtype = build.page_size, build.kv_dtype
+        scale = dim**-0.5 if config.scale is None else config.scale
         self.kernel = build.attention(
-            AttentionShape(heads, kv_heads, head_dim, scale, build.page_size, build.kv_dtype)
+            AttentionShape(heads.size, kv_heads.size, dim, scale, page_size, dtype, config.window)
         )
         self.cache = build.layout.declare(
-            Field("keys_values", "kv", own_kv, (2, build.page_size, head_dim), build.kv_dtype)
+            Field("keys_values", "kv", kv_heads, (2, page_size, dim), dtype)
         )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        qkv = self.qkv(x).view(x.shape[0], -1, self.head_dim)  # [tokens, heads + 2 kv_heads, dim]
-        for heads, norm in self.norms:
-            qkv[:, heads] = norm(qkv[:, heads])
-        cache = context.cache[self.cache]
-        return self.out(self.kernel.attend(qkv, context.rotation, cache, context.batch))
+        config, heads, kv_heads = self.config, self.heads, self.kv_heads
+        qkv = self.project(x).view(x.shape[0], -1, config.head_dim)
+        if config.gate:
+            gate, qkv = qkv[:, :heads], qkv[:, heads:]
+        if self.norms or config.keys_as_values:
+            # Where there is no v_proj, the last heads are the keys.
+            parts = qkv[:, :heads], qkv[:, heads : heads + kv_heads], qkv[:, -kv_heads:]
+            qkv = torch.cat([*(self.norms(*parts) if self.norms else parts)], dim=1)
+        rotation, cache = context.rotation_for(config.rope), context.cache[self.cache]
+        y = self.kernel.attend(qkv, rotation, cache, context.batch, self.sinks)
+        return self.out(y * gate.flatten(1).sigmoid() if config.gate else y)
+
+
+@dataclass(frozen=True, slots=True)
+class EachHeadNorm:
+    query: RMSNorm
+    key: RMSNorm
+    value: RMSNorm | None = None
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
+        return self.query(query), self.key(key), self.value(value) if self.value else value
+
+
+class AllHeadsNorm:
+    """One norm over all the queries of a token, and one over all its keys."""
+
+    def __init__(self, build: Builder, config: AttentionConfig, eps: float) -> None:
+        self.group, self.eps = build.group, eps
+        heads, kv_heads = build.heads(config.heads), build.heads(config.kv_heads, shared=True)
+        self.norms = (
+            RMSNorm(build / "q_norm", heads * config.head_dim, eps),
+            RMSNorm(build / "k_norm", kv_heads * config.head_dim, eps),
+        )
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
+        parts = list(zip(self.norms, (query.flatten(1), key.flatten(1)), strict=True))
+        if self.group.size == 1:
+            queries, keys = (norm(x) for norm, x in parts)
+        else:
+            # Each KV head has as many copies as any other, so the ranks' means can be averaged.
+            means = torch.stack([x.float().square().mean(-1, keepdim=True) for _, x in parts])
+            scales = (self.group.sum(means) / self.group.size + self.eps).rsqrt()
+            queries, keys = (
+                (x * scale * norm.weight).to(x.dtype)
+                for (norm, x), scale in zip(parts, scales, strict=True)
+            )
+        return queries.view(query.shape), keys.view(key.shape), value

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from baton.kernels.interface import Activation, Batch
 from baton.layers.builder import Builder
-from baton.parallel import Shard, Size
+from baton.parallel import Shard, Size, held
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +22,15 @@ class ForwardContext:
     """RoPE's cosines and sines for the batch's positions, if the model has RoPE."""
     recurrences: list[Callable[[], object]] = field(default_factory=list)
     """For a batch with drafts: call these again, once it is known how many were accepted."""
+    _rotations: dict[Callable[[Tensor], Tensor], Tensor] = field(default_factory=dict)
+
+    def rotation_for(self, rope: Callable[[Tensor], Tensor] | bool) -> Tensor | None:
+        """The model's rotation, or none, or that of another RoPE, computed once a step."""
+        if isinstance(rope, bool):
+            return self.rotation if rope else None
+        if rope not in self._rotations:
+            self._rotations[rope] = rope(self.batch.positions)
+        return self._rotations[rope]
 
     def recur(self, kernel: Callable[..., Tensor], *arguments: Tensor | None) -> Tensor:
         """Run a kernel that has a state. Its arguments mustn't be overwritten afterwards."""
@@ -55,10 +64,15 @@ class Linear:
 
 
 class RMSNorm:
-    def __init__(self, build: Builder, width: int, eps: float) -> None:
-        self.kernels = build.kernels
-        self.weight = build.fp32("weight", width)
-        self.eps = eps
+    def __init__(
+        self, build: Builder, width: Size, eps: float, scale: Literal["w", "1 + w", "1"] = "w"
+    ) -> None:
+        """`scale` is what it multiplies by, where w is the checkpoint's weight."""
+        self.kernels, self.eps = build.kernels, eps
+        if scale == "1":
+            self.weight = torch.ones(held(width), device=build.kernels.device)
+        else:
+            self.weight = build.fp32("weight", width) + (1 if scale == "1 + w" else 0)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.kernels.rms_norm(x, self.weight, self.eps)
@@ -83,6 +97,8 @@ class MlpFormat:
 
 
 SWIGLU = MlpFormat("swiglu", ("gate_proj", "up_proj"), "down_proj")
+W1_W3_W2 = MlpFormat("swiglu", ("w1", "w3"), "w2")
+GEGLU = MlpFormat("geglu", ("gate_proj", "up_proj"), "down_proj")
 RELU2 = MlpFormat("relu2", ("up_proj",), "down_proj")
 
 

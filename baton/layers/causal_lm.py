@@ -1,6 +1,6 @@
 """The stack that every family is: an embedding, blocks on a residual stream, and a head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,11 +12,20 @@ from baton.layers.basic import ForwardContext, Linear, Mixer, RMSNorm
 from baton.layers.builder import Builder
 from baton.parallel import Shard
 
-Block = tuple[RMSNorm, Mixer]
-"""Adds mixer(norm(stream)) to the stream. A transformer layer is two blocks."""
-
 
 @dataclass(frozen=True, slots=True)
+class Block:
+    """Adds mixer(norm(stream)) to the stream. A transformer layer is two blocks."""
+
+    norm: RMSNorm
+    mixer: Mixer
+    post_norm: Callable[[Tensor], Tensor] | None = None
+    """Applied to the mixer's result, once the ranks have added it up."""
+    stream_scale: Tensor | None = None
+    """What the stream is multiplied by before that is added."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Rope:
     frequencies: Tensor  # [dim / 2], fp32
     amplitude: float = 1.0
@@ -24,6 +33,9 @@ class Rope:
     def __call__(self, positions: Tensor) -> Tensor:
         angles = positions[:, None] * self.frequencies
         return torch.stack([angles.cos(), angles.sin()], dim=1) * self.amplitude
+
+    def to(self, device: torch.device) -> "Rope":
+        return Rope(self.frequencies.to(device), self.amplitude)
 
 
 class EmbeddingAndHead:
@@ -35,6 +47,10 @@ class EmbeddingAndHead:
     ) -> None:
         self.kernels, self._group = build.kernels, build.group
         self.size, self.hidden, self._scale = size, hidden, scale
+        self.norm: RMSNorm | None = None
+        """Of the embeddings."""
+        self.softcap: float | None = None
+        """A bound that the logits approach as tanh does."""
         rows = -(-size // build.group.size)  # Ranks' logits are gathered, so the last is padded.
         self._own = own = range(size)[build.group.rank * rows :][:rows]
         build.rules.append(lambda ranks: -(-size // ranks) * (ranks - 1) < size)
@@ -54,10 +70,14 @@ class EmbeddingAndHead:
             nearest = tokens.clamp(self._own.start, self._own.stop - 1)
             vectors = self.kernels.embed(nearest - self._own.start, self._embedding)
             vectors = self._group.sum(vectors.masked_fill_((nearest != tokens)[:, None], 0))
+        if self.norm:
+            vectors = self.norm(vectors)
         return vectors if self._scale == 1 else vectors.mul_(self._scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._group.gather(self.kernels.linear(hidden, self._head))
+        if self.softcap:
+            logits = logits.float().div_(self.softcap).tanh_().mul_(self.softcap)
         return logits if logits.shape[1] == self.size else logits[:, : self.size].contiguous()
 
 
@@ -66,31 +86,34 @@ class Stack:
 
     def __init__(self, build: Builder, blocks: Sequence[Block], norm: RMSNorm) -> None:
         self._sum = build.group.sum
-        # Each mixer is paired with the norm after it, which also adds its result to the stream.
-        norms = [block_norm for block_norm, _ in blocks]
-        mixers = [mixer for _, mixer in blocks]
-        self._first_norm, *later_norms = [*norms, norm]
-        self._stages = list(zip(mixers, later_norms, strict=True))
+        # Each block is paired with the norm after it, which also adds its result to the stream.
+        self._first_norm, *later_norms = [*(block.norm for block in blocks), norm]
+        self._stages = list(zip(blocks, later_norms, strict=True))
 
     def __call__(self, stream: Tensor, context: ForwardContext) -> Tensor:
         x = self._first_norm(stream)
-        for mixer, norm in self._stages:
-            x = norm.of_sum(stream, self._sum(mixer(x, context)))
+        for block, next_norm in self._stages:
+            x = self._sum(block.mixer(x, context))
+            if block.post_norm:
+                x = block.post_norm(x)
+            if block.stream_scale is not None:
+                stream.mul_(block.stream_scale)
+            x = next_norm.of_sum(stream, x)
         return x
 
 
+@dataclass(frozen=True, slots=True)
 class MtpLayer:
     """Multi-token prediction (MTP): from a position's result and the next token, the one after."""
 
-    def __init__(self, build: Builder, hidden: int, eps: float, stack: Stack) -> None:
-        self._token_norm = RMSNorm(build / "enorm", hidden, eps)
-        self._hidden_norm = RMSNorm(build / "hnorm", hidden, eps)
-        self._join = Linear(build, {"eh_proj": hidden}, 2 * hidden)
-        self._stack = stack
+    token_norm: RMSNorm
+    hidden_norm: RMSNorm
+    join: Linear
+    stack: Stack
 
     def __call__(self, embedded: Tensor, hidden: Tensor, context: ForwardContext) -> Tensor:
-        both = torch.cat([self._token_norm(embedded), self._hidden_norm(hidden)], dim=-1)
-        return self._stack(self._join(both), context)
+        both = torch.cat([self.token_norm(embedded), self.hidden_norm(hidden)], dim=-1)
+        return self.stack(self.join(both), context)
 
 
 class CausalLM:
@@ -107,7 +130,7 @@ class CausalLM:
         self.vocab_size, self.hidden_size = embedding.size, embedding.hidden
         self._embed, self.logits = embedding.embed, embedding.logits
         self._stack, self.mtp = stack, mtp
-        self._rope = rope and Rope(rope.frequencies.to(self.kernels.device), rope.amplitude)
+        self._rope = rope and rope.to(self.kernels.device)
 
     def prepare(self, batch: Batch) -> None:
         """Host work, before `forward` and outside any graph."""

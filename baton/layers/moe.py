@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.interface import Activation, Matrix
-from baton.layers.basic import SWIGLU, ForwardContext, Linear, Mixer, MlpFormat
+from baton.layers.basic import MLP, SWIGLU, ForwardContext, Linear, Mixer, MlpFormat, RMSNorm
 from baton.layers.builder import Builder
 from baton.parallel import Shard, Size
 
@@ -28,17 +28,27 @@ class Routing:
 class MoEGate:
     """It runs in fp32, since rounding here picks other experts."""
 
-    def __init__(self, build: Builder, hidden: int, routing: Routing) -> None:
+    def __init__(
+        self,
+        build: Builder,
+        hidden: int,
+        routing: Routing,
+        bias: bool = False,
+        correction_at: Builder | None = None,
+    ) -> None:
+        """`correction_at` is where the checkpoint has sigmoid scores' bias, if not here."""
         self.routing = routing
         self.weight = build.fp32("weight", routing.experts, hidden)
+        self.bias = build.fp32("bias", routing.experts) if bias else None
         self.correction_bias = None
         if routing.scoring == "sigmoid":
-            self.correction_bias = build.fp32("e_score_correction_bias", routing.experts)
+            place = correction_at or build
+            self.correction_bias = place.fp32("e_score_correction_bias", routing.experts)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, per_token]."""
         routing = self.routing
-        logits = F.linear(x.float(), self.weight)
+        logits = F.linear(x.float(), self.weight, self.bias)
         if self.correction_bias is None:
             choice_scores = scores = logits.softmax(-1)
         else:
@@ -62,16 +72,22 @@ class Experts:
     """A rank holds some of them whole, and passes over the tokens that chose others."""
 
     def __init__(
-        self, build: Builder, own: Shard, up: Matrix, down: Matrix, activation: Activation
+        self,
+        build: Builder,
+        own: Shard,
+        up: Matrix,
+        down: Matrix,
+        activation: Activation,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         self.kernels, self.own = build.kernels, own
-        self.up, self.down, self.activation = up, down, activation
+        self.up, self.down, self.activation, self.biases = up, down, activation, biases
 
     @classmethod
     def numbered(
         cls, build: Builder, count: int, hidden: int, width: int, form: MlpFormat = SWIGLU
     ) -> "Experts":
-        """From a checkpoint that has a tensor for each matrix of each expert."""
+        """From a checkpoint that has a tensor for each matrix of each expert, or is read as if."""
         own = build.spread(count)
         ups = form.up_outputs(Shard.of(width))
         (numbers,) = own.ranges
@@ -100,7 +116,9 @@ class Experts:
             elsewhere = (chosen < 0) | (chosen >= count)
             chosen = chosen.masked_fill(elsewhere, count)
             weights = weights.masked_fill(elsewhere, 0)
-        return self.kernels.experts(x, self.up, self.down, self.activation, chosen, weights)
+        return self.kernels.experts(
+            x, self.up, self.down, self.activation, chosen, weights, self.biases
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,3 +137,53 @@ class MoE:
             narrow, widen = self.latent
             routed = widen(self.experts(narrow(x), chosen, weights))
         return routed if self.shared is None else routed + self.shared(x, context)
+
+
+class GatedMLP:
+    """Qwen's shared expert, which a sigmoid turns up or down for each token."""
+
+    def __init__(self, build: Builder, hidden: int, width: int) -> None:
+        self.mlp = MLP(build / "shared_expert", hidden, width)
+        self.gate = Linear(build, {"shared_expert_gate": 1}, hidden)
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return self.mlp(x, context) * self.gate(x).sigmoid()
+
+
+class DenseAndExperts:
+    """Gemma's MLP and experts, side by side, each between norms of its own.
+
+    The norms before them and before the router differ only in their weights. So the input is
+    normed once, without any. The two results stay apart until the ranks have added each up.
+    """
+
+    def __init__(
+        self,
+        layer: Builder,
+        hidden: int,
+        dense: MLP,
+        experts: Experts,
+        routing: Routing,
+        post_norm: RMSNorm,
+    ) -> None:
+        self.dense, self.experts, self.post_norm = dense, experts, post_norm
+        self.gate = MoEGate(layer / "router.proj", hidden, routing)
+        self.gate.weight *= layer.fp32("router.scale", hidden) * hidden**-0.5
+        self.expert_scales = layer.fp32("router.per_expert_scale", routing.experts)
+        self.dense_scale, self.routed_scale = (
+            layer.fp32(f"pre_feedforward_layernorm{suffix}.weight", hidden).to(layer.kernels.dtype)
+            for suffix in ("", "_2")
+        )
+        self.dense_norm, self.routed_norm = (
+            RMSNorm(layer / f"post_feedforward_layernorm_{n}", hidden, post_norm.eps) for n in "12"
+        )
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        """[tokens, 2 * hidden], for `join`."""
+        chosen, weights = self.gate(x)
+        routed = self.experts(x * self.routed_scale, chosen, weights * self.expert_scales[chosen])
+        return torch.cat([self.dense(x * self.dense_scale, context), routed], dim=-1)
+
+    def join(self, both: Tensor) -> Tensor:
+        dense, routed = both.chunk(2, dim=-1)
+        return self.post_norm.of_sum(self.dense_norm(dense), self.routed_norm(routed))

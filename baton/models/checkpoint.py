@@ -6,11 +6,11 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,7 +20,8 @@ from baton.errors import SetupError
 from baton.kernels.interface import Quantized
 from baton.model_config import ModelConfig
 from baton.models.quantization import SCALE_SUFFIX, BlockSize, scale_shape, with_scales
-from baton.parallel import Shard, Size, held, whole
+from baton.models.tensor_names import is_of_a_tower, plain_name, stacked_names
+from baton.parallel import Shard, Size
 
 _INDEX = "model.safetensors.index.json"
 _HEAD = "lm_head.weight"
@@ -29,8 +30,6 @@ _CHUNK_BYTES = 2**22
 _FP8 = "F8_E4M3"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _LAYER = re.compile(r"model\.layers\.(?P<index>\d+)\.")
-# transformers 5 saves Kimi-Linear's dense MLP under the name of its mixtures.
-_DENSE_AS_SPARSE = re.compile(r"block_sparse_moe(?=\.(gate|up|down)_proj\.)")
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -59,18 +58,44 @@ def _files(folder: Path) -> list[Path]:
     raise SetupError(f"{folder} has no weights: neither model.safetensors nor {_INDEX}")
 
 
-def _open(file: Path) -> Any:
+def _entries(file: Path) -> Iterator[_Entry]:
     if not file.exists():
         raise SetupError(f"{file} is missing, though {_INDEX} lists it")
     try:
-        # Mapped, a file's pages would count as a second copy of the weights.
-        return safe_open(file, framework="pt", backend="pread")
+        safe_open(file, framework="pt", backend="pread")  # This checks the header.
     except (SafetensorError, OSError) as error:
         raise SetupError(f"{file} is truncated or damaged ({error})") from None
+    with file.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        start = stream.tell()
+    header.pop("__metadata__", None)
+    for key, tensor in header.items():
+        first, end = tensor["data_offsets"]
+        span = range(start + first, start + end)
+        yield _Entry(file, key, tuple(tensor["shape"]), tensor["dtype"], span)
+
+
+def _unstacked(name: str, entry: _Entry, block: BlockSize | None) -> dict[str, _Entry]:
+    """A tensor of all experts as each one's matrices, which are runs of its bytes."""
+    names = stacked_names(name, entry.shape[0]) if len(entry.shape) == 3 else []
+    if not names:
+        return {name: entry}
+    experts, rows, columns = entry.shape
+    matrices = len(names) // experts
+    unit = block[0] if block and entry.dtype == _FP8 and matrices > 1 else 1
+    if rows % (matrices * unit):
+        raise SetupError(
+            f"{entry.key} has {rows} rows, which don't halve into whole rows or blocks"
+        )
+    shape, size = (rows // matrices, columns), len(entry.span) // len(names)
+    return {
+        part: replace(entry, shape=shape, span=entry.span[index * size :][:size])
+        for index, part in enumerate(names)
+    }
 
 
 def _read_shard(entry: _Entry, axis: int, shard: Shard) -> Tensor:
-    """safetensors would read the whole tensor, and then cut it."""
+    """safetensors would read the whole tensor, and then cut it. Ranges come in the shard's order."""
     dtype = _DTYPES.get(entry.dtype, torch.float8_e4m3fn)
     line = shard * (math.prod(entry.shape[axis + 1 :]) * dtype.itemsize)
     tensor = torch.empty(*entry.shape[:axis], shard.size, *entry.shape[axis + 1 :], dtype=dtype)
@@ -105,25 +130,22 @@ def _some(names: list[str]) -> str:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, fp8_block: BlockSize | None) -> None:
+    def __init__(self, folder: Path, fp8_block: BlockSize | None, wanted: Container[str]) -> None:
+        """Stacked experts are seen one by one, unless the stack itself is `wanted`."""
         self._block = fp8_block
         self._entries: dict[str, _Entry] = {}
-        self._latest: dict[Path, Any] = {}
-        """The one file that is open."""
         self._versions = {file: _version(file) for file in _files(folder)}
-        for file in self._versions:
-            _open(file)  # This checks the header, which is read here for where the tensors are.
-            with file.open("rb") as stream:
-                header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-                start = stream.tell()
-            header.pop("__metadata__", None)
-            for key, tensor in header.items():
-                if (name := _DENSE_AS_SPARSE.sub("mlp", key)) in self._entries:
-                    raise SetupError(f"{name} is in both {self._entries[name].file} and {file}")
-                first, end = tensor["data_offsets"]
-                span = range(start + first, start + end)
-                shape = tuple(tensor["shape"])
-                self._entries[name] = _Entry(file, key, shape, tensor["dtype"], span)
+        for entry in chain.from_iterable(map(_entries, self._versions)):
+            if is_of_a_tower(entry.key):
+                continue
+            name = plain_name(entry.key)
+            whole = name.removesuffix(SCALE_SUFFIX) in wanted
+            parts = {name: entry} if whole else _unstacked(name, entry, fp8_block)
+            for name, part in parts.items():
+                if name in self._entries:
+                    first = self._entries[name].file
+                    raise SetupError(f"{name} is in both {first} and {entry.file}")
+                self._entries[name] = part
 
     def check(self, shapes: Shapes, config: ModelConfig) -> None:
         """Refuse anything but these tensors. The first of them is the embedding."""
@@ -135,9 +157,13 @@ class Checkpoint:
         }
         self._check_present(scales)
         unused = [name for name in self._entries if name not in shapes and name not in scales]
-        if _HEAD in unused and not torch.equal(self._read(_HEAD), self._read(next(iter(shapes)))):
-            raise config.error("tie_word_embeddings", f"{_HEAD} differs from the embedding")
-        if extra := [name for name in unused if not self._is_ignorable(name, config)]:
+        if _HEAD in unused:
+            embedding = next(iter(shapes))
+            self._check_present({_HEAD: shapes[embedding]})
+            if not torch.equal(self._read(_HEAD), self._read(embedding)):
+                raise config.error("tie_word_embeddings", f"{_HEAD} differs from the embedding")
+        extra = [self._entries[name].key for name in unused if not self._is_ignorable(name, config)]
+        if extra := list(dict.fromkeys(extra)):
             raise SetupError(f"the checkpoint has {_some(extra)}, which config.json has no use for")
 
     def dtype(self, name: str) -> torch.dtype:
@@ -161,12 +187,10 @@ class Checkpoint:
 
     def _read(self, name: str, shape: Sequence[Size] = ()) -> Tensor:
         entry = self._entries[name]
-        for axis, size in enumerate(shape):
-            if held(size) < whole(size):
-                return _read_shard(entry, axis, Shard.of(size))
-        if entry.file not in self._latest:
-            self._latest = {entry.file: _open(entry.file)}
-        return self._latest[entry.file].get_tensor(entry.key)
+        for axis, shard in enumerate(map(Shard.of, shape)):
+            if shard != Shard.of(shard.total):
+                return _read_shard(entry, axis, shard)
+        return _read_shard(entry, 0, Shard.of(entry.shape[0]))
 
     def checksum(self, part: int, parts: int) -> int:
         """Of every byte of some tensors. The sum over the parts doesn't depend on their number."""

@@ -4,7 +4,7 @@ from baton.layers.basic import MLP, Mixer, MlpFormat
 from baton.layers.builder import Builder
 from baton.layers.causal_lm import CausalLM
 from baton.layers.mamba import Mamba2, MambaConfig
-from baton.layers.moe import Experts, MoE, MoEGate, Routing
+from baton.layers.moe import Experts, MoE, MoEGate
 from baton.model_config import ModelConfig
 from baton.models import parts
 from baton.models.rope import RopeSettings
@@ -41,10 +41,7 @@ def _mlp(layer: Builder, config: ModelConfig) -> Mixer:
     shared = MLP(layer / "shared_mlp", hidden, config.size("shared_intermediate_size"), _FUSED)
     if count == 0:
         return shared
-    per_token = config.size("num_experts_per_tok")
-    if per_token > count:
-        raise config.error("num_experts_per_tok", "there aren't that many experts")
-    routing = Routing(scoring="softmax", experts=count, per_token=per_token, normalize=True)
+    routing = parts.plain_routing(config, "softmax", normalize=True)
     layer /= "block_sparse_moe"
     experts = Experts.stacked(layer, count, hidden, config.size("intermediate_size"), _FUSED)
     return MoE(MoEGate(layer / "router.layer", hidden, routing), experts, shared)

@@ -1,14 +1,12 @@
 """Kimi-Linear: KDA in most layers, latent attention without RoPE in the rest, and experts."""
 
-from baton.layers.basic import MLP, Mixer, MlpFormat
+from baton.layers.basic import MLP, W1_W3_W2, Mixer
 from baton.layers.builder import Builder
 from baton.layers.causal_lm import CausalLM
 from baton.layers.delta_attention import DeltaAttention
 from baton.layers.latent_attention import LatentAttention
 from baton.model_config import ModelConfig
 from baton.models import parts
-
-_EXPERT = MlpFormat("swiglu", ("w1", "w3"), "w2")
 
 
 def _recurrent_layers(config: ModelConfig) -> list[bool]:
@@ -57,6 +55,6 @@ def kimi_linear(build: Builder, config: ModelConfig, max_model_len: int) -> Caus
         if dense[index]:
             return MLP(layer / "mlp", sizes.hidden, config.size("intermediate_size"))
         routing = parts.routing(config, "sigmoid")
-        return parts.mixture(layer / "block_sparse_moe", config, routing, _EXPERT)
+        return parts.mixture(layer / "block_sparse_moe", config, routing, W1_W3_W2)
 
     return parts.transformer(build, config, attention, mlp, rope=None)

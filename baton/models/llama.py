@@ -1,6 +1,6 @@
 """Llama, and models in its format such as SmolLM2: grouped-query attention and SwiGLU."""
 
-from baton.layers.basic import MLP, Mixer
+from baton.layers.basic import Mixer
 from baton.layers.builder import Builder
 from baton.layers.causal_lm import CausalLM
 from baton.model_config import ModelConfig
@@ -10,13 +10,10 @@ from baton.models.rope import RopeSettings
 
 def llama(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM:
     config.choice("sliding_window", None)
-    hidden, width = config.size("hidden_size"), config.size("intermediate_size")
 
     def attention(layer: Builder, index: int) -> Mixer:
         return parts.attention(layer / "self_attn", config)
 
-    def mlp(layer: Builder, index: int) -> Mixer:
-        return MLP(layer / "mlp", hidden, width, bias=config.flag("mlp_bias"))
-
+    mlp = parts.dense_mlp(config, config.flag("mlp_bias"))
     rope = RopeSettings(config).rope(parts.head_dim(config), max_model_len)
     return parts.transformer(build, config, attention, mlp, rope)

@@ -18,11 +18,16 @@ from baton.layers.causal_lm import CausalLM
 from baton.model_config import ModelConfig
 from baton.models.checkpoint import Checkpoint
 from baton.models.deepseek import deepseek_v2, deepseek_v3
+from baton.models.gemma4 import gemma4
+from baton.models.gpt_oss import gpt_oss
 from baton.models.granite import granite
 from baton.models.kimi_linear import kimi_linear
 from baton.models.llama import llama
+from baton.models.minimax_m2 import minimax_m2
+from baton.models.muse_glimmer import muse_glimmer
 from baton.models.nemotron_h import nemotron_h
-from baton.models.qwen3 import qwen3
+from baton.models.qwen import qwen2, qwen3, qwen3_moe
+from baton.models.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_next
 from baton.models.rope import RopeSettings
 from baton.parallel import Group, Size, held, whole
 
@@ -35,21 +40,54 @@ Family = Callable[[Builder, ModelConfig, int], CausalLM]
 FAMILIES: dict[str, Family] = {
     "deepseek_v2": deepseek_v2,
     "deepseek_v3": deepseek_v3,
+    "gemma4": gemma4,
+    "gemma4_text": gemma4,
+    "gpt_oss": gpt_oss,
     "granitemoehybrid": granite,
     "kimi_k2": deepseek_v3,
+    "kimi_k25": deepseek_v3,
     "kimi_linear": kimi_linear,
     "llama": llama,
+    "minimax_m2": minimax_m2,
+    "muse_glimmer": muse_glimmer,
     "nemotron_h": nemotron_h,
+    "qwen2": qwen2,
     "qwen3": qwen3,
+    "qwen3_5": qwen3_5,
+    "qwen3_5_moe": qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5_moe,
+    "qwen3_5_text": qwen3_5,
+    "qwen3_moe": qwen3_moe,
+    "qwen3_next": qwen3_next,
 }
+WRAPPERS = {
+    "gemma4": ["gemma4_text"],
+    "kimi_k25": ["kimi_k2", "deepseek_v3"],
+    "muse_glimmer": ["muse_glimmer_text"],
+    "qwen3_5": ["qwen3_5_text"],
+    "qwen3_5_moe": ["qwen3_5_moe_text"],
+}
+"""The multimodal types, each with the types that its `text_config` may have."""
 
 
-def family_of(config: ModelConfig) -> Family:
+def text_model(config: ModelConfig) -> tuple[Family, ModelConfig]:
+    """The family, and the part of config.json that it reads."""
     config.text("model_type")
-    family = FAMILIES[config.choice("model_type", *FAMILIES)]
-    if not all(str(name).endswith("ForCausalLM") for name in config.items("architectures", [])):
+    model_type = config.choice("model_type", *FAMILIES)
+    endings = ("ForCausalLM", *(["ForConditionalGeneration"] if model_type in WRAPPERS else []))
+    if not all(str(name).endswith(endings) for name in config.items("architectures", [])):
         raise config.error("architectures", "Baton serves only text generators (...ForCausalLM)")
-    return family
+    if model_type in WRAPPERS:
+        text = config.section("text_config")
+        text.choice("model_type", *WRAPPERS[model_type])
+        own = ("model_type", "tie_word_embeddings", "dtype", "torch_dtype")  # These are its to say.
+        outer = {key: config.values[key] for key in own if key in config}
+        config = ModelConfig(text.values | outer, text.where)
+    family = FAMILIES[model_type]
+    config.choice("is_causal", True)
+    if family is not gemma4:
+        config.choice("per_layer_config", {})
+    return family, config
 
 
 def context_length(config: ModelConfig, wanted: int | None) -> int:
@@ -121,8 +159,9 @@ class ModelSpec:
         model = self.family(builder, self.config, self.max_model_len)
         if self.with_mtp and model.mtp is None:
             raise SetupError(
-                "--speculative mtp needs a DeepSeek-V3 or Nemotron checkpoint whose config.json "
-                "has num_nextn_predict_layers above 0; --speculative ngram works with any model"
+                "--speculative mtp needs a DeepSeek-V3, Nemotron or Qwen3.5 checkpoint whose "
+                "config.json has num_nextn_predict_layers or mtp_num_hidden_layers above 0; "
+                "--speculative ngram works with any model"
             )
         return model
 

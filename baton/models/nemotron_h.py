@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from baton.layers.basic import MLP, RELU2, Linear, Mixer, RMSNorm
 from baton.layers.builder import Builder
-from baton.layers.causal_lm import CausalLM, MtpLayer, Stack
+from baton.layers.causal_lm import Block, CausalLM, MtpLayer, Stack
 from baton.layers.mamba import Mamba2, MambaConfig
 from baton.layers.moe import Experts, MoE, MoEGate
 from baton.model_config import ModelConfig
@@ -76,7 +76,7 @@ def _stack(
     hidden = config.size("hidden_size")
     eps = config.number("layer_norm_epsilon", 1e-5)
     blocks = [
-        (RMSNorm(build / index / "norm", hidden, eps), make(build / index / "mixer", config))
+        Block(RMSNorm(build / index / "norm", hidden, eps), make(build / index / "mixer", config))
         for index, make in enumerate(mixers)
     ]
     return Stack(build, blocks, RMSNorm(last_norm, hidden, eps))
@@ -88,7 +88,7 @@ def _mtp_layer(layers: Builder, config: ModelConfig) -> MtpLayer:
     mixers = config.each(key, stateless) if key in config else [_attention, _moe]
     stack = _stack(layers, config, mixers, layers / (len(mixers) - 1) / "final_layernorm")
     eps = config.number("layer_norm_epsilon", 1e-5)
-    return MtpLayer(layers / 0, config.size("hidden_size"), eps, stack)
+    return parts.mtp_layer(layers / 0, config.size("hidden_size"), eps, stack)
 
 
 def nemotron_h(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM:

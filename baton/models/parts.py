@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from baton.layers.attention import Attention
-from baton.layers.basic import MLP, SWIGLU, Mixer, MlpFormat, RMSNorm
+from baton.layers.attention import Attention, AttentionConfig
+from baton.layers.basic import MLP, SWIGLU, Linear, Mixer, MlpFormat, RMSNorm
 from baton.layers.builder import Builder
 from baton.layers.causal_lm import Block, CausalLM, EmbeddingAndHead, MtpLayer, Rope, Stack
 from baton.layers.latent_attention import LatentSizes
@@ -51,8 +51,8 @@ def transformer(
     def blocks(index: int) -> list[Block]:
         layer = layers / index
         return [
-            (RMSNorm(layer / "input_layernorm", hidden, eps), make_attention(layer, index)),
-            (RMSNorm(layer / "post_attention_layernorm", hidden, eps), make_mlp(layer, index)),
+            Block(RMSNorm(layer / "input_layernorm", hidden, eps), make_attention(layer, index)),
+            Block(RMSNorm(layer / "post_attention_layernorm", hidden, eps), make_mlp(layer, index)),
         ]
 
     main = [block for index in range(count) for block in blocks(index)]
@@ -61,12 +61,18 @@ def transformer(
     mtp = None
     if has_mtp and wants_mtp(build, config):
         last_norm = RMSNorm(layers / count / "shared_head.norm", hidden, eps)
-        mtp = MtpLayer(layers / count, hidden, eps, Stack(build, blocks(count), last_norm))
+        mtp = mtp_layer(layers / count, hidden, eps, Stack(build, blocks(count), last_norm))
     return CausalLM(build, embed, Stack(build, main, norm), rope, mtp)
 
 
+def mtp_layer(build: Builder, hidden: int, eps: float, stack: Stack) -> MtpLayer:
+    """Under DeepSeek's names."""
+    token_norm, hidden_norm = (RMSNorm(build / name, hidden, eps) for name in ("enorm", "hnorm"))
+    return MtpLayer(token_norm, hidden_norm, Linear(build, {"eh_proj": hidden}, 2 * hidden), stack)
+
+
 def wants_mtp(build: Builder, config: ModelConfig) -> bool:
-    key = config.spelling("num_nextn_predict_layers", "num_mtp_layers")
+    key = config.spelling("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
     return build.with_mtp and config.size(key, 0, least=0) > 0
 
 
@@ -83,18 +89,40 @@ def layer_types(config: ModelConfig, key: str, meanings: Mapping[str, T]) -> lis
     return types
 
 
+def windows(config: ModelConfig, slides: Callable[[int], bool]) -> list[int | None]:
+    """Each layer's. For a config without `layer_types`, `slides` says which layers have one."""
+    if "layer_types" in config:
+        meanings = {"full_attention": False, "sliding_attention": True}
+        sliding = layer_types(config, "layer_types", meanings)
+    else:
+        sliding = list(map(slides, range(config.size("num_hidden_layers"))))
+    return [config.size("sliding_window") if has_one else None for has_one in sliding]
+
+
 def head_dim(config: ModelConfig) -> int:
     default = config.size("hidden_size") // config.size("num_attention_heads")
     return config.size(config.spelling("head_dim", "attention_head_dim"), default)
 
 
-def attention(
-    build: Builder, config: ModelConfig, scale: float | None = None, norm_eps: float | None = None
-) -> Attention:
-    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    kv_heads = config.divisor("num_key_value_heads", heads, default=heads)
-    bias = config.flag("attention_bias")
-    return Attention(build, hidden, heads, kv_heads, head_dim(config), bias, scale, norm_eps)
+def attention_config(config: ModelConfig) -> AttentionConfig:
+    heads = config.size("num_attention_heads")
+    return AttentionConfig(
+        hidden=config.size("hidden_size"),
+        heads=heads,
+        kv_heads=config.divisor("num_key_value_heads", heads, default=heads),
+        head_dim=head_dim(config),
+        bias=config.flag("attention_bias"),
+        out_bias=config.flag("attention_bias"),
+    )
+
+
+def attention(build: Builder, config: ModelConfig, scale: float | None = None) -> Attention:
+    return Attention(build, replace(attention_config(config), scale=scale))
+
+
+def dense_mlp(config: ModelConfig, bias: bool = False) -> MakeMixer:
+    hidden, width = config.size("hidden_size"), config.size("intermediate_size")
+    return lambda layer, _: MLP(layer / "mlp", hidden, width, bias=bias)
 
 
 def latent_sizes(config: ModelConfig) -> LatentSizes:
@@ -132,6 +160,17 @@ def routing(
         normalize=config.flag(normalize, default=scoring == "sigmoid"),
         scale=config.number("routed_scaling_factor"),
     )
+
+
+def plain_routing(
+    config: ModelConfig, scoring: Literal["softmax", "sigmoid"], normalize: bool
+) -> Routing:
+    """With no groups and no scale."""
+    experts = config.size(config.spelling("num_local_experts", "num_experts"))
+    key = config.spelling("num_experts_per_tok", "top_k_experts")
+    if (per_token := config.size(key)) > experts:
+        raise config.error(key, "there aren't that many experts")
+    return Routing(scoring=scoring, experts=experts, per_token=per_token, normalize=normalize)
 
 
 def mixture(build: Builder, config: ModelConfig, routing: Routing, form: MlpFormat = SWIGLU) -> MoE:

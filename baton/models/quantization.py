@@ -9,6 +9,7 @@ from torch import Tensor
 from baton.errors import SetupError
 from baton.kernels.interface import Quantized
 from baton.model_config import ModelConfig
+from baton.models.tensor_names import plain_name
 from baton.parallel import Shard
 
 SCALE_SUFFIX = "_scale_inv"
@@ -17,20 +18,34 @@ _SUPPORTED = "Baton reads bf16, fp16 and fp32 weights, and FP8 ones with block s
 BlockSize = tuple[int, int]
 
 
+def _section(config: ModelConfig) -> ModelConfig | None:
+    """A wrapper may have it at either level."""
+    for level in (config, config.section("text_config")):
+        if "quantization_config" in level:
+            return level.section("quantization_config")
+    return None
+
+
+def unquantized(config: ModelConfig) -> set[str]:
+    """The weights that the config says aren't FP8. Only a checkpoint can tell for certain."""
+    section = _section(config)
+    modules = section.items("modules_to_not_convert", []) if section else []
+    return {plain_name(f"{module}.weight") for module in modules}
+
+
 def fp8_block_size(folder: Path, config: ModelConfig) -> BlockSize | None:
     """None for a model that isn't quantized. Any other quantization is refused."""
     if (modelopt := folder / "hf_quant_config.json").exists():
         section = ModelConfig.optional(modelopt).section("quantization")
         algorithm = section.text("quant_algo", "an unnamed format")
         raise SetupError(f"{modelopt.name} says ModelOpt's {algorithm}, but {_SUPPORTED}")
-    if "quantization_config" not in config:
+    if (section := _section(config)) is None:
         return None
-    section = config.section("quantization_config")
     if section.values.get("quant_method") != "fp8":
         raise section.error(section.spelling("quant_algo", "quant_method"), _SUPPORTED)
     if "weight_block_size" not in section:
         raise section.error("weight_block_size", _SUPPORTED)
-    section.choice("fmt", "e4m3")
+    section.choice("fmt", "e4m3", "float8_e4m3fn")
     section.choice("activation_scheme", "dynamic")
     rows, columns = map(int, section.numbers("weight_block_size", 2))
     if min(rows, columns) < 1:

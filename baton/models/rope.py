@@ -10,7 +10,9 @@ from baton.model_config import ModelConfig
 
 _ORIGINAL = "original_max_position_embeddings"
 _INHERITED = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", _ORIGINAL)
-_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_MROPE_KEYS = {"mrope_section", "mrope_interleaved"}
 _KEYS = {
     *_INHERITED, "rope_type", "type", "factor", "attention_factor", "low_freq_factor",
     "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate",
@@ -19,16 +21,23 @@ _KEYS = {
 
 
 class RopeSettings:
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, layer_type: str = "full_attention") -> None:
+        """`layer_type` picks the settings, where each type of layer has its own."""
         # People add a rope_scaling to files that already have rope_parameters.
         saved, scaling = config.section("rope_parameters"), config.section("rope_scaling")
-        section = scaling if scaling.values else saved
+        if saved.values.keys() & _LAYER_TYPES:
+            if layer_type not in saved:
+                raise config.error("rope_parameters", f"it has nothing for {layer_type}")
+            saved = saved.section(layer_type)
+        self._section = section = scaling if scaling.values else saved
         self._type = section.choice(section.spelling("rope_type", "type"), *_TYPES)
-        if unknown := sorted(section.values.keys() - _KEYS):
-            raise section.error(unknown[0], "Baton doesn't know that RoPE setting")
         values = config.values | saved.values
         inherited = {key: values[key] for key in _INHERITED if key in values}
-        self._settings = ModelConfig(inherited | section.values)
+        self._settings = ModelConfig(inherited | section.values, config.where)
+
+    @property
+    def theta(self) -> float:
+        return self._settings.positive("rope_theta", 10_000)
 
     def longest_context(self, declared: int) -> int:
         """YaRN is switched on by its section alone, without raising the declared length."""
@@ -50,10 +59,23 @@ class RopeSettings:
             return 1.0
         return self._yarn_gain(self._settings.number("mscale_all_dim", 0)) ** 2
 
-    def rope(self, dim: int, max_model_len: int) -> Rope:
-        settings = self._settings
-        settings.choice("partial_rotary_factor", 1.0)
-        theta = settings.positive("rope_theta", 10_000)
+    def rope(
+        self, dim: int, max_model_len: int, partial: bool = False, mrope: bool = False
+    ) -> Rope:
+        """In a `partial` family, a config may turn only the first part of a head.
+
+        `mrope` gives a token a position on each of three axes. For text the three are equal.
+        """
+        settings, section, theta = self._settings, self._section, self.theta
+        if unknown := sorted(section.values.keys() - _KEYS - (_MROPE_KEYS if mrope else set())):
+            raise section.error(unknown[0], "Baton doesn't know that RoPE setting")
+        share = settings.positive("partial_rotary_factor", 1)
+        if self._type != "proportional":
+            if not partial:
+                settings.choice("partial_rotary_factor", 1.0)
+            dim = int(dim * share)
+        if share > 1 or (share < 1 and (dim == 0 or dim % 2)):
+            raise settings.error("partial_rotary_factor", "RoPE turns pairs of a head's dimensions")
         periods = theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)  # Over 2 pi.
         match self._type:
             case "linear":
@@ -62,6 +84,9 @@ class RopeSettings:
                 low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
                 turns = self._original / (2 * math.pi * periods)
                 return Rope(self._blend(periods, kept=(turns - low) / (high - low)))
+            case "proportional":  # The slow pairs don't turn at all.
+                turning = torch.arange(len(periods)) < share * dim // 2
+                return Rope(turning / periods / settings.positive("factor", 1))
             case "yarn":
                 return self._yarn(periods, theta)
             case "longrope":

@@ -1,10 +1,12 @@
 """What "exact" means: `transformers` in fp32, fed the same tokens."""
 
 import functools
+import json
 import random
+from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 TOLERANCE = 2e-3
 
@@ -14,6 +16,11 @@ def random_prompt(length, seed=0):
     return [rng.randrange(3, 1000) for _ in range(length)]
 
 
+def model_class(folder):
+    wrapped = "text_config" in json.loads(Path(folder, "config.json").read_text())
+    return AutoModelForImageTextToText if wrapped else AutoModelForCausalLM
+
+
 @functools.lru_cache(maxsize=4)
 def _model(folder):
     config = AutoConfig.from_pretrained(folder)
@@ -21,7 +28,7 @@ def _model(folder):
     for key in ("chunk_size", "mamba_chunk_size"):
         if hasattr(config, key):
             setattr(config, key, 16)
-    return AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32).eval()
+    return model_class(folder).from_pretrained(folder, config=config, dtype=torch.float32).eval()
 
 
 def reference_logits(folder, prompt, output):
