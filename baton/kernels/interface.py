@@ -4,7 +4,7 @@ Activations have the back end's `dtype`. One that is passed in may be a strided 
 axis is contiguous. No token's result depends on another row, even one that holds NaN.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -135,6 +135,12 @@ class SamplingBatch:
     """Applied to what `top_k` leaves, renormalised: a token stays if likelier ones sum to less."""
     keys: NDArray[np.uint32]
     """[rows, 2]. With a token's id, these decide its noise."""
+
+
+def split_delta_heads(qkv: Tensor, heads: int) -> Sequence[Tensor]:
+    """`gated_delta_scan`'s queries, keys and values, given the number of value heads."""
+    key_heads = (qkv.shape[1] - heads) // 2
+    return qkv.split([key_heads, key_heads, heads], dim=1)
 
 
 class AttentionBackend(Protocol):

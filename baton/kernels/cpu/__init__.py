@@ -10,13 +10,19 @@ import torch
 from torch import Tensor
 
 from baton.kernels import interface
-from baton.kernels.cpu import linear, recurrent, sampling
+from baton.kernels.cpu import linear, pointwise, recurrent, sampling
 from baton.kernels.cpu.attention import PagedAttention, PagedLatentAttention
 from baton.kernels.cpu.graphs import CpuGraphs
-from baton.kernels.cpu.pointwise import gated_rms_norm, relu2, rms_norm, swiglu, weighted_sum
+from baton.kernels.cpu.pointwise import gated_rms_norm, rms_norm, swiglu, weighted_sum
 from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.interface import Activation, Matrix, Quantized
 from baton.kernels.reference import ReferenceKernels
+
+_ACTIVATIONS = {
+    "geglu": pointwise.geglu,
+    "swiglu_oai": pointwise.swiglu_oai,
+    "relu2": pointwise.relu2,
+}
 
 
 class CpuKernels(recurrent.CpuRecurrence, ReferenceKernels):
@@ -46,10 +52,11 @@ class CpuKernels(recurrent.CpuRecurrence, ReferenceKernels):
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         tokens, width = x.shape
+        width = width if activation == "relu2" else width // 2
         if activation == "swiglu":
-            return self._swiglu(x, x, width // 2, width // 2)
+            return self._swiglu(x, x, width, width)
         result = x.new_empty(tokens, width)
-        self.pool.run(relu2, tokens, result, x, width)
+        self.pool.run(_ACTIVATIONS[activation], tokens, result, x, width)
         return result
 
     def experts(
@@ -60,12 +67,14 @@ class CpuKernels(recurrent.CpuRecurrence, ReferenceKernels):
         activation: Activation,
         chosen: Tensor,
         weights: Tensor,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         tokens, choices = chosen.shape
         expert_ids, order = chosen.flatten().sort()
         hidden = x.index_select(0, order // choices)
-        hidden = self.activate(linear.product(hidden, up, self.pool, expert_ids), activation)
-        outputs = linear.product(hidden, down, self.pool, expert_ids)
+        up_bias, down_bias = biases or (None, None)
+        hidden = self.activate(self._routed(hidden, up, up_bias, expert_ids), activation)
+        outputs = self._routed(hidden, down, down_bias, expert_ids)
         result = x.new_empty(*x.shape)
         places = order.argsort().view(tokens, choices)
         self.pool.run(weighted_sum, tokens, result, outputs, places, weights, choices, x.shape[1])
@@ -94,6 +103,13 @@ class CpuKernels(recurrent.CpuRecurrence, ReferenceKernels):
 
     def sample(self, logits: Tensor, params: interface.SamplingBatch) -> Tensor:
         return sampling.sample(logits, params, self.pool)
+
+    def _routed(self, x: Tensor, stack: Matrix, biases: Tensor | None, ids: Tensor) -> Tensor:
+        y = linear.product(x, stack, self.pool, ids)
+        if biases is not None:
+            add = pointwise.add_expert_bias
+            self.pool.run(add, len(y), y, biases, ids, *biases.shape, overwrites=y)
+        return y
 
     def _swiglu(self, gate: Tensor, up: Tensor, shift: int, width: int) -> Tensor:
         tokens = gate.shape[0]

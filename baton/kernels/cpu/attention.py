@@ -2,7 +2,8 @@
 
 A task is a block of the queries that share a key head: a decode row's group, or some tokens of a
 prompt. It reads the row's pages in place, a chunk at a time, so a key comes from memory once for
-all those queries. MLA is the case of one key head whose values are the start of its keys.
+all those queries, and none before their windows is read. MLA is the case of one key head whose
+values are the start of its keys.
 """
 
 from itertools import pairwise
@@ -15,7 +16,8 @@ from torch import Tensor
 from baton.kernels.cpu import vectors
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present, view
-from baton.kernels.cpu.pointwise import TOKEN_GRAIN, copy
+from baton.kernels.cpu.pointwise import copy
+from baton.kernels.cpu.rope import Rotary, append_keys_values, append_latents, load_query
 from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.cpu.vectors import DOTS, FEW_ROWS, ONE, PANEL, SQUARE, ZERO, Rows, exp
 from baton.kernels.interface import AttentionShape, Batch, LatentShape
@@ -31,13 +33,12 @@ _RUN = 8
 _LINE = 32
 """16-bit numbers in a cache line."""
 _LOWEST = np.finfo(np.float32).min
-_ROW, _FIRST, _COUNT, _SHIFT, _LENGTH = range(5)
-"""A block's words: its row, first query, queries, position minus token index, and keys."""
+_NO_WINDOW = 2**62
+_ROW, _FIRST, _COUNT, _SKIPPED, _LENGTH, _SHIFT = range(6)
+"""A block's words: its row, first query, queries, keys skipped and keys read. Token t's own key
+is number t + shift of those read."""
 _PEAK, _TOTAL = range(2)
 """A query's running softmax: its highest score, and the sum of its weights."""
-
-_Rope = tuple[View, View, int, bool]
-"""The query's rotary dimensions, the rotation, their number, and whether they are interleaved."""
 
 
 class _Paged:
@@ -48,8 +49,9 @@ class _Paged:
         key_dim: int,
         value_dim: int,
         pool: ThreadPool,
+        window: int | None = None,
     ) -> None:
-        self._pool = pool
+        self._pool, self._window = pool, window or _NO_WINDOW
         self._heads, self._kv_heads, self._value_dim = shape.heads, kv_heads, value_dim
         self._sizes = (kv_heads, shape.heads // kv_heads, key_dim, value_dim, shape.page_size)
         self._scale = np.float32(shape.scale)
@@ -77,36 +79,48 @@ class _Paged:
             shift = lengths[row] - end
             for first in range(start * group, end * group, _QUERIES):
                 count = min(_QUERIES, end * group - first)
-                blocks.append((row, first, count, shift, (first + count - 1) // group + shift + 1))
+                skipped = max(0, first // group + shift + 1 - self._window)
+                length = (first + count - 1) // group + shift + 1 - skipped
+                blocks.append((row, first, count, skipped, length, shift - skipped))
         # A prompt's last blocks are its slowest, so threads finish together if those go first.
         self._blocks = np.array(blocks[::-1], np.int64)
         self._pages = np.array(batch.rows.pages, np.int64, order="C")
         pointers = [(table.ctypes.data, table.shape[1]) for table in (self._blocks, self._pages)]
         self._table_pointers.numpy()[:] = pointers
 
-    def _attend(self, query: Tensor, rope: _Rope, cache: Tensor, value_offset: int) -> Tensor:
+    def _attend(
+        self, query: Tensor, rope: Rotary, cache: Tensor, value_offset: int, sinks: Tensor | None
+    ) -> Tensor:
         result = query.new_empty(query.shape[0], self._heads, self._value_dim)
         tasks = len(self._blocks) * self._kv_heads
         self._pool.run(
             _attend, tasks, result, query, rope, cache, self._table_pointers, self._scratch_views,
-            self._offsets, self._sizes, value_offset, self._scale, tasks,
+            self._offsets, self._sizes, value_offset, self._scale, self._window, sinks, tasks,
         )  # fmt: skip
         return result
 
 
 class PagedAttention(_Paged):
     def __init__(self, shape: AttentionShape, pool: ThreadPool) -> None:
-        super().__init__(shape, shape.kv_heads, shape.head_dim, shape.head_dim, pool)
+        super().__init__(shape, shape.kv_heads, shape.head_dim, shape.head_dim, pool, shape.window)
         self._shape = shape
 
-    def attend(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        cache: Tensor,
+        batch: Batch,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         shape = self._shape
+        rope_dim = 0 if rotation is None else 2 * rotation.shape[-1]
         self._pool.run(
-            _append_keys_values, qkv.shape[0], qkv, rotation, cache, batch.pages, batch.offsets,
-            shape.heads, shape.kv_heads, shape.head_dim,
+            append_keys_values, qkv.shape[0], qkv, rotation, cache, batch.pages, batch.offsets,
+            shape.heads, shape.kv_heads, shape.head_dim, rope_dim,
         )  # fmt: skip
-        rope = view(qkv), view(rotation), shape.head_dim, False
-        return self._attend(qkv, rope, cache, cache.stride(2)).flatten(1)
+        rope = view(qkv), view(rotation), 0, rope_dim, False
+        return self._attend(qkv, rope, cache, cache.stride(2), sinks).flatten(1)
 
 
 class PagedLatentAttention(_Paged):
@@ -126,78 +140,11 @@ class PagedLatentAttention(_Paged):
     ) -> Tensor:
         shape = self._shape
         self._pool.run(
-            _append_latents, query.shape[0], latent, key_rope, rotation, cache, batch.pages,
+            append_latents, query.shape[0], latent, key_rope, rotation, cache, batch.pages,
             batch.offsets, shape.rank, shape.rope_dim, shape.interleaved,
         )  # fmt: skip
-        rope = view(query_rope), view(rotation), shape.rope_dim, shape.interleaved
-        return self._attend(query, rope, cache, 0)
-
-
-@helper
-def _rotate(
-    target: Pointer, x: Pointer, rotation: View, token: int, dim: int, interleaved: bool
-) -> None:
-    if not present(rotation):
-        copy(target, x, dim)
-        return
-    cos, sin = at(rotation, token, 0), at(rotation, token, 1)
-    step, partner = (2, 1) if interleaved else (1, dim // 2)
-    for i in range(dim // 2):
-        first, second = x[i * step], x[i * step + partner]
-        target[i * step] = first * cos[i] - second * sin[i]
-        target[i * step + partner] = second * cos[i] + first * sin[i]
-
-
-@kernel(TOKEN_GRAIN)
-def _append_keys_values(
-    token: int,
-    thread: int,
-    qkv: View,
-    rotation: View,
-    cache: View,
-    pages: View,
-    offsets: View,
-    heads: int,
-    kv_heads: int,
-    dim: int,
-) -> None:
-    page = at(pages, token)[0]
-    place = at(offsets, token)[0] * dim
-    for head in range(kv_heads):
-        key, value = at(qkv, token, heads + head), at(qkv, token, heads + kv_heads + head)
-        _rotate(at(cache, page, head, 0) + place, key, rotation, token, dim, False)
-        copy(at(cache, page, head, 1) + place, value, dim)
-
-
-@kernel(TOKEN_GRAIN)
-def _append_latents(
-    token: int,
-    thread: int,
-    latent: View,
-    key_rope: View,
-    rotation: View,
-    cache: View,
-    pages: View,
-    offsets: View,
-    rank: int,
-    rope_dim: int,
-    interleaved: bool,
-) -> None:
-    entry = at(cache, at(pages, token)[0], 0, at(offsets, token)[0])
-    copy(entry, at(latent, token), rank)
-    _rotate(entry + rank, at(key_rope, token), rotation, token, rope_dim, interleaved)
-
-
-@helper
-def _load_query(
-    target: Pointer, query: View, rope: _Rope, token: int, head: int, dim: int, scale: float
-) -> None:
-    rotary, rotation, rope_dim, interleaved = rope
-    copy(target, at(query, token, head), dim - rope_dim)
-    rest = target + (dim - rope_dim)
-    _rotate(rest, at(rotary, token, head), rotation, token, rope_dim, interleaved)
-    for i in range(dim):
-        target[i] *= scale
+        rope = view(query_rope), view(rotation), shape.rank, shape.rope_dim, shape.interleaved
+        return self._attend(query, rope, cache, 0, None)
 
 
 @helper
@@ -212,7 +159,7 @@ def _locate(offsets: Pointer, paging: tuple[Any, ...], task: int, first: int) ->
     blocks, pages, cache, kv_heads, key_dim, page_size = paging
     _tag, _address, page_stride, head_stride, _ = cache
     block = at(blocks, task // kv_heads)
-    page, place = divmod(first, page_size)
+    page, place = divmod(block[_SKIPPED] + first, page_size)
     done = 0
     count = min(_CHUNK, block[_LENGTH] - first)
     while done < count:
@@ -277,10 +224,13 @@ def _score_keys(
 
 @helper
 def _update_softmax(
-    scores: Pointer, visible: int, running: Pointer, mixed: Pointer, dim: int
+    scores: Pointer, visible: tuple[int, int], running: Pointer, mixed: Pointer, dim: int
 ) -> None:
     """Turn a query's scores for a chunk into weights, and rescale its sums so far to match."""
-    for i in range(max(visible, 0), _CHUNK):
+    first, end = visible
+    for i in range(min(first, _CHUNK)):
+        scores[i] = -np.inf
+    for i in range(max(end, 0), _CHUNK):
         scores[i] = -np.inf
     peak, total = running[_PEAK], running[_TOTAL]
     highest = peak
@@ -340,7 +290,7 @@ def _attend(
     thread: int,
     result: View,
     query: View,
-    rope: _Rope,
+    rope: Rotary,
     cache: View,
     tables: View,
     scratch: tuple[View, ...],
@@ -348,6 +298,8 @@ def _attend(
     sizes: tuple[int, ...],
     value_offset: int,
     scale: np.float32,
+    window: int,
+    sinks: View,
     tasks: int,
 ) -> None:
     kv_heads, group, key_dim, value_dim, page_size = sizes
@@ -368,8 +320,10 @@ def _attend(
     for q in range(count):
         token = (first + q) // group
         head = kv_head * group + (first + q) % group
-        _load_query(queries + q * key_dim, query, rope, token, head, key_dim, scale)
+        load_query(queries + q * key_dim, query, rope, token, head, key_dim, scale)
         running[2 * q + _PEAK], running[2 * q + _TOTAL] = _LOWEST, ZERO
+        if present(sinks):
+            running[2 * q + _PEAK], running[2 * q + _TOTAL] = at(sinks, head)[0], ONE
     for i in range(count * width):
         mixed[i] = ZERO
 
@@ -384,7 +338,8 @@ def _attend(
             _locate(upcoming, paging, min(task + 1, tasks - 1), 0)
         _score_keys(scores, queries, (keys, here), upcoming, panel, (count, depth, key_dim))
         for q in range(count):
-            visible = min(depth, (first + q) // group + shift + 1 - start)
+            end = (first + q) // group + shift + 1 - start
+            visible = end - window, min(depth, end)
             sums = mixed + q * width
             _update_softmax(scores + q * _CHUNK, visible, running + 2 * q, sums, value_dim)
         shape = count, depth, value_dim

@@ -2,12 +2,15 @@
 
 import numpy as np
 
-from baton.kernels.cpu.jit import helper, kernel
+from baton.kernels.cpu.jit import helper, inline, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present
-from baton.kernels.cpu.vectors import ZERO, silu
+from baton.kernels.cpu.vectors import ONE, ZERO, exp, silu
+from baton.kernels.interface import OAI_ALPHA, OAI_LIMIT
 
 TOKEN_GRAIN = 8
 """Fewer tokens aren't worth waking a thread for."""
+_OAI_ALPHA, _OAI_LIMIT = np.float32(OAI_ALPHA), np.float32(OAI_LIMIT)
+_GELU_SCALE, _GELU_CUBIC = np.float32(2 * np.sqrt(2 / np.pi)), np.float32(0.044715)
 
 
 @helper
@@ -74,10 +77,45 @@ def swiglu(
 
 
 @kernel(TOKEN_GRAIN)
+def geglu(token: int, thread: int, result: View, x: View, width: int) -> None:
+    """(1 + tanh(z)) / 2 is sigmoid(2 z)."""
+    target, gates, ups = at(result, token), at(x, token), at(x, token, width)
+    for i in range(width):
+        gate = gates[i]
+        target[i] = gate / (ONE + exp(-_GELU_SCALE * (gate + _GELU_CUBIC * gate**3))) * ups[i]
+
+
+@inline
+def _capped(x: np.float32) -> np.float32:
+    """NaN stays."""
+    return _OAI_LIMIT if x > _OAI_LIMIT else x
+
+
+@kernel(TOKEN_GRAIN)
+def swiglu_oai(token: int, thread: int, result: View, x: View, width: int) -> None:
+    target, gates, ups = at(result, token), at(x, token), at(x, token, width)
+    for i in range(width):
+        gate, up = _capped(gates[i]), -_capped(-_capped(ups[i]))
+        target[i] = gate / (ONE + exp(-_OAI_ALPHA * gate)) * (up + ONE)
+
+
+@kernel(TOKEN_GRAIN)
 def relu2(token: int, thread: int, result: View, x: View, width: int) -> None:
     target, source = at(result, token), at(x, token)
     for i in range(width):
         target[i] = ZERO if source[i] < ZERO else source[i] * source[i]
+
+
+@kernel(TOKEN_GRAIN)
+def add_expert_bias(
+    token: int, thread: int, x: View, biases: View, expert_ids: View, experts: int, width: int
+) -> None:
+    """In place. An id past the last expert has no bias."""
+    expert = at(expert_ids, token)[0]
+    if expert < experts:
+        row, bias = at(x, token), at(biases, expert)
+        for i in range(width):
+            row[i] += bias[i]
 
 
 @kernel(TOKEN_GRAIN)

@@ -3,6 +3,7 @@
 A scan tries drafts on a copy of the head's state, in its thread's row of `draft_state`.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from baton.kernels.cpu.memory import Pointer, View, at, present, view
 from baton.kernels.cpu.pointwise import copy
 from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.cpu.vectors import ZERO, exp, silu
-from baton.kernels.interface import Batch
+from baton.kernels.interface import Batch, split_delta_heads
 
 _CHANNELS = 1024
 """The most in a task of the convolution."""
@@ -67,11 +68,25 @@ class CpuRecurrence:
     def delta_scan(
         self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
     ) -> Tensor:
-        tokens, _, heads, dim = qkv.shape
-        y = qkv.new_empty(tokens, heads, dim)
-        scratch = qkv.new_empty(self.pool.size, 2, dim)
+        return self._delta_rule(qkv.unbind(1), decay, beta, state, batch)
+
+    def gated_delta_scan(
+        self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+    ) -> Tensor:
+        return self._delta_rule(split_delta_heads(qkv, beta.shape[1]), decay, beta, state, batch)
+
+    def _delta_rule(
+        self, qkv: Sequence[Tensor], decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+    ) -> Tensor:
+        _, key, value = qkv
+        tokens, heads, dim = value.shape
+        y = value.new_empty(tokens, heads, dim)
+        scratch = value.new_empty(self.pool.size, 2, dim)
         draft_state = state.new_empty(self.pool.size, dim * dim)
-        self._run(_delta_scan, batch, heads, y, qkv, decay, beta, state, scratch, draft_state, dim)
+        self._run(
+            _delta_scan, batch, heads, y, tuple(map(view, qkv)), decay, beta, state, scratch,
+            draft_state, dim, heads // key.shape[1], decay.ndim == 3,
+        )  # fmt: skip
         return y
 
     def _run(self, kernel: Any, batch: Batch, tasks_per_row: int, *arguments: Any) -> None:
@@ -182,16 +197,20 @@ def _delta_scan(
     rows: tuple[Any, ...],
     heads: int,
     result: View,
-    qkv: View,
+    qkv: tuple[View, View, View],
     decay: View,
     beta: View,
     state: View,
     scratch: View,
     draft_state: View,
     dim: int,
+    heads_per_key: int,
+    decay_per_line: bool,
 ) -> None:
     start, end, slot, earlier, keeps = _row(rows, task // heads)
+    queries, keys, values = qkv
     head = task % heads
+    key_head = head // heads_per_key
     memory, kept, change = at(state, slot, head), at(scratch, thread, 0), at(scratch, thread, 1)
     if not keeps:
         copy(at(draft_state, thread), memory, dim * dim)
@@ -201,10 +220,11 @@ def _delta_scan(
             memory[i] = ZERO
 
     for token in range(start, end):
-        query, key = at(qkv, token, 0, head), at(qkv, token, 1, head)
-        value, outputs = at(qkv, token, 2, head), at(result, token, head)
+        query, key = at(queries, token, key_head), at(keys, token, key_head)
+        value, outputs = at(values, token, head), at(result, token, head)
+        log_decay = at(decay, token, head)
         for i in range(dim):
-            kept[i] = exp(at(decay, token, head)[i])
+            kept[i] = exp(log_decay[i] if decay_per_line else log_decay[0])
             change[i] = outputs[i] = ZERO
         for line in range(dim):
             cells = memory + line * dim

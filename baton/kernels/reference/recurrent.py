@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.interface import Batch
+from baton.kernels.interface import Batch, split_delta_heads
 
 
 def _rows(batch: Batch, pool: Tensor) -> Iterator[tuple[range, Tensor]]:
@@ -65,7 +65,6 @@ def gated_delta_scan(
     qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
 ) -> Tensor:
     heads = beta.shape[1]
-    key_heads = (qkv.shape[1] - heads) // 2
-    parts = qkv.split([key_heads, key_heads, heads], dim=1)
+    parts = split_delta_heads(qkv, heads)
     repeated = [part.repeat_interleave(heads // part.shape[1], dim=1) for part in parts]
     return delta_scan(torch.stack(repeated, dim=1), decay[..., None], beta, state, batch)

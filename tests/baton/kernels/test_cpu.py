@@ -1,5 +1,7 @@
 """Every CPU kernel against the reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -86,9 +88,9 @@ def make_rotation(tokens, dim):
     return torch.randint(-2, 3, (tokens, 2, dim // 2)) / 2
 
 
-def attend(attention, batch, *tensors):
+def attend(attention, batch, *tensors, **options):
     attention.prepare(batch)
-    return attention.attend(*tensors, batch)
+    return attention.attend(*tensors, batch, **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -152,6 +154,28 @@ def test_experts(cpu, dtype, activation, projections, tokens):
     assert_close(result, expected, equal_nan=True, **CLOSE)
 
 
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_experts_with_biases(cpu, tokens):
+    up, down = (weight(5, *size, dtype=torch.bfloat16) for size in ((46, 70), (70, 23)))
+    biases = strided(5, 46).mul_(5), strided(5, 70)
+    chosen = torch.rand(tokens, 6).topk(3).indices  # Expert 5 is another rank's.
+    x, weights = strided(tokens, 70), torch.randn(tokens, 3).masked_fill(chosen == 5, 0)
+    result, expected = (
+        k.experts(x, stack(k, up), stack(k, down), "swiglu_oai", chosen, weights, biases)
+        for k in (cpu, REFERENCE)
+    )
+    assert_close(result, expected, **CLOSE)
+
+
+@pytest.mark.parametrize("activation", ["geglu", "swiglu_oai"])
+def test_gelu_and_capped_gates(cpu, activation):
+    """In fp64, since 1 + tanh cancels for a negative gate."""
+    x = strided(70, 154).mul_(torch.logspace(-3, 3, 70)[:, None])
+    x[5, :77] = x[6, 77:] = torch.nan
+    expected = REFERENCE.activate(x.double(), activation).float()
+    assert_close(cpu.activate(x, activation), expected, rtol=2e-6, atol=1e-6, equal_nan=True)
+
+
 @pytest.mark.parametrize("activation", ["swiglu", "relu2"])
 @pytest.mark.parametrize(("tokens", "width"), [(1, 2), (70, 154)])
 def test_activate(cpu, activation, tokens, width):
@@ -202,6 +226,110 @@ def test_attention(cpu, dtype, heads, kv_heads, dim, page_size, rotary):
     result = attend(cpu.attention(shape), batch, qkv, rotation, cache)
     assert_close(result[real], expected[real], **CLOSE)
     assert_close(cache, expected_cache, rtol=0, atol=0, equal_nan=True)
+
+
+def by_definition(shape, qkv, rotation, sinks):
+    """One whole prompt's attention, with no cache and a sink as one more column of scores."""
+    query, key, value = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+    key, value = (x.repeat_interleave(shape.heads // shape.kv_heads, 1) for x in (key, value))
+    turn, pairs = torch.complex(*rotation[:, None].unbind(2)), rotation.shape[-1]
+
+    def rotated(x):
+        turned = torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) * turn
+        return torch.cat([turned.real, turned.imag, x[..., 2 * pairs :]], -1)
+
+    scores = torch.einsum("qhd,khd->hqk", rotated(query), rotated(key)) * shape.scale
+    seen = torch.ones(len(qkv), len(qkv)).tril().triu(1 - shape.window)
+    scores = torch.cat([scores + seen.log(), sinks[:, None, None].expand(-1, len(qkv), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :-1], value).flatten(1)
+
+
+def test_the_reference_has_windows_sinks_and_partial_rope_as_defined():
+    shape = AttentionShape(4, 2, 16, 0.3, 16, torch.float32, window=5)
+    batch, _ = make_batch([(0, 20)])
+    cache = make_cache([(0, 20)], batch, 2, (2, 16, 16), torch.float32)
+    qkv, rotation, sinks = torch.randn(20, 8, 16), torch.randn(20, 2, 3), torch.randn(4)
+    result = attend(REFERENCE.attention(shape), batch, qkv, rotation, cache, sinks=sinks)
+    assert_close(result, by_definition(shape, qkv, rotation, sinks), **CLOSE)
+
+
+def from_the_window(batch, shape):
+    """The batch without the pages that no query sees, as a window's cache group gives it."""
+    rows = batch.rows
+    unseen = (rows.lengths - np.diff(rows.starts) + 1 - shape.window).clip(0) // shape.page_size
+    pages = np.stack([np.pad(row[n:], (0, n)) for row, n in zip(rows.pages, unseen, strict=True)])
+    lengths = rows.lengths - unseen * shape.page_size
+    return replace(batch, rows=replace(rows, lengths=lengths, pages=pages))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rope_dim", "window", "sunk"),
+    [
+        (8, 1, 64, 64, 128, True),
+        (4, 2, 256, 64, 17, False),
+        (8, 1, 512, 128, 1000, False),
+        (1, 1, 6, 2, 100, True),
+        (7, 1, 42, 42, 1, True),
+    ],
+)
+def test_attention_in_a_window(cpu, heads, kv_heads, dim, rope_dim, window, sunk):
+    rows = [*ROWS, (200, 130)]
+    shape = AttentionShape(heads, kv_heads, dim, dim**-0.5, 16, torch.float16, window)
+    batch, real = make_batch(rows)
+    cache = make_cache(rows, batch, kv_heads, (2, 16, dim), torch.float16)
+    qkv = strided(len(real), heads + 2 * kv_heads, dim)
+    qkv[~real] = torch.nan
+    inputs = qkv, make_rotation(len(real), rope_dim)
+    sinks = torch.linspace(-90, 90, heads).pow(3) / 8100 if sunk else None
+    expected = attend(REFERENCE.attention(shape), batch, *inputs, cache.clone(), sinks=sinks)
+    short = from_the_window(batch, shape)
+    result = attend(REFERENCE.attention(shape), short, *inputs, cache.clone(), sinks=sinks)
+    assert_close(result[real], expected[real], **CLOSE)
+    # A key or value that was read would spread its NaN, even with no weight.
+    for (earlier, _), pages in zip((row or (0, 1) for row in rows), batch.rows.pages, strict=True):
+        for position in range(earlier + 1 - window):
+            cache[pages[position // 16], :, :, position % 16] = torch.nan
+    for one in (batch, short):
+        result = attend(cpu.attention(shape), one, *inputs, cache, sinks=sinks)
+        assert_close(result[real], expected[real], **CLOSE)
+
+
+def test_a_long_chunk_reads_only_keys_near_each_window(cpu):
+    shape = AttentionShape(2, 1, 8, 1.0, 16, torch.float16, window=8)
+    batch, _ = make_batch([(0, 300)])
+    cache = make_cache([(0, 300)], batch, 1, (2, 16, 8), torch.float16)
+    qkv = torch.randn(300, 4, 8)
+    qkv[0] = torch.nan
+    assert attend(cpu.attention(shape), batch, qkv, None, cache)[100:].isfinite().all()
+
+
+def test_windows_of_two_shapes_replay_with_drafts(cpu):
+    shapes = [
+        AttentionShape(4, 2, 64, 0.2, 16, torch.float16, window=20),
+        AttentionShape(4, 1, 512, 0.05, 16, torch.float16),
+    ]
+    ours = [cpu.attention(shape) for shape in shapes]
+    caches = [torch.randn(40, s.kv_heads, 2, 16, s.head_dim).half() for s in shapes]
+    inputs = [torch.empty(6, s.heads + 2 * s.kv_heads, s.head_dim) for s in shapes]
+    results = [torch.empty(6, s.heads * s.head_dim) for s in shapes]
+    pages, offsets = torch.empty(2, 6, dtype=torch.int64)
+    sinks = torch.randn(4)
+
+    def step():
+        for kernel, qkv, cache, result in zip(ours, inputs, caches, results, strict=True):
+            result.copy_(kernel.attend(qkv, None, cache, batch, sinks))
+
+    for rows in ([(1, 3), (18, 3)], [(300, 3), (31, 3)]):
+        batch, _ = make_batch(rows)
+        batch = replace(batch, pages=pages.copy_(batch.pages), offsets=offsets.copy_(batch.offsets))
+        batch = replace(batch, decodes=2, width=3, static=True)
+        for kernel, qkv in zip(ours, inputs, strict=True):
+            kernel.prepare(batch)
+            qkv.normal_()
+        cpu.run_graph("verify", 2, step)
+        for shape, qkv, cache, result in zip(shapes, inputs, caches, results, strict=True):
+            expected = attend(REFERENCE.attention(shape), batch, qkv, None, cache, sinks=sinks)
+            assert_close(result, expected, **CLOSE)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -291,6 +419,26 @@ def test_delta_scan(cpu, heads, dim):
     expected_state = state.clone()
     expected = REFERENCE.delta_scan(*inputs, expected_state, batch)
     assert_close(cpu.delta_scan(*inputs, state, batch)[real], expected[real], **CLOSE)
+    assert_close(state[1:], expected_state[1:], equal_nan=True, **CLOSE)
+
+
+@pytest.mark.parametrize(("key_heads", "heads", "dim"), [(2, 4, 128), (1, 3, 11)])
+@pytest.mark.parametrize("kept", [None, [0, 0], [1, 3]], ids=str)
+def test_gated_delta_scan(cpu, key_heads, heads, dim, kept):
+    batch, real = make_batch([(5, 3), (9, 3)] if kept else ROWS)
+    state = make_slots(heads, dim, dim)
+    if kept:
+        batch = replace(batch, decodes=2, width=3, static=True, kept=torch.tensor(kept))
+        state[1:3].normal_()
+    qkv = strided(len(real), 2 * key_heads + heads, dim)
+    qkv[~real] = torch.nan
+    decay = strided(len(real), heads).mul_(3).sub_(3).exp_().neg_()
+    inputs = qkv, decay, strided(len(real), heads).sigmoid_()
+    expected_state = state.clone()
+    expected = REFERENCE.gated_delta_scan(*inputs, expected_state, batch)
+    result = cpu.gated_delta_scan(*inputs, state, batch)
+    if not any(kept or ()):
+        assert_close(result[real], expected[real], **CLOSE)
     assert_close(state[1:], expected_state[1:], equal_nan=True, **CLOSE)
 
 

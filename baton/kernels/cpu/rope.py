@@ -1,0 +1,79 @@
+"""RoPE: on keys as they go into the cache, and on queries as attention loads them."""
+
+from baton.kernels.cpu.jit import helper, kernel
+from baton.kernels.cpu.memory import Pointer, View, at, present
+from baton.kernels.cpu.pointwise import TOKEN_GRAIN, copy
+
+Rotary = tuple[View, View, int, int, bool]
+"""The query's rotary dimensions, the rotation, their place and number, and if they interleave."""
+
+
+@helper
+def _rotate(
+    target: Pointer, x: Pointer, rotation: View, token: int, dim: int, interleaved: bool
+) -> None:
+    if not present(rotation):
+        copy(target, x, dim)
+        return
+    cos, sin = at(rotation, token, 0), at(rotation, token, 1)
+    step, partner = (2, 1) if interleaved else (1, dim // 2)
+    for i in range(dim // 2):
+        first, second = x[i * step], x[i * step + partner]
+        target[i * step] = first * cos[i] - second * sin[i]
+        target[i * step + partner] = second * cos[i] + first * sin[i]
+
+
+@kernel(TOKEN_GRAIN)
+def append_keys_values(
+    token: int,
+    thread: int,
+    qkv: View,
+    rotation: View,
+    cache: View,
+    pages: View,
+    offsets: View,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    rope_dim: int,
+) -> None:
+    page = at(pages, token)[0]
+    place = at(offsets, token)[0] * dim
+    for head in range(kv_heads):
+        key, value = at(qkv, token, heads + head), at(qkv, token, heads + kv_heads + head)
+        entry = at(cache, page, head, 0) + place
+        _rotate(entry, key, rotation, token, rope_dim, False)
+        copy(entry + rope_dim, key + rope_dim, dim - rope_dim)
+        copy(at(cache, page, head, 1) + place, value, dim)
+
+
+@kernel(TOKEN_GRAIN)
+def append_latents(
+    token: int,
+    thread: int,
+    latent: View,
+    key_rope: View,
+    rotation: View,
+    cache: View,
+    pages: View,
+    offsets: View,
+    rank: int,
+    rope_dim: int,
+    interleaved: bool,
+) -> None:
+    entry = at(cache, at(pages, token)[0], 0, at(offsets, token)[0])
+    copy(entry, at(latent, token), rank)
+    _rotate(entry + rank, at(key_rope, token), rotation, token, rope_dim, interleaved)
+
+
+@helper
+def load_query(
+    target: Pointer, query: View, rope: Rotary, token: int, head: int, dim: int, scale: float
+) -> None:
+    rotary, rotation, start, rope_dim, interleaved = rope
+    source, end = at(query, token, head), start + rope_dim
+    copy(target, source, start)
+    _rotate(target + start, at(rotary, token, head), rotation, token, rope_dim, interleaved)
+    copy(target + end, source + end, dim - end)
+    for i in range(dim):
+        target[i] *= scale
