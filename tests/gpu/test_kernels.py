@@ -11,6 +11,7 @@ from tests.baton.kernels.cuda.comparisons import (
     make_batch,
 )
 from tests.baton.kernels.cuda.test_kernels import (  # noqa: F401
+    test_activations_and_expert_biases,
     test_another_ranks_experts_are_passed_over,
     test_attention,
     test_attention_in_several_plans,
@@ -19,9 +20,11 @@ from tests.baton.kernels.cuda.test_kernels import (  # noqa: F401
     test_delta_steps_go_on_from_a_prefill,
     test_experts,
     test_fp8_linear_reads_every_value,
+    test_gated_delta_scan,
     test_latent_attention,
     test_mamba_scan,
     test_norms,
+    test_windows_sinks_and_partial_rope,
 )
 
 
@@ -63,8 +66,14 @@ def test_pages_past_8_gib(device, kind, sizes, token_width):
 @pytest.mark.parametrize("tokens", [1, 32, 2000])
 @pytest.mark.parametrize(
     "sizes",
-    [(64, 6, 2048, 1408, "swiglu"), (64, 6, 1536, 512, "swiglu"), (512, 22, 512, 640, "relu2")],
-    ids=["DeepSeek-V2-Lite", "Granite", "Nemotron 3 Ultra, narrowed"],
+    [
+        (64, 6, 2048, 1408, "swiglu"),
+        (64, 6, 1536, 512, "swiglu"),
+        (512, 22, 512, 640, "relu2"),
+        (32, 4, 2880, 2880, "swiglu_oai", True),
+        (128, 8, 2816, 704, "geglu"),
+    ],
+    ids=["DeepSeek-V2-Lite", "Granite", "Nemotron 3 Ultra, narrowed", "gpt-oss-20b", "Gemma 4"],
 )
 def test_experts_at_published_widths(device, dtype, tokens, sizes):
     Comparison(device, dtype).experts(tokens, *sizes)
@@ -90,3 +99,9 @@ def test_kda_at_published_widths(device, length):
     batch = make_batch([(5, 1), (900, 1), (0, length), (70, 130)], device)
     comparison.causal_conv(batch, 3 * 32 * 128, bias=False)
     comparison.delta_scan(batch, 32, 128)
+
+
+@pytest.mark.parametrize("heads", [32, 48], ids=["Qwen3.5-35B-A3B", "Qwen3.5-27B"])
+def test_the_gated_delta_net_at_published_widths(device, heads):
+    batch = make_batch([(5, 1), (900, 1), (0, 1000), (70, 130)], device)
+    Comparison(device, torch.bfloat16).gated_delta_scan(batch, 16, heads, 128)

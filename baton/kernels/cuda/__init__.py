@@ -1,5 +1,6 @@
 """GPU kernels: FlashInfer for attention, fla for recurrent prefill, and Triton for the rest."""
 
+import functools
 import logging
 import os
 
@@ -14,7 +15,7 @@ from baton.kernels.reference import ReferenceKernels
 try:
     import fla  # noqa: F401  Its kernels take seconds to import, so they wait for their layer.
 
-    from baton.kernels.cuda import attention, experts, norms, recurrent
+    from baton.kernels.cuda import activations, attention, experts, norms, recurrent
 except ModuleNotFoundError as error:
     raise SetupError(
         f"Serving on a GPU needs {error.name}: start with `make serve`, run "
@@ -52,6 +53,9 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
         result = experts.fp8_linear(x, matrix)
         return result if bias is None else result.add_(bias)
 
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return activations.activate(x, activation)
+
     def experts(
         self,
         x: Tensor,
@@ -60,13 +64,15 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
         activation: Activation,
         chosen: Tensor,
         weights: Tensor,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        order, ends = experts.sort_by_expert(chosen, len(up.data))
+        up_bias, down_bias = biases or (None, None)
+        expert_ids, order, ends = experts.sort_by_expert(chosen, len(up.data))
         inputs = x.index_select(0, order // chosen.shape[1])
         hidden = experts.grouped_linear(inputs, up, ends, self._capability)
-        hidden = self.activate(hidden, activation)
+        hidden = activations.activate(hidden, activation, up_bias, expert_ids)
         outputs = experts.grouped_linear(hidden, down, ends, self._capability)
-        return experts.combine(outputs, order, weights)
+        return experts.combine(outputs, order, weights, down_bias, expert_ids)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         grouped = x if x.ndim == 3 else x[:, None]
@@ -84,12 +90,17 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
     def attention(self, shape: interface.AttentionShape) -> interface.AttentionBackend:
         if self._falls_back(shape):
             return super().attention(shape)
-        return attention.FlashAttention(shape, self.device)
+        return attention.FlashAttention(shape, self._scratch)
 
     def latent_attention(self, shape: interface.LatentShape) -> interface.LatentAttentionBackend:
         if self._falls_back(shape):
             return super().latent_attention(shape)
-        return attention.FlashLatentAttention(shape, self.device)
+        return attention.FlashLatentAttention(shape, self._scratch)
+
+    @functools.cached_property
+    def _scratch(self) -> Tensor:
+        """It holds nothing between layers, so all shapes of attention share it."""
+        return torch.empty(attention.SCRATCH_BYTES, dtype=torch.uint8, device=self.device)
 
     def _falls_back(self, shape: interface.AttentionShape | interface.LatentShape) -> bool:
         reason = attention.refusal(shape, self.dtype, self._capability)

@@ -11,6 +11,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ def refusal(
     if dtype not in (torch.float16, torch.bfloat16) or shape.cache_dtype != dtype:
         return f"FlashInfer doesn't take {dtype} queries with a {shape.cache_dtype} cache"
     if isinstance(shape, AttentionShape):
-        if shape.head_dim not in (64, 128, 256):
+        if shape.head_dim not in (64, 128, 256, 512):
             return f"FlashInfer has no kernel for a head size of {shape.head_dim}"
     elif shape.rank not in (128, 256, 512) or shape.rope_dim != 64 or shape.heads > 128:
         widths = f"{shape.heads} heads on a latent of {shape.rank} + {shape.rope_dim}"
@@ -97,12 +98,12 @@ def _aligned(tensor: Tensor) -> Tensor:
 class _Planner(ABC):
     """Plans a step. Decode rows and the others never share a wrapper: their tiles differ."""
 
-    def __init__(self, page_size: int, device: torch.device) -> None:
+    def __init__(self, page_size: int, scratch: Tensor) -> None:
         self._page_size = page_size
-        self._device = device
-        self._fastest_backend = "fa3" if is_sm90a_supported(device) else "fa2"
+        self._device = scratch.device
+        self._fastest_backend = "fa3" if is_sm90a_supported(self._device) else "fa2"
         # One stream plans and runs the wrappers in turn, so they can share the large buffers.
-        self._scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
+        self._scratch = scratch
         self._static_pages = self._buffer(MAX_STATIC_CONTEXT_TOKENS // page_size)
         self._static: dict[tuple[int, int], Any] = {}
         self._eager: dict[tuple[bool, int], Any] = {}
@@ -166,13 +167,15 @@ class FlashAttention(_Planner):
     pinned plan buffer without waiting for the last upload. This wrapper has two, and waits.
     """
 
-    def __init__(self, shape: AttentionShape, device: torch.device) -> None:
+    def __init__(self, shape: AttentionShape, scratch: Tensor) -> None:
         self._shape = shape
-        super().__init__(shape.page_size, device)
+        super().__init__(shape.page_size, scratch)
 
     def _eager_wrapper(self, decodes: bool) -> Any:
         # Only fa2 splits a long context and packs the heads that share a key, which decode needs.
-        backend = "fa2" if decodes else self._fastest_backend
+        # fa3 has no 512-wide heads, and in a window too little work to earn a module of its own.
+        needs_fa2 = decodes or self._shape.head_dim > 256 or self._shape.window is not None
+        backend = "fa2" if needs_fa2 else self._fastest_backend
         return BatchPrefillWithPagedKVCacheWrapper(self._scratch, "HND", backend=backend)
 
     def _static_wrapper(self, rows: int, width: int) -> Any:
@@ -206,26 +209,39 @@ class FlashAttention(_Planner):
             head_dim_qk=shape.head_dim,
             page_size=shape.page_size,
             causal=True,
+            window_left=-1 if shape.window is None else shape.window - 1,
             sm_scale=shape.scale,
             q_data_type=shape.cache_dtype,
             uniform_q_len=int(rows.starts[1]) if wrapper.is_cuda_graph_enabled else None,
         )
 
-    def attend(self, qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        cache: Tensor,
+        batch: Batch,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         query = rope.append_keys_values(qkv, rotation, _aligned(cache), batch)
         out = torch.empty_like(query)
         for wrapper, tokens in self._plans:
-            wrapper.run(query[tokens], cache.unbind(2), out=out[tokens])
+            run = partial(wrapper.run, query[tokens], cache.unbind(2), out=out[tokens])
+            if sinks is None:
+                run()
+            else:  # A sink only adds to the softmax's denominator, so it needs no other module.
+                result, log_total = run(return_lse=True, lse_base="ln")
+                result.mul_(log_total.sub_(sinks).sigmoid_()[..., None])
         return out.flatten(1)
 
 
 class FlashLatentAttention(_Planner):
-    def __init__(self, shape: LatentShape, device: torch.device) -> None:
+    def __init__(self, shape: LatentShape, scratch: Tensor) -> None:
         self._shape = shape
         # A tile holds 64 or 128 (token, head) pairs. Where one ends inside a token, FlashInfer
         # refuses some lengths, so the heads are padded to a power of two.
         self._heads = 1 << (shape.heads - 1).bit_length()
-        super().__init__(shape.page_size, device)
+        super().__init__(shape.page_size, scratch)
 
     def _eager_wrapper(self, decodes: bool) -> Any:
         return BatchMLAPagedAttentionWrapper(self._scratch, backend=self._fastest_backend)

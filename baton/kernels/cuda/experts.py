@@ -15,11 +15,11 @@ TILE = 64
 """An FP8 block is a whole number of tiles."""
 
 
-def sort_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """The order that groups the flattened choices by expert, and where each group ends."""
+def sort_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The flattened choices sorted, the order that sorts them, and where each expert's end."""
     ordered, order = chosen.flatten().sort()
     ids = torch.arange(experts, device=chosen.device)
-    return order, torch.searchsorted(ordered, ids, right=True, out_int32=True)
+    return ordered, order, torch.searchsorted(ordered, ids, right=True, out_int32=True)
 
 
 def grouped_linear(x: Tensor, stack: Matrix, ends: Tensor, capability: tuple[int, int]) -> Tensor:
@@ -93,8 +93,10 @@ def _grouped_linear(
         tl.store(out + row * OUTPUTS + column, total, (row < end) & (column < OUTPUTS))
 
 
-def combine(outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
-    """Undo the sort and sum each token's rows by weight, in fp32 and in a fixed order."""
+def combine(
+    outputs: Tensor, order: Tensor, weights: Tensor, biases: Tensor | None, expert_ids: Tensor
+) -> Tensor:
+    """Undo the sort and sum each token's biased rows by weight, in fp32 and in a fixed order."""
     tokens, choices = weights.shape
     width = outputs.shape[1]
     indices = torch.arange(len(order), device=order.device)
@@ -102,13 +104,17 @@ def combine(outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
     out = outputs.new_empty(tokens, width)
     block = 1024
     grid = (tokens, triton.cdiv(width, block))
-    _combine[grid](outputs.contiguous(), places, weights.contiguous(), out, choices, width, block)
+    biases = None if biases is None else biases.contiguous()
+    _combine[grid](
+        outputs.contiguous(), places, weights.contiguous(), biases, expert_ids, out,
+        choices, width, block,
+    )  # fmt: skip
     return out
 
 
 @triton.jit
 def _combine(
-    outputs, places, weights, out,
+    outputs, places, weights, biases, expert_ids, out,
     CHOICES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -117,6 +123,9 @@ def _combine(
     for rank in tl.static_range(CHOICES):
         choice = token * CHOICES + rank
         weight = tl.load(weights + choice)  # 0 for another rank's expert, whose row is unwritten.
-        row = outputs + tl.load(places + choice) * WIDTH + column
-        total += tl.load(row, (column < WIDTH) & (weight != 0), 0.0).to(tl.float32) * weight
+        place, inside = tl.load(places + choice), (column < WIDTH) & (weight != 0)
+        row = tl.load(outputs + place * WIDTH + column, inside, 0.0).to(tl.float32)
+        if biases is not None:
+            row += tl.load(biases + tl.load(expert_ids + place) * WIDTH + column, inside, 0.0)
+        total += row * weight
     tl.store(out + token * WIDTH + column, total, column < WIDTH)

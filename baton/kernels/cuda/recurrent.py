@@ -1,9 +1,9 @@
-"""The convolution, Mamba2 and KDA. Decode rows work on their slots in place."""
+"""The convolution, Mamba2 and the delta rules. Decode rows work on their slots in place."""
 
 # Triton reads annotations as its own types, so kernels have only `constexpr` ones.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.interface import Batch
+from baton.kernels.interface import Batch, split_delta_heads
 
 
 @triton.jit
@@ -102,9 +102,10 @@ def _mamba_step(
 
 @triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
 def _delta_step(
-    qkv, decay, beta, state, slots, positions, kept, out, qkv_token, qkv_kind, qkv_head,
+    queries, keys, values, decay, beta, state, slots, positions, kept, out, qkv_token, qkv_head,
     decay_token, decay_head, beta_token, state_slot, state_head, scale,
-    DIM: tl.constexpr, KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, WIDTH: tl.constexpr,
+    HEADS_PER_KEY: tl.constexpr, DECAY_PER_LINE: tl.constexpr, DIM: tl.constexpr,
+    KEY_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """fla's own step takes no stride between heads, and in the pool other layers lie there."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -117,15 +118,18 @@ def _delta_step(
     taken = WIDTH if kept is None else tl.load(kept + row)
     for place in tl.static_range(WIDTH):
         token = row * WIDTH + place
-        source = qkv + token * qkv_token + head * qkv_head
-        query = tl.load(source + i, i < DIM, 0.0).to(tl.float32)
-        key = tl.load(source + qkv_kind + i, i < DIM, 0.0).to(tl.float32)
-        value = tl.load(source + 2 * qkv_kind + j, j < DIM, 0.0).to(tl.float32)
+        shared = token * qkv_token + head // HEADS_PER_KEY * qkv_head + i
+        query = tl.load(queries + shared, i < DIM, 0.0).to(tl.float32)
+        key = tl.load(keys + shared, i < DIM, 0.0).to(tl.float32)
+        value = tl.load(values + token * qkv_token + head * qkv_head + j, j < DIM, 0.0)
         query *= tl.rsqrt(tl.sum(query * query) + 1e-6) * scale
         key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
-        log_decay = decay + token * decay_token + head * decay_head + i
-        memory *= tl.exp(tl.load(log_decay, i < DIM, 0.0))[:, None]
-        delta = value - tl.sum(memory * key[:, None], 0)
+        log_decay = decay + token * decay_token + head * decay_head
+        if DECAY_PER_LINE:
+            memory *= tl.exp(tl.load(log_decay + i, i < DIM, 0.0))[:, None]
+        else:
+            memory *= tl.exp(tl.load(log_decay))
+        delta = value.to(tl.float32) - tl.sum(memory * key[:, None], 0)
         memory += key[:, None] * (delta * tl.load(beta + token * beta_token + head))[None, :]
         if taken == place + 1:
             tl.store(cells, memory, inside)
@@ -237,22 +241,37 @@ class CudaRecurrence:
     def delta_scan(
         self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
     ) -> Tensor:
-        tokens, _, heads, dim = qkv.shape
-        out = qkv.new_empty(tokens, heads, dim)
+        return self._delta_rule(qkv.unbind(1), decay, beta, state, batch)
+
+    def gated_delta_scan(
+        self, qkv: Tensor, decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+    ) -> Tensor:
+        return self._delta_rule(split_delta_heads(qkv, beta.shape[1]), decay, beta, state, batch)
+
+    def _delta_rule(
+        self, qkv: Sequence[Tensor], decay: Tensor, beta: Tensor, state: Tensor, batch: Batch
+    ) -> Tensor:
+        """The queries, keys and values have the same strides."""
+        query, key, value = qkv
+        _, heads, dim = value.shape
+        is_kda = decay.ndim == 3
+        out = value.new_empty(value.shape)
         if batch.decodes:
             block = 32
             _delta_step[batch.decodes, heads, triton.cdiv(dim, block)](
-                qkv, decay, beta, state, batch.slots, batch.positions, batch.kept, out,
-                *qkv.stride()[:3], *decay.stride()[:2], beta.stride(0), *state.stride()[:2],
-                dim**-0.5, dim, triton.next_power_of_2(dim), block, batch.width,
+                *qkv, decay, beta, state, batch.slots, batch.positions, batch.kept, out,
+                *value.stride()[:2], *decay.stride()[:2], beta.stride(0), *state.stride()[:2],
+                dim**-0.5, heads // key.shape[1], is_kda, dim, triton.next_power_of_2(dim), block,
+                batch.width,
             )  # fmt: skip
         if prefills := self._prefills(batch):
+            from fla.ops.gated_delta_rule import chunk_gated_delta_rule
             from fla.ops.kda import chunk_kda
 
-            query, key, value = qkv[prefills.tokens].unbind(1)
-            decay, beta = decay[prefills.tokens], beta[prefills.tokens]
             inputs = dict(q=query, k=key, v=value, g=decay, beta=beta)
+            inputs = {name: one[prefills.tokens] for name, one in inputs.items()}
+            kernel = chunk_kda if is_kda else chunk_gated_delta_rule
             out[prefills.tokens] = prefills.scan(
-                chunk_kda, inputs, state, use_qk_l2norm_in_kernel=True, state_v_first=False
+                kernel, inputs, state, use_qk_l2norm_in_kernel=True, state_v_first=False
             )
         return out

@@ -13,19 +13,24 @@ from baton.kernels.interface import Batch
 @triton.jit
 def _move(
     source, source_head, target, target_head, rotation,
-    HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
-    """Copy one token's [HEADS, DIM] vectors, turned by `rotation` if there is one."""
+    """Copy one token's [HEADS, DIM] vectors, with their first PAIRS pairs turned by `rotation`."""
     head, pair = tl.arange(0, BLOCK)[:, None], tl.arange(0, DIM // 2)[None, :]
     inside = head < HEADS
     if INTERLEAVED:
         left, right = 2 * pair, 2 * pair + 1
+    elif PAIRS > 0 and 2 * PAIRS < DIM:  # The rest pair up too, and turn by no angle.
+        left = tl.where(pair < PAIRS, pair, pair + PAIRS)
+        right = tl.where(pair < PAIRS, pair + PAIRS, pair + DIM // 2)
     else:
         left, right = pair, pair + DIM // 2
     first = tl.load(source + head * source_head + left, inside).to(tl.float32)
     second = tl.load(source + head * source_head + right, inside).to(tl.float32)
     if rotation is not None:
-        cos, sin = tl.load(rotation + pair), tl.load(rotation + DIM // 2 + pair)
+        cos = tl.load(rotation + pair, pair < PAIRS, 1.0)
+        sin = tl.load(rotation + PAIRS + pair, pair < PAIRS, 0.0)
         first, second = first * cos - second * sin, second * cos + first * sin
     tl.store(target + head * target_head + left, first, inside)
     tl.store(target + head * target_head + right, second, inside)
@@ -37,17 +42,19 @@ def _append_keys_values(
     qkv, rotation, cache, pages, offsets, out, qkv_token, qkv_head, cache_page, cache_head,
     cache_values,
     HEADS: tl.constexpr, BLOCK: tl.constexpr, KV_HEADS: tl.constexpr, KV_BLOCK: tl.constexpr,
-    DIM: tl.constexpr,
+    DIM: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     if rotation is not None:
-        rotation += token * DIM
+        rotation += token * 2 * PAIRS
     query = qkv + token * qkv_token
     key, value = query + HEADS * qkv_head, query + (HEADS + KV_HEADS) * qkv_head
     entry = cache + tl.load(pages + token) * cache_page + tl.load(offsets + token) * DIM
-    _move(query, qkv_head, out + token * HEADS * DIM, DIM, rotation, HEADS, BLOCK, DIM, False)
-    _move(key, qkv_head, entry, cache_head, rotation, KV_HEADS, KV_BLOCK, DIM, False)
-    _move(value, qkv_head, entry + cache_values, cache_head, None, KV_HEADS, KV_BLOCK, DIM, False)
+    out += token * HEADS * DIM
+    _move(query, qkv_head, out, DIM, rotation, HEADS, BLOCK, DIM, PAIRS, False)
+    _move(key, qkv_head, entry, cache_head, rotation, KV_HEADS, KV_BLOCK, DIM, PAIRS, False)
+    entry += cache_values
+    _move(value, qkv_head, entry, cache_head, None, KV_HEADS, KV_BLOCK, DIM, 0, False)
 
 
 def append_keys_values(qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
@@ -60,6 +67,7 @@ def append_keys_values(qkv: Tensor, rotation: Tensor | None, cache: Tensor, batc
         qkv, _dense(rotation), cache, batch.pages, batch.offsets, out,
         *qkv.stride()[:2], *cache.stride()[:3],
         heads, triton.next_power_of_2(heads), kv_heads, triton.next_power_of_2(kv_heads), dim,
+        0 if rotation is None else rotation.shape[-1],
     )  # fmt: skip
     return out
 
@@ -75,11 +83,10 @@ def _append_latents(
         rotation += token * DIM
     entry = cache + tl.load(pages + token) * cache_page + tl.load(offsets + token) * (RANK + DIM)
     query += token * query_token
-    _move(
-        query, query_head, out + token * HEADS * DIM, DIM, rotation, HEADS, HEADS, DIM, INTERLEAVED
-    )
-    _move(latent + token * latent_token, 0, entry, 0, None, 1, 1, RANK, False)
-    _move(key + token * key_token, 0, entry + RANK, 0, rotation, 1, 1, DIM, INTERLEAVED)
+    out += token * HEADS * DIM
+    _move(query, query_head, out, DIM, rotation, HEADS, HEADS, DIM, DIM // 2, INTERLEAVED)
+    _move(latent + token * latent_token, 0, entry, 0, None, 1, 1, RANK, 0, False)
+    _move(key + token * key_token, 0, entry + RANK, 0, rotation, 1, 1, DIM, DIM // 2, INTERLEAVED)
 
 
 def append_latents(

@@ -10,17 +10,25 @@ from flashinfer.prefill import _gen_batch_prefill_primary_module
 
 # Queries, cache, output and indices.
 TYPES = (torch.bfloat16, torch.bfloat16, torch.bfloat16, torch.int32)
-# Position encoding, sliding window, soft cap, 16-bit sums and scales for each head: all off.
-PLAIN = (0, False, False, False, False)
+# Back end, head size, and whether there is a window. Only the `variants` group needs the last six.
+PAGED = [
+    ("fa2", 128, False), ("fa3", 128, False), ("fa2", 128, True), ("fa2", 512, False),
+    ("fa2", 256, True), ("fa2", 64, True),
+    ("fa2", 64, False), ("fa3", 64, False), ("fa2", 256, False), ("fa3", 256, False),
+]  # fmt: skip
+
+
+def paged_module(backend, head_dim, windowed):
+    """fa2's second module, for unequal strides, is never loaded."""
+    generate = _gen_batch_prefill_primary_module if backend == "fa2" else gen_batch_prefill_module
+    # No position encoding; after the window, no soft cap, 16-bit sums or scales for each head.
+    return generate(backend, *TYPES, head_dim, head_dim, 0, windowed, False, False, False)
 
 
 def modules():
-    """The most needed first. fa2's second module, for unequal strides, is never loaded."""
-    return [
-        gen_batch_mla_module("fa3", *TYPES, 512, 64, False),
-        _gen_batch_prefill_primary_module("fa2", *TYPES, 128, 128, *PLAIN),
-        gen_batch_prefill_module("fa3", *TYPES, 128, 128, *PLAIN),
-    ]
+    """The most needed first."""
+    latent = gen_batch_mla_module("fa3", *TYPES, 512, 64, False)
+    return [latent, *(paged_module(*variant) for variant in PAGED)]
 
 
 def main(out):

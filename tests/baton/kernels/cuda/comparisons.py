@@ -16,6 +16,16 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 
 # Of published models, from Qwen3-0.6B and DeepSeek-V2-Lite to Kimi K2 and Nemotron 3 Ultra.
 PUBLISHED_HEADS = [(12, 4), (16, 8), (32, 2), (32, 8), (64, 2), (64, 8)]
+# Heads, KV heads and head size, then `Comparison.attention`'s options.
+PUBLISHED_VARIANTS = {
+    "Muse Glimmer, window": ((32, 2, 128), dict(window=2048)),
+    "MiniMax-M2": ((48, 8, 128), dict(rope_dim=64)),
+    "Gemma 4, full": ((16, 2, 512), {}),
+    "Gemma 4, window": ((32, 16, 256), dict(window=1024)),
+    "gpt-oss, window": ((64, 8, 64), dict(window=128, sinks=True)),
+    "gpt-oss, full": ((64, 8, 64), dict(sinks=True)),
+    "Qwen3.5": ((24, 4, 256), dict(rope_dim=64)),
+}
 PUBLISHED_LATENT_HEADS = [16, 32, 64, 128]
 
 
@@ -95,9 +105,12 @@ class Comparison:
         self.check("add_rms_norm", self.random(tokens, width), x, weight, 0.1)
         self.check("gated_rms_norm", x, self.random(tokens, width), weight, 4, 0.1)
 
-    def experts(self, tokens, experts, choices, width, inner, activation):
+    def activate(self, tokens, width, activation):
+        self.check("activate", self.random(tokens, width).mul_(5), activation)
+
+    def experts(self, tokens, experts, choices, width, inner, activation, biased=False):
         """The first and last experts get no tokens, and the second gets all of them."""
-        outputs = 2 * inner if activation == "swiglu" else inner
+        outputs = inner if activation == "relu2" else 2 * inner
         up = (self.fp32(experts, outputs, width) / width**0.5).to(self.dtype)
         down = (self.fp32(experts, width, inner) / inner**0.5).to(self.dtype)
         scores = self.fp32(tokens, experts)
@@ -105,7 +118,10 @@ class Comparison:
         up, down = Matrix(up, outputs, width), Matrix(down, width, inner)
         chosen = scores.topk(choices).indices
         weights = self.fp32(tokens, choices)
-        self.check("experts", self.random(tokens, width), up, down, activation, chosen, weights)
+        inputs = [self.random(tokens, width), up, down, activation, chosen, weights]
+        if biased:
+            inputs.append((3 * self.fp32(experts, outputs), 5 * self.fp32(experts, width)))
+        self.check("experts", *inputs)
 
     def _rotation(self, tokens, dim):
         angles = 3 * self.fp32(tokens, dim // 2)
@@ -126,17 +142,20 @@ class Comparison:
             cache[index] = torch.randn_like(cache[index])
         return cache
 
-    def attention(self, batches, heads, kv_heads, dim, rotary=True):
-        shape = AttentionShape(heads, kv_heads, dim, 1.5 * dim**-0.5, PAGE, self.dtype)
+    def attention(
+        self, batches, heads, kv_heads, dim, rotary=True, rope_dim=None, window=None, sinks=False
+    ):
+        shape = AttentionShape(heads, kv_heads, dim, 1.5 * dim**-0.5, PAGE, self.dtype, window)
+        sinks = 3 + 2 * self.fp32(heads) if sinks else None
         owners = self.cuda.attention(shape), self.reference.attention(shape)
         for batch in batches:
             tokens = len(batch.tokens)
             qkv = self.random(tokens, heads + 2 * kv_heads, dim)
-            rotation = self._rotation(tokens, dim) if rotary else None
+            rotation = self._rotation(tokens, rope_dim or dim) if rotary else None
             for owner in owners:
                 owner.prepare(batch)
             cache = self._cache(batch, kv_heads, 2, PAGE, dim)
-            self.check("attend", qkv, rotation, cache, batch, owners=owners)
+            self.check("attend", qkv, rotation, cache, batch, sinks, owners=owners)
 
     def latent_attention(self, batches, heads, rank=512, interleaved=True, rotary=True):
         shape = LatentShape(heads, rank, 64, interleaved, rank**-0.5, PAGE, self.dtype)
@@ -188,3 +207,11 @@ class Comparison:
     def delta_scan(self, batch, heads, dim):
         state = self._slots(batch, heads, dim, dim, dtype=torch.float32)
         self.check("delta_scan", *self.delta_inputs(len(batch.tokens), heads, dim), state, batch)
+
+    def gated_delta_scan(self, batch, key_heads, heads, dim):
+        tokens = len(batch.tokens)
+        qkv = self.random(tokens, 2 * key_heads + heads, dim)
+        rates = torch.logspace(-3, 1, heads, device=self.device)
+        decay, beta = self.fp32(tokens, 2, heads).sigmoid().unbind(1)
+        state = self._slots(batch, heads, dim, dim, dtype=torch.float32)
+        self.check("gated_delta_scan", qkv, -rates * decay, beta, state, batch)

@@ -1,5 +1,7 @@
 """Which kernels serve which GPU, dtype and shape."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -11,11 +13,13 @@ from tests.baton.kernels.cuda.comparisons import (
     PAGE,
     PUBLISHED_HEADS,
     PUBLISHED_LATENT_HEADS,
+    PUBLISHED_VARIANTS,
     Comparison,
     assert_close,
     make_batch,
 )
 from tests.baton.kernels.cuda.simulator import AMPERE, BLACKWELL, flashinfer_modules
+from tests.gpu.harness import prebuild
 
 ROWS = [(PAGE, 1), (3, 5)]
 SHAPE = AttentionShape(4, 2, 64, 0.1, PAGE, torch.bfloat16)
@@ -31,14 +35,27 @@ def test_other_gpus_use_flashinfer(device, dtype):
     assert comparison.cuda.capturable
 
 
-def test_published_shapes_use_flashinfer(device):
+def test_published_shapes_use_flashinfer_and_the_kit_has_their_modules(device, monkeypatch):
+    built = set()
+    monkeypatch.setattr(
+        flashinfer_modules.PagedModule, "build_and_load", lambda m: built.add(m.variant) or m
+    )
     comparison = Comparison(device, torch.bfloat16)
     batches = [make_batch(ROWS, device), make_batch(ROWS[:1], device, static=True)]
     for heads, kv_heads in PUBLISHED_HEADS:
         comparison.attention(batches, heads, kv_heads, 128)
+    for sizes, options in PUBLISHED_VARIANTS.values():
+        comparison.attention(batches, *sizes, **options)
     for heads in PUBLISHED_LATENT_HEADS:
         comparison.latent_attention(batches, heads)
     assert comparison.cuda.capturable
+    assert built == set(prebuild.PAGED)
+
+
+def test_shapes_of_attention_share_their_scratch(device):
+    kernels = CudaKernels(device, torch.bfloat16)
+    full, window = (kernels.attention(replace(SHAPE, window=size)) for size in (None, 8))
+    assert full._scratch is window._scratch
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.runtime.jit import JITFunction
 
-from baton.kernels.cuda import experts, norms, recurrent, rope
+from baton.kernels.cuda import activations, experts, norms, recurrent, rope
 from baton.kernels.interface import Matrix, Quantized
 from tests.baton.kernels.cuda.comparisons import Comparison, make_batch
 from tests.baton.kernels.cuda.simulator import HOPPER, triton_launches
@@ -35,17 +35,23 @@ def test_every_kernel_compiles(device, compiled):
     launches.norms(2, 2688)
     launches.experts(2, 4, 2, 256, 128, "swiglu")
     Launches(device, torch.float16).experts(2, 4, 2, 256, 128, "swiglu")
+    launches.experts(2, 4, 2, 2880, 2880, "swiglu_oai", biased=True)
+    launches.activate(2, 4224, "geglu")
+    launches.attention([batch], 24, 4, 256, rope_dim=64)
+    launches.attention([batch], 16, 2, 512)
     for rotary in (True, False):
         launches.attention([batch], 32, 2, 128, rotary)
         launches.latent_attention([batch], 16, rotary=rotary)
     launches.causal_conv(batch, 6144)
     launches.mamba_scan(batch, 64, 8, 64, 128)
     launches.delta_scan(batch, 32, 128)
+    launches.gated_delta_scan(batch, 16, 48, 128)
     drafts = make_batch([(5, 4), (9, 4)], device)
     drafts = replace(drafts, decodes=2, width=4, kept=torch.zeros(2, dtype=torch.int64))
     launches.causal_conv(drafts, 6144)
     launches.mamba_scan(drafts, 64, 8, 64, 128)
     launches.delta_scan(drafts, 32, 128)
+    launches.gated_delta_scan(drafts, 16, 48, 128)
     weight = Quantized(torch.zeros(256, 256).to(torch.float8_e4m3fn), torch.ones(256, 2), 128)
     launches.cuda.linear(launches.random(3, 256), launches.cuda.pack(weight))
     stack = Matrix(
@@ -58,11 +64,11 @@ def test_every_kernel_compiles(device, compiled):
     assert all(kernel.asm["cubin"] for kernel in compiled)
     ours = {
         name
-        for module in (experts, norms, recurrent, rope)
+        for module in (activations, experts, norms, recurrent, rope)
         for name, value in vars(module).items()
         if isinstance(value, JITFunction)
     }
-    inlined = {"_move", "_conv_inputs", "_from_e4m3"}
+    inlined = {"_move", "_conv_inputs", "_from_e4m3", "_biased"}
     flas = {"chunk_fwd_kernel_o", "chunk_kda_fwd_kernel_h_o"}
     assert {kernel.name for kernel in compiled} >= (ours - inlined) | flas
 

@@ -19,11 +19,11 @@ def test_experts_replay_with_other_choices(device, dtype):
     comparison = Comparison(device, dtype)
     comparison.check = lambda name, *args: inputs.extend(args)
     inputs = []
-    comparison.experts(3, 6, 2, 64, 32, "swiglu")
+    comparison.experts(3, 6, 2, 64, 32, "swiglu_oai", biased=True)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = comparison.cuda.experts(*inputs)
-    *_, chosen, _weights = inputs
+    *_, chosen, _weights, _biases = inputs
     chosen.add_(2).remainder_(6)
     graph.replay()
     assert torch.equal(result, comparison.cuda.experts(*inputs))

@@ -1,10 +1,13 @@
 """Triton's numerics, and our calls through FlashInfer's wrappers. tests/gpu runs these too."""
 
+from dataclasses import replace
+from typing import get_args
+
 import pytest
 import torch
 
 from baton.kernels.cuda import attention
-from baton.kernels.interface import Matrix, Quantized
+from baton.kernels.interface import Activation, Matrix, Quantized
 from tests.baton.kernels.cuda.comparisons import PAGE, Comparison, assert_close, make_batch
 
 EVERY_DTYPE = pytest.mark.parametrize(
@@ -40,6 +43,29 @@ def test_experts(device, dtype, tokens, width, inner, activation):
     Comparison(device, dtype).experts(tokens, 6, 2, width, inner, activation)
 
 
+@EVERY_DTYPE
+@pytest.mark.parametrize("activation", get_args(Activation))
+def test_activations_and_expert_biases(device, dtype, activation):
+    comparison = Comparison(device, dtype)
+    comparison.activate(5, 600, activation)
+    comparison.experts(3, 4, 2, 64, 40, activation, biased=True)
+    for x in comparison.random(2, 1, 2).index_fill(2, torch.tensor(0, device=device), torch.nan):
+        assert comparison.cuda.activate(x, activation).isnan().any()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [dict(window=1), dict(window=PAGE + 1, sinks=True), dict(sinks=True, rope_dim=48)],
+    ids=str,
+)
+def test_windows_sinks_and_partial_rope(device, options):
+    comparison = Comparison(device, torch.bfloat16)
+    static, mixed, *_, again = batches(device)
+    drafts = replace(make_batch([(2, 3), (40, 3)], device, static=True), decodes=2, width=3)
+    comparison.attention([static, mixed, drafts, again], 6, 2, 128, **options)
+    assert comparison.cuda.capturable
+
+
 @pytest.mark.parametrize(("heads", "kv_heads", "rotary"), [(9, 3, True), (4, 1, False)])
 def test_attention(device, heads, kv_heads, rotary):
     comparison = Comparison(device, torch.bfloat16)
@@ -65,6 +91,7 @@ def test_attention_in_several_plans(device, monkeypatch):
     comparison = Comparison(device, torch.bfloat16)
     batch = make_batch([*DECODES, (PAGE - 4, 8), (0, 1), (0, 2), (5, 3)], device)
     comparison.attention([batch], 4, 2, 128)
+    comparison.attention([batch], 4, 2, 128, window=5, sinks=True)
     comparison.latent_attention([batch], 16)
 
 
@@ -92,6 +119,17 @@ def test_delta_scan(device, dtype):
     comparison.delta_scan(make_batch(DECODES[:2], device), 3, 48)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gated_delta_scan(device, dtype):
+    comparison = Comparison(device, dtype)
+    comparison.gated_delta_scan(make_batch([DECODES[0], (0, 66), (9, 3)], device), 1, 2, 128)
+    comparison.gated_delta_scan(make_batch([(0, 1)], device), 2, 4, 32)
+    drafts = replace(make_batch([(5, 3), (9, 3)], device, static=True), decodes=2, width=3)
+    for kept in (0, 3):
+        batch = replace(drafts, kept=torch.full((2,), kept, device=device))
+        comparison.gated_delta_scan(batch, 2, 4, 24)
+
+
 def test_delta_steps_go_on_from_a_prefill(device):
     """The state is square, so only its values show whether the two kernels agree on its axes."""
     comparison = Comparison(device, torch.bfloat16)
@@ -112,6 +150,10 @@ def test_another_ranks_experts_are_passed_over(device, dtype):
     chosen = torch.tensor([[0, 3], [3, 3], [2, 1]], device=device)
     weights = comparison.fp32(3, 2).masked_fill(chosen == 3, 0)
     comparison.check("experts", comparison.random(3, 64), up, down, "relu2", chosen, weights)
+    biases = tuple(comparison.pool(2, 3, 64, dtype=torch.float32).normal_())
+    comparison.check(
+        "experts", comparison.random(3, 64), up, down, "relu2", chosen, weights, biases
+    )
 
 
 @EVERY_DTYPE

@@ -5,6 +5,7 @@ and pages in the buffer that `run` was given. So a replay without a plan goes wr
 """
 
 import itertools
+import math
 import sys
 from types import SimpleNamespace
 
@@ -25,12 +26,12 @@ def _schedule(workspace, starts, page_starts, lengths):
 
 
 def _scheduled(workspace, info):
-    (rows,) = info
+    rows, *_ = info
     return workspace.view(torch.int32)[: 3 * rows + 2].split([rows + 1, rows + 1, rows])
 
 
-def _attend(schedule, pages, query, keys, values, scale, out):
-    """keys, values: [pages, kv_heads, page_size, dim]."""
+def _attend(schedule, pages, query, keys, values, scale, out, window_left=-1, lse=None):
+    """keys, values: [pages, kv_heads, page_size, dim]. `lse` is in base 2."""
     starts, page_starts, lengths = (one.tolist() for one in schedule)
     assert starts[-1] == len(query)
     for row, (first, last) in enumerate(itertools.pairwise(starts)):
@@ -40,6 +41,12 @@ def _attend(schedule, pages, query, keys, values, scale, out):
             one[own].transpose(0, 1).flatten(1, 2)[:, :length].float() for one in (keys, values)
         )
         mask = torch.ones(last - first, length, dtype=torch.bool).tril(length - (last - first))
+        if window_left >= 0:
+            mask = mask.triu(length - (last - first) - window_left)
+        if lse is not None:
+            queries = query[first:last].unflatten(1, (len(key), -1)).float()
+            scores = torch.einsum("qhgd,hkd->hgqk", queries, key).flatten(0, 1) * scale
+            lse[first:last] = scores.masked_fill(~mask, -torch.inf).logsumexp(-1).T / math.log(2)
         out[first:last] = torch.nn.functional.scaled_dot_product_attention(
             query[first:last].transpose(0, 1).float(),
             key,
@@ -60,19 +67,24 @@ def _assert_loadable(*tensors):
 class PagedModule:
     ragged_run = None
 
-    def __init__(self, backend):
+    def __init__(self, backend, head_dim, windowed):
         self._backend = backend
+        self.variant = backend, head_dim, windowed
 
     def build_and_load(self):
         return self
 
     def plan(self, scratch, workspace, pinned, starts, page_starts, lengths, *options):
-        return _schedule(workspace, starts, page_starts, lengths)
+        _tokens, _rows, _heads, _kv_heads, _page, _graph, _dim, _dim, _causal, left, *_ = options
+        return [*_schedule(workspace, starts, page_starts, lengths), left]
 
     def paged_run(self, scratch, workspace, info, query, keys, values, *args):
-        starts, page_starts, pages, last_page_lengths, out, _, mask, layout, *options = args
+        starts, page_starts, pages, last_page_lengths, out, lse, mask, layout, *options = args
+        window_left = options[0]
         scale = options[-4] if self._backend == "fa2" else options[-3]
         assert (mask, layout) == (CAUSAL, HND)
+        assert info[1] == window_left  # The plan splits only the window between SMs.
+        assert self.variant[1:] == (query.shape[2], window_left >= 0)
         assert keys.stride() == values.stride()
         assert out.is_contiguous()
         _assert_loadable(query, keys, values, out)
@@ -81,7 +93,7 @@ class PagedModule:
             schedule = _scheduled(workspace, info)
             lengths = (page_starts.diff() - 1) * keys.shape[2] + last_page_lengths
             assert all(map(torch.equal, schedule, (starts, page_starts, lengths)))
-            _attend(schedule, pages, query, keys, values, scale, out)
+            _attend(schedule, pages, query, keys, values, scale, out, window_left, lse)
 
         launch(kernel)
 
@@ -106,8 +118,9 @@ class LatentModule:
 
 def install(monkeypatch, capability, properties):
     def paged_module(backend, *options):
-        assert backend == "fa2" or capability == (9, 0)
-        return PagedModule(backend)
+        *_types, head_dim, _, _encoding, windowed, _cap, _sums, _scales = options
+        assert backend == "fa2" or (capability == (9, 0) and head_dim <= 256)
+        return PagedModule(backend, head_dim, windowed)
 
     facts = dict(
         get_compute_capability=lambda device: capability,
