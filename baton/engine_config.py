@@ -38,6 +38,7 @@ class EngineConfig(Resources):
     max_num_batched_tokens: int | None = None
     block_size: int = 16
     num_blocks: int | None = None
+    num_window_blocks: int | None = None
     num_state_slots: int | None = None
     host_blocks: int = 0
     enable_prefix_caching: bool = True

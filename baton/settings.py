@@ -19,6 +19,7 @@ PER_ROLE = (
     "max_num_batched_tokens",
     "max_num_seqs",
     "num_blocks",
+    "num_window_blocks",
     "num_state_slots",
 )
 
@@ -110,6 +111,9 @@ class Settings(BaseModel):
     max_num_batched_tokens: int | None = Field(None, ge=1, description="The most tokens in a step.")
     block_size: int = Field(_ENGINE.block_size, ge=1, description="Tokens in a KV page.")
     num_blocks: int | None = Field(None, ge=2, description="KV pages, one of them scratch.")
+    num_window_blocks: int | None = Field(
+        None, ge=2, description="Pages for sliding-window layers, one of them scratch."
+    )
     num_state_slots: int | None = Field(
         None, ge=2, description="Slots for recurrent state, one of them scratch."
     )

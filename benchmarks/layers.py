@@ -155,7 +155,9 @@ class Baton:
         self.mixer = layer.make(build)
         self.planned = build.planned
         self.rope = layer.rotary and Rope(layer.rotary.inv_freq)
-        self.history = Pools(build.layout, PAGES, 2, build.kernels.device).views
+        self.history = Pools(
+            build.layout, dict(kv=PAGES, window=PAGES, state=2), build.kernels.device
+        ).views
 
     def prepare(self, x: Tensor, offset: int) -> Call:
         """At offset 0, a prefill. After it, each row continues its own copy of the last prefill."""

@@ -116,7 +116,7 @@ class Agent:
                     self._nixl.remove_remote_agent(descriptors.agent)
 
     def read(self, peer: str, source: Extent, target: Extent) -> int:
-        """Copy pool to pool, and return the bytes moved. State moves if the target has a slot.
+        """Copy pool to pool, and return the bytes moved.
 
         A transfer can't be cancelled, so there is no timeout: until this returns or raises, bytes
         may still arrive in the target.

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from typing import Any, TypeVar
 
-from baton.cache.layout import Kind
 from baton.engine.engine import Engine
 from baton.engine.rank import Rank
+from baton.scheduler.kinds import Kind
 from baton.scheduler.plan import Extent
 from kv_transfer import transport
 from kv_transfer.agent import Agent
@@ -40,7 +40,7 @@ class Agents:
         """Its bytes, over all the ranks."""
         total = Counter[Kind]()
         for region in self.metadata.ranks[0].regions:
-            entries = len(extent.pages) if region.kind == "kv" else extent.slot is not None
+            entries = len(extent.entries(region.kind))
             total[region.kind] += entries * region.entry_bytes * len(self.metadata.ranks)
         return total
 

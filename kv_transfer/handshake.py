@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
-from baton.cache.layout import Kind
 from baton.cache.pools import Pools
+from baton.scheduler.kinds import Kind
 
 PROTOCOL_VERSION = 1
 
@@ -33,7 +33,7 @@ class Region:
 def regions_of(pools: Pools) -> list[Region]:
     return [
         Region(
-            kind=field.kind,
+            kind=field.group.kind,
             layout=f"{field.name} {list(pools.layout.whole_shape(field))}",
             dtype=str(tensor.dtype),
             runs=[(run.start, run.stop) for run in pools.layout.entry_runs(field)],

@@ -50,12 +50,15 @@ class Route:
         ]
 
     def moves(self, source: Extent, target: Extent) -> Iterator[Move]:
-        """State moves if the target has a slot. Reads of what several ranks hold take turns."""
+        """Reads of what several ranks hold take turns."""
         for number, piece in enumerate(self.pieces):
             ours, theirs = self.ours[piece.region], self.theirs[0][piece.region]
-            pairs = zip(source.pages, target.pages, strict=True)
-            if ours.kind == "state":
-                pairs = zip([source.slot or 0], [target.slot] if target.slot else [], strict=False)
+            sources, targets = source.entries(ours.kind), target.entries(ours.kind)
+            if len(sources) != len(targets):
+                raise TransferError(
+                    f"{len(sources)} entries of {ours.layout} aren't {len(targets)}"
+                )
+            pairs = zip(sources, targets, strict=True)
             for ordinal, (there, here) in enumerate(pairs):
                 if not 0 < there < theirs.entries:
                     raise TransferError(f"{theirs.layout} has no entry {there}")

@@ -4,9 +4,10 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 
 from baton.cache.handoff import Handoff
-from baton.cache.layout import Kind
+from baton.scheduler.kinds import Kind
 from baton.scheduler.plan import Extent, Receive
 from kv_transfer.endpoint import Endpoint
 from kv_transfer.handshake import TransferError
@@ -45,7 +46,7 @@ class Pull:
 
     def add(self, handoff: Handoff) -> None:
         if not handoff.partial:
-            rest = Extent(0, self._target.pages[self._pages :], self._target.slot)
+            rest = replace(self._target, pages=self._target.pages[self._pages :])
             self._endpoint.traffic.late_bytes += self._endpoint.agents.measure(rest).total()
         self._handoffs.put_nowait(handoff)
 
@@ -85,8 +86,12 @@ class Pull:
                 f"not {ours.tokens} in {len(ours.pages)}"
             )
         new = slice(self._pages, count)
-        target = Extent(theirs.tokens, ours.pages[new], None if handoff.partial else ours.slot)
-        part = Extent(theirs.tokens, theirs.pages[new], theirs.slot)
+        # Only the last hand-off has the state and the window, whose start may be cached here.
+        cached = max(0, len(theirs.window_pages) - len(ours.window_pages))
+        part = replace(theirs, pages=theirs.pages[new], window_pages=theirs.window_pages[cached:])
+        target = replace(ours, pages=ours.pages[new])
+        if handoff.partial:
+            target = Extent(theirs.tokens, target.pages, None)
         self._reading = source.read(part, target)
         size = self._endpoint.agents.measure(target).total()
         patience = self._endpoint.config.hang_seconds + size / _SLOWEST_BYTES_PER_SECOND

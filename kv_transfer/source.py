@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
 from baton.cache.handoff import PeerTraffic
-from baton.cache.layout import Kind
+from baton.scheduler.kinds import Kind
 from baton.scheduler.plan import Extent
 from kv_transfer.agents import Agents
 from kv_transfer.handshake import AgentMetadata, TransferError

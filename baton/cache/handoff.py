@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from baton.cache.layout import Kind
+from baton.scheduler.kinds import Kind
 from baton.scheduler.plan import Extent
 
 
@@ -16,7 +16,7 @@ class Handoff:
     """None for a lease that needs no renewing."""
     extent: Extent
     partial: bool = False
-    """More will follow under the same lease. Only the last has the state."""
+    """More will follow under the same lease. Only the last has the window and the state."""
 
 
 @dataclass(slots=True)

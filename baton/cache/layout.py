@@ -2,15 +2,30 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
 from baton.parallel import Shard, Size, held, whole
+from baton.scheduler.kinds import Kind
 
-Kind = Literal["kv", "state"]
-"""Pages hold `kv`, which grows with the tokens. Slots hold `state`, one for each request."""
+
+@dataclass(frozen=True, slots=True)
+class CacheGroup:
+    """What a layer keeps, and for how long. The layers of one kind share their page or slot ids."""
+
+    kind: Kind
+    window: int | None = None
+
+    @classmethod
+    def sliding(cls, window: int | None) -> "CacheGroup":
+        """For a layer whose query sees `window` tokens, its own included. None is all of them."""
+        return FULL if window is None else cls("window", window)
+
+
+FULL = CacheGroup("kv")
+STATE = CacheGroup("state")
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +36,7 @@ class Field:
     """
 
     name: str
-    kind: Kind
+    group: CacheGroup
     heads: Size
     shape: tuple[Size, ...]
     dtype: torch.dtype
@@ -40,6 +55,11 @@ class Layout:
         """Returns the index of this layer's view in `Pools.views`."""
         self.declared.append(field)
         return len(self.declared) - 1
+
+    @property
+    def window(self) -> int | None:
+        """The longest, if any layer has one. Layers with shorter ones keep as much."""
+        return max((f.group.window for f in self.declared if f.group.window), default=None)
 
     @property
     def entry_shapes(self) -> dict[Field, tuple[int, ...]]:
@@ -63,5 +83,8 @@ class Layout:
         return sum(
             math.prod(shape) * field.dtype.itemsize
             for field, shape in self.entry_shapes.items()
-            if field.kind == kind
+            if field.group.kind == kind
         )
+
+    def total_bytes(self, entries: Mapping[Kind, int]) -> int:
+        return sum(count * self.entry_bytes(kind) for kind, count in entries.items())

@@ -1,23 +1,27 @@
 """The memory behind a layout."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from baton import huge_pages
 from baton.cache.layout import Field, Layout
+from baton.scheduler.kinds import Kind
 from baton.scheduler.plan import Copy
 
 
 class Pools:
     def __init__(
-        self, layout: Layout, pages: int, slots: int, device: torch.device, pinned: bool = False
+        self,
+        layout: Layout,
+        entries: Mapping[Kind, int],
+        device: torch.device,
+        pinned: bool = False,
     ) -> None:
         self.layout = layout
-        entries = {"kv": pages, "state": slots}
         self.tensors = {
-            field: huge_pages.empty((entries[field.kind], *shape), field.dtype, device)
+            field: huge_pages.empty((entries[field.group.kind], *shape), field.dtype, device)
             for field, shape in layout.entry_shapes.items()
         }
         for tensor in self.tensors.values():
@@ -41,5 +45,5 @@ def copy_entries(copies: Sequence[Copy], device: Pools, host: Pools) -> None:
         sources = host if copy.from_host else device
         targets = host if copy.to_host else device
         for field, pool in targets.tensors.items():
-            if field.kind == copy.kind:
+            if field.group.kind == copy.kind:
                 pool[copy.target].copy_(sources.tensors[field][copy.source], non_blocking=True)

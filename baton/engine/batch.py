@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.kernels.interface import RowTable
+from baton.scheduler.kinds import Window
 from baton.scheduler.plan import Row, RowKind
 
 PADDING = Row(
@@ -35,6 +36,7 @@ class PerToken(NamedTuple):
     tokens: NDArray[np.int64]
     positions: NDArray[np.int64]
     pages: NDArray[np.int64]
+    window_pages: NDArray[np.int64]
     offsets: NDArray[np.int64]
     req_indices: NDArray[np.int64]
     """Of the request whose last sample is the token, or 0."""
@@ -45,6 +47,7 @@ class HostBatch:
     per_token: NDArray[np.int64]
     """A `PerToken`, packed so that one copy takes it to the device."""
     rows: RowTable
+    window_rows: RowTable | None
     decodes: int
     static: bool
     width: int
@@ -53,9 +56,12 @@ class HostBatch:
 class Batcher:
     """Keeps each request's page table, so that a row costs the same however long its request is."""
 
-    def __init__(self, max_rows: int, page_size: int, most_tokens: int) -> None:
-        self._page_size = page_size
+    def __init__(
+        self, max_rows: int, page_size: int, most_tokens: int, window: Window | None
+    ) -> None:
+        self._page_size, self._window = page_size, window
         self._tables = np.zeros((1 + max_rows, 1 + most_tokens // page_size), np.int32)
+        self._window_tables = np.zeros(self._tables.shape, np.int32)
 
     def batch(self, rows: Sequence[Row], bucket: int | None, width: int = 1) -> HostBatch:
         """With a bucket, the rows are padded to it, for the static path.
@@ -71,6 +77,9 @@ class Batcher:
             if row.new_pages:
                 first = row.held_pages - len(row.new_pages)
                 self._tables[row.req_index, first : row.held_pages] = row.new_pages
+            if row.new_window_pages:
+                first = row.window_end - len(row.new_window_pages)
+                self._window_tables[row.req_index, first : row.window_end] = row.new_window_pages
         offsets, widths, req_indices, slots, sampled = np.array(
             [(r.offset, r.known, r.req_index, r.slot or 0, r.tokens is None) for r in rows],
             np.int32,
@@ -87,11 +96,30 @@ class Batcher:
         owners = np.repeat(np.arange(len(rows)), widths)
         positions = np.arange(len(tokens)) + (offsets - starts[:-1])[owners]
         index, place = np.divmod(positions, self._page_size)
-        columns = [tokens, positions, tables[owners, index], place, (req_indices * sampled)[owners]]
+        table = RowTable(starts, lengths, tables, slots)
+        pages = window_pages = tables[owners, index]
+        window_rows = None
+        if self._window:
+            window_pages = self._window_tables[req_indices[owners], index]
+            skipped = np.maximum(0, offsets // self._page_size - self._window.reach)
+            window_rows = self._window_rows(table, req_indices, skipped)
+        columns = [tokens, positions, pages, window_pages, place, (req_indices * sampled)[owners]]
         return HostBatch(
             np.array(columns, np.int64),
-            RowTable(starts, lengths, tables, slots),
+            table,
+            window_rows,
             decodes=len(rows) if bucket else sum(map(is_decode, rows)),
             static=bucket is not None,
             width=width,
         )
+
+    def _window_rows(
+        self, rows: RowTable, req_indices: NDArray[np.int32], skipped: NDArray[np.int32]
+    ) -> RowTable:
+        """Without their first `skipped` pages, so that a kernel's work doesn't grow with them."""
+        lengths = rows.lengths - skipped * self._page_size
+        used = -(-lengths // self._page_size)
+        columns = np.arange(used.max())
+        inside = columns < used[:, None]
+        tables = self._window_tables[req_indices[:, None], (skipped[:, None] + columns) * inside]
+        return RowTable(rows.starts, lengths, tables * inside, rows.slots)

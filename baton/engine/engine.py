@@ -69,6 +69,9 @@ class Engine:
             slots=self.sizes.slots,
             host_pages=self.sizes.host_pages,
             host_slots=self.sizes.host_slots,
+            window=sizing.window_of(self.config, self.model.layout),
+            window_pages=self.sizes.window_pages,
+            host_window_pages=self.sizes.host_window_pages,
             prefix_caching=self.config.enable_prefix_caching,
             local_prefill_tokens=self.config.local_prefill_tokens,
             token_budget=self.config.token_budget,
@@ -171,7 +174,8 @@ class Engine:
             if any(other[name] != value for other in identities):
                 raise SetupError(f"the ranks of one worker differ in their {name}")
         context = self._rank.load_plan.spec.max_model_len
-        self._batcher = Batcher(config.max_rows, config.block_size, context + config.width)
+        window = sizing.window_of(config, self.model.layout)
+        self._batcher = Batcher(config.max_rows, config.block_size, context + config.width, window)
         if config.gpu is not None:  # Run the largest step on scratch alone, and see what is left.
             executor.everywhere("step", Rank.allocate, sizing.PoolSizes(1, 1, context))
             decodes = config.max_rows - 1

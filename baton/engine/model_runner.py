@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -33,7 +34,7 @@ class ModelRunner:
         self._last_samples = indices(1 + max_rows)
         # The static path's inputs, for each token and for each row, and its outputs.
         tokens = max(map(math.prod, buckets.shapes), default=0)
-        self._per_token = indices(4, tokens)
+        self._per_token = indices(5, tokens)
         self._slots, self._kept = indices(max_rows), indices(max_rows)
         self._mtp_inputs = indices(2, max_rows)
         self._logits = torch.empty(tokens, model.vocab_size, device=self._device)
@@ -107,13 +108,14 @@ class ModelRunner:
 
     def _stage(self, host: HostBatch) -> Batch:
         """Move a batch to the device and let the kernels plan it: all that a graph can't hold."""
-        tokens, positions, pages, offsets, req_indices = to_device(host.per_token, self._device)
+        per_token = to_device(host.per_token, self._device)
+        tokens, positions, pages, window_pages, offsets, req_indices = per_token
         tokens = torch.where(req_indices > 0, self._last_samples[req_indices], tokens)
         slots = to_device(host.rows.slots.astype(np.int64), self._device)
         if host.static:
             static = self._per_token[:, : len(tokens)]
-            static.copy_(torch.stack([tokens, positions, pages, offsets]))
-            tokens, positions, pages, offsets = static
+            static.copy_(torch.stack([tokens, positions, pages, window_pages, offsets]))
+            tokens, positions, pages, window_pages, offsets = static
             slots = self._slots[: len(slots)].copy_(slots)
         kept = self._kept[: len(slots)].zero_() if host.width > 1 else None
         batch = Batch(
@@ -128,6 +130,8 @@ class ModelRunner:
             host.width,
             kept,
         )
+        if host.window_rows is not None:
+            batch = replace(batch, window=replace(batch, pages=window_pages, rows=host.window_rows))
         self.model.prepare(batch)
         return batch
 

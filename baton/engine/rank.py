@@ -71,10 +71,9 @@ class Rank:
 
     def allocate(self, sizes: sizing.PoolSizes) -> None:
         layout, where = self.model.layout, self.model.kernels.device
-        pools = Pools(layout, sizes.pages, sizes.slots or 0, where)
+        pools = Pools(layout, sizes.on_device, where)
         pinned = where.type == "cuda" and sizes.host_pages > 0
-        cpu = torch.device("cpu")
-        host = Pools(layout, 1 + sizes.host_pages, 1 + sizes.host_slots, cpu, pinned)
+        host = Pools(layout, sizes.on_host, torch.device("cpu"), pinned)
         buckets = Buckets.of(self.config)
         self.runner = ModelRunner(self.model, pools, host, self.config.max_rows, buckets)
         if self.config.gpu is not None:

@@ -97,6 +97,12 @@ class Batch:
 
     With 0 it leaves the state as it is, and gives results. With more, its results mean nothing.
     """
+    window: "Batch | None" = None
+    """The same tokens in the window layers' pages. Each row starts at the first page still held."""
+
+    def seen_through(self, window: int | None) -> "Batch":
+        """For the kernel of a layer with this window, or with none."""
+        return self if window is None or self.window is None else self.window
 
 
 @dataclass(frozen=True, slots=True)

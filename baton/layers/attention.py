@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from baton.cache.layout import Field
+from baton.cache.layout import FULL, Field
 from baton.kernels.interface import AttentionShape
 from baton.layers.basic import ForwardContext, Linear, RMSNorm
 from baton.layers.builder import Builder
@@ -38,7 +38,7 @@ class Attention:
             AttentionShape(heads, kv_heads, head_dim, scale, build.page_size, build.kv_dtype)
         )
         self.cache = build.layout.declare(
-            Field("keys_values", "kv", own_kv, (2, build.page_size, head_dim), build.kv_dtype)
+            Field("keys_values", FULL, own_kv, (2, build.page_size, head_dim), build.kv_dtype)
         )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:

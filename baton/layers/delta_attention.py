@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.cache.layout import Field
+from baton.cache.layout import STATE, Field
 from baton.layers.basic import ForwardContext, Linear, RMSNorm
 from baton.layers.builder import Builder
 from baton.layers.mamba import CausalConv
@@ -30,7 +30,7 @@ class DeltaAttention:
         self.gate = Linear(build, {"g_b_proj": width}, dim)
         self.norm = RMSNorm(build / "o_norm", dim, eps)
         self.out = Linear(build, {"o_proj": hidden}, width)
-        self.state = build.layout.declare(Field("kda", "state", own, (dim, dim), torch.float32))
+        self.state = build.layout.declare(Field("kda", STATE, own, (dim, dim), torch.float32))
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         tokens = x.shape[0]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from baton.cache.layout import Field
+from baton.cache.layout import FULL, Field
 from baton.kernels.interface import LatentShape
 from baton.layers.basic import ForwardContext, Linear, RMSNorm
 from baton.layers.builder import Builder
@@ -64,7 +64,7 @@ class LatentAttention:
         self.kernel = build.latent_attention(
             LatentShape(self.heads, rank, sizes.rope_dim, interleaved, scale, page_size, dtype)
         )
-        self.cache = build.layout.declare(Field("latent", "kv", 1, (page_size, entry), dtype))
+        self.cache = build.layout.declare(Field("latent", FULL, 1, (page_size, entry), dtype))
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         sizes = self.sizes

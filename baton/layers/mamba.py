@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.cache.layout import Field
+from baton.cache.layout import STATE, Field
 from baton.layers.basic import ForwardContext, Linear
 from baton.layers.builder import Builder
 from baton.parallel import Shard
@@ -21,7 +21,7 @@ class CausalConv:
         self.weight = weight[:, 0].T.contiguous()
         self.bias = bias
         self.window = build.layout.declare(
-            Field("convolution", "state", 1, (taps - 1, channels), build.kernels.dtype)
+            Field("convolution", STATE, 1, (taps - 1, channels), build.kernels.dtype)
         )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -69,7 +69,7 @@ class Mamba2:
         self.norm = build.fp32("norm.weight", width)
         self.out = Linear(build, {"out_proj": config.hidden}, width, config.bias)
         self.state = build.layout.declare(
-            Field("ssm", "state", heads, (config.head_dim, config.state_dim), torch.float32)
+            Field("ssm", STATE, heads, (config.head_dim, config.state_dim), torch.float32)
         )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:

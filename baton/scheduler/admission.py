@@ -1,6 +1,8 @@
 """Which waiting requests start, and what each one starts from."""
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from baton.scheduler.cache import Hit
 from baton.scheduler.fairness import RESUMED
@@ -46,6 +48,7 @@ class Admission:
         """Copies that must come before the step's rows are added to `restores`."""
         self.has_budget = True
         self._scheduler, self._config, self._restores = scheduler, scheduler.config, restores
+        self._window_pages = scheduler.window_pages.unpromised(scheduler.running)
 
     def admit(self) -> Iterator[Request]:
         """Yields each request as it starts, for the caller to spend budget on."""
@@ -69,12 +72,14 @@ class Admission:
         end = len(request.tokens) - 1
         if not (self.has_budget or request.receive) or self._is_still_short(request):
             return False
+        if scheduler.window_pages.quota(request) > self._window_pages:
+            return False
         hit = scheduler.cache.match(request)
         if request.receive and end - hit.tokens > self._config.local_prefill_tokens:
             if request.promoted or not any(pool.host for pool, _ in self._copied(hit)):
                 return self._try_receiving(request, end)
             # A peer can read only the device, and a copy from the host is cheaper than any pull.
-            request.promoted = self._fits(request, self._shared(hit), self._copied(hit))
+            request.promoted = self._fits(request, hit.tokens, self._shared(hit), self._copied(hit))
             if request.promoted:
                 self._start(request, hit, promote=True)
             return request.promoted or (not scheduler.running and self._try_receiving(request, end))
@@ -82,8 +87,8 @@ class Admission:
             return self._try_receiving(request, request.offered)
         if not self.has_budget or self._is_being_computed(request, len(hit.matched)):
             return False
-        if not self._fits(request, self._shared(hit), self._copied(hit)):
-            in_use = scheduler.pages.holders or scheduler.slots.holders
+        if not self._fits(request, hit.tokens, self._shared(hit), self._copied(hit)):
+            in_use = any(pool.holders for pool in scheduler.cache.device.values())
             if in_use or isinstance(request.state, Retracted):
                 return False
             hit = Hit()  # The pools are too small to hold both a cached entry and its copy.
@@ -113,16 +118,22 @@ class Admission:
 
     def _shared(self, hit: Hit) -> list[Place]:
         """Full pages on the device are used in place."""
-        full = hit.pages[: hit.tokens // self._config.page_size]
+        partial = 1 if hit.tokens % self._config.page_size else 0
+        full = [*hit.pages[: len(hit.pages) - partial], *hit.window[: len(hit.window) - partial]]
         return [place for place in full if not place.pool.host]
 
     def _copied(self, hit: Hit) -> list[Place]:
-        full = hit.tokens // self._config.page_size
-        pages = [place for at, place in enumerate(hit.pages) if place.pool.host or at >= full]
+        shared = set(self._shared(hit))
+        pages = [place for place in (*hit.pages, *hit.window) if place not in shared]
         return [*pages, hit.state] if hit.state else pages
 
     def _fits(
-        self, request: Request, shared: list[Place], sources: list[Place], received: int = 0
+        self,
+        request: Request,
+        start: int,
+        shared: list[Place],
+        sources: list[Place],
+        received: int = 0,
     ) -> bool:
         """Whether the whole prompt fits beside what the running requests will need next.
 
@@ -131,9 +142,14 @@ class Admission:
         back, so the others must be able to decode for as long as those take to come.
         """
         scheduler, config, state = self._scheduler, self._config, request.state
-        woken = [pool for pool, entry in (*shared, *sources) if entry in pool.idle]
-        slots = 0 if config.slots is None else 1 + woken.count(scheduler.slots)
-        pages = self._prompt_pages(request) - len(shared) + woken.count(scheduler.pages)
+        needed = Counter(
+            pool.kind for pool, entry in {*shared, *sources} if entry in pool.idle and not pool.host
+        )
+        needed.subtract(pool.kind for pool, _ in shared)
+        if needed["window"] + len(config.window_at(start)) > scheduler.cache.window_pages.available:
+            return False
+        slots = 0 if config.slots is None else 1 + needed["state"]
+        pages = self._prompt_pages(request) + needed["kv"]
         others = 0 if config.prefill_only else len(scheduler.running)
         for other, allocation in scheduler.filling.items():
             if isinstance(other.state, Prefilling):
@@ -160,10 +176,13 @@ class Admission:
             pool.share([entry])
         allocation = self._admit(request, hit.tokens, hit)
         copies = []
-        for pool, entry in hit.pages:
-            allocation.pages += [entry] if (pool, entry) in shared else scheduler.pages.take(1)
-            if (pool, entry) not in shared:
-                copies.append(Copy("kv", entry, allocation.pages[-1], from_host=pool.host))
+        for places, pages in ((hit.pages, allocation.pages), (hit.window, allocation.window.pages)):
+            for pool, entry in places:
+                if (pool, entry) in shared:
+                    pages.append(entry)
+                    continue
+                pages += scheduler.cache.device[pool.kind].take(1)
+                copies.append(Copy(pool.kind, entry, pages[-1], from_host=pool.host))
         if hit.state and allocation.slot is not None:
             pool, entry = hit.state
             copies.append(Copy("state", entry, allocation.slot, from_host=pool.host))
@@ -189,32 +208,47 @@ class Admission:
         """Reserve for a transfer of the first `tokens` tokens, less the pages that are here."""
         scheduler, config = self._scheduler, self._config
         hit = scheduler.cache.match(request, host=False)
-        shared = hit.matched[: tokens // config.page_size]
-        if not self._fits(request, shared, [], config.pages_for(tokens) - len(shared)):
+        pages = hit.matched[: tokens // config.page_size]
+        keys = request.hashes.keys[: len(pages)] if request.hashes else []
+        places = config.window_at(tokens)
+        window = scheduler.cache.find_run("window", keys[places.start : places.stop], host=False)
+        shared = pages + window
+        if not self._fits(request, tokens, shared, [], config.pages_for(tokens) - len(pages)):
             return False
-        sources = [hit.state] if hit.state else []
-        offers = request.receive and hit.tokens > 0 and self._fits(request, shared, sources)
+        sources = [*hit.window, hit.state] if hit.state else hit.window
+        offers = request.receive and hit.tokens > 0 and self._fits(request, tokens, shared, sources)
         sources = sources if offers else []
         for pool, entry in (*shared, *sources):
             pool.share([entry])
         allocation = self._admit(request, tokens, hit)
-        allocation.pages = [entry for _, entry in shared]
-        allocation.pages += scheduler.pages.take(self._prompt_pages(request) - len(shared))
+        allocation.pages = _entries(pages)
+        allocation.pages += scheduler.pages.take(self._prompt_pages(request) - len(pages))
+        missing = scheduler.cache.window_pages.take(len(places) - len(window))
+        allocation.window.pages = _entries(window) + missing
         offer = None
         if offers:
-            pages = tuple(entry for _, entry in hit.pages)
-            offer = Extent(hit.tokens, pages, hit.state.entry if hit.state else None)
-        extent = scheduler.extent(allocation, tokens)
-        scheduler.operations.append(Receive(request.id, extent, len(shared), offer))
+            slot = hit.state.entry if hit.state else None
+            offer = Extent(
+                hit.tokens, tuple(_entries(hit.pages)), slot, tuple(_entries(hit.window))
+            )
+        extent = replace(scheduler.extent(allocation, tokens), window_pages=tuple(missing))
+        scheduler.operations.append(Receive(request.id, extent, len(pages), offer))
         request.state = Receiving(allocation, tokens, sources)
         return True
 
     def _admit(self, request: Request, start: int, hit: Hit) -> Allocation:
         config = self._config
         allocation = self._scheduler.admit(request)
+        self._window_pages -= self._scheduler.window_pages.quota(request)
+        # Where this prompt left an earlier one, others will too: a system prompt ends there.
+        junction = len(hit.matched) * config.page_size
+        last = (len(request.tokens) - 1) // config.page_size * config.page_size
         if config.prefix_caching and config.slots is not None:
-            # Where this prompt left an earlier one, others will too: a system prompt ends there.
-            junction = len(hit.matched) * config.page_size
-            last = (len(request.tokens) - 1) // config.page_size * config.page_size
             allocation.stops = sorted(stop for stop in {junction, last} if stop > start)
+        allocation.window.first = config.window_at(start).start
+        allocation.window.worth_caching = [config.window_at(at) for at in (last, junction, start)]
         return allocation
+
+
+def _entries(places: list[Place]) -> list[int]:
+    return [entry for _, entry in places]

@@ -1,9 +1,11 @@
 """The prefix cache: what a request can start from, and what it leaves for others."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from baton.scheduler.config import SchedulerConfig
 from baton.scheduler.keys import Key
+from baton.scheduler.kinds import Kind
 from baton.scheduler.pool import Place, Pool
 from baton.scheduler.request import Allocation, Request, Retracted
 
@@ -14,9 +16,11 @@ class Hit:
 
     tokens: int = 0
     pages: list[Place] = field(default_factory=list)
+    window: list[Place] = field(default_factory=list)
+    """For the same tokens as the last of `pages`."""
     state: Place | None = None
     matched: list[Place] = field(default_factory=list)
-    """All the full pages that match. Past the deepest checkpoint, they can't be gone on from."""
+    """All the full pages that match. Going on from one takes its window and its state too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,46 +34,66 @@ class CacheEvents:
 class Cache:
     def __init__(self, config: SchedulerConfig) -> None:
         self._config = config
-        self.pages, self.slots = Pool(config.pages - 1), Pool((config.slots or 1) - 1)
+        self.pages, self.slots = Pool(config.pages - 1), Pool((config.slots or 1) - 1, "state")
+        self.window_pages = Pool(config.window_pages - 1, "window")
         self.host_pages = Pool(config.host_pages, host=True)
-        self.host_slots = Pool(config.host_slots, host=True)
+        self.host_window_pages = Pool(config.host_window_pages, "window", host=True)
+        self.host_slots = Pool(config.host_slots, "state", host=True)
+        self.device = {pool.kind: pool for pool in (self.pages, self.window_pages, self.slots)}
+        on_host = self.host_pages, self.host_window_pages, self.host_slots
+        self.host = {pool.kind: pool for pool in on_host}
 
     def match(self, request: Request, host: bool = True) -> Hit:
-        """A hit never covers the last token, which a row must feed to get logits."""
+        """The longest prefix that every cache group can serve.
+
+        A hit never covers the last token, which a row must feed to get logits.
+        """
         size = self._config.page_size
         end = len(request.tokens) - 1
-        pages = [self.pages, self.host_pages] if host else [self.pages]
-        slots = [self.slots, self.host_slots] if host else [self.slots]
-        keys, matched = [], []
-        if request.hashes is not None and not request.cold:
-            keys = request.hashes.extend(request.tokens, end)[: end // size]
-        for key in keys:
-            if (place := _find(key, pages)) is None:
-                break
-            matched.append(place)
+        hashes = None if request.cold else request.hashes
+        keys = hashes.extend(request.tokens, end)[: end // size] if hashes else []
+        matched = self.find_run("kv", keys, host)
 
         if isinstance(request.state, Retracted):
             copy = request.state.copy
             rest = copy.pages[len(matched) : self._config.pages_for(end)]
-            return Hit(end, matched + rest, copy.state, matched)
-        recurrent = self._config.slots is not None
-        if request.hashes is not None and not request.cold and len(matched) == len(keys) and end:
-            key = request.hashes.key_at(request.tokens, end)  # A leader's, for its followers.
-            tail, state = _find(key, pages), _find(key, slots)
-            if end % size and tail and (state or not recurrent):
-                return Hit(end, [*matched, tail], state, matched)
-        for count in range(len(matched), 0, -1):
-            if (state := _find(keys[count - 1], slots)) or not recurrent:
-                return Hit(count * size, matched[:count], state, matched)
+            window = [copy.window[place] for place in self._config.window_at(end)]
+            return Hit(end, matched + rest, window, copy.state, matched)
+        found, ends = list(matched), range(len(matched) * size, 0, -size)
+        if hashes and len(matched) == len(keys) and end % size:
+            keys.append(hashes.key_at(request.tokens, end))  # A leader's, for its followers.
+            found += self.find_run("kv", keys[-1:], host)
+        for tokens in [end, *ends] if len(found) > len(matched) else ends:
+            count, places = self._config.pages_for(tokens), self._config.window_at(tokens)
+            state = self.find_run("state", [keys[count - 1]], host)
+            if state or self._config.slots is None:
+                window = self.find_run("window", (keys[at] for at in reversed(places)), host)
+                if len(window) == len(places):
+                    return Hit(
+                        tokens, found[:count], window[::-1], next(iter(state), None), matched
+                    )
         return Hit(matched=matched)
+
+    def find_run(self, kind: Kind, keys: Iterable[Key], host: bool) -> list[Place]:
+        """Where the keys are cached, up to the first that isn't."""
+        tiers = [self.device[kind], self.host[kind]] if host else [self.device[kind]]
+        places = []
+        for key in keys:
+            if (place := _find(key, tiers)) is None:
+                break
+            places.append(place)
+        return places
 
     def settle(self, request: Request, allocation: Allocation, tokens: int) -> None:
         """The allocation's first `tokens` tokens are written: cache their full pages."""
-        count = tokens // self._config.page_size
+        count, window = tokens // self._config.page_size, allocation.window
         if request.hashes is not None and count > allocation.settled_pages:
             keys = request.hashes.extend(request.tokens, tokens)
             for index in range(allocation.settled_pages, count):
                 self.pages.name(allocation.pages[index], keys[index])
+            first = max(allocation.settled_pages, window.first)
+            for index, page in enumerate(window.between(first, count), first):
+                self.window_pages.name(page, keys[index])
             allocation.settled_pages = count
 
     def keep_checkpoint(self, request: Request, slot: int, position: int) -> None:
@@ -92,7 +116,7 @@ class Cache:
             if request.admitted_length > 1:  # Where forks start.
                 keys.append(request.hashes.key_at(request.tokens, request.admitted_length - 1))
             for key in keys:
-                for pool in (self.pages, self.slots, self.host_pages, self.host_slots):
+                for pool in (*self.device.values(), *self.host.values()):
                     pool.forget(key)
         request.hashes = None
 
@@ -106,6 +130,8 @@ class Cache:
             device.changed, host.changed = set(), set()
             return {key: key in device.ids or key in host.ids for key in keys}
 
+        self.window_pages.changed.clear()  # A router goes by the full layers' pages.
+        self.host_window_pages.changed.clear()
         return CacheEvents(report(self.pages, self.host_pages), report(self.slots, self.host_slots))
 
 

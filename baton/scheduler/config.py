@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from baton.scheduler.kinds import Window
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SchedulerConfig:
@@ -10,7 +12,11 @@ class SchedulerConfig:
     """The pool's size, scratch included."""
     slots: int | None = None
     """Likewise. None for a model without recurrent state."""
+    window: Window | None = None
+    window_pages: int = 1
+    """Likewise, for the layers that have that window."""
     host_pages: int
+    host_window_pages: int = 0
     host_slots: int = 0
     """The second tier. It has no scratch."""
     token_budget: int
@@ -27,3 +33,7 @@ class SchedulerConfig:
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def window_at(self, position: int) -> range:
+        """The places, in a request's table, of the window pages that a row from here reads."""
+        return self.window.pages_at(position) if self.window else range(0)

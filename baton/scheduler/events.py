@@ -24,14 +24,6 @@ class Abort:
 
 
 @dataclass(frozen=True, slots=True)
-class SetReserve:
-    """Claim pages for this many tokens with the next decode row."""
-
-    request_id: str
-    tokens: int
-
-
-@dataclass(frozen=True, slots=True)
 class TransferDone:
     """Nothing more will be written to the reserved pages and slot."""
 
@@ -57,7 +49,5 @@ class StepCompleted:
     step: int
 
 
-RequestEvent = (
-    TokensProduced | Finish | Abort | SetReserve | TransferDone | OffloadDone | LeaseEnded
-)
+RequestEvent = TokensProduced | Finish | Abort | TransferDone | OffloadDone | LeaseEnded
 Event = RequestEvent | StepCompleted

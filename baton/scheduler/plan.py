@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Literal
+
+from baton.scheduler.kinds import Kind
 
 
 class RowKind(IntEnum):
@@ -50,6 +51,9 @@ class Row:
     new_pages: Sequence[int]
     """The pages that no earlier row has named. They are the last of `held_pages`."""
     held_pages: int
+    new_window_pages: Sequence[int] = ()
+    """Likewise. They come just before place `window_end` in the window layers' table."""
+    window_end: int = 0
 
 
 def can_replay(rows: Sequence[Row], width: int) -> bool:
@@ -65,13 +69,19 @@ class Extent:
     tokens: int
     pages: tuple[int, ...]
     slot: int | None
+    window_pages: tuple[int, ...] = ()
+    """For the same tokens as the last of `pages`."""
+
+    def entries(self, kind: Kind) -> tuple[int, ...]:
+        slots = () if self.slot is None else (self.slot,)
+        return {"kv": self.pages, "window": self.window_pages, "state": slots}[kind]
 
 
 @dataclass(frozen=True, slots=True)
 class Copy:
     """One page or slot to another, each on the device unless it says otherwise."""
 
-    kind: Literal["kv", "state"]
+    kind: Kind
     source: int
     target: int
     from_host: bool = False
@@ -94,7 +104,10 @@ class Receive:
     request_id: str
     extent: Extent
     first_page: int = 0
-    """The pages before this one are cached here, and mustn't be written."""
+    """The pages before this one are cached here, and mustn't be written.
+
+    The extent leaves out the window pages that are cached here.
+    """
     offer: Extent | None = None
     """What the other worker may read from here meanwhile, so as not to compute it."""
 

@@ -74,8 +74,7 @@ class Planner:
             allocation = state.allocation
             pages = len(allocation.pages)  # An earlier row has named them, if this one is usual.
             in_page = (pages - 1) * size <= offset < pages * size - width
-            usual = type(state) is Decoding and not state.reserve
-            if not (usual and in_page and offset >= request.admitted_length):
+            if not (type(state) is Decoding and in_page and offset >= request.admitted_length):
                 self._add_decode_row(request, state, offset)
                 continue
             index = req_indices[request]
@@ -90,8 +89,7 @@ class Planner:
     def _add_decode_row(self, request: Request, state: Prefilled | Decoding, offset: int) -> None:
         """Any kind: it may need pages, fill one, or be its request's first."""
         allocation, width, size = state.allocation, self._width, self._config.page_size
-        reserve = state.reserve if isinstance(state, Decoding) else 0
-        if not self._claim(request, allocation, offset + max(reserve, width)):
+        if not self._claim(request, allocation, offset + width):
             return
         request.state = Decoding(allocation)
         in_page = offset % size + width < size
@@ -104,10 +102,10 @@ class Planner:
     def _cross(self, request: Request, allocation: Allocation, offset: int) -> int:
         """For a row that may fill a page. Returns the most tokens that it may produce."""
         config, width = self._config, self._width
-        if request.hashes is None:
+        if request.hashes is None and config.window is None:
             return width
         self._scheduler.on_completion(self._settle_decoded, request, allocation, offset + width)
-        if not config.prefix_caching or allocation.slot is None:
+        if request.hashes is None or not config.prefix_caching or allocation.slot is None:
             return width
         rest = config.page_size - offset % config.page_size
         self._snapshots.want_checkpoint(request, allocation, offset + rest)
@@ -124,6 +122,11 @@ class Planner:
         allocation, start = state.allocation, state.computed
         end = self._prefill_end(request)
         stop = min(end, start + self._budget, *(stop for stop in allocation.stops if stop > start))
+        if self._config.window:
+            others = len(self._scheduler.running) - 1
+            stop = min(
+                stop, self._scheduler.window_pages.chunk_limit(allocation.window, start, others)
+            )
         if not self._claim(request, allocation, stop):
             return
         tokens, successors = request.tokens[start:stop], request.tokens[start + 1 : stop + 1]
@@ -143,13 +146,16 @@ class Planner:
         """Grow the allocation to hold `tokens`, evicting if need be. False: not in this step."""
         scheduler = self._scheduler
         missing = self._config.pages_for(tokens) - len(allocation.pages)
-        if missing <= 0:
-            return True
         while missing > scheduler.pages.available:
             # Pages that are on their way back may be enough, so one victim at a time.
             if scheduler.leaving or not self._preempt_for(request):
                 return False
-        allocation.pages += scheduler.pages.take(missing)
+        while self._config.window and not scheduler.window_pages.grow(allocation.window, tokens):
+            # While the quotas fit, the pages come back with the steps in flight.
+            waits = scheduler.leaving or scheduler.window_pages.unpromised(scheduler.running) >= 0
+            if waits or not self._preempt_for(request):
+                return False
+        allocation.pages += scheduler.pages.take(max(0, missing))
         return True
 
     def _preempt_for(self, request: Request) -> bool:
@@ -182,6 +188,7 @@ class Planner:
         successors: Sequence[int],
         produces: int,
     ) -> None:
+        window = allocation.window
         row = Row(
             request_id=request.id,
             kind=row_kind(offset, length, request.admitted_length, self._width),
@@ -195,10 +202,12 @@ class Planner:
             slot=allocation.slot,
             new_pages=allocation.pages[allocation.named_pages :],
             held_pages=len(allocation.pages),
+            new_window_pages=window.between(window.named_end, window.end),
+            window_end=window.end,
         )
         self._rows.append(row)
         self._budget -= length
-        allocation.named_pages = len(allocation.pages)
+        allocation.named_pages, window.named_end = len(allocation.pages), window.end
         allocation.last_step = self._step
         if produces:
             request.unreported.append(produces)

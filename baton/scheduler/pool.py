@@ -5,14 +5,15 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from baton.scheduler.keys import Key
+from baton.scheduler.kinds import Kind
 
 
 class Pool:
     """An id is free, held, or idle: held by nobody, but cached until it is the longest unused."""
 
-    def __init__(self, capacity: int, host: bool = False) -> None:
+    def __init__(self, capacity: int, kind: Kind = "kv", host: bool = False) -> None:
         """The ids start at 1. On the device, 0 is scratch, for padding rows."""
-        self.capacity, self.host = capacity, host
+        self.capacity, self.kind, self.host = capacity, kind, host
         # Last in, first out: memory that is never needed is never touched.
         self.free = list(range(capacity, 0, -1))
         self.holders: dict[int, int] = {}
@@ -25,6 +26,10 @@ class Pool:
     @property
     def available(self) -> int:
         return self.capacity - len(self.holders)
+
+    @property
+    def usage(self) -> float:
+        return len(self.holders) / (self.capacity or 1)
 
     def take(self, count: int) -> list[int]:
         """Ids to write to."""
@@ -50,6 +55,12 @@ class Pool:
                     self.idle[entry] = None
                 else:
                     self.free.append(entry)
+
+    def discard(self, entry: int) -> None:
+        """Release an id that is the first to evict, if it stays cached."""
+        self.release([entry])
+        if entry in self.idle:
+            self.idle.move_to_end(entry, last=False)
 
     def name(self, entry: int, key: Key) -> None:
         """Cache a held id whose content is final. It replaces any older copy."""

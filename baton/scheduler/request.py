@@ -10,11 +10,31 @@ from baton.scheduler.pool import Place
 
 
 @dataclass(slots=True)
+class WindowTable:
+    """A request's window pages. The ones before place `first` have been given back."""
+
+    first: int = 0
+    pages: list[int] = field(default_factory=list)
+    named_end: int = 0
+    """Rows have told the engine about the pages before this place."""
+    worth_caching: Sequence[range] = ()
+    """The windows that later requests are likely to go on from."""
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
+
+    def between(self, start: int, stop: int) -> list[int]:
+        return self.pages[max(0, start - self.first) : max(0, stop - self.first)]
+
+
+@dataclass(slots=True)
 class Allocation:
     """A request's share of the pools."""
 
     slot: int | None
     pages: list[int] = field(default_factory=list)
+    window: WindowTable = field(default_factory=WindowTable)
     named_pages: int = 0
     """How many of the pages a row has told the engine about."""
     last_step: int = 0
@@ -30,8 +50,9 @@ class HostCopy:
     """What a request holds for its copy on the host."""
 
     pages: list[Place] = field(default_factory=list)
+    window: dict[int, Place] = field(default_factory=dict)
     state: Place | None = None
-    """A retracted request's live state."""
+    """A retracted request's window pages, by their places in its table, and its live state."""
     held: list[Place] = field(default_factory=list)
     """Those, and the checkpoints that go with them, at both ends."""
     names: list[tuple[Place, Key]] = field(default_factory=list)
@@ -87,7 +108,6 @@ class Prefilled:
 @dataclass(slots=True)
 class Decoding:
     allocation: Allocation
-    reserve: int = 0
 
 
 @dataclass(slots=True)

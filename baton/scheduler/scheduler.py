@@ -50,8 +50,10 @@ class Gauges:
     decoding: int
     receiving: int
     pages_in_use: int
+    window_pages_in_use: int
     slots_in_use: int
     page_usage: float
+    window_usage: float
     slot_usage: float
     cached_pages: int
     host_pages: int
@@ -109,6 +111,12 @@ class Scheduler:
                 f"the request needs {config.pages_for(cached)} pages, "
                 f"and the pool has {scheduler.pages.capacity}"
             )
+        if config.window:
+            needed = min(config.pages_for(cached), config.window.most_pages(config.width))
+            if needed > (capacity := scheduler.cache.window_pages.capacity):
+                raise Refused(
+                    f"the request needs {needed} window pages, and the pool has {capacity}"
+                )
         hashes = PageHashes(salt, config.page_size) if config.prefix_caching else None
         turn, members = self._fair_queue.take(group, resumed)
         length = max_length or sys.maxsize
@@ -175,9 +183,11 @@ class Scheduler:
             decoding=states[Decoding],
             receiving=states[Receiving],
             pages_in_use=len(cache.pages.holders),
+            window_pages_in_use=len(cache.window_pages.holders),
             slots_in_use=len(cache.slots.holders),
-            page_usage=len(cache.pages.holders) / cache.pages.capacity,
-            slot_usage=len(cache.slots.holders) / (cache.slots.capacity or 1),
+            page_usage=cache.pages.usage,
+            window_usage=cache.window_pages.usage,
+            slot_usage=cache.slots.usage,
             cached_pages=len(cache.pages.idle),
             host_pages=cache.host_pages.capacity - len(cache.host_pages.free),
             preemptions=scheduler.preemptions,
@@ -207,10 +217,6 @@ class Scheduler:
                 request.cold = False
                 if request.unreported:
                     request.unreported.popleft()
-            case Decoding(allocation), events.SetReserve(tokens=reserve):
-                request.state = Decoding(allocation, reserve)
-            case Preempted() | Retracting(), events.SetReserve():
-                pass
             case Receiving() as state, events.TransferDone(success=success):
                 self._end_transfer(request, state, success)
             case (Retracting() | Draining()) as state, events.OffloadDone(success=success):

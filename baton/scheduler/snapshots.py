@@ -3,6 +3,7 @@
 None is worth a victim, so each is skipped when no page or slot is to be had.
 """
 
+from baton.scheduler.kinds import Kind
 from baton.scheduler.plan import Copy
 from baton.scheduler.pool import Place, release
 from baton.scheduler.request import Allocation, Request
@@ -32,14 +33,17 @@ class Snapshots:
         return copies
 
     def fork(self, leader: Request, allocation: Allocation) -> list[Copy]:
-        """Copy the partial page and the state, before the leader's first row changes them."""
+        """Copy the partial pages and the state, before the leader's first row changes them."""
         scheduler = self._scheduler
-        copies = []
+        sources: dict[Kind, list[int]] = {"state": [allocation.slot] if allocation.slot else []}
         page, rest = divmod(len(leader.tokens) - 1, scheduler.config.page_size)
-        if rest and scheduler.pages.available:
-            copies.append(Copy("kv", allocation.pages[page], scheduler.pages.take(1)[0]))
-        if allocation.slot is not None and scheduler.slots.available:
-            copies.append(Copy("state", allocation.slot, scheduler.slots.take(1)[0]))
+        if rest:
+            sources["kv"] = allocation.pages[page : page + 1]
+            sources["window"] = allocation.window.between(page, page + 1)
+        copies = []
+        for kind, pool in scheduler.cache.device.items():
+            if sources.get(kind) and pool.available:
+                copies.append(Copy(kind, sources[kind][0], pool.take(1)[0]))
         scheduler.on_completion(self._complete_fork, leader, copies, len(leader.tokens) - 1)
         return copies
 
@@ -50,8 +54,7 @@ class Snapshots:
         self._scheduler.slots.release([slot])
 
     def _complete_fork(self, leader: Request, copies: list[Copy], position: int) -> None:
-        pools = {"kv": self._scheduler.pages, "state": self._scheduler.slots}
-        places = [Place(pools[copy.kind], copy.target) for copy in copies]
+        places = [Place(self._scheduler.cache.device[copy.kind], copy.target) for copy in copies]
         if leader.hashes is not None:
             for pool, entry in places:
                 pool.name(entry, leader.hashes.key_at(leader.tokens, position))

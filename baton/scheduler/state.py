@@ -26,6 +26,7 @@ from baton.scheduler.request import (
     Retracting,
     Waiting,
 )
+from baton.scheduler.window import WindowPages
 
 TURN = attrgetter("turn")
 
@@ -35,6 +36,7 @@ class SchedulerState:
         self.config = config
         self.cache = Cache(config)
         self.pages, self.slots = self.cache.pages, self.cache.slots
+        self.window_pages = WindowPages(config, self.cache.window_pages)
         self.free_req_indices = Pool(config.max_rows)
         self.req_indices: dict[Request, int] = {}
         self.requests: dict[str, Request] = {}
@@ -80,6 +82,8 @@ class SchedulerState:
     def settle(self, request: Request, allocation: Allocation, tokens: int) -> None:
         """The allocation's first `tokens` tokens are written: others may read them."""
         self.cache.settle(request, allocation, tokens)
+        if self.config.window and request in self.req_indices:  # An offload may be reading it.
+            self.window_pages.slide(allocation.window, tokens)
         if tokens >= request.admitted_length - 1 and not isinstance(request.state, Prefilling):
             self.filling.pop(request, None)
         if not (self.config.prefill_only and isinstance(request.state, Prefilling | Prefilled)):
@@ -98,8 +102,9 @@ class SchedulerState:
         leader.followers = []
 
     def extent(self, allocation: Allocation, tokens: int) -> Extent:
-        pages = allocation.pages[: self.config.pages_for(tokens)]
-        return Extent(tokens, tuple(pages), allocation.slot)
+        count = self.config.pages_for(tokens)
+        window = allocation.window.between(0, count)
+        return Extent(tokens, tuple(allocation.pages[:count]), allocation.slot, tuple(window))
 
     def on_completion(self, action: Callable[..., None], *arguments: object) -> None:
         """For when the step that is being planned has completed, before anything is freed."""
@@ -158,6 +163,7 @@ class SchedulerState:
             return
         del self.leaving[request]
         self.pages.release(state.allocation.pages)
+        self.cache.window_pages.release(state.allocation.window.pages)
         if state.allocation.slot is not None:
             self.slots.release([state.allocation.slot])
         if isinstance(state, Finished):

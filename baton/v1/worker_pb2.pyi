@@ -162,13 +162,14 @@ class Prefill(_message.Message):
     def __init__(self, prompt: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[bytes] = ..., prompt_logprobs: _Optional[int] = ..., offer: _Optional[_Union[Handoff, _Mapping]] = ..., resumed: _Optional[bool] = ...) -> None: ...
 
 class Handoff(_message.Message):
-    __slots__ = ("source_id", "source_address", "lease_id", "lease_seconds", "computed_tokens", "pages", "state_slot", "partial", "cached_tokens", "queue_seconds")
+    __slots__ = ("source_id", "source_address", "lease_id", "lease_seconds", "computed_tokens", "pages", "window_pages", "state_slot", "partial", "cached_tokens", "queue_seconds")
     SOURCE_ID_FIELD_NUMBER: _ClassVar[int]
     SOURCE_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     LEASE_ID_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_PAGES_FIELD_NUMBER: _ClassVar[int]
     STATE_SLOT_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -179,11 +180,12 @@ class Handoff(_message.Message):
     lease_seconds: float
     computed_tokens: int
     pages: _containers.RepeatedScalarFieldContainer[int]
+    window_pages: _containers.RepeatedScalarFieldContainer[int]
     state_slot: int
     partial: bool
     cached_tokens: int
     queue_seconds: float
-    def __init__(self, source_id: _Optional[str] = ..., source_address: _Optional[str] = ..., lease_id: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., computed_tokens: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., state_slot: _Optional[int] = ..., partial: _Optional[bool] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, source_id: _Optional[str] = ..., source_address: _Optional[str] = ..., lease_id: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., computed_tokens: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., window_pages: _Optional[_Iterable[int]] = ..., state_slot: _Optional[int] = ..., partial: _Optional[bool] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
 
 class Updates(_message.Message):
     __slots__ = ("updates", "pages", "checkpoints", "status")

@@ -13,6 +13,7 @@ def handoff_message(source_id: str, address: str, lease_id: str, extent: Extent)
         lease_id=lease_id,
         computed_tokens=extent.tokens,
         pages=extent.pages,
+        window_pages=extent.window_pages,
         state_slot=extent.slot,
     )
 
@@ -24,7 +25,7 @@ def handoff_of(message: pb.Handoff) -> Handoff:
         message.source_address,
         message.lease_id,
         message.lease_seconds or None,
-        Extent(message.computed_tokens, tuple(message.pages), slot),
+        Extent(message.computed_tokens, tuple(message.pages), slot, tuple(message.window_pages)),
         message.partial,
     )
 

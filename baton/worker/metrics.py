@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from baton.cache.layout import Kind
+from baton.scheduler.kinds import Kind
 from baton.worker.role import Role
 from baton.worker.stats import Histogram
 
@@ -27,8 +27,14 @@ class WorkerMetrics(Collector):
             ("num_requests_running", "Requests being computed or received.", now.running),
             ("queued_prompt_tokens", "Prompt tokens still to compute.", now.queued_tokens),
             ("pages_in_use", "KV pages held by requests or transfers.", now.pages_in_use),
+            (
+                "window_pages_in_use",
+                "Sliding-window pages held, likewise.",
+                now.window_pages_in_use,
+            ),
             ("state_slots_in_use", "State slots held by requests or transfers.", now.slots_in_use),
             ("kv_cache_usage_perc", "The share of KV pages in use, from 0 to 1.", now.page_usage),
+            ("window_usage_ratio", "The share of window pages in use.", now.window_usage),
             ("state_slot_usage_ratio", "The share of state slots in use.", now.slot_usage),
             ("pages_cached", "KV pages that only the prefix cache holds.", now.cached_pages),
             ("host_pages_cached", "KV pages in the host tier.", now.host_pages),

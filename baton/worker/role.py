@@ -126,7 +126,7 @@ class Role(ABC):
             draining=self.draining,
             waiting=now.waiting,
             running=now.running,
-            cache_usage=max(now.page_usage, now.slot_usage),
+            cache_usage=max(now.page_usage, now.window_usage, now.slot_usage),
             queued_tokens=now.queued_tokens,
             free_pages=now.free_pages,
             foreign_requests=sum(link is not reader for link in self.links.values()),

@@ -22,7 +22,13 @@ _MODEL = dict(
     vocab_size=1000, hidden_size=32, mamba_num_heads=2, ssm_state_size=16,
     hybrid_override_pattern="M*M-", num_hidden_layers=4,
 )  # fmt: skip
-_HELD = {"pages_in_use", "state_slots_in_use", "leases_held", "num_requests_waiting"}
+_HELD = {
+    "pages_in_use",
+    "window_pages_in_use",
+    "state_slots_in_use",
+    "leases_held",
+    "num_requests_waiting",
+}
 
 
 def make_model(**changes: object) -> Path:

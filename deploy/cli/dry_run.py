@@ -10,6 +10,7 @@ from baton.engine.sizing import format_bytes
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.hub import fetch_config
+from baton.scheduler.kinds import Window
 from baton.settings import Settings
 from baton.worker.spec import engine_config
 from deploy.cli.manage import table
@@ -62,16 +63,22 @@ def _bytes(size: str) -> int:
 def _model_rows(settings: Settings, plan: LoadPlan) -> dict[str, str]:
     """Of the whole model, however it is divided."""
     layout = plan.manifest.layout
-    page_bytes, slot_bytes = layout.entry_bytes("kv"), layout.entry_bytes("state")
+    page_size = settings.block_size
+    window = Window(layout.window, page_size) if layout.window else None
     rows = {
         "Model": f"{settings.model} ({plan.spec.config.text('model_type')})",
         "Parameters": f"{plan.manifest.parameters:,}",
-        "KV per token": _exactly(page_bytes // settings.block_size),
-        "State per request": _exactly(slot_bytes),
+        "KV per token": _exactly(layout.entry_bytes("kv") // page_size),
     }
+    if window:
+        per_token = _exactly(layout.entry_bytes("window") // page_size)
+        rows["Window KV per token"] = f"{per_token}, for the last {window.tokens:,} only"
+    rows["State per request"] = _exactly(layout.entry_bytes("state"))
     for name, tokens in HANDOFF_TOKENS.items():
-        pages = math.ceil((tokens - 1) / settings.block_size)
-        rows[f"Hand-off at {name} tokens"] = format_bytes(pages * page_bytes + slot_bytes)
+        pages = math.ceil((tokens - 1) / page_size)
+        window_pages = len(window.pages_at(tokens - 1)) if window else 0
+        moved = layout.total_bytes({"kv": pages, "window": window_pages, "state": 1})
+        rows[f"Hand-off at {name} tokens"] = format_bytes(moved)
     return rows
 
 
@@ -84,6 +91,9 @@ def _pools(plan: LoadPlan, config: EngineConfig) -> str:
     spare = sizing.spare_memory(config, plan.weight_bytes)
     sizes = sizing.size_pools(config, layout, plan.spec.max_model_len, spare)
     text = f"{sizes.pages:,} pages ({format_bytes(sizes.pages * layout.entry_bytes('kv'))})"
+    if layout.window:
+        window_bytes = sizes.window_pages * layout.entry_bytes("window")
+        text += f" and {sizes.window_pages:,} window pages ({format_bytes(window_bytes)})"
     if sizes.slots:
         state_bytes = sizes.slots * layout.entry_bytes("state")
         text += f" and {sizes.slots:,} state slots ({format_bytes(state_bytes)})"

@@ -35,7 +35,9 @@ groups:
 
       - alert: BatonPagesLeaked
         expr: |
-          sum by (service, worker) (baton_pages_in_use + baton_state_slots_in_use) > 0
+          sum by (service, worker) (
+            baton_pages_in_use + baton_window_pages_in_use + baton_state_slots_in_use
+          ) > 0
           and sum by (service, worker) (
             baton_num_requests_running + baton_num_requests_waiting + baton_leases_held
           ) == 0

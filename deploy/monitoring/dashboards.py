@@ -99,6 +99,8 @@ WORKERS = {
     "Cache": [
         chart("KV pages in use", "percentunit", "Held by requests or transfers.",
               {"{worker}": series("kv_cache_usage_perc")}),
+        chart("Window pages in use", "percentunit", "0 for a model with no sliding window.",
+              {"{worker}": series("window_usage_ratio")}),
         chart("State slots in use", "percentunit", "0 for a model with no recurrent layer.",
               {"{worker}": series("state_slot_usage_ratio")}),
         chart("Cached pages", "short", "Kept for later prompts, until the room is needed.",

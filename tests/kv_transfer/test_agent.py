@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from baton.cache.layout import Field, Layout
+from baton.cache.layout import FULL, STATE, Field, Layout
 from baton.cache.pools import Pools
 from baton.scheduler.plan import Extent
 from kv_transfer import agent
@@ -22,9 +22,9 @@ def loopback_only(monkeypatch):
 def agent_and_pools(pages, slots, kv_dtype=torch.bfloat16):
     layout = Layout()
     for _ in range(2):
-        layout.declare(Field("kv", "kv", 2, (4, 8), kv_dtype))
-        layout.declare(Field("state", "state", 3, (5,), torch.float32))
-    pools = Pools(layout, pages, slots, torch.device("cpu"))
+        layout.declare(Field("kv", FULL, 2, (4, 8), kv_dtype))
+        layout.declare(Field("state", STATE, 3, (5,), torch.float32))
+    pools = Pools(layout, dict(kv=pages, state=slots), torch.device("cpu"))
     for tensor in pools.tensors.values():
         tensor.normal_()
     return Agent(os.urandom(8).hex(), pools), pools

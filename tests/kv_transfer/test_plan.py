@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.cache.layout import Field, Layout
+from baton.cache.layout import FULL, STATE, Field, Layout
 from baton.cache.pools import Pools
 from baton.layers.builder import Builder
 from baton.parallel import Group, Shard
@@ -26,14 +26,14 @@ def pools_of(ranks, heads, groups, layers):
         layout = Layout()
         own, shared = build.heads(heads), build.heads(groups, shared=True)
         for _ in range(layers):
-            layout.declare(Field("keys", "kv", shared, (2, 3), torch.int32))
-            layout.declare(Field("latent", "kv", 1, (5,), torch.int32))
-            layout.declare(Field("ssm", "state", own, (2,), torch.int32))
+            layout.declare(Field("keys", FULL, shared, (2, 3), torch.int32))
+            layout.declare(Field("latent", FULL, 1, (5,), torch.int32))
+            layout.declare(Field("ssm", STATE, own, (2,), torch.int32))
             channels = own * 2 + shared * 3 + shared * 3
-            layout.declare(Field("window", "state", 1, (2, channels), torch.int32))
+            layout.declare(Field("window", STATE, 1, (2, channels), torch.int32))
         if not all(rule(ranks) for rule in build.rules):
             return None
-        result.append(Pools(layout, 5, 3, torch.device("cpu")))
+        result.append(Pools(layout, dict(kv=5, window=5, state=3), torch.device("cpu")))
     return result
 
 
@@ -74,7 +74,7 @@ def test_each_byte_of_each_rank_is_filled_once_with_its_own_value(groups, layers
             latent_sources[move.source_rank] += piece.region == 1
         for (field, pool), values, count in zip(pools.tensors.items(), wholes, writes, strict=True):
             there, here = (
-                list(e.pages) if field.kind == "kv" else [e.slot] for e in (SOURCE, TARGET)
+                list(e.pages) if field.group.kind == "kv" else [e.slot] for e in (SOURCE, TARGET)
             )
             assert (count[here] == 1).all()
             assert count.sum() == count[here].size

@@ -16,7 +16,13 @@ from tests.support.oracle import assert_exact
 from tests.support.workers import SECRET, exact_settings, start_worker
 
 _numbers = itertools.count()
-HELD = ["pages_in_use", "state_slots_in_use", "leases_held", "num_requests_waiting"]
+HELD = [
+    "pages_in_use",
+    "window_pages_in_use",
+    "state_slots_in_use",
+    "leases_held",
+    "num_requests_waiting",
+]
 
 
 @dataclass

@@ -34,3 +34,9 @@ def complete(scheduler, plan, token=42):
 
 def step(scheduler):
     return complete(scheduler, scheduler.plan())
+
+
+def preempt(scheduler):
+    """Its only running request, as if an older one needed the pages."""
+    (victim,) = scheduler._state.running
+    scheduler._state.preempt(victim, victim.state.allocation)

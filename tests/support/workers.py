@@ -98,7 +98,13 @@ class WorkerClient:
         return value
 
     async def until_idle(self):
-        names = ["pages_in_use", "state_slots_in_use", "leases_held", "num_requests_waiting"]
+        names = [
+            "pages_in_use",
+            "window_pages_in_use",
+            "state_slots_in_use",
+            "leases_held",
+            "num_requests_waiting",
+        ]
         async with asyncio.timeout(10):
             while any([await self.metric(name) for name in names]):
                 await asyncio.sleep(0.01)

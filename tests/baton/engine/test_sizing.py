@@ -1,9 +1,10 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from baton.cache.layout import Field, Layout
+from baton.cache.layout import FULL, STATE, CacheGroup, Field, Layout
 from baton.engine.sizing import GIB, PoolSizes, size_pools, spare_memory
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
@@ -14,9 +15,9 @@ MIB = 2**20
 def layout(slot_mib=0):
     """Pages of 1 MiB."""
     result = Layout()
-    result.declare(Field("kv", "kv", 1, (MIB,), torch.uint8))
+    result.declare(Field("kv", FULL, 1, (MIB,), torch.uint8))
     if slot_mib:
-        result.declare(Field("state", "state", slot_mib, (MIB,), torch.uint8))
+        result.declare(Field("state", STATE, slot_mib, (MIB,), torch.uint8))
     return result
 
 
@@ -50,3 +51,29 @@ def test_weights_that_fit_a_gpu_only_once_suggest_colocating(monkeypatch):
     assert spare_memory(EngineConfig(gpu=0), 50 * GIB) == 20.5 * GIB
     with pytest.raises(SetupError, match=r"50.0 GiB.*--prefill 0"):
         spare_memory(EngineConfig(gpu=0, sharers=2), 50 * GIB)
+
+
+def with_window():
+    result = Layout()
+    result.declare(Field("kv", FULL, 1, (MIB,), torch.uint8))
+    result.declare(Field("kv", CacheGroup.sliding(64), 5, (MIB,), torch.uint8))
+    return result
+
+
+def test_window_layers_are_sized_by_their_window():
+    config = EngineConfig(max_num_seqs=4, max_num_batched_tokens=64)
+    sizes = size_pools(config, with_window(), 10**6, 1000 * MIB)
+    assert sizes.window_pages == 4 * 6 + 2 * 4
+    assert (sizes.pages, sizes.max_model_len) == (840, 839 * 16 + 1)
+
+
+def test_a_stated_length_goes_before_more_windows():
+    sizes = size_pools(EngineConfig(max_model_len=14_000), with_window(), 14_000, 1000 * MIB)
+    assert (sizes.window_pages, sizes.max_model_len) == (24, 14_000)
+
+
+def test_fewer_window_pages_than_a_window_limit_the_length():
+    config = EngineConfig(num_window_blocks=4)
+    assert size_pools(config, with_window(), 1000, 1000 * MIB).max_model_len == 49
+    with pytest.raises(SetupError, match="raise --num-window-blocks"):
+        size_pools(replace(config, max_model_len=1000), with_window(), 1000, 1000 * MIB)

@@ -3,10 +3,10 @@
 import pytest
 
 from baton.scheduler.cache import Cache, Hit
-from baton.scheduler.events import Abort, Finish, OffloadDone, SetReserve, TransferDone
+from baton.scheduler.events import Abort, Finish, OffloadDone, TransferDone
 from baton.scheduler.keys import PageHashes
 from baton.scheduler.plan import Copy, Extent, Load, Offload, Publish, Receive
-from tests.support.scheduling import complete, lengths, make, step
+from tests.support.scheduling import complete, lengths, make, preempt, step
 
 TIERED = dict(page_size=2, host_pages=16, host_slots=4, prefix_caching=True)
 
@@ -152,7 +152,7 @@ class TestHostTier:
 
     def retracted(self, **changes):
         scheduler, in_flight = self.decoding(pages=3, slots=2, **changes)
-        scheduler.report(SetReserve("a", 4))
+        preempt(scheduler)
         operations = scheduler.plan().operations
         complete(scheduler, in_flight, token=43)
         return scheduler, operations

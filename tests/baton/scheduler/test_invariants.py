@@ -1,5 +1,6 @@
 """Seeded random traffic on tight pools, against a model of the device's and the host's memory."""
 
+import itertools
 import random
 from collections import Counter, deque
 
@@ -15,12 +16,17 @@ from baton.scheduler.events import (
     TokensProduced,
     TransferDone,
 )
+from baton.scheduler.kinds import Window
 from baton.scheduler.plan import Load, Offload, Publish, Receive
 from baton.scheduler.scheduler import Scheduler
 
 
 def next_token(history):
     return hash(tuple(history)) % 3
+
+
+def ending_at(end, pages):
+    return dict(enumerate(pages, end - len(pages)))
 
 
 class World:
@@ -32,15 +38,22 @@ class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         prefill_only = rng.random() < 0.2
+        page_size = rng.choice([1, 2, 4])
+        width = 1 if prefill_only else rng.choice([1, 1, 3])
+        window = rng.choice([None, Window(rng.randint(1, 9), page_size)])
+        least = 1 + window.most_pages(width) if window else 1
         self.config = SchedulerConfig(
-            page_size=rng.choice([1, 2, 4]),
+            page_size=page_size,
+            window=window,
+            window_pages=least + rng.choice([0, 1, least, 24]) if window else 1,
+            host_window_pages=rng.choice([2, 30]),
             pages=rng.randint(6, 24),
             slots=rng.choice([None, 2, 4, 9]),
             host_pages=rng.choice([0, 5, 40]),
             host_slots=rng.choice([1, 8]),
             token_budget=rng.choice([3, 3, 8, 64]),
             max_rows=rng.randint(1, 6),
-            width=1 if prefill_only else rng.choice([1, 1, 3]),
+            width=width,
             mixing=rng.random() < 0.7,
             prefill_only=prefill_only,
             prefix_caching=rng.random() < 0.8,
@@ -48,6 +61,7 @@ class World:
         )
         self.scheduler = Scheduler(self.config)
         self.memory, self.tables, self.last_samples = {}, {}, {}
+        self.window_tables = {}
         self.in_flight = deque()
         self.operations = []
         self.texts, self.salts, self.live = {}, {}, {}
@@ -118,6 +132,9 @@ class World:
         pages = self.tables[row.req_index] = [*kept, *row.new_pages]
         assert len(pages) >= self.config.pages_for(row.offset + row.length)
         history = self.read(request_id, pages, row.slot, row.offset)
+        window = self.window_tables.setdefault(row.req_index, {})
+        window.update(ending_at(row.window_end, row.new_window_pages))
+        self.check_window(request_id, window, history)
         history += row.tokens or [self.last_samples[row.req_index]]
         new = []
         if row.produces:
@@ -130,6 +147,7 @@ class World:
         rejected = [-1] * (row.offset + row.length - len(history))
         self.write(request_id, pages, None, history + rejected, row.offset)
         self.write(request_id, pages, row.slot, history, row.offset)
+        self.write_window(request_id, window, history + rejected, row.offset)
         if new and request_id in self.live:
             text = self.texts[request_id]
             new = new[: self.live[request_id] - len(text)]
@@ -151,7 +169,7 @@ class World:
             for copy in operation.copies:
                 self.memory[copy.kind, False, copy.target] = {}
         elif isinstance(operation, Publish):
-            self.check_extent(operation.request_id, operation.extent)
+            self.check_extent(operation.request_id, operation.extent, operation.partial)
 
     def transfer(self):
         if not self.operations:
@@ -183,19 +201,42 @@ class World:
     def fill(self, receive, tokens):
         start = receive.first_page * self.config.page_size
         self.write(receive.request_id, receive.extent.pages, receive.extent.slot, tokens, start)
+        window = ending_at(len(receive.extent.pages), receive.extent.window_pages)
+        if window:
+            self.write_window(
+                receive.request_id, window, tokens, min(window) * self.config.page_size
+            )
 
-    def check_extent(self, request_id, extent):
+    def check_extent(self, request_id, extent, partial=False):
         found = self.read(request_id, extent.pages, extent.slot, extent.tokens)
         assert found == self.texts[request_id][: extent.tokens]
+        if not partial:
+            assert len(extent.window_pages) == len(self.config.window_at(extent.tokens))
+            self.check_window(request_id, ending_at(len(extent.pages), extent.window_pages), found)
+
+    def check_window(self, request_id, window, history):
+        """Kernels read whole pages, so all of the window's first one has to be right."""
+        first = self.config.window_at(len(history)).start * self.config.page_size
+        if self.config.window:
+            assert first <= max(0, len(history) - self.config.window.tokens + 1)
+            for position in range(first, len(history)):
+                page, place = self.cell(window, position, "window")
+                assert page[place] == (self.salts[request_id], *history[: position + 1])
+            self.seen["slid"] += first > 0
+
+    def write_window(self, request_id, window, tokens, start):
+        for position in range(start, len(tokens)) if self.config.window else ():
+            page, place = self.cell(window, position, "window")
+            page[place] = (self.salts[request_id], *tokens[: position + 1])
 
     def copy(self, copies):
         for copy in copies:
             source = self.memory[copy.kind, copy.from_host, copy.source]
             self.memory[copy.kind, copy.to_host, copy.target] = dict(source)
 
-    def cell(self, pages, position):
+    def cell(self, pages, position, kind="kv"):
         page, place = divmod(position, self.config.page_size)
-        return self.memory.setdefault(("kv", False, pages[page]), {}), place
+        return self.memory.setdefault((kind, False, pages[page]), {}), place
 
     def read(self, request_id, pages, slot, count):
         history = (self.salts[request_id],)
@@ -215,7 +256,7 @@ class World:
 
     def pools(self):
         cache = self.scheduler._state.cache
-        return cache.pages, cache.slots, cache.host_pages, cache.host_slots
+        return *cache.device.values(), *cache.host.values()
 
     def check_conservation(self):
         for pool in self.pools():
@@ -255,11 +296,13 @@ def simulate(seed):
     world.check_conservation()
     assert not any(pool.holders for pool in world.pools())
     gauges = world.scheduler.gauges()
-    return world.seen + Counter(preemptions=gauges.preemptions, retractions=gauges.retractions)
+    seen = world.seen + Counter(preemptions=gauges.preemptions, retractions=gauges.retractions)
+    return Counter({(name, bool(world.config.window)): count for name, count in seen.items()})
 
 
 @pytest.mark.parametrize("first_seed", range(0, 400, 200))
 def test_every_request_sees_its_own_tokens_and_ends(first_seed):
     seen = sum(map(simulate, range(first_seed, first_seed + 200)), Counter())
     exercised = "done hits restores checkpoints offers preemptions retractions Load Offload Publish"
-    assert {name: seen[name] for name in exercised.split() if seen[name] < 20} == {}
+    cases = [*itertools.product(exercised.split(), [False, True]), ("slid", True)]
+    assert {case: seen[case] for case in cases if seen[case] < 10} == {}

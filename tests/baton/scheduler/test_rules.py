@@ -7,14 +7,13 @@ from baton.scheduler.events import (
     Abort,
     Finish,
     LeaseEnded,
-    SetReserve,
     StepCompleted,
     TokensProduced,
     TransferDone,
 )
 from baton.scheduler.plan import Extent, Publish, Receive, RowKind, can_replay, row_kind
 from baton.scheduler.scheduler import InvalidTransition, Refused
-from tests.support.scheduling import complete, gauges, lengths, make, step
+from tests.support.scheduling import complete, gauges, lengths, make, preempt, step
 
 
 class TestLifeCycle:
@@ -67,9 +66,8 @@ class TestLifeCycle:
         ("plans", "event", "state"),
         [
             (0, Finish("a"), "Waiting"),
-            (0, SetReserve("a", 1), "Waiting"),
             (1, TokensProduced("a", (1,)), "Prefilling"),
-            (2, SetReserve("a", 1), "Prefilled"),
+            (2, TransferDone("a", True), "Prefilled"),
             (3, TransferDone("a", True), "Decoding"),
             (3, LeaseEnded("a"), "Decoding"),
         ],
@@ -253,19 +251,6 @@ class TestPages:
         scheduler = make({"a": 3}, page_size=2, pages=4)
         assert [scheduler.plan().rows[0].new_pages for _ in range(4)] == [[1, 2], [], [3], []]
 
-    @pytest.mark.parametrize(("reserves", "gained"), [([16], 1), ([0], 0), ([1], 0), ([16, 0], 0)])
-    def test_the_last_reserve_wins(self, reserves, gained):
-        scheduler = make({"a": 8, "b": 8})
-        scheduler.plan(), scheduler.plan()
-        scheduler.report(*(SetReserve("a", tokens) for tokens in reserves))
-        assert [len(row.new_pages) for row in scheduler.plan().rows] == [gained, 0]
-
-    def test_a_reserve_applies_to_one_row(self):
-        scheduler = make({"a": 4}, page_size=8)
-        scheduler.plan(), scheduler.plan()
-        scheduler.report(SetReserve("a", 20))
-        assert [len(scheduler.plan().rows[0].new_pages) for _ in range(12)] == [3] + [0] * 11
-
     def test_rejected_drafts_come_back(self):
         scheduler = make({"a": 8}, width=4)
         step(scheduler)
@@ -281,7 +266,7 @@ class TestMemoryPressure:
         scheduler.submit("a", [10, 11])
         step(scheduler)
         in_flight = scheduler.plan()
-        scheduler.report(SetReserve("a", 4))
+        preempt(scheduler)
         assert scheduler.plan().rows == []
         assert (gauges(scheduler), scheduler.gauges().pages_in_use) == ((1, 0, 0), 2)
         complete(scheduler, in_flight, token=43)
@@ -292,7 +277,7 @@ class TestMemoryPressure:
         scheduler = make({"a": 2}, page_size=2, pages=3)
         step(scheduler)
         in_flight = scheduler.plan()
-        scheduler.report(SetReserve("a", 4))
+        preempt(scheduler)
         scheduler.plan()
         scheduler.report(TokensProduced("a", (2,)), Finish("a"), StepCompleted(in_flight.step))
         assert (scheduler.plan().rows, scheduler.gauges().pages_in_use) == ([], 0)
