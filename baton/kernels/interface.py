@@ -4,7 +4,7 @@ Activations have the back end's `dtype`. One that is passed in may be a strided 
 axis is contiguous. No token's result depends on another row, even one that holds NaN.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -97,6 +97,12 @@ class Batch:
 
     With 0 it leaves the state as it is, and gives results. With more, its results mean nothing.
     """
+    window: "Batch | None" = None
+    """The same tokens in the window layers' pages. Each row starts at the first page still held."""
+
+    def seen_through(self, window: int | None) -> "Batch":
+        """For the kernel of a layer with this window, or with none."""
+        return self if window is None or self.window is None else self.window
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +141,12 @@ class SamplingBatch:
     """Applied to what `top_k` leaves, renormalised: a token stays if likelier ones sum to less."""
     keys: NDArray[np.uint32]
     """[rows, 2]. With a token's id, these decide its noise."""
+
+
+def split_delta_heads(qkv: Tensor, heads: int) -> Sequence[Tensor]:
+    """`gated_delta_scan`'s queries, keys and values, given the number of value heads."""
+    key_heads = (qkv.shape[1] - heads) // 2
+    return qkv.split([key_heads, key_heads, heads], dim=1)
 
 
 class AttentionBackend(Protocol):

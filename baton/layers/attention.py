@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from baton.cache.layout import Field
+from baton.cache.layout import CacheGroup, Field
 from baton.kernels.interface import AttentionShape
 from baton.layers.basic import ForwardContext, Linear, RMSNorm
 from baton.layers.builder import Builder
@@ -69,7 +69,13 @@ class Attention:
             AttentionShape(heads.size, kv_heads.size, dim, scale, page_size, dtype, config.window)
         )
         self.cache = build.layout.declare(
-            Field("keys_values", "kv", kv_heads, (2, page_size, dim), dtype)
+            Field(
+                "keys_values",
+                CacheGroup.sliding(config.window),
+                kv_heads,
+                (2, page_size, dim),
+                dtype,
+            )
         )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -82,7 +88,8 @@ class Attention:
             parts = qkv[:, :heads], qkv[:, heads : heads + kv_heads], qkv[:, -kv_heads:]
             qkv = torch.cat([*(self.norms(*parts) if self.norms else parts)], dim=1)
         rotation, cache = context.rotation_for(config.rope), context.cache[self.cache]
-        y = self.kernel.attend(qkv, rotation, cache, context.batch, self.sinks)
+        batch = context.batch.seen_through(config.window)
+        y = self.kernel.attend(qkv, rotation, cache, batch, self.sinks)
         return self.out(y * gate.flatten(1).sigmoid() if config.gate else y)
 
 

@@ -24,6 +24,7 @@ Source = Callable[[str, tuple[Size, ...], Use], Tensor | Quantized]
 Rule = Callable[[int], bool]
 """Whether a number of ranks will do."""
 
+_Planned = interface.AttentionBackend | interface.LatentAttentionBackend
 _Backend = TypeVar("_Backend", interface.AttentionBackend, interface.LatentAttentionBackend)
 _ALIGNMENT = 128  # Ranks divide a width at FP8's blocks, if they can.
 
@@ -50,10 +51,10 @@ class Builder:
         self.with_mtp = with_mtp
         """Whether to load the multi-token prediction layer, if the family has one."""
         self.layout = Layout()
-        self.planned: list[interface.AttentionBackend | interface.LatentAttentionBackend] = []
-        """The kernels that have host work to do before each step."""
+        self.planned: dict[_Planned, int | None] = {}
+        """The kernels that have host work to do before each step, and their windows."""
         self.rules: list[Rule] = []
-        self.attention = cache(lambda shape: self._plan(kernels.attention(shape)))
+        self.attention = cache(lambda shape: self._plan(kernels.attention(shape), shape.window))
         self.latent_attention = cache(lambda shape: self._plan(kernels.latent_attention(shape)))
         self._source = source
         self._prefix = ""
@@ -128,6 +129,6 @@ class Builder:
         assert isinstance(tensor, Tensor)
         return tensor
 
-    def _plan(self, kernel: _Backend) -> _Backend:
-        self.planned.append(kernel)
+    def _plan(self, kernel: _Backend, window: int | None = None) -> _Backend:
+        self.planned[kernel] = window
         return kernel

@@ -134,8 +134,8 @@ class CausalLM:
 
     def prepare(self, batch: Batch) -> None:
         """Host work, before `forward` and outside any graph."""
-        for kernel in self._planned:
-            kernel.prepare(batch)
+        for kernel, window in self._planned.items():
+            kernel.prepare(batch.seen_through(window))
 
     def context(self, batch: Batch, cache: Sequence[Tensor]) -> ForwardContext:
         return ForwardContext(batch, cache, self._rope(batch.positions) if self._rope else None)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.cache.layout import Field
+from baton.cache.layout import STATE, Field
 from baton.layers.basic import ForwardContext, Linear, RMSNorm
 from baton.layers.builder import Builder
 from baton.layers.mamba import CausalConv
@@ -50,7 +50,7 @@ class GatedDeltaNet:
         self.norm = RMSNorm(build / "norm", dim, config.eps)
         self.out = Linear(build, {"out_proj": hidden}, heads * dim)
         self.state = build.layout.declare(
-            Field("delta_net", "state", heads, (dim, dim), torch.float32)
+            Field("delta_net", STATE, heads, (dim, dim), torch.float32)
         )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:

@@ -95,7 +95,7 @@ def _unstacked(name: str, entry: _Entry, block: BlockSize | None) -> dict[str, _
 
 
 def _read_shard(entry: _Entry, axis: int, shard: Shard) -> Tensor:
-    """safetensors would read the whole tensor, and then cut it. Ranges come in the shard's order."""
+    """Its ranges, in the shard's order. safetensors would read the whole tensor first."""
     dtype = _DTYPES.get(entry.dtype, torch.float8_e4m3fn)
     line = shard * (math.prod(entry.shape[axis + 1 :]) * dtype.itemsize)
     tensor = torch.empty(*entry.shape[:axis], shard.size, *entry.shape[axis + 1 :], dtype=dtype)
