@@ -74,6 +74,6 @@ def test_split_serving_equals_unsplit(device, prefill_process, family):
         agent.disconnect("prefill")
 
     layout = engine.model.layout
-    assert moved == 3 * layout.entry_bytes("kv") + layout.entry_bytes("state")
+    assert moved == layout.total_bytes(dict(kv=3, window=2, state=1))
     assert carrier == "local"
     assert_same([driver.result("0")], expected)

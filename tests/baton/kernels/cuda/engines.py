@@ -5,11 +5,21 @@ import functools
 
 import pytest
 
+from tests.support.checkpoints import FULL, SLIDING
 from tests.support.engine import Driver, make_engine
 from tests.support.models import tiny
 from tests.support.oracle import TOLERANCE, random_prompt
 
-# Few layers, for the interpreter's sake, and one head size, since FlashInfer compiles for each.
+_HEADS = dict(num_attention_heads=2, num_key_value_heads=1, head_dim=128)
+_ONE_LAYER = dict(_HEADS, num_hidden_layers=1)
+_WINDOWED = dict(_HEADS, num_hidden_layers=2, layer_types=(SLIDING, FULL), sliding_window=3)
+_DELTA_NET = dict(
+    _HEADS, num_hidden_layers=2, layer_types=("linear_attention", FULL), linear_num_key_heads=1,
+    linear_num_value_heads=2, linear_key_head_dim=32, linear_value_head_dim=32,
+)  # fmt: skip
+_EXPERTS = dict(num_experts=4, num_experts_per_tok=2)
+
+# Few layers, for the interpreter's sake, and few head sizes, since FlashInfer compiles for each.
 FAMILIES = {
     "llama": dict(num_hidden_layers=2, head_dim=128),
     "qwen3": dict(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1),
@@ -31,14 +41,28 @@ FAMILIES = {
         ),
     ),
 }  # fmt: skip
+# Each has a shorter test, on the simulator and in a GPU group of their own.
+MORE_FAMILIES = {
+    "qwen2": _ONE_LAYER,
+    "qwen3_moe": _ONE_LAYER | _EXPERTS,
+    "minimax_m2": dict(_ONE_LAYER, attn_type_list=(1,), num_local_experts=4),
+    "qwen3_5": _DELTA_NET,
+    "qwen3_5_moe": _DELTA_NET | _EXPERTS,
+    "qwen3_next": _DELTA_NET | _EXPERTS,
+    "gpt_oss": dict(_WINDOWED, num_local_experts=4, intermediate_size=64),
+    "gemma4": dict(_WINDOWED, num_experts=4),
+    "muse_glimmer": dict(_WINDOWED, layer_rope_theta=(5e5, 0)),
+    "kimi_k25": dict(num_hidden_layers=1),
+}
 # (prompt tokens, output tokens). Rows cross a page, and leave one by one, so that the batch goes
 # from a padded bucket down to the smallest, past rows that the buffers still hold.
 REQUESTS = [(14, 6), (3, 4), (1, 3)]
 
 
 @functools.cache
-def _checkpoint(family):
-    return tiny.__wrapped__(family, **FAMILIES[family])  # Its own cache can't hash a dict.
+def checkpoint(family):
+    sizes = (FAMILIES | MORE_FAMILIES)[family]
+    return tiny.__wrapped__(family, **sizes)  # Its own cache can't hash a dict.
 
 
 @contextlib.contextmanager
@@ -53,7 +77,7 @@ def gpu_engine(family, warm=True, folder=None, **changes):
         max_model_len=64,
     )
     with contextlib.closing(
-        make_engine(folder or _checkpoint(family), **defaults | changes)
+        make_engine(folder or checkpoint(family), **defaults | changes)
     ) as engine:
         if warm:
             engine.warm_up()

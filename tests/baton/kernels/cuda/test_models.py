@@ -76,7 +76,8 @@ def test_fp8_weights_stay_in_8_bits_and_give_what_they_give_widened(device, tmp_
         expected = serve(engine, [(2, 2)])
     with gpu_engine(None, False, folder, dtype="float32", max_num_batched_tokens=2) as engine:
         assert_same(serve(engine, [(2, 2)]), expected)
-        _, (mixture, _) = engine.model._stack._stages
+        _, (block, _) = engine.model._stack._stages
+        mixture = block.mixer
         dense = mixture.shared
         for matrix in (
             dense.up.matrix,
