@@ -10,7 +10,9 @@ _RENAMES = (
     # A multimodal wrapper has its text model one level down.
     (re.compile(r"^model\.language_model\."), "model."),
     (re.compile(r"^language_model\."), ""),
-    # transformers 5 saves Kimi-Linear's dense MLP under the name of its mixtures.
+    # transformers 5 saves Kimi-K2.5's layers under the name of its tower's,
+    (re.compile(r"^model\.blocks\."), "model.layers."),
+    # and Kimi-Linear's dense MLP under the name of its mixtures.
     (re.compile(r"block_sparse_moe(?=\.(gate|up|down)_proj\.)"), "mlp"),
 )
 _STACK = re.compile(r"(?P<at>.*\.experts)\.(?P<matrices>gate_up|down)_proj(?P<suffix>_scale_inv)?")
