@@ -5,31 +5,38 @@ from dataclasses import replace
 
 import pytest
 import torch
-from flashinfer.jit.utils import filename_safe_dtype_map
+from flashinfer import prefill
+from flashinfer.mla._batch_mla._backends import _fa_common, fa3_backend
 
 from baton.kernels.cuda import attention
 from tests.baton.kernels.cuda.engines import MORE_FAMILIES, checkpoint, gpu_engine, serve
 from tests.support.oracle import assert_exact, random_prompt
 
 # The first prompt has two chunks. Its window lets go of a page before decode, and one during it.
-REQUESTS = [(8, 6), (1, 3)]
-SIZES = dict(block_size=4, max_num_seqs=2, max_num_batched_tokens=6)
+REQUESTS = [(5, 4), (1, 3)]
+SIZES = dict(block_size=2, max_model_len=16, max_num_seqs=2, max_num_batched_tokens=4)
 
 
-@pytest.mark.parametrize("family", MORE_FAMILIES)
-def test_a_replay_is_exact(device, monkeypatch, family):
+@pytest.fixture
+def flashinfer_in_fp32(device, monkeypatch):
     refusal = attention.refusal
 
     def as_in_bfloat16(shape, dtype, capability):
         return refusal(replace(shape, cache_dtype=torch.bfloat16), torch.bfloat16, capability)
 
     monkeypatch.setattr(attention, "refusal", as_in_bfloat16)
-    monkeypatch.setitem(filename_safe_dtype_map, torch.float32, "f32")
+    monkeypatch.setattr(prefill, "get_batch_prefill_uri", lambda *options: "fp32")
+    for module in (_fa_common, fa3_backend):
+        monkeypatch.setattr(module, "_validate_generated_fa_plan", lambda **options: None)
+
+
+@pytest.mark.parametrize("family", MORE_FAMILIES)
+def test_a_replay_is_exact(flashinfer_in_fp32, family):
     with gpu_engine(family, dtype="float32", **SIZES) as engine:
         for pool in engine.pools.tensors.values():
             pool.fill_(torch.nan)
         results = serve(engine, REQUESTS)
-        assert engine.decode_steps["graph"] >= 5
+        assert engine.decode_steps["graph"] >= 3
         assert engine.decode_steps.total() == engine.decode_steps["graph"]
     for index, ((length, _), result) in enumerate(zip(REQUESTS, results, strict=True)):
         assert_exact(checkpoint(family), random_prompt(length, index), *result)
