@@ -1,13 +1,17 @@
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
+from baton.engine.load_plan import LoadPlan
+from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.settings import Settings
 from deploy.cli.dry_run import report
+from tests.support.checkpoints import WRAPPERS
 from tests.support.engine import make_engine
 from tests.support.models import tiny
 from tests.support.service import BATON
@@ -43,6 +47,37 @@ def test_the_figures_are_those_of_the_loaded_model(config_only):
     pools = rf"40 pages .* and 5 state slots .* up to {longest} tokens"
     assert re.fullmatch(pools, found["Pools of a decode worker"])
     assert found["Fits this machine's memory"] == "yes"
+
+
+@pytest.mark.parametrize("family", WRAPPERS)
+def test_a_multimodal_model_counts_without_its_tower(family, config_only):
+    found = rows(report(Settings(model=config_only(family), device="cpu")))
+    tensors = load_file(tiny(family) / "model.safetensors")
+    text = [tensor for name, tensor in tensors.items() if re.search("language_model|lm_head", name)]
+    assert len(text) < len(tensors)
+    assert found["Parameters"] == f"{sum(tensor.numel() for tensor in text):,}"
+    assert found["Model"].endswith(f"({family})")
+
+
+def test_window_layers_count_by_their_window(config_only):
+    model = config_only("gpt_oss", sliding_window=128)
+    found = rows(report(Settings(model=model, device="cpu", dtype="float32")))
+    layer = 4 * 2 * 2 * 64  # Keys and values of two heads. One layer is full, and two slide.
+    assert found["KV per token"].startswith(f"{layer:,} bytes")
+    assert found["Window KV per token"].startswith(f"{2 * layer:,} bytes")
+    assert found["Hand-off at 1k tokens"] == f"{(1024 + 2 * 128) * layer / 2**20:.1f} MiB"
+
+
+def test_weights_that_an_fp8_config_leaves_out_count_as_16_bits(config_only):
+    def weight_bytes(*modules):
+        fp8 = dict(quant_method="fp8", fmt="float8_e4m3fn", weight_block_size=[128, 128])
+        model = config_only(
+            "qwen3_5", quantization_config=fp8 | {"modules_to_not_convert": modules}
+        )
+        return LoadPlan.read(Path(model), EngineConfig(gpu=0), weights=False).weight_bytes
+
+    more = weight_bytes("model.language_model.layers.0.mlp.up_proj") - weight_bytes()
+    assert more == 256 * 128 * (2 - 1 - 4 / 128)
 
 
 def test_a_model_that_does_not_fit_is_an_answer(config_only):

@@ -44,6 +44,11 @@ def refusal(folder):
         ("deepseek_v3", False, (128, 128)),
         ("deepseek_v3", True, (48, 80)),
         ("qwen3", True, (128, 128)),
+        ("minimax_m2", False, (128, 128)),
+        ("qwen3_5", True, (48, 80)),
+        ("qwen3_next", False, (48, 80)),
+        ("qwen3_5_moe", False, (32, 80)),
+        ("gpt_oss", False, (32, 80)),
     ],
 )
 def test_fp8_equals_the_same_weights_widened(family, sharded, block, copy_of, tmp_path):
@@ -104,6 +109,31 @@ def test_a_stored_copy_of_a_tied_head_must_be_a_copy(copy_of):
     assert "tie_word_embeddings = true, but lm_head.weight differs" in refusal(folder)
 
 
+def test_a_wrapper_has_the_say_on_dtype_and_tying_and_its_whole_config_is_its_identity(copy_of):
+    folder = copy_of("gemma4")
+    edit_config(folder, torch_dtype=None, tie_word_embeddings=False, max_position_embeddings=500)
+    before = LoadPlan.read(folder, EngineConfig())
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | dict(torch_dtype="float16")))
+    after = LoadPlan.read(folder, EngineConfig())
+    assert (before.matrix_dtype, after.matrix_dtype) == (torch.bfloat16, torch.float16)
+    assert before.identity()["config.json"] != after.identity()["config.json"]
+    assert after.spec.max_model_len == 500
+
+
+def test_a_wrapper_needs_no_tower_but_its_text_model_is_checked(copy_of):
+    folder = copy_of("qwen3_5")
+    edit_tensors(folder, lambda s: {k: v for k, v in s.items() if "visual" not in k})
+    assert_exact(tiny("qwen3_5"), PROMPT, *run(folder))
+    edit_tensors(folder, lambda s: s | {"model.language_model.spare": torch.ones(4)})
+    assert "has model.language_model.spare, which" in refusal(folder)
+
+
+def test_an_fp8_block_cannot_hold_both_a_gate_and_an_up(copy_of, tmp_path):
+    quantize(folder := copy_of("qwen3_5_moe"), tmp_path / "wide", (96, 128))
+    assert "gate_up_proj has 128 rows" in refusal(folder)
+
+
 def test_a_config_with_a_byte_order_mark_loads(copy_of):
     file = copy_of("llama") / "config.json"
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
@@ -162,8 +192,47 @@ def test_an_fp8_weight_needs_its_scales(copy_of, tmp_path):
         ("llama", dict(quantization_config=dict(quant_method="awq")), '"awq", but Baton reads'),
         ("llama", dict(quantization_config=dict(quant_method="fp8")), "with block scales"),
         ("llama", dict(quantization_config=dict(quant_algo="NVFP4")), '"NVFP4", but Baton reads'),
-        ("qwen3", dict(use_sliding_window=True), "use_sliding_window"),
-        ("qwen3", dict(layer_types=["sliding_attention"] * 3), "only the entries full_attention"),
+        ("llama", dict(is_causal=False), "is_causal"),
+        ("llama", dict(per_layer_config={"0": dict(skip=["mlp"])}), "per_layer_config"),
+        ("llama", dict(architectures=["LlavaForConditionalGeneration"]), "only text generators"),
+        ("qwen2", dict(dual_chunk_attention_config=dict(chunk_size=64)), "dual_chunk_attention"),
+        ("qwen3", dict(use_sliding_window=True, max_window_layers=0), "lacks sliding_window"),
+        ("qwen3", dict(layer_types=["sliding_attention"] * 3), "use_sliding_window isn't true"),
+        ("qwen3", dict(layer_types=["chunked_attention"] * 3), "only the entries full_attention"),
+        ("qwen3_moe", dict(num_experts_per_tok=9), "aren't that many experts"),
+        ("qwen3_5", dict(model_type="qwen4_text"), 'text_config has model_type = "qwen4_text"'),
+        ("qwen3_5", dict(attn_output_gate=False), "attn_output_gate"),
+        ("qwen3_5", dict(output_gate_type="sigmoid"), "output_gate_type"),
+        ("qwen3_5", dict(linear_key_head_dim=64), "must equal linear_value_head_dim"),
+        ("qwen3_5", dict(linear_num_key_heads=3), "it must divide 4"),
+        ("qwen3_5_moe", dict(norm_topk_prob=False), "norm_topk_prob"),
+        (
+            "qwen3_5_moe",
+            dict(num_experts=7),
+            "has shape [8, 128], but config.json implies [7, 128]",
+        ),
+        ("qwen3_next", dict(partial_rotary_factor=0.1), "RoPE turns pairs"),
+        ("qwen3_next", dict(partial_rotary_factor=2), "RoPE turns pairs"),
+        ("minimax_m2", dict(qk_norm_type="per_head"), "qk_norm_type"),
+        ("minimax_m2", dict(attn_type_list=[1, 0, 1]), "attn_type_list"),
+        ("minimax_m2", dict(shared_intermediate_size=64), "shared_intermediate_size"),
+        ("gpt_oss", dict(swiglu_limit=10), "swiglu_limit"),
+        ("gpt_oss", dict(swiglu_alpha=1), "swiglu_alpha"),
+        ("gpt_oss", dict(sliding_window=0), "sliding_window = 0, but it must be at least 1"),
+        ("gpt_oss", dict(quantization_config=dict(quant_method="mxfp4")), '"mxfp4", but Baton'),
+        ("gemma4", dict(hidden_size_per_layer_input=None), "hidden_size_per_layer_input = 256"),
+        ("gemma4", dict(num_kv_shared_layers=1), "num_kv_shared_layers"),
+        ("gemma4", dict(use_bidirectional_attention="all"), "use_bidirectional_attention"),
+        ("gemma4", dict(hidden_activation="gelu"), "hidden_activation"),
+        ("gemma4", dict(per_layer_config={"01": dict(sliding_window=8)}), "sliding_window = 8"),
+        ("gemma4", dict(rope_parameters=dict(full_attention={})), "nothing for sliding_attention"),
+        ("muse_glimmer", dict(layer_rope_theta=[1e4, 0, 5e5]), "each must be rope_theta"),
+        ("muse_glimmer", dict(attention_bias=True), "attention_bias"),
+        (
+            "kimi_k25",
+            dict(quantization_config=dict(quant_method="compressed-tensors")),
+            '"compressed-tensors", but Baton reads',
+        ),
         ("deepseek_v2", dict(norm_topk_prob=True), "norm_topk_prob"),
         ("deepseek_v3", dict(scoring_func="softmax"), "scoring_func"),
         ("deepseek_v3", dict(moe_layer_freq=2), "moe_layer_freq"),
