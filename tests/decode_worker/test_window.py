@@ -86,9 +86,8 @@ async def test_48_long_prompts_through_a_decode_pool_for_a_third_of_them(
     monkeypatch.setattr(Drafter, "expect", lambda _, count: 100 * count)
     prompts = [random_prompt(WINDOW, seed) * 8 for seed in range(48)]
     pools = dict(num_blocks=1 + 16 * 17, num_window_blocks=1 + 16 * 3)
-    async with cluster(folder, prefill=0, decode=0, speculative=speculative) as service:
-        await service.add("prefill")
-        await service.add("decode", **pools)
+    async with cluster(folder, speculative=speculative, decode_overrides=pools) as service:
+        assert engines(service)[1].sizes.window_pages == pools["num_window_blocks"]
         await asyncio.gather(*(service.exact(prompt, 3) for prompt in prompts))
         assert not service.fleet.retries
         await service.until_idle()
