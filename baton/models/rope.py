@@ -29,6 +29,8 @@ class RopeSettings:
             if layer_type not in saved:
                 raise config.error("rope_parameters", f"it has nothing for {layer_type}")
             saved = saved.section(layer_type)
+            if "longrope" in (saved.values.get("rope_type"), saved.values.get("type")):
+                raise config.error("rope_parameters", "longrope must apply to every layer")
         self._section = section = scaling if scaling.values else saved
         self._type = section.choice(section.spelling("rope_type", "type"), *_TYPES)
         values = config.values | saved.values

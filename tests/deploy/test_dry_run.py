@@ -65,7 +65,8 @@ def test_window_layers_count_by_their_window(config_only):
     layer = 4 * 2 * 2 * 64  # Keys and values of two heads. One layer is full, and two slide.
     assert found["KV per token"].startswith(f"{layer:,} bytes")
     assert found["Window KV per token"].startswith(f"{2 * layer:,} bytes")
-    assert found["Hand-off at 1k tokens"] == f"{(1024 + 2 * 128) * layer / 2**20:.1f} MiB"
+    # The last page, and the window before its first token.
+    assert found["Hand-off at 1k tokens"] == f"{(1024 + 2 * (16 + 128)) * layer / 2**20:.1f} MiB"
 
 
 def test_weights_that_an_fp8_config_leaves_out_count_as_16_bits(config_only):

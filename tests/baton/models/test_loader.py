@@ -226,6 +226,7 @@ def test_an_fp8_weight_needs_its_scales(copy_of, tmp_path):
         ("gemma4", dict(hidden_activation="gelu"), "hidden_activation"),
         ("gemma4", dict(per_layer_config={"01": dict(sliding_window=8)}), "sliding_window = 8"),
         ("gemma4", dict(rope_parameters=dict(full_attention={})), "nothing for sliding_attention"),
+        ("gemma4", dict(rope_parameters=dict(full_attention=dict(type="longrope"))), "every layer"),
         ("muse_glimmer", dict(layer_rope_theta=[1e4, 0, 5e5]), "each must be rope_theta"),
         ("muse_glimmer", dict(attention_bias=True), "attention_bias"),
         (

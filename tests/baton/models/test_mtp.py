@@ -38,7 +38,7 @@ def test_draft_logits_are_those_of_the_reference(family, monkeypatch):
 
 
 def test_accepted_and_rejected_drafts_leave_the_delta_net_exact():
-    folder = with_mtp("qwen3_5_moe", damping=0.015)
+    folder = with_mtp("qwen3_5_moe", damping=0.05)
     driver = Driver(make_engine(folder, speculative="mtp"))
     driver.submit("one", PROMPT, 60)
     driver.drain()

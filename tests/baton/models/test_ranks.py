@@ -14,7 +14,7 @@ from baton.engine_config import EngineConfig
 from baton.kernels.interface import Batch, RowTable
 from baton.kernels.reference import ReferenceKernels
 from baton.parallel import Group
-from tests.support.checkpoints import quantize
+from tests.support.checkpoints import EVERY_FAMILY, FAMILIES, quantize
 from tests.support.models import tiny
 from tests.support.mtp import reference_draft_logits, with_mtp
 from tests.support.oracle import TOLERANCE, random_prompt, reference_logits
@@ -83,13 +83,7 @@ def assert_exact_on(ranks, folder, reference):
 
 
 @pytest.mark.parametrize("ranks", [2, 4])  # Four share their KV heads and their key heads.
-@pytest.mark.parametrize(
-    "family",
-    [
-        "qwen2", "qwen3_moe", "minimax_m2", "qwen3_5", "qwen3_5_moe", "qwen3_next", "gpt_oss",
-        "gemma4", "muse_glimmer", "kimi_k25",
-    ],
-)  # fmt: skip
+@pytest.mark.parametrize("family", [name for name in EVERY_FAMILY if name not in FAMILIES])
 def test_ranks_add_up_to_the_model(family, ranks):
     assert_exact_on(ranks, tiny(family), tiny(family))
 
