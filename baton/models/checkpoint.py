@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import mmap
 import os
 import re
 import zlib
@@ -27,6 +28,7 @@ _INDEX = "model.safetensors.index.json"
 _HEAD = "lm_head.weight"
 _SAMPLED_BYTES = 4096
 _CHUNK_BYTES = 2**22
+_READERS = 8
 _FP8 = "F8_E4M3"
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _LAYER = re.compile(r"model\.layers\.(?P<index>\d+)\.")
@@ -116,13 +118,17 @@ def _version(file: Path) -> tuple[int, int, int] | None:
     return stat and (stat.st_ino, stat.st_size, stat.st_mtime_ns)
 
 
-def _checksum(name: str, entry: _Entry) -> int:
-    crc = 0
-    with entry.file.open("rb", buffering=0) as file:
-        for start in entry.span[::_CHUNK_BYTES]:
-            size = min(_CHUNK_BYTES, entry.span.stop - start)
-            crc = zlib.crc32(os.pread(file.fileno(), size, start), crc)
-    return int.from_bytes(hashlib.sha256(f"{name} {crc}".encode()).digest())
+def _checksum(entries: Sequence[tuple[str, _Entry]]) -> int:
+    chunk = memoryview(mmap.mmap(-1, _CHUNK_BYTES, mmap.MAP_PRIVATE))  # malloc would keep it.
+    total = 0
+    for name, entry in entries:
+        crc = 0
+        with entry.file.open("rb", buffering=0) as file:
+            for start in entry.span[::_CHUNK_BYTES]:
+                count = os.preadv(file.fileno(), [chunk[: entry.span.stop - start]], start)
+                crc = zlib.crc32(chunk[:count], crc)
+        total += int.from_bytes(hashlib.sha256(f"{name} {crc}".encode()).digest())
+    return total
 
 
 def _some(names: list[str]) -> str:
@@ -194,9 +200,9 @@ class Checkpoint:
 
     def checksum(self, part: int, parts: int) -> int:
         """Of every byte of some tensors. The sum over the parts doesn't depend on their number."""
-        names = sorted(self._entries)[part::parts]
-        with ThreadPoolExecutor(8) as threads:
-            return sum(threads.map(_checksum, names, map(self._entries.__getitem__, names)))
+        own = sorted(self._entries.items())[part::parts]
+        with ThreadPoolExecutor(_READERS) as threads:
+            return sum(threads.map(_checksum, (own[n::_READERS] for n in range(_READERS))))
 
     def check_unchanged(self) -> None:
         for file, version in self._versions.items():
