@@ -13,7 +13,7 @@ from tests.baton.kernels.cuda.engines import MORE_FAMILIES, checkpoint, gpu_engi
 from tests.support.oracle import assert_exact, random_prompt
 
 # The first prompt has two chunks. Its window lets go of a page before decode, and one during it.
-REQUESTS = [(5, 4), (1, 3)]
+REQUESTS = [(6, 4), (2, 3)]
 SIZES = dict(block_size=2, max_model_len=16, max_num_seqs=2, max_num_batched_tokens=4)
 
 

@@ -82,7 +82,8 @@ def install(monkeypatch):
     builder = interpreter.interpreter_builder
     precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3")  # It runs all as fp32.
     options = dataclasses.replace(builder.options, allowed_dot_input_precisions=precisions)
-    monkeypatch.setattr(builder, "options", options)
+    # Outside debug mode, the overflow checks are computed and then never asserted.
+    monkeypatch.setattr(builder, "options", dataclasses.replace(options, sanitize_overflow=False))
     monkeypatch.setattr(Autotuner, "prune_configs", lambda tuner, kwargs: tuner.configs[-1:])
 
 
