@@ -36,8 +36,8 @@ def unquantized(config: ModelConfig) -> set[str]:
 def fp8_block_size(folder: Path, config: ModelConfig) -> BlockSize | None:
     """None for a model that isn't quantized. Any other quantization is refused."""
     if (modelopt := folder / "hf_quant_config.json").exists():
-        section = ModelConfig.optional(modelopt).section("quantization")
-        algorithm = section.text("quant_algo", "an unnamed format")
+        described = ModelConfig.optional(modelopt).section("quantization")
+        algorithm = described.text("quant_algo", "an unnamed format")
         raise SetupError(f"{modelopt.name} says ModelOpt's {algorithm}, but {_SUPPORTED}")
     if (section := _section(config)) is None:
         return None
