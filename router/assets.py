@@ -33,7 +33,9 @@ class ModelAssets:
         tokenizer_hash = vocabulary_hash(folder)
         tokenizer = load_tokenizer(folder, settings.chat_template, settings.trust_remote_code)
         template = Template(tokenizer, settings.tool_call_parser, settings.reasoning_parser)
-        defaults = load_defaults(folder, tokenizer.end_token, settings.ignore_generation_config)
+        defaults = load_defaults(
+            folder, tokenizer.end_token, settings.ignore_generation_config, template.end_tokens
+        )
         if vocabulary_hash(folder) != tokenizer_hash:
             raise SetupError(f"the tokenizer in {folder} changed while it was being read")
         return cls(tokenizer, tokenizer_hash, template, defaults)

@@ -19,7 +19,8 @@ from router.protocol.errors import InvalidRequest, Overloaded, Unavailable, Unkn
 from router.protocol.request import MAX_CHOICES, Delta, Echo, GenerationRequest, Prompt, Usage
 from router.text.constraints import build_grammar
 from router.text.detokenizer import Detokenizer
-from router.text.output_parser import OutputFormat, OutputParser
+from router.text.formats.base import OutputFormat
+from router.text.output_parser import OutputParser
 from router.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -186,7 +187,7 @@ class _OutputProcessor:
         self._detokenizers: list[Detokenizer] = []
         for index in range(self._unfinished):
             id_stem = f"{request_id[:16]}_{index}"
-            parser = OutputParser(output_format, id_stem) if output_format else None
+            parser = OutputParser(output_format, id_stem, tokenizer) if output_format else None
             detokenizer = Detokenizer(tokenizer, sampling.stop, sampling.min_tokens, parser)
             self._detokenizers.append(detokenizer)
 

@@ -204,7 +204,7 @@ class TokenizeBody(Body, ChatFields):
             raise InvalidRequest("add_special_tokens", "the chat template adds those for messages")
         if self.prompt is None:
             return self.to_chat()
-        for name in ("tools", "chat_template_kwargs"):
+        for name in ("tools", "chat_template_kwargs", "reasoning_effort"):
             if getattr(self, name):
                 raise InvalidRequest(name, "goes with messages")
         return self.prompt

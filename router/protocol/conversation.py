@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
@@ -13,6 +13,9 @@ MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+_MEDIA = ("image", "audio", "video", "file")
 
 
 class Function(Schema):
@@ -63,6 +66,10 @@ class Message(Schema):
             match part:
                 case {"type": "text", "text": str(text)}:
                     texts.append(text)
+                case {"type": str(kind)} if any(medium in kind for medium in _MEDIA):
+                    raise ValueError(
+                        f"has a part of type {kind[:40]!r}, but Baton serves only the model's text"
+                    )
                 case _:
                     raise ValueError(
                         'only parts like {"type": "text", "text": "..."} are supported'
@@ -94,6 +101,7 @@ class Chat:
     parallel_calls: bool = True
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the chat template."""
+    effort: Effort | None = None
 
 
 class ChatFields(Schema):
@@ -104,6 +112,7 @@ class ChatFields(Schema):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonObject = None
+    reasoning_effort: Effort | None = None
 
     def to_chat(self) -> Chat:
         if not self.messages:
@@ -129,4 +138,5 @@ class ChatFields(Schema):
                 raise InvalidRequest("tool_choice", f"{name!r} isn't among the tools")
             case _:
                 raise InvalidRequest("tool_choice", "must be auto, none, required or one function")
-        return Chat(self.messages, tools, required, parallel, self.chat_template_kwargs or {})
+        variables = self.chat_template_kwargs or {}
+        return Chat(self.messages, tools, required, parallel, variables, self.reasoning_effort)

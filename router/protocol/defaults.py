@@ -1,5 +1,6 @@
 """What a checkpoint says about generating from it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,14 +53,22 @@ class Defaults:
     banned_tokens: frozenset[int] = frozenset()
 
 
-def load_defaults(folder: Path, tokenizer_end_token: int | None, ignore: bool = False) -> Defaults:
-    """With `ignore`, only the end tokens are the checkpoint's."""
+def load_defaults(
+    folder: Path,
+    tokenizer_end_token: int | None,
+    ignore: bool = False,
+    turn_ends: Iterable[int] = (),
+) -> Defaults:
+    """With `ignore`, only the end tokens are the checkpoint's. `turn_ends` are added to them."""
     generation = ModelConfig.optional(folder / "generation_config.json")
     end_tokens = _token_ids(generation, "eos_token_id")
     if not end_tokens:
-        end_tokens = _token_ids(ModelConfig.optional(folder / "config.json"), "eos_token_id")
+        config = ModelConfig.optional(folder / "config.json")
+        for section in (config, config.section("text_config")):
+            end_tokens |= _token_ids(section, "eos_token_id")
         if tokenizer_end_token is not None:
             end_tokens.add(tokenizer_end_token)
+    end_tokens.update(turn_ends)
     if ignore:
         return Defaults(tuple(sorted(end_tokens)))
 

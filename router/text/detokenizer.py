@@ -25,11 +25,10 @@ class Detokenizer:
         self._spell = tokenizer.spell
         self._stops, self._min_tokens = stops, min_tokens
         self._parser = parser
+        self._codes = parser.codes if parser else {}
         self._skipped = tokenizer.special
-        if parser is not None:  # Its markers can be special tokens.
-            self._skipped = tokenizer.special.difference(map(tokenizer.added.get, parser.tags))
         self.length = 0
-        # It is never flushed: a character that `max_tokens` cuts short is left out.
+        # It isn't flushed at the end: a character that `max_tokens` cuts short is left out.
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._unsent = ""
 
@@ -41,10 +40,13 @@ class Detokenizer:
         by_end_token = reason == "stop"
         text_tokens = tokens[:-1] if by_end_token else tokens
         for count, token in enumerate(text_tokens, start=1):
-            if token in self._skipped:
-                continue
             searched = len(self._unsent)
-            self._unsent += self._utf8.decode(self._spell(token))
+            if token in self._codes:
+                self._unsent += self._utf8.decode(b"", final=True) + self._codes[token]
+            elif token in self._skipped:
+                continue
+            else:
+                self._unsent += self._utf8.decode(self._spell(token))
             may_stop = self._stops and self.length + count > self._min_tokens
             stop_at = self._find_stop(searched) if may_stop else None
             if stop_at is not None:

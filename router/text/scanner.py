@@ -5,7 +5,7 @@ code, and what it finds can't depend on where the pieces were cut.
 """
 
 import json
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -14,6 +14,7 @@ Sink = Callable[[str], object]
 
 SPACE = " \t\r\n"
 _NESTING = {"{": 1, "[": 1, "}": -1, "]": -1}
+_FIRST_CODE = 0xDC00
 
 
 def unsettled_from(text: str, markers: Sequence[str]) -> int:
@@ -31,11 +32,17 @@ def discard(_: str) -> None:
 
 
 class Scanner:
-    def __init__(self) -> None:
+    def __init__(self, special: Iterable[str] = ()) -> None:
+        self.codes = {tag: chr(_FIRST_CODE + index) for index, tag in enumerate(special)}
+        """A `special` token arrives as a lone surrogate, so no text can pass for it."""
         self.unread = ""
         self.ended = False
         self.record: list[str] | None = None
         """While this is a list, it gets all that is read."""
+
+    def spelled(self, text: str) -> str:
+        """With its special tokens spelled out."""
+        return text.translate({ord(code): tag for tag, code in self.codes.items()})
 
     def take(self, count: int) -> str:
         taken, self.unread = self.unread[:count], self.unread[count:]
@@ -45,11 +52,12 @@ class Scanner:
 
     def peek(self, options: Sequence[str]) -> Step[str | None]:
         """Which of them comes next, after any white space. Nothing is read."""
+        coded = {self._coded(option): option for option in options}
         while True:
             text = self.unread.lstrip(SPACE)
-            if found := next((option for option in options if text.startswith(option)), None):
-                return found
-            if self.ended or not any(option.startswith(text) for option in options):
+            if found := next((option for option in coded if text.startswith(option)), None):
+                return coded[found]
+            if self.ended or not any(option.startswith(text) for option in coded):
                 return None
             yield
 
@@ -65,36 +73,62 @@ class Scanner:
             yield
         return self.unread.startswith(character) and bool(self.take(1))
 
-    def until(self, markers: Sequence[str], sink: Sink) -> Step[str | None]:
-        """Pass on the text before the first marker, and read that. None at the end of the text."""
+    def up_to(self, markers: Sequence[str], sink: Sink) -> Step[str | None]:
+        """Pass on the text before the first marker, and return that. None if the text ends."""
+        coded = list(map(self._coded, markers))
         while True:
-            if hits := [(self.unread.find(each), each) for each in markers if each in self.unread]:
+            if hits := [(self.unread.find(each), each) for each in coded if each in self.unread]:
                 start, marker = min(hits)
                 sink(self.take(start))
-                self.take(len(marker))
-                return marker
-            sink(self.take(unsettled_from(self.unread, () if self.ended else markers)))
+                return markers[coded.index(marker)]
+            sink(self.take(unsettled_from(self.unread, () if self.ended else coded)))
             if self.ended:
                 return None
             yield
 
-    def text_before(self, markers: Sequence[str]) -> Step[str | None]:
-        """The text before the first marker, if one comes."""
+    def until(self, markers: Sequence[str], sink: Sink) -> Step[str | None]:
+        """Likewise, and read the marker too."""
+        marker = yield from self.up_to(markers, sink)
+        self.take(len(self._coded(marker or "")))
+        return marker
+
+    def text_up_to(self, markers: Sequence[str]) -> Step[tuple[str, str | None]]:
+        """The text before the first marker, and that marker, which is left unread."""
         pieces: list[str] = []
-        found = yield from self.until(markers, pieces.append)
-        return "".join(pieces) if found else None
+        marker = yield from self.up_to(markers, pieces.append)
+        return "".join(pieces), marker
+
+    def text_until(self, markers: Sequence[str]) -> Step[tuple[str, str | None]]:
+        """Likewise, and read the marker too."""
+        pieces: list[str] = []
+        marker = yield from self.until(markers, pieces.append)
+        return "".join(pieces), marker
+
+    def within(self, markers: Sequence[str], read: Callable[["Scanner"], Step[T]]) -> Step[None]:
+        """Have the text up to the first marker read as if it ended there."""
+        inner = Scanner(self.codes)
+        steps = read(inner)
+
+        def feed(text: str) -> None:
+            inner.unread += text
+            next(steps, None)
+
+        yield from self.up_to(markers, feed)
+        inner.ended = True
+        feed("")
 
     def json_value(self, sink: Sink) -> Step[bool]:
         """Pass on the object, array or string that starts here. False if it breaks off."""
         depth, quoted, escaped = 0, False, False
+        codes = set(self.codes.values())
         while True:
             for position, character in enumerate(self.unread):
+                if character in codes or (character in "<`" and not quoted):
+                    sink(self.take(position))  # The model has gone on to its closing marker.
+                    return False
                 if quoted:
                     quoted = escaped or character != '"'
                     escaped = not escaped and character == "\\"
-                elif character in "<`":  # The model has gone on to its closing marker.
-                    sink(self.take(position))
-                    return False
                 else:
                     quoted = character == '"'
                     depth += _NESTING.get(character, 0)
@@ -115,3 +149,8 @@ class Scanner:
             except ValueError:
                 pass
         return None
+
+    def _coded(self, marker: str) -> str:
+        for tag, code in self.codes.items():
+            marker = marker.replace(tag, code)
+        return marker

@@ -1,11 +1,11 @@
 """What a chat template does, found by rendering small conversations with it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from router.protocol.conversation import Message
+from router.text.formats.base import Json
 
-Json = dict[str, Any]
 CallStyle = Literal["object", "string", "content"]
 """How a template takes earlier calls' arguments. One that takes none gets them in the content."""
 Render = Callable[[Sequence[Message], list[Json], CallStyle], str]
@@ -34,6 +34,18 @@ _DIALOGUE = [
 def shows_tools(render: Render) -> bool:
     """Many templates pass over tools in silence."""
     return "probe_tool" in render(_TOOL_USE[:1], [_TOOL], "content")
+
+
+def needs_whole_tools(render: Render) -> bool:
+    """Some fail on a tool that has no description or no parameters."""
+    tool = {"type": "function", "function": {"name": "probe_tool"}}
+    return not render(_TOOL_USE[:1], [tool], "content")
+
+
+def shows_later_system(render: Render) -> bool:
+    """Some refuse a system message that isn't the first message, and some pass over it."""
+    note = Message.parse({"role": "system", "content": "probe_note"})
+    return "probe_note" in render([*_DIALOGUE, note], [], "content")
 
 
 def call_style(render: Render) -> CallStyle:

@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from baton.errors import SetupError
+from baton.model_config import ModelConfig
 from baton.vocabulary import Vocabulary
 
 
@@ -62,6 +63,11 @@ def load_tokenizer(
     vocabulary = Vocabulary(folder, trust_remote_code)
     if chat_template is not None:
         vocabulary.loaded.chat_template = _read_template(chat_template, vocabulary)
+    elif (
+        not vocabulary.loaded.chat_template
+    ):  # A multimodal model's may be in its processor's file.
+        processor = ModelConfig.optional(folder / "chat_template.json")
+        vocabulary.loaded.chat_template = processor.text("chat_template", "") or None
     return Tokenizer(vocabulary)
 
 

@@ -1,49 +1,17 @@
 """How each family of models writes tool calls and reasoning."""
 
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-
 from baton.errors import SetupError
+from router.text.formats import gemma
+from router.text.formats.base import ToolFormat
+from router.text.formats.channels import AtemFormat, HarmonyFormat
+from router.text.formats.inline import InlineFormat
+from router.text.formats.notations import Notation, TaggedNotation
 
-THINK, END_THINK = "<think>", "</think>"
-REASONING_PARSERS = ("deepseek_r1", "kimi_k2", "nemotron_v3", "qwen3")
-"""vLLM's names for what, in these families, is one format."""
-
-PLACEHOLDER = re.compile("(NAME|NUMBER|ARGUMENTS)")
-TAG = re.compile(r"(<[^<>]+>)")
-"""A tokenizer may have one token for such a piece of a format."""
-
-
-@dataclass(frozen=True, slots=True)
-class ToolFormat:
-    """Calls stand between `opening` and `closing`. This serves to write, force and read them."""
-
-    template_markers: tuple[str, ...]
-    """A chat template that has all of these uses this format."""
-    opening: str
-    call: str
-    """With NAME, ARGUMENTS and perhaps NUMBER to fill in."""
-    separator: str
-    closing: str
-    brackets: tuple[str, str] = ("", "")
-    before_name: str = ""
-    """Empty where each call is a JSON object."""
-    after_name: str = ""
-    bare: bool = False
-    """Calls have no marker that must come first, so they count only as the whole answer."""
-
-    def tags(self) -> list[str]:
-        return TAG.findall(self.opening + self.call + self.separator + self.closing)
-
-    def write(self, calls: Iterable[tuple[str, str]]) -> str:
-        texts = []
-        for number, (name, arguments) in enumerate(calls):
-            values = {"NAME": name, "NUMBER": str(number), "ARGUMENTS": arguments}
-            texts.append("".join(values.get(part, part) for part in PLACEHOLDER.split(self.call)))
-        start, end = self.brackets
-        body = start + self.separator.join(texts) + end
-        return body if self.bare else self.opening + body + self.closing
+REASONING_PARSERS = (
+    "deepseek_r1", "gemma4", "kimi_k2", "minimax_m2", "muse_glimmer", "nemotron_v3",
+    "openai_gptoss", "qwen3",
+)  # fmt: skip
+"""vLLM's names. Each turns the parsing on, and the tool format has the markers."""
 
 
 def _deepseek(word: str) -> str:
@@ -52,27 +20,38 @@ def _deepseek(word: str) -> str:
 
 _CALLS, _END_CALLS = _deepseek("tool calls begin"), _deepseek("tool calls end")
 _CALL, _END_CALL, _SEP = map(_deepseek, ("tool call begin", "tool call end", "tool sep"))
+_ATEM = InlineFormat(
+    template_markers=("<atem:invoke",),
+    opening="<atem:function_calls>",
+    call='<atem:invoke name="NAME">\nARGUMENTS</atem:invoke>\n',
+    separator="",
+    closing="</atem:function_calls>",
+    brackets=("\n", ""),
+    before_name="<atem:invoke name=",
+    after_name=">",
+    notation=TaggedNotation('<atem:parameter name="KEY">', "</atem:parameter>", "</atem:invoke>"),
+)
 
 # By vLLM's names. The first whose markers match is taken.
-TOOL_FORMATS = {
-    "qwen3_coder": ToolFormat(
+TOOL_FORMATS: dict[str, ToolFormat] = {
+    "qwen3_coder": InlineFormat(
         template_markers=("<tool_call>", "<function=", "<parameter="),
         opening="<tool_call>",
-        # The model writes <parameter> tags. A forced call has JSON, which a schema can constrain.
-        call="\n<function=NAME>\nARGUMENTS\n</function>\n",
+        call="\n<function=NAME>\nARGUMENTS</function>\n",
         separator="</tool_call>\n<tool_call>",
         closing="</tool_call>",
         before_name="<function=",
         after_name=">",
+        notation=TaggedNotation("<parameter=KEY>", "</parameter>", "</function>", padding="\n"),
     ),
-    "hermes": ToolFormat(
+    "hermes": InlineFormat(
         template_markers=("<tool_call>",),
         opening="<tool_call>",
         call='\n{"name": "NAME", "arguments": ARGUMENTS}\n',
         separator="</tool_call>\n<tool_call>",
         closing="</tool_call>",
     ),
-    "nemotron_json": ToolFormat(
+    "nemotron_json": InlineFormat(
         template_markers=("<TOOLCALL>",),
         opening="<TOOLCALL>",
         call='{"name": "NAME", "arguments": ARGUMENTS}',
@@ -80,7 +59,7 @@ TOOL_FORMATS = {
         closing="</TOOLCALL>",
         brackets=("[", "]"),
     ),
-    "llama3_json": ToolFormat(
+    "llama3_json": InlineFormat(
         template_markers=("<|start_header_id|>",),
         opening="<|python_tag|>",
         call='{"name": "NAME", "parameters": ARGUMENTS}',
@@ -88,7 +67,7 @@ TOOL_FORMATS = {
         closing="<|eom_id|>",
         bare=True,
     ),
-    "deepseek_v3": ToolFormat(
+    "deepseek_v3": InlineFormat(
         template_markers=(_CALLS, "```json"),
         opening=_CALLS,
         call=f"{_CALL}function{_SEP}NAME\n```json\nARGUMENTS\n```{_END_CALL}",
@@ -97,7 +76,7 @@ TOOL_FORMATS = {
         before_name=_SEP,
         after_name="```json",
     ),
-    "deepseek_v31": ToolFormat(
+    "deepseek_v31": InlineFormat(
         template_markers=(_CALLS,),
         opening=_CALLS,
         call=f"{_CALL}NAME{_SEP}ARGUMENTS{_END_CALL}",
@@ -106,7 +85,7 @@ TOOL_FORMATS = {
         before_name=_CALL,
         after_name=_SEP,
     ),
-    "kimi_k2": ToolFormat(
+    "kimi_k2": InlineFormat(
         template_markers=("<|tool_calls_section_begin|>",),
         opening="<|tool_calls_section_begin|>",
         call="<|tool_call_begin|>functions.NAME:NUMBER"
@@ -115,6 +94,58 @@ TOOL_FORMATS = {
         closing="<|tool_calls_section_end|>",
         before_name="<|tool_call_begin|>",
         after_name="<|tool_call_argument_begin|>",
+        end_tokens=("<|im_end|>",),
+    ),
+    "minimax_m2": InlineFormat(
+        template_markers=("<minimax:tool_call>",),
+        opening="<minimax:tool_call>",
+        call='<invoke name="NAME">\nARGUMENTS</invoke>\n',
+        separator="",
+        closing="</minimax:tool_call>",
+        brackets=("\n", ""),
+        before_name="<invoke name=",
+        after_name=">",
+        notation=TaggedNotation('<parameter name="KEY">', "</parameter>", "</invoke>"),
+        end_tokens=("[e~[",),
+    ),
+    "gemma4": gemma.GemmaFormat(
+        template_markers=(gemma.CALL,),
+        thought=("<|channel>thought", "<channel|>"),
+        opening=gemma.CALL,
+        call="call:NAMEARGUMENTS",
+        separator=gemma.END_CALL + gemma.CALL,
+        closing=gemma.END_CALL,
+        before_name="call:",
+        after_name="{",
+        notation=gemma.GemmaNotation(),
+        end_tokens=("<turn|>", "<|tool_response>"),
+    ),
+    "muse_glimmer": AtemFormat(
+        template_markers=("<|message|>", *_ATEM.template_markers),
+        thought=(" to=self<|message|>", "<|eom|>"),
+        reply=" to=user<|message|>",
+        preamble=" to=user<|message|>",
+        calls=(" to=NAME<|message|>" + _ATEM.write([("NAME", "ARGUMENTS")]),),
+        body=_ATEM,
+        notation=_ATEM.notation,
+        parallel=True,
+        end_tokens=("<|eot|>",),
+        efforts=("low", "medium", "high", "xhigh"),
+    ),
+    "openai": HarmonyFormat(
+        template_markers=("<|message|>", "<|channel|>"),
+        thought=("<|channel|>analysis<|message|>", "<|end|>"),
+        reply="<|channel|>final<|message|>",
+        preamble="<|channel|>commentary<|message|>",
+        calls=(  # The specification has the first two, and the chat template has the third.
+            "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
+            "<|channel|>commentary to=functions.NAME<|constrain|>json<|message|>ARGUMENTS",
+            " to=functions.NAME<|channel|>commentary json<|message|>ARGUMENTS",
+        ),
+        notation=Notation(),
+        parallel=False,
+        end_tokens=("<|return|>", "<|call|>"),
+        efforts=("low", "medium", "high"),
     ),
 }
 
@@ -132,11 +163,11 @@ def pick_tool_format(name: str, template: str) -> ToolFormat:
     return TOOL_FORMATS[name]
 
 
-def parses_reasoning(name: str, template: str) -> bool:
+def parses_reasoning(name: str, template: str, tool_format: ToolFormat) -> bool:
     """Raises SetupError."""
     names = ("auto", "none", *REASONING_PARSERS)
     if name not in names:
         raise SetupError(f"--reasoning-parser {name} is unknown; choose from {', '.join(names)}")
     if name == "auto":
-        return THINK in template or END_THINK in template
+        return any(marker in template for marker in tool_format.thought)
     return name != "none"

@@ -20,7 +20,7 @@ from router.protocol.conversation import Function
 from router.protocol.errors import InvalidRequest, Unavailable
 from router.protocol.schema import MAX_VALUES
 from router.text.constraints import build_grammar
-from router.text.output_parser import OutputFormat
+from router.text.formats.base import OutputFormat
 from router.text.tokenizer import Tokenizer
 from router.text.tool_formats import TOOL_FORMATS
 from tests.router.cluster import MODEL, PATIENCE_SECONDS

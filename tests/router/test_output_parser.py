@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import jsonschema
 import pytest
@@ -13,14 +14,17 @@ from baton.vocabulary import Vocabulary
 from router.protocol.conversation import Function
 from router.protocol.request import Constraint
 from router.text.constraints import build_grammar
-from router.text.output_parser import OutputFormat, OutputParser
+from router.text.formats.base import OutputFormat
+from router.text.formats.inline import InlineFormat
+from router.text.output_parser import OutputParser
 from router.text.tokenizer import load_tokenizer
-from router.text.tool_formats import END_THINK, THINK, TOOL_FORMATS
+from router.text.tool_formats import TOOL_FORMATS
 from tests.baton.test_grammar import allowed
 from tests.router.test_detokenizer import detokenize
 from tests.support.models import smollm
 
 END, VOCAB_SIZE = 2, 49_280
+INLINE = [name for name, each in TOOL_FORMATS.items() if isinstance(each, InlineFormat)]
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -70,16 +74,31 @@ WRITTEN = {
     "</parameter>\n<parameter=zip>\n123\n</parameter>\n<parameter=days>\n[1, 2]\n</parameter>\n"
     "<parameter=hourly>\nTrue\n</parameter>\n</function>\n</tool_call>\n"
     "<tool_call>\n<function=weather_now>\n</function>\n</tool_call>",
+    "minimax_m2": '<minimax:tool_call>\n<invoke name="weather">\n'
+    f'<parameter name="city">{ARGUMENTS["city"]}</parameter>\n'
+    '<parameter name="zip">123</parameter>\n<parameter name="days">[1, 2]</parameter>\n'
+    '<parameter name="hourly">true</parameter>\n</invoke>\n'
+    '<invoke name="weather_now">\n</invoke>\n</minimax:tool_call>',
+    "gemma4": f'<|tool_call>call:weather{{city:<|"|>{ARGUMENTS["city"]}<|"|>,days:[1,2],'
+    'hourly:true,zip:<|"|>123<|"|>}<tool_call|><|tool_call>call:weather_now{}<tool_call|>',
 }
+IN_JSON = [name for name in INLINE if JSON in WRITTEN[name]]
+
+
+def thought(name, text):
+    opening, closing = TOOL_FORMATS[name].thought
+    return f"{opening}\n{text}\n{closing}\n\n"
+
+
+def without_special(tokenizer, tokens):
+    return b"".join(map(tokenizer.text_bytes, tokens)).decode(errors="ignore")
 
 
 def save_tokenizer_with_tags(folder):
     """SmolLM2's, with a token for each marker. As in real ones, only some are special."""
     loaded = Vocabulary(smollm(), trust_remote_code=False).loaded
-    tags = {
-        tag for tool_format in TOOL_FORMATS.values() for tag in tool_format.tags() if "=" not in tag
-    }
-    for tag in sorted(tags - {"</function>"} | {THINK, END_THINK}):
+    tags = {tag for name in INLINE for tag in TOOL_FORMATS[name].tags(format_of(name))}
+    for tag in sorted(tag for tag in tags if not re.search("=|function>|invoke>", tag)):
         loaded.add_tokens(AddedToken(tag, special="|" in tag, normalized=False))
     loaded.save_pretrained(folder)
     return folder
@@ -113,7 +132,12 @@ def read(tokenizer, output, output_format, stops=(), ended=True):
     results = []
     for group in (1, 2, 7, len(tokens)):
         deltas = detokenize(
-            tokenizer, tokens, stops, group, reason, parser=OutputParser(output_format, "x")
+            tokenizer,
+            tokens,
+            stops,
+            group,
+            reason,
+            parser=OutputParser(output_format, "x", tokenizer),
         )
         names, arguments = [], []
         for piece in (piece for delta in deltas for piece in delta.calls):
@@ -134,10 +158,10 @@ def parsed(calls):
     return [(name, json.loads(arguments)) for name, arguments in calls]
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", INLINE)
 def test_every_format_reads_the_same_with_1_2_or_7_tokens_a_chunk(tokenizer, name):
     preface = "" if name == "llama3_json" else "Let me look."
-    output = f"<think>\nThe user < wants\n\nit.\n</think>\n\n{preface}\n{WRITTEN[name]}\n"
+    output = thought(name, "The user < wants\n\nit.") + f"{preface}\n{WRITTEN[name]}\n"
     reasoning, text, calls, reason = read(tokenizer, output, format_of(name))
     assert (reasoning, text, reason) == ("The user < wants\n\nit.", preface, "tool_calls")
     assert parsed(calls) == CALLS
@@ -145,12 +169,12 @@ def test_every_format_reads_the_same_with_1_2_or_7_tokens_a_chunk(tokenizer, nam
     assert (parsed(calls), reason) == (CALLS[:1], "tool_calls")
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", INLINE)
 def test_without_parallel_calls_the_answer_ends_with_the_first(tokenizer, name):
     tokens = tokenizer.encode(WRITTEN[name] + " And on, and on." * 9)
     kept = set()
     for group in (1, 2, 7):
-        parser = OutputParser(format_of(name, parallel_calls=False), "id")
+        parser = OutputParser(format_of(name, parallel_calls=False), "id", tokenizer)
         deltas = detokenize(tokenizer, tokens, group=group, parser=parser)
         assert deltas[-1].finish_reason == "tool_calls"
         assert not any(delta.text for delta in deltas)
@@ -160,7 +184,7 @@ def test_without_parallel_calls_the_answer_ends_with_the_first(tokenizer, name):
     assert "weather_now" not in tokenizer.decode(tokens[:count])
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", INLINE)
 def test_an_answer_that_is_cut_anywhere_gives_a_start_of_the_whole(tokenizer, name):
     tokens = tokenizer.encode(WRITTEN[name])
     output_format = format_of(name)
@@ -168,19 +192,23 @@ def test_an_answer_that_is_cut_anywhere_gives_a_start_of_the_whole(tokenizer, na
     for end in range(1, len(tokens), 3):
         _, text, calls, reason = read(tokenizer, tokens[:end], output_format, ended=False)
         assert reason == "length"
-        written = tokenizer.decode(tokens[:end]).rstrip("\ufffd")
-        if calls:  # Only a second section that has no name yet can be content.
-            second = written.partition(output_format.tool_format.closing + "\n")[2]
-            assert text == (second.rstrip() if len(calls) == 1 else "")
-        else:
+        written = without_special(tokenizer, tokens[:end])
+        if not calls:
             assert text == written
+        elif text:  # Only a second call that has no name yet can be content.
+            assert (len(calls), written.rstrip().endswith(text)) == (1, True)
+            assert json.loads(calls[0][1]) == ARGUMENTS
+        returned = text + "".join(name + arguments for name, arguments in calls)
+        for word in ("weather", "city", "🦀", "zip", "12", "[1", "hourly", "weather_n"):
+            assert (word in returned) == (word in written)
         for (name, arguments), (whole_name, whole_arguments) in zip(calls, whole, strict=False):
             assert name == whole_name
             # A marker that is cut short can't be told from the value before it.
-            assert whole_arguments.startswith(arguments.partition("\\n")[0])
+            value = re.sub(r"(\\n|\n|<[^<]*$|<\|).*", "", arguments, flags=re.S)
+            assert whole_arguments.startswith(value.replace("True", "true"))
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", INLINE)
 def test_text_after_calls_is_content(tokenizer, name):
     output = f"{WRITTEN[name]}\n\nThat is < all.\n"
     _, text, calls, reason = read(tokenizer, output, format_of(name))
@@ -243,6 +271,20 @@ def test_a_broken_call_is_not_reported_as_finished(tokenizer):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("hermes", '<tool_call>{"name": "weather_now"} Stray words'),
+        ("qwen3_coder", "<tool_call><function=weather_now>Stray words</function></tool_call>"),
+        ("minimax_m2", '<minimax:tool_call>Stray <invoke name="weather_now"></invoke> words'),
+        ("gemma4", "<|tool_call>call:weather_now{}Stray<tool_call|>words"),
+    ],
+)
+def test_text_among_the_calls_is_content(tokenizer, name, output):
+    _, text, calls, _ = read(tokenizer, output, format_of(name))
+    assert (text.split(), calls) == (["Stray", "words"], [("weather_now", "{}")])
+
+
 def test_reasoning_that_the_template_began(tokenizer):
     output_format = format_of(reasoning="begun")
     assert read(tokenizer, "Hm.\n</think>\n\nYes.", output_format) == ("Hm.", "Yes.", [], "stop")
@@ -257,14 +299,14 @@ def accepts(grammars, tokenizer, grammar, text):
     return all(map(matcher.advance, [*tokenizer.encode(text), END]))
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", INLINE)
 def test_whatever_a_forced_call_allows_is_read_as_valid_calls(tokenizer, grammars, name):
     output_format = format_of(name, reasoning="begun")
     rng = random.Random(name)
     grammar = build_grammar(None, output_format, list(FUNCTIONS.values()), tokenizer.added)
     for _ in range(3):
         matcher = grammars.matcher(grammar, [END])
-        tokens = tokenizer.encode("Hm</think>")
+        tokens = tokenizer.encode("Hm" + output_format.tool_format.thought[1])
         assert all(map(matcher.advance, tokens))
         while END not in (options := allowed(matcher, VOCAB_SIZE)):
             tokens.append(rng.choice(list(options)))
@@ -275,21 +317,21 @@ def test_whatever_a_forced_call_allows_is_read_as_valid_calls(tokenizer, grammar
             jsonschema.validate(arguments, FUNCTIONS[function].parameters or {"const": {}})
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", INLINE)
 def test_a_grammar_allows_the_models_own_way_and_no_wrong_arguments(tokenizer, grammars, name):
     tool_format = TOOL_FORMATS[name]
     functions = list(FUNCTIONS.values())
-    if name != "qwen3_coder":
+    if name in IN_JSON:
         assert tool_format.write([("weather", JSON), ("weather_now", "{}")]) == WRITTEN[name]
-    good = tool_format.write([("weather", '{"city": "Oslo"}'), ("weather_now", "{}")])
-    bad = good.replace('"Oslo"', "5")
+    good = WRITTEN[name].replace("</tool_call>\\", "\\").replace("True", "true")
+    bad = good.replace("2]", "7]")
 
     def verdicts(output_format, required, *texts, constraint=None):
         grammar = build_grammar(constraint, output_format, required, tokenizer.added)
         return [accepts(grammars, tokenizer, grammar, text) for text in texts]
 
-    thought = "<think>\nHm.\n</think>\n\n"
-    assert verdicts(format_of(name), functions, good, thought + good, bad, "No.", thought) == [
+    hm = thought(name, "Hm.")
+    assert verdicts(format_of(name), functions, good, hm + good, bad, "No.", hm) == [
         True, True, False, False, False,
     ]  # fmt: skip
     assert verdicts(format_of(name, parallel_calls=False), functions, good) == [False]
@@ -298,6 +340,6 @@ def test_a_grammar_allows_the_models_own_way_and_no_wrong_arguments(tokenizer, g
     preface = "" if tool_format.bare else "Sure.\n"
     assert verdicts(output_format, [], "No.", preface + good, preface + bad) == [True, True, False]
     yes = Constraint("choice", "choice", ["Yes."])
-    assert verdicts(format_of(name), [], thought + "Yes.", good, "No.", constraint=yes) == [
+    assert verdicts(format_of(name), [], hm + "Yes.", good, "No.", constraint=yes) == [
         True, True, False,
     ]  # fmt: skip

@@ -79,7 +79,7 @@ def test_a_published_template_shows_the_tool_its_call_and_the_result(template_of
     assert [part for part in ("Adds.", "7654321", "Two") if part not in text] == []
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", WRITTEN)
 def test_the_format_is_picked_from_the_template_or_by_name(template_of, name):
     example = "<|start_header_id|>" if name == "llama3_json" else WRITTEN[name]
     for template in (template_of(f"{{% raw %}}{example}{{% endraw %}}"), template_of(tools=name)):

@@ -1,0 +1,198 @@
+"""An answer as a series of messages, each with a header that says whom it is for.
+
+    <|start|>assistant HEADER <|message|> BODY END
+
+The prompt ends with the first `<|start|>assistant`.
+"""
+
+import functools
+import re
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from router.protocol.conversation import Function
+from router.text.formats.base import (
+    AnswerParts,
+    Json,
+    Mark,
+    OutputFormat,
+    ReasoningMode,
+    ToolFormat,
+    content_before_calls,
+    fill,
+)
+from router.text.formats.inline import InlineFormat
+from router.text.formats.notations import Notation
+from router.text.rules import TAG, Rules
+from router.text.scanner import SPACE, Scanner, Step, discard
+
+START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+_NEXT = f"{START}assistant"
+_HEADER = re.compile(
+    r"(?:\s*(?:<\|start\|>(?:assistant|\w*)"
+    r"|<\|channel\|>\s*(?P<channel>analysis|commentary|final|\w*)"
+    r"|<\|constrain\|>\s*[^\s<]*|(?:json|code)\b"
+    r"|to(?:=(?P<recipient>[^\s<]*)|$)))*\s*"
+)
+_READERS = ("self", "user")
+"""Any other recipient is a tool."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChannelFormat(ToolFormat):
+    """The first of `thought` is the reasoning's header, and the second ends any message."""
+
+    reply: str
+    """The header of the content."""
+    preamble: str
+    """The header of content that comes before calls."""
+    calls: tuple[str, ...]
+    """The forms of a call's message, with NAME and ARGUMENTS to fill in."""
+    notation: Notation
+    parallel: bool
+    """Whether a call can be followed by another."""
+
+    @abstractmethod
+    def _is_call(self, recipient: str, output_format: OutputFormat) -> bool: ...
+
+    @abstractmethod
+    def _read_call(self, answer: AnswerParts, recipient: str, body: Scanner) -> Step[None]: ...
+
+    def tags(self, output_format: OutputFormat) -> list[str]:
+        forms = "".join([START, *self.thought, *self.calls, *self.end_tokens])
+        return TAG.findall(forms) + self.notation.tags()
+
+    def write(self, calls: Iterable[tuple[str, str]], mark: Mark = str) -> str:
+        form, separator = mark(self.calls[0]), mark(self.thought[1] + _NEXT)
+        return separator.join(fill(form, name, 0, arguments) for name, arguments in calls)
+
+    def read(self, scanner: Scanner, answer: AnswerParts) -> Step[None]:
+        ends = [self.thought[1], *self.end_tokens]
+        starts = [tag for tag in (START, CHANNEL) if tag in self.tags(answer.format)]
+        while not answer.over and (scanner.unread or not scanner.ended):
+            if (yield from scanner.peek([*starts, MESSAGE, "to="])):
+                yield from self._message(scanner, answer, ends, starts)
+            else:  # The model has left out the header.
+                if scanner.unread.strip(SPACE):
+                    answer.content.resume()
+                yield from scanner.up_to([*ends, *starts], answer.content.write)
+            if (yield from scanner.peek(ends)):
+                yield from scanner.until(ends, discard)
+
+    def _message(
+        self, scanner: Scanner, answer: AnswerParts, ends: list[str], starts: list[str]
+    ) -> Step[None]:
+        text, marker = yield from scanner.text_until([MESSAGE, *ends])
+        text = scanner.spelled(text)
+        header = _HEADER.match(text)
+        assert header is not None, "all of a header is optional"
+        recipient, stray = header["recipient"] or "", text[header.end() :]
+        for tag in scanner.codes:
+            stray = stray.replace(tag, "")
+        if marker == MESSAGE and self._is_call(recipient, answer.format):
+            answer.add_stray(stray)
+            read = functools.partial(self._read_call, answer, recipient)
+            yield from scanner.within([*ends, *starts], read)
+            return
+        thinks = header["channel"] == "analysis" or recipient == "self"
+        part = answer.reasoning if thinks and answer.format.reasoning != "never" else answer.content
+        if not any(reader.startswith(recipient) for reader in _READERS):
+            stray = f"to={recipient} {stray}"  # A call that is cut short, or of no known tool.
+        if stray or marker == MESSAGE:
+            part.resume()
+            part.write(stray)
+        if marker == MESSAGE:
+            yield from scanner.up_to([*ends, *starts], part.write)
+
+    def reasoning_rule(self, rules: Rules, mode: ReasoningMode) -> str:
+        return "" if mode == "never" else self._optional(rules, self.thought[0])
+
+    def content_rule(self, rules: Rules, content: str) -> str:
+        return f"{rules.literal(self.reply)} {content}"
+
+    def calls_rule(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
+        arguments = {each.name: self.notation.rule(rules, each) for each in functions}
+        call = rules.any_of(
+            rules.call(form, name, rule) for name, rule in arguments.items() for form in self.calls
+        )
+        more = f"({rules.literal(self.thought[1] + _NEXT)} {call})*"
+        return f"{call} {more}" if parallel and self.parallel else call
+
+    def free_rule(self, rules: Rules, functions: Sequence[Function], parallel: bool) -> str:
+        reply = self.content_rule(rules, rules.without(self.thought[1]))
+        calls = self.calls_rule(rules, functions, parallel)
+        return f"({reply} | {self._optional(rules, self.preamble)} {calls})"
+
+    def _optional(self, rules: Rules, header: str) -> str:
+        """A message of free text, which another follows."""
+        return f"({rules.literal(header)} {rules.through(self.thought[1])} {rules.literal(_NEXT)})?"
+
+
+@dataclass(frozen=True, kw_only=True)
+class HarmonyFormat(ChannelFormat):
+    """gpt-oss's. A call's header has the name, and its body is JSON."""
+
+    def _is_call(self, recipient: str, output_format: OutputFormat) -> bool:
+        functions = output_format.functions
+        return bool(functions) and (recipient.startswith("functions.") or recipient in functions)
+
+    def _read_call(self, answer: AnswerParts, recipient: str, body: Scanner) -> Step[None]:
+        if not answer.open_call(recipient.removeprefix("functions.")):
+            text, _ = yield from body.text_until([])
+            answer.add_stray(f"to={recipient} {text}")
+        elif (yield from self.notation.read(body, answer, {})):
+            answer.completed += 1
+            if not answer.over:
+                answer.add_stray((yield from body.text_until([]))[0])
+        else:
+            yield from body.until([], answer.add_arguments)
+
+    def arrange(self, turns: list[Json], mark: Mark) -> list[Json]:
+        """The template shows one call of a turn, and gives each result to the call before it."""
+        groups: list[tuple[Json, list[Json]]] = []
+        for turn in turns:
+            if groups and turn["role"] == "tool":
+                groups[-1][1].append(turn)
+            else:
+                groups.append((self._with_preamble(turn, mark), []))
+        return [each for turn, results in groups for each in _call_by_call(turn, results)]
+
+    def _with_preamble(self, turn: Json, mark: Mark) -> Json:
+        """The template has one place for the text before a call, so two messages share it."""
+        if not (turn.get("tool_calls") and turn.get("thinking") and turn["content"]):
+            return turn
+        between = mark(self.thought[1] + _NEXT + self.preamble)
+        return turn | {"thinking": turn["thinking"] + between + turn["content"], "content": ""}
+
+
+def _call_by_call(turn: Json, results: list[Json]) -> Iterator[Json]:
+    calls = list(turn.get("tool_calls", ()))
+    if not calls:
+        yield turn
+    while calls:
+        result = results.pop(0) if results else {}
+        call = next((each for each in calls if each["id"] == result.get("tool_call_id")), calls[0])
+        calls.remove(call)
+        yield turn | {"tool_calls": [call]}
+        yield from [result] if result else []
+        turn = {"role": "assistant", "content": ""}
+    yield from results
+
+
+@dataclass(frozen=True, kw_only=True)
+class AtemFormat(ChannelFormat):
+    """Muse Glimmer's. A call's body is a section of calls, which has the name again."""
+
+    body: InlineFormat
+
+    def _is_call(self, recipient: str, output_format: OutputFormat) -> bool:
+        return bool(output_format.functions) and recipient not in ("", *_READERS)
+
+    def _read_call(self, answer: AnswerParts, recipient: str, body: Scanner) -> Step[None]:
+        answer.content.resume()
+        yield from self.body.read_content(body, answer)
+
+    def arrange(self, turns: list[Json], mark: Mark) -> list[Json]:
+        """The template would drop the content of a turn that has calls."""
+        return content_before_calls(turns, end_turn=False)

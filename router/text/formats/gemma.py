@@ -1,0 +1,134 @@
+"""Gemma 4's calls: JSON's brackets, with bare keys, and a token for the quotes around a string."""
+
+import contextlib
+from dataclasses import dataclass
+
+from router.text.formats import schemas
+from router.text.formats.base import AnswerParts, Json, Mark, content_before_calls
+from router.text.formats.inline import InlineFormat
+from router.text.formats.notations import Notation, as_json, escaped, is_json
+from router.text.formats.schemas import OnlyJson
+from router.text.rules import Rules
+from router.text.scanner import SPACE, Scanner, Sink, Step, discard
+
+QUOTE, CALL, END_CALL = '<|"|>', "<|tool_call>", "<tool_call|>"
+_SCALARS = ("boolean", "integer", "null", "number")
+_MAX_DEPTH = 32
+
+
+class GemmaNotation(Notation):
+    def tags(self) -> list[str]:
+        return [QUOTE]
+
+    def read(self, scanner: Scanner, answer: AnswerParts, schema: Json) -> Step[bool]:
+        """The first brace has been read, since it ends the name."""
+        written: list[str] = []
+
+        def add(text: str) -> None:
+            written.append(text)
+            answer.add_arguments(text)
+
+        add("{")
+        brackets, at_key = ["{"], True
+        while brackets:
+            yield from scanner.skip(SPACE)
+            mark = yield from scanner.peek([QUOTE, END_CALL, *'"{}[],:'])
+            if mark == END_CALL or not scanner.unread:
+                return False
+            if mark in (QUOTE, '"'):
+                yield from _string(scanner, add) if mark == QUOTE else scanner.json_value(add)
+            elif mark is None:
+                yield from _word(scanner, add, at_key)
+            else:
+                add(scanner.take(1) + " " * (mark in ",:"))
+                if mark in "{[":
+                    brackets.append(mark)
+                elif mark in "}]":
+                    brackets.pop()
+                at_key = mark in "{," and brackets[-1] == "{"
+        return is_json("".join(written))
+
+    def _own_rule(self, rules: Rules, schema: Json) -> str:
+        return _Values(rules, schema).object(schema, 0)
+
+
+def _string(scanner: Scanner, add: Sink) -> Step[None]:
+    yield from scanner.until([QUOTE], discard)
+    add('"')
+    if (yield from scanner.until([QUOTE], lambda text: add(escaped(text)))):
+        add('"')
+
+
+def _word(scanner: Scanner, add: Sink, is_key: bool) -> Step[None]:
+    text, end = yield from scanner.text_up_to([END_CALL, QUOTE, *(":}" if is_key else ",]}")])
+    text = text.rstrip(SPACE)
+    if is_key:
+        add(f'"{escaped(text)}' + ('"' if end else ""))
+    else:
+        add(as_json(text) if end else text)
+
+
+class _Values:
+    """Rules for the parts of one schema. A part that the notation can't express is JSON."""
+
+    def __init__(self, rules: Rules, root: Json) -> None:
+        self._rules, self._root = rules, root
+        self._known: dict[int, str | None] = {}
+        """By a part's identity. None while it is being built, so a cycle ends in JSON."""
+
+    def object(self, schema: Json, depth: int) -> str:
+        rules = self._rules
+        first = rest = ""  # The members from here on: as the first ones, and after a comma.
+        # The template sorts keys, so that is the order in which the model writes them.
+        members = sorted(schemas.members(schema), key=lambda member: member.key.lower())
+        for key, value, required in reversed(members):
+            member = rules.rule(f"{rules.literal(f'{key}:')} {self._value(value, depth + 1)}")
+            if required:
+                first, rest = f"{member} {rest}", f'"," {member} {rest}'
+            else:
+                first = f"{member} {rest} | {first}" if first else f"({member} {rest})?"
+                rest = f'("," {member})? {rest}'
+            first, rest = rules.rule(first), rules.rule(rest)
+        return f'"{{" {first} "}}"'
+
+    def _value(self, schema: Json, depth: int) -> str:
+        if id(schema) not in self._known and depth < _MAX_DEPTH:
+            self._known[id(schema)] = None
+            with contextlib.suppress(OnlyJson):
+                self._known[id(schema)] = self._any_of(schema, depth)
+        return self._known.get(id(schema)) or self._json(schema)
+
+    def _any_of(self, schema: Json, depth: int) -> str:
+        options = schemas.alternatives(schema, self._root)
+        scalars = [each for each in options if each.get("type") in _SCALARS]
+        own = [self._option(each, depth) for each in options if each.get("type") not in _SCALARS]
+        return self._rules.any_of([*own, self._json({"anyOf": scalars})] if scalars else own)
+
+    def _option(self, option: Json, depth: int) -> str:
+        match option:
+            case {"type": "string"}:
+                text = self._rules.closed(schemas.string_lexeme(option), QUOTE)
+                return f"{self._rules.literal(QUOTE)} {text}"
+            case {"type": "object"} if option.get("properties"):
+                return self.object(option, depth)
+            case {"type": "array", "items": dict(items), **rest}:
+                least, most = rest.pop("minItems", 0), rest.pop("maxItems", None)
+                if not rest and most != 0:
+                    item = self._value(items, depth + 1)
+                    repeats = schemas.repeats(max(least - 1, 0), most and most - 1)
+                    return f'"[" ({item} ("," {item}){repeats}){"" if least else "?"} "]"'
+        raise OnlyJson
+
+    def _json(self, schema: Json) -> str:
+        return self._rules.json(schemas.standalone(schema, self._root))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmaFormat(InlineFormat):
+    def model_tags(self) -> set[str]:
+        """None: its tags also declare tools, and quote their results."""
+        return set()
+
+    def arrange(self, turns: list[Json], mark: Mark) -> list[Json]:
+        """The template would put a turn's content after the results, and end the turn there."""
+        return content_before_calls(turns)

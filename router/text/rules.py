@@ -1,0 +1,111 @@
+"""A grammar in llguidance's Lark syntax, built rule by rule."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from router.protocol.errors import InvalidRequest
+
+MAX_GRAMMAR_BYTES = 256 * 2**10
+
+TAG = re.compile(r"(<[^<>]+>)")
+"""A tokenizer may have one token for such a piece of a format."""
+PLACEHOLDER = re.compile("(NAME|NUMBER|ARGUMENTS)")
+ANYTHING = "(?s:.*)"
+
+# With free white space, a weak model can spend all its tokens on it.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Rules:
+    """Each method returns an expression, and keeps the rules that it refers to."""
+
+    def __init__(
+        self, tokens: Mapping[str, int], field: str, max_bytes: int = MAX_GRAMMAR_BYTES
+    ) -> None:
+        """`tokens` are the tokenizer's added ones. `field` is at fault if the rules get too big."""
+        self.schemas: list[Mapping[str, Any]] = []
+        self._tokens, self._field = tokens, field
+        self._names: dict[tuple[str, str, str], str] = {}
+        self._bytes, self._max_bytes = 0, max_bytes
+
+    def grammar(self, start: str) -> str:
+        lines = [f"{name}{options}: {body}" for (body, _, options), name in self._names.items()]
+        return "\n".join([f"start: {start}", *lines])
+
+    def rule(self, body: str, stem: str = "rule", options: str = "") -> str:
+        key = body, stem, options
+        if key not in self._names:
+            self._names[key] = f"{stem}_{len(self._names)}"
+            self._bytes += len(body)
+        if self._bytes > self._max_bytes:
+            problem = f"is larger than {self._max_bytes} bytes as a grammar"
+            raise InvalidRequest(self._field, problem)
+        return self._names[key]
+
+    def lexeme(self, body: str) -> str:
+        return self.rule(body, "TEXT")
+
+    def any_of(self, expressions: Iterable[str]) -> str:
+        return self.rule(" | ".join(expressions))
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        known = len(self._names)
+        name = self.rule("%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}))
+        if len(self._names) > known:
+            self.schemas.append(schema)
+        return name
+
+    def literal(self, text: str) -> str:
+        """llguidance keeps added tokens apart from the text that spells them."""
+        pieces, plain = [], ""
+        for piece in TAG.split(text):
+            if piece in self._tokens:
+                pieces += [json.dumps(plain), f"<[{self._tokens[piece]}]>"]
+                plain = ""
+            else:
+                plain += piece
+        return " ".join(piece for piece in [*pieces, json.dumps(plain)] if piece != '""')
+
+    def call(self, form: str, name: str, arguments: str) -> str:
+        """A form with its placeholders filled in. `arguments` is an expression."""
+        filled = {"NUMBER": "/[0-9]{1,4}/", "ARGUMENTS": arguments}
+        # The name is one literal with the text around it. Alone, one name could be another's
+        # start, and the lexer couldn't tell where it ends.
+        parts = PLACEHOLDER.split(form.replace("NAME", "\0"))
+        return " ".join(
+            filled[part] if part in filled else self.literal(part.replace("\0", name))
+            for part in parts
+        )
+
+    def without(self, marker: str) -> str:
+        """Free text that doesn't spell the marker."""
+        return self.lexeme(f"/{ANYTHING}/ & {_lacking(marker)}")
+
+    def through(self, marker: str) -> str:
+        """Free text, up to and including the marker."""
+        if marker in self._tokens:
+            return f"{self.without(marker)} {self.literal(marker)}"
+        return self.rule(f"/{ANYTHING}{_escape(marker)}/", options="[lazy]")
+
+    def closed(self, text: str, marker: str, padding: str = "") -> str:
+        """What the lexeme's body `text` allows, then the padding and the marker."""
+        value = f"(({text}) & {_lacking(marker)})"
+        if marker in self._tokens:
+            return f"{self.lexeme(f'{value} {self.literal(padding)}')} {self.literal(marker)}"
+        return self.lexeme(f"{value} {json.dumps(padding + marker)}")
+
+    def text_then(self, marker: str, rest: str) -> str:
+        """Free text, in which the marker can only be followed by `rest`."""
+        if marker in self._tokens:
+            return f"{self.without(marker)} ({self.literal(marker)} {rest})?"
+        return f"({self.without(marker)} | {self.through(marker)} {rest})"
+
+
+def _lacking(marker: str) -> str:
+    return f"~/{ANYTHING}{_escape(marker)}{ANYTHING}/"
+
+
+def _escape(marker: str) -> str:
+    return re.sub(r"[|/]", r"\\\g<0>", marker)
