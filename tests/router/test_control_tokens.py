@@ -78,7 +78,7 @@ def conversation(text):
         {"role": "user", "name": text(), "content": parts},
         {"role": "assistant", "content": text(), "reasoning": text()},
         {"role": "user", "content": text()},
-        {"role": "assistant", "reasoning": text(), "tool_calls": [call]},
+        {"role": "assistant", "content": text(), "reasoning": text(), "tool_calls": [call]},
         {"role": "tool", "name": text(), "tool_call_id": call["id"], "content": text()},
     ]
     variables = {name: text() for name in ("note", "date_string", "model_identity")}

@@ -22,6 +22,12 @@ def test_without_it_the_config_and_tokenizer_give_the_end_tokens(tmp_path):
     assert load_defaults(tmp_path, 2) == Defaults((0, 2), temperature=1, top_p=1, top_k=0)
 
 
+def test_a_wrappers_end_tokens_include_its_text_models(tmp_path):
+    config = {"eos_token_id": [1, 106], "text_config": {"eos_token_id": 7}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert load_defaults(tmp_path, 2).end_tokens == (1, 2, 7, 106)
+
+
 @pytest.mark.parametrize("content", ["{", "[]", '{"top_p": 7}', '{"eos_token_id": "</s>"}'])
 def test_a_bad_file_is_named(tmp_path, content):
     (tmp_path / "generation_config.json").write_text(content)

@@ -9,8 +9,10 @@ from transformers import AutoTokenizer, dynamic_module_utils
 
 from baton.errors import SetupError
 from baton.sampling.grammar import Grammars
+from router.text.template import Template
 from router.text.tokenizer import load_tokenizer
 from tests.baton.test_grammar import allowed
+from tests.router.test_template import chat
 from tests.router.test_tokenizer import encode_chat
 from tests.support.models import smollm
 
@@ -48,6 +50,9 @@ class Pairs(PreTrainedTokenizer):
 
     def convert_tokens_to_string(self, pieces):
         return self.model.decode([self.pieces.index(piece) for piece in pieces])
+
+    def apply_chat_template(self, conversation, thinking=True, **options):
+        return super().apply_chat_template(conversation, thinking=thinking, **options)
 """
 
 
@@ -80,6 +85,20 @@ def test_its_code_runs_only_when_trusted(folder):
     assert tokens == [256, 0x20, 0xC3, 0xA9, 257]
     assert tokenizer.end_token == 257
     assert b"".join(map(tokenizer.text_bytes, tokens)).decode() == "hi é"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"chat_template_kwargs": {"thinking": False}},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"reasoning_effort": "none"},
+    ],
+)
+def test_a_variable_that_its_code_names_can_be_set(folder, fields):
+    (folder / "chat_template.jinja").write_text("{{ thinking }}")
+    template = Template(load_tokenizer(folder, trust_remote_code=True), "auto", "auto")
+    assert [template.render(each).text for each in (chat(), chat(**fields))] == ["True", "False"]
 
 
 def test_grammars_work_over_it(folder):

@@ -111,6 +111,13 @@ def test_neither_of_two_different_reasonings_is_dropped(template_of):
         chat([answer | {"reasoning_content": "Not so."}])
 
 
+@pytest.mark.parametrize("kind", ["image_url", "input_audio", "video_url", "file"])
+def test_a_part_that_is_not_text_is_refused(kind):
+    content = [{"type": "text", "text": "See:"}, {"type": kind, kind: {}}]
+    with pytest.raises(InvalidRequest, match=f"'{kind}', but Baton serves only the model's text"):
+        chat([{"role": "user", "content": content}])
+
+
 def test_a_template_runs_in_a_sandbox(template_of, tmp_path):
     made = tmp_path / "made"
     for source in [

@@ -83,6 +83,12 @@ def test_chat_without_a_template_names_the_flag(sentencepiece):
         encode_chat(load_tokenizer(sentencepiece), HELLO)
 
 
+def test_a_processors_template_will_do(sentencepiece):
+    (sentencepiece / "chat_template.json").write_text('{"chat_template": "hi"}')
+    tokenizer = load_tokenizer(sentencepiece)
+    assert encode_chat(tokenizer, HELLO) == tokenizer.encode("hi")
+
+
 def test_a_template_may_refuse_a_conversation(sentencepiece):
     source = "{% if messages[1] %}{{ raise_exception('one turn only') }}{% endif %}hi"
     with pytest.raises(InvalidRequest, match=r"messages: .*one turn only"):

@@ -25,11 +25,11 @@ def published_template(name):
     return file.read_text(encoding="utf-8")
 
 
-def tokenizer_for(source, folder, special):
-    """It serves the template `source`, and has an added token for each one that that spells."""
+def tokenizer_for(source, folder, special, more=""):
+    """It serves the template `source`, and has a token for each one that that or `more` spells."""
     write_tokenizer(folder)
     loaded = load_tokenizer(folder).loaded
-    spellings = sorted(set(_TOKEN.findall(source)))
+    spellings = sorted(set(_TOKEN.findall(source + more)))
     loaded.add_tokens([AddedToken(text, normalized=False, special=special) for text in spellings])
     loaded.chat_template = source
     loaded.save_pretrained(folder)
