@@ -323,7 +323,7 @@ def test_a_grammar_allows_the_models_own_way_and_no_wrong_arguments(tokenizer, g
     functions = list(FUNCTIONS.values())
     if name in IN_JSON:
         assert tool_format.write([("weather", JSON), ("weather_now", "{}")]) == WRITTEN[name]
-    good = WRITTEN[name].replace("</tool_call>\\", "\\").replace("True", "true")
+    good = WRITTEN[name].replace("</tool_call>\\", "\\")
     bad = good.replace("2]", "7]")
 
     def verdicts(output_format, required, *texts, constraint=None):

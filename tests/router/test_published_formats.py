@@ -36,6 +36,7 @@ ENDS = {
     "muse_glimmer": ["<|eot|>"],
     "qwen2_5": ["<|im_end|>"],
     "qwen3": ["<|im_end|>"],
+    "qwen3_5_think": ["<|im_end|>"],
     "qwen3_8": ["<|im_end|>"],
 }
 THINKS = {"chat_template_kwargs": {"enable_thinking": True}}

@@ -113,10 +113,12 @@ class _Values:
                 return self.object(option, depth)
             case {"type": "array", "items": dict(items), **rest}:
                 least, most = rest.pop("minItems", 0), rest.pop("maxItems", None)
-                if not rest and most != 0:
-                    item = self._value(items, depth + 1)
-                    repeats = schemas.repeats(max(least - 1, 0), most and most - 1)
-                    return f'"[" ({item} ("," {item}){repeats}){"" if least else "?"} "]"'
+                if not rest and (most is None or most >= max(least, 1)):
+                    item = listed = self._value(items, depth + 1)
+                    if most != 1:
+                        repeats = schemas.repeats(max(least - 1, 0), most and most - 1)
+                        listed += f' ("," {item}){repeats}'
+                    return f'"[" ({listed}){"" if least else "?"} "]"'
         raise OnlyJson
 
     def _json(self, schema: Json) -> str:

@@ -101,8 +101,10 @@ class TaggedNotation(Notation):
             ]
             value = rules.closed(" | ".join(texts), self.closing, self.padding)
         else:
-            closing = rules.literal(self.padding + self.closing)
-            value = f"{rules.json(schemas.standalone(member.schema, root))} {closing}"
+            value = rules.json(schemas.standalone(member.schema, root))
+            if {"type": "boolean"} in schemas.alternatives(member.schema, root):
+                value = f'({value} | "True" | "False")'  # As Qwen3.5's template prints them.
+            value += " " + rules.literal(self.padding + self.closing)
         opening = rules.literal(self.opening.replace("KEY", member.key) + self.padding)
         return rules.rule(f'{opening} {value} "\\n"') + ("" if member.required else "?")
 

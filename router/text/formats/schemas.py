@@ -39,7 +39,7 @@ def alternatives(schema: Any, root: Json) -> list[Json]:
     unseen = [schema]
     for _ in range(_MAX_STEPS):  # References can form a cycle.
         if not unseen:
-            return found
+            break
         match node := _bare(unseen.pop()):
             case {"$ref": str(pointer)} if len(node) == 1:
                 unseen.append(_resolve(pointer, root))
@@ -56,7 +56,9 @@ def alternatives(schema: Any, root: Json) -> list[Json]:
                 found += [node | {"type": name} for name in names]
             case _:
                 found.append(node)
-    raise OnlyJson
+    if unseen or not found:
+        raise OnlyJson
+    return found
 
 
 def types_of(schema: Any, root: Json) -> set[str]:
