@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from router.protocol.errors import InvalidRequest
 
@@ -13,9 +13,23 @@ TAG = re.compile(r"(<[^<>]+>)")
 """A tokenizer may have one token for such a piece of a format."""
 PLACEHOLDER = re.compile("(NAME|NUMBER|ARGUMENTS)")
 ANYTHING = "(?s:.*)"
+_CHARACTER = "(?s:.)"
 
 # With free white space, a weak model can spend all its tokens on it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class OnlyJson(Exception):
+    """A schema that can be enforced only on JSON."""
+
+
+class Length(NamedTuple):
+    least: int
+    most: int | None
+
+    def __str__(self) -> str:
+        """As a count of repeats."""
+        return f"{{{self.least},{'' if self.most is None else self.most}}}"
 
 
 class Rules:
@@ -81,7 +95,7 @@ class Rules:
 
     def without(self, marker: str) -> str:
         """Free text that doesn't spell the marker."""
-        return self.lexeme(f"/{ANYTHING}/ & {_lacking(marker)}")
+        return self.lexeme(f"/{ANYTHING}/ & ~/{ANYTHING}{_escape(marker)}{ANYTHING}/")
 
     def through(self, marker: str) -> str:
         """Free text, up to and including the marker."""
@@ -89,22 +103,31 @@ class Rules:
             return f"{self.without(marker)} {self.literal(marker)}"
         return self.rule(f"/{ANYTHING}{_escape(marker)}/", options="[lazy]")
 
-    def closed(self, text: str, marker: str, padding: str = "") -> str:
-        """What the lexeme's body `text` allows, then the padding and the marker."""
-        value = f"(({text}) & {_lacking(marker)})"
+    def closed(self, texts: Iterable[str | Length], marker: str, padding: str = "") -> str:
+        """One of the texts, or one of such a length, then the padding and the first marker."""
         if marker in self._tokens:
-            return f"{self.lexeme(f'{value} {self.literal(padding)}')} {self.literal(marker)}"
-        return self.lexeme(f"{value} {json.dumps(padding + marker)}")
+            options = (json.dumps(t) if isinstance(t, str) else f"/{_CHARACTER}{t}/" for t in texts)
+            value = f"({' | '.join(options)}) {self.literal(padding)}"
+            return f"{self.lexeme(value)} {self.literal(marker)}"
+        # llguidance runs out of fuel where a count meets a negation. So this is lazy instead.
+        end = (f"({json.dumps(padding)[1:-1]})?" if padding else "") + _escape(marker)
+
+        def option(text: str | Length) -> str:
+            if isinstance(text, str):
+                return json.dumps(text + padding + marker)
+            if text.least == 0:
+                return f"/{_CHARACTER}{text}{end}/"
+            if text == Length(1, None):
+                return f"/{ANYTHING}{end}/ & ~/{end}{ANYTHING}/"
+            raise OnlyJson
+
+        return self.rule(self.lexeme(" | ".join(map(option, texts))), options="[lazy]")
 
     def text_then(self, marker: str, rest: str) -> str:
         """Free text, in which the marker can only be followed by `rest`."""
         if marker in self._tokens:
             return f"{self.without(marker)} ({self.literal(marker)} {rest})?"
         return f"({self.without(marker)} | {self.through(marker)} {rest})"
-
-
-def _lacking(marker: str) -> str:
-    return f"~/{ANYTHING}{_escape(marker)}{ANYTHING}/"
 
 
 def _escape(marker: str) -> str:

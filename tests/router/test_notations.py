@@ -13,7 +13,7 @@ from tests.baton.test_grammar import allowed
 from tests.router.test_output_parser import END, accepts, format_of, parsed, read
 from tests.support.chat_templates import tokenizer_for
 
-TEXT = {"type": "string", "minLength": 1, "maxLength": 3}
+TEXT = {"type": "string", "maxLength": 3}
 SMALL = {"type": "integer", "minimum": 0, "maximum": 9}
 DEFINITIONS = {
     "unit": {"enum": ["5", "true"], "title": "Unit"},
@@ -31,6 +31,8 @@ VALUES = {
     "mixed": {"enum": [1, "1", None]},
     "union": {"anyOf": [TEXT, SMALL, {"type": "array", "items": SMALL, "maxItems": 1}]},
     "flag": {"type": ["boolean", "null"]},
+    "closers": {"enum": ['</parameter><|"|>', "a\n"]},
+    "bounded": TEXT | {"minLength": 2},
     "constant": {"const": "7"},
     "list": {"type": "array", "items": TEXT, "minItems": 2, "maxItems": 3},
     "short list": {"type": "array", "items": TEXT, "maxItems": 1},

@@ -5,6 +5,7 @@ import random
 import re
 
 import jsonschema
+import numpy as np
 import pytest
 from transformers import AddedToken
 
@@ -315,6 +316,21 @@ def test_whatever_a_forced_call_allows_is_read_as_valid_calls(tokenizer, grammar
         assert (reasoning, text, reason) == ("Hm", "", "tool_calls")
         for function, arguments in parsed(calls):
             jsonschema.validate(arguments, FUNCTIONS[function].parameters or {"const": {}})
+
+
+@pytest.mark.parametrize("name", sorted(set(INLINE) - set(IN_JSON)))
+@pytest.mark.parametrize(("least", "most"), [(0, 5000), (0, 20), (1, None)])
+def test_a_bare_string_is_held_to_its_length(tokenizer, grammars, name, least, most):
+    city = {"type": "string", "minLength": least} | ({"maxLength": most} if most else {})
+    schema = SCHEMA | {"properties": SCHEMA["properties"] | {"city": city}}
+    functions = [Function(name="weather", parameters=schema), FUNCTIONS["weather_now"]]
+    grammar = build_grammar(None, format_of(name), functions, tokenizer.added)
+    for value in ("", "<", "Some <b>bold</b> text."):
+        matcher = grammars.matcher(grammar, [END])
+        tokens = [*tokenizer.encode(WRITTEN[name].replace(ARGUMENTS["city"], value)), END]
+        mask = np.zeros(VOCAB_SIZE // 32, np.int32)  # Making one is what could run out of fuel.
+        fits = all(matcher.fill_mask(mask) or matcher.advance(token) for token in tokens)
+        assert fits == (least <= len(value) <= (most or 99))
 
 
 @pytest.mark.parametrize("name", INLINE)

@@ -7,8 +7,7 @@ from router.text.formats import schemas
 from router.text.formats.base import AnswerParts, Json, Mark, content_before_calls
 from router.text.formats.inline import InlineFormat
 from router.text.formats.notations import Notation, as_json, escaped, is_json
-from router.text.formats.schemas import OnlyJson
-from router.text.rules import Rules
+from router.text.rules import Length, OnlyJson, Rules
 from router.text.scanner import SPACE, Scanner, Sink, Step, discard
 
 QUOTE, CALL, END_CALL = '<|"|>', "<|tool_call>", "<tool_call|>"
@@ -107,18 +106,17 @@ class _Values:
     def _option(self, option: Json, depth: int) -> str:
         match option:
             case {"type": "string"}:
-                text = self._rules.closed(schemas.string_lexeme(option), QUOTE)
+                text = self._rules.closed(schemas.strings(option, QUOTE), QUOTE)
                 return f"{self._rules.literal(QUOTE)} {text}"
             case {"type": "object"} if option.get("properties"):
                 return self.object(option, depth)
             case {"type": "array", "items": dict(items), **rest}:
-                least, most = rest.pop("minItems", 0), rest.pop("maxItems", None)
-                if not rest and (most is None or most >= max(least, 1)):
-                    item = listed = self._value(items, depth + 1)
-                    if most != 1:
-                        repeats = schemas.repeats(max(least - 1, 0), most and most - 1)
-                        listed += f' ("," {item}){repeats}'
-                    return f'"[" ({listed}){"" if least else "?"} "]"'
+                least, most = schemas.length(rest.pop("minItems", 0), rest.pop("maxItems", None))
+                if not rest:
+                    item = self._value(items, depth + 1)
+                    others = Length(max(least - 1, 0), most and most - 1)
+                    more = "" if most == 1 else f'("," {item}){others}'
+                    return f'"[" ({item} {more}){"" if least else "?"} "]"'
         raise OnlyJson
 
     def _json(self, schema: Json) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 from router.protocol.conversation import Function
 from router.text.formats import schemas
 from router.text.formats.base import AnswerParts, Json
-from router.text.formats.schemas import Member, OnlyJson
-from router.text.rules import Rules
+from router.text.formats.schemas import Member
+from router.text.rules import Length, OnlyJson, Rules
 from router.text.scanner import SPACE, Scanner, Sink, Step
 
 QUOTES = "\"'"
@@ -95,11 +95,11 @@ class TaggedNotation(Notation):
 
     def _member(self, rules: Rules, member: Member, root: Json) -> str:
         if schemas.types_of(member.schema, root) in ({"string"}, {"string", "null"}):
-            texts = [
-                '"null"' if option["type"] == "null" else schemas.string_lexeme(option)
-                for option in schemas.alternatives(member.schema, root)
-            ]
-            value = rules.closed(" | ".join(texts), self.closing, self.padding)
+            texts: list[str | Length] = []
+            for option in schemas.alternatives(member.schema, root):
+                null = option["type"] == "null"
+                texts += ["null"] if null else schemas.strings(option, self.closing)
+            value = rules.closed(texts, self.closing, self.padding)
         else:
             value = rules.json(schemas.standalone(member.schema, root))
             if {"type": "boolean"} in schemas.alternatives(member.schema, root):

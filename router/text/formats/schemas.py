@@ -1,12 +1,12 @@
 """As much of JSON Schema as a notation needs that doesn't write its values in JSON."""
 
-import json
 import re
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from router.protocol.conversation import Function
 from router.text.formats.base import Json
+from router.text.rules import Length, OnlyJson
 
 _NOTES = {
     "$comment", "$defs", "$schema", "default", "definitions", "deprecated", "description",
@@ -16,10 +16,6 @@ _NOTES = {
 _TYPES = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
 _BARE_KEY = re.compile(r"[\w.$@-]+")
 _MAX_STEPS = 256
-
-
-class OnlyJson(Exception):
-    """A schema that can be enforced only on JSON."""
 
 
 class Member(NamedTuple):
@@ -86,25 +82,21 @@ def members(schema: Json) -> list[Member]:
     raise OnlyJson
 
 
-def string_lexeme(option: Json) -> str:
-    """The body of a lexeme for one of the `alternatives`, with no quotes or escapes."""
+def strings(option: Json, closing: str) -> list[str | Length]:
+    """What one of the `alternatives` allows, for a string that has no escapes."""
     match option:
         case {"enum": [*values]} if len(option) == 2:
-            if texts := [json.dumps(value) for value in values if isinstance(value, str)]:
-                return " | ".join(texts)
+            texts = [value for value in values if isinstance(value, str)]
+            if texts and not any(closing in text for text in texts):
+                return [*texts]
         case _ if option.keys() <= {"type", "minLength", "maxLength"}:
-            return f"/(?s:.){repeats(option.get('minLength'), option.get('maxLength'))}/"
+            return [length(option.get("minLength", 0), option.get("maxLength"))]
     raise OnlyJson
 
 
-def repeats(least: Any, most: Any) -> str:
-    match least or 0, most:
-        case 0, None:
-            return "*"
-        case int(least), None:
-            return f"{{{least},}}"
-        case int(least), int(most) if 0 <= least <= most > 0:
-            return f"{{{least},{most}}}"
+def length(least: Any, most: Any) -> Length:
+    if type(least) is int and (most is None or (type(most) is int and most >= max(least, 1))):
+        return Length(least, most)
     raise OnlyJson
 
 
