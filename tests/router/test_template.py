@@ -79,7 +79,7 @@ def test_a_published_template_shows_the_tool_its_call_and_the_result(template_of
     assert [part for part in ("Adds.", "7654321", "Two") if part not in text] == []
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("name", WRITTEN)
 def test_the_format_is_picked_from_the_template_or_by_name(template_of, name):
     example = "<|start_header_id|>" if name == "llama3_json" else WRITTEN[name]
     for template in (template_of(f"{{% raw %}}{example}{{% endraw %}}"), template_of(tools=name)):
@@ -109,6 +109,13 @@ def test_neither_of_two_different_reasonings_is_dropped(template_of):
     assert template_of("{{ messages[0].reasoning }}").render(chat([answer])).text == "So."
     with pytest.raises(InvalidRequest, match="reasoning and reasoning_content differ"):
         chat([answer | {"reasoning_content": "Not so."}])
+
+
+@pytest.mark.parametrize("kind", ["image_url", "input_audio", "video_url", "file"])
+def test_a_part_that_is_not_text_is_refused(kind):
+    content = [{"type": "text", "text": "See:"}, {"type": kind, kind: {}}]
+    with pytest.raises(InvalidRequest, match=f"'{kind}', but Baton serves only the model's text"):
+        chat([{"role": "user", "content": content}])
 
 
 def test_a_template_runs_in_a_sandbox(template_of, tmp_path):
