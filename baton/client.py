@@ -49,6 +49,7 @@ class _Options(TypedDict, total=False):
     tool_choice: str | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: _Json | None
+    reasoning_effort: str | None
     cache_salt: str | None
 
 

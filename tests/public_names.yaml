@@ -44,6 +44,7 @@ settings:
   block-size: 32
   num-blocks: 100
   num-state-slots: 10
+  num-window-blocks: 20
   gpu-memory-utilization: 0.5
   enable-prefix-caching: false
   host-blocks: 50
@@ -77,10 +78,14 @@ choices:
   device: [auto, cpu, cuda]
   speculative: [ngram, mtp]
   tool_call_parser:
-    [auto, hermes, qwen3_coder, nemotron_json, llama3_json, deepseek_v3, deepseek_v31, kimi_k2]
-  reasoning_parser: [auto, none, deepseek_r1, kimi_k2, nemotron_v3, qwen3]
+    [auto, hermes, qwen3_coder, nemotron_json, llama3_json, deepseek_v3, deepseek_v31, kimi_k2,
+     minimax_m2, gemma4, openai, muse_glimmer]
+  reasoning_parser:
+    [auto, none, deepseek_r1, kimi_k2, nemotron_v3, qwen3, gemma4, minimax_m2, muse_glimmer, openai_gptoss]
 model_types:
-  [llama, qwen3, deepseek_v2, deepseek_v3, kimi_k2, nemotron_h, granitemoehybrid, kimi_linear]
+  [llama, qwen3, deepseek_v2, deepseek_v3, kimi_k2, nemotron_h, granitemoehybrid, kimi_linear,
+   qwen2, qwen3_moe, qwen3_5, qwen3_5_moe, qwen3_5_text, qwen3_5_moe_text, qwen3_next, minimax_m2, gpt_oss,
+   gemma4, muse_glimmer, kimi_k25]
 
 make_targets: [serve, install, test, test-cluster, test-gpu, bench, bench-gpu, lint, proto]
 make_variables: [MODEL, ARGS, LLAMA_SERVER, GGUF]
@@ -238,6 +243,8 @@ metrics:
     baton_batch_rows: {type: histogram, kind: [decode, short_extend, long_extend, prefill]}
     baton_pages_in_use: {type: gauge}
     baton_kv_cache_usage_perc: {type: gauge}
+    baton_window_pages_in_use: {type: gauge}
+    baton_window_usage_ratio: {type: gauge}
     baton_state_slots_in_use: {type: gauge}
     baton_state_slot_usage_ratio: {type: gauge}
     baton_pages_cached: {type: gauge}
@@ -289,6 +296,7 @@ baton.v1:
     - optional string regex = 11
     - repeated string choices = 12
     - string cache_salt = 13
+    - string reasoning_effort = 14
   ChatMessage:
     - string role = 1
     - string content = 2
@@ -350,6 +358,7 @@ baton.v1:
     - repeated Tool tools = 3
     - string chat_template_kwargs = 4
     - optional bool add_special_tokens = 5
+    - string reasoning_effort = 6
   TokenizeResponse:
     - repeated uint32 token_ids = 1
   DetokenizeRequest:

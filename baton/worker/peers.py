@@ -7,6 +7,7 @@ import grpc
 from baton.scheduler.plan import Extent
 from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import WorkerStub
+from baton.worker.messages import handoff_message
 from baton.worker.wire import credentials, open_channel
 
 
@@ -29,7 +30,7 @@ class PeerClient:
         return (await self._call(self._stub.Release, pb.Lease(id=lease_id))).held
 
     async def checksum(self, metadata: bytes, extent: Extent) -> int:
-        handoff = pb.Handoff(pages=extent.pages, state_slot=extent.slot)
+        handoff = handoff_message("", "", "", extent)
         request = pb.Reading(reader=pb.Peer(metadata=metadata), handoff=handoff)
         return (await self._call(self._stub.Checksum, request)).value
 

@@ -34,6 +34,9 @@ class _RandomCheckpoint:
     def dtype(self, name: str) -> torch.dtype:
         return torch.bfloat16
 
+    def is_fp8(self, name: str) -> bool:
+        return False
+
     def checksum(self, part: int, parts: int) -> int:
         return 0
 

@@ -22,7 +22,7 @@ def _noisy_pools(work: Workload, seed: int) -> tuple[Pools, Tensor, Extent]:
     """With the one tensor in them, and a prompt's place there."""
     torch.manual_seed(seed)
     count = -(-work.long_context // PAGE_SIZE)
-    pools = Pools(cache_layout(work), 1 + _SPREAD * count, 0, work.device)
+    pools = Pools(cache_layout(work), {"kv": 1 + _SPREAD * count}, work.device)
     (tensor,) = pools.tensors.values()
     tensor.normal_()[-1].sum().item()  # NIXL doesn't wait for torch's stream.
     pages = 1 + torch.randperm(_SPREAD * count)[:count]

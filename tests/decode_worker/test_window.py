@@ -53,6 +53,7 @@ async def test_only_the_full_layers_bytes_and_pages_grow(folder, windows):
             kind: service.metric("kv_transfer_bytes_total", kind=kind) / layout.entry_bytes(kind)
             for kind in ("kv", "window")
         }
+        assert not service.fleet.retries
         await service.until_idle()
     assert_exact(folder, prompt, answer.tokens, answer.logprobs)
     assert moved == {"kv": 2 * windows + 1, "window": 3}

@@ -321,7 +321,7 @@ def test_harmony_over_both_apis_whole_and_streamed(folder, new_worker, new_servi
     )  # fmt: skip
 
     request = pb.GenerateRequest(
-        messages=HELLO, tools=[pb.Tool(name="clock")], tool_choice="clock",
+        messages=HELLO, tools=[pb.Tool(name="clock")], tool_choice="clock", reasoning_effort="low",
         sampling={"seed": 2, "max_tokens": 400, "logit_bias": bias},
     )  # fmt: skip
     responses = list(InferenceStub(service.channel).Generate(request))

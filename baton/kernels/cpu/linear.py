@@ -22,6 +22,8 @@ _BLOCK_ELEMENTS = 2**16
 """Activations that stay in a core's L2 cache while the panels pass."""
 _FEWEST_BLOCK_ROWS = 48
 """With fewer, a prefill would wait for weights from memory."""
+_CACHE_WAY, _CACHE_LINE = 1024, 16
+"""Rows that are a multiple of a way apart would share one set of the L1 cache, so they are padded."""
 _STRIP = 512
 """A matrix with fewer inputs has more panels in a task, so that it is worth a thread's while."""
 
@@ -52,6 +54,8 @@ def product(
         raise ValueError(f"The matrix takes {matrix.inputs} fp32 inputs, not {inputs} of {x.dtype}")
     panels = -(-matrix.outputs // PANEL)
     tokens = x.shape[0]
+    if tokens >= _FEWEST_BLOCK_ROWS and x.stride(0) % _CACHE_WAY == 0:
+        x = x.new_empty(*leading, inputs + _CACHE_LINE)[..., :inputs].copy_(x)
     result = x.new_empty(*leading, panels * PANEL)
     height = max(_BLOCK_ELEMENTS // inputs, _FEWEST_BLOCK_ROWS)
     strip_panels = WIDE_PANELS * -(-_STRIP // inputs)
