@@ -23,7 +23,7 @@ _BLOCK_ELEMENTS = 2**16
 _FEWEST_BLOCK_ROWS = 48
 """With fewer, a prefill would wait for weights from memory."""
 _CACHE_WAY, _CACHE_LINE = 1024, 16
-"""Rows that are a multiple of a way apart would share one set of the L1 cache, so they are padded."""
+"""Rows that are whole ways apart would share one set of the L1 cache, so they are padded."""
 _STRIP = 512
 """A matrix with fewer inputs has more panels in a task, so that it is worth a thread's while."""
 
