@@ -17,6 +17,10 @@ class OutputParser:
         self._answer = AnswerParts(output_format, id_stem, self.codes.values())
         self._steps = tool_format.read(self._scanner, self._answer)
 
+    @property
+    def reasoning_chars(self) -> int:
+        return self._answer.reasoning.length
+
     def feed(self, text: str) -> bool:
         """Read ahead of `parse`. Returns whether a call is whole."""
         self._scanner.unread += text

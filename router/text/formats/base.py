@@ -85,6 +85,7 @@ class TextBuffer:
 
     def __init__(self, plain: Callable[[str], str]) -> None:
         self.held = ""
+        self.length = 0
         self._plain = plain
         self._ready = ""
         self._begun = False
@@ -94,6 +95,7 @@ class TextBuffer:
         if words := text.rstrip(SPACE):
             self._ready += self.held + words
             self.held = text[len(words) :]
+            self.length += len(words)
             self._begun = True
         else:
             self.held += text
