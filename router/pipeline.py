@@ -15,7 +15,13 @@ from router.dispatch.fleet import Fleet, Limits
 from router.dispatch.jobs import Job, build_jobs, check_token_ids
 from router.metrics import Metrics, RequestTimer
 from router.protocol.conversation import Chat
-from router.protocol.errors import InvalidRequest, Overloaded, Unavailable, UnknownModel
+from router.protocol.errors import (
+    ContextLengthExceeded,
+    InvalidRequest,
+    Overloaded,
+    Unavailable,
+    UnknownModel,
+)
 from router.protocol.request import MAX_CHOICES, Delta, Echo, GenerationRequest, Prompt, Usage
 from router.text.constraints import build_grammar
 from router.text.detokenizer import Detokenizer
@@ -148,7 +154,7 @@ def _preprocess(
     def fitting(text: str) -> str:
         if len(text) > limits.max_model_len * tokenizer.max_token_chars:
             problem = f"can't fit the context of {limits.max_model_len} tokens"
-            raise InvalidRequest(request.prompt_field, f"{len(text)} characters {problem}")
+            raise ContextLengthExceeded(request.prompt_field, f"{len(text)} characters {problem}")
         return _bounded(text, request.prompt_field)
 
     def encode(prompt: Prompt) -> Sequence[int]:
@@ -194,7 +200,7 @@ class _OutputProcessor:
     def extend(self, index: int, output: pb.Output) -> Delta:
         request, usage = self._request, self._usage
         detokenizer = self._detokenizers[index]
-        first = detokenizer.length == 0
+        first, reasoned = detokenizer.length == 0, detokenizer.reasoning_tokens
         if request.sampling.max_tokens == 0:
             delta = Delta("", [], [], "length")
         else:
@@ -205,6 +211,7 @@ class _OutputProcessor:
             job = self._jobs[index // request.sampling.n]
             delta.echo = Echo(job.message.prompt, job.scores)
         usage.completion_tokens += len(delta.token_ids)
+        usage.reasoning_tokens += detokenizer.reasoning_tokens - reasoned
         delta.index, delta.usage = index, usage
         if delta.finish_reason:
             self._unfinished -= 1

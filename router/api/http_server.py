@@ -291,7 +291,7 @@ def _refusal(scope: Scope, refusal: HTTPException) -> Response:
     content = error_object(InvalidRequest(f"{scope['method']} {scope['path']}", refusal.detail))
     content["error"] |= {"param": None, "code": None}
     if refusal.status_code >= 500:
-        content["error"]["type"] = RequestError.openai_type
+        content["error"]["type"] = "server_error"
     response = _json(content, refusal.status_code)
     response.headers.update(refusal.headers or {})
     return response

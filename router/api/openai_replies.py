@@ -8,7 +8,7 @@ from typing import Any
 
 from baton.v1.worker_pb2 import Logprobs
 from router.api.openai_requests import ChatBody, CompletionBody, GenerationBody
-from router.protocol.errors import RequestError
+from router.protocol.errors import ContextLengthExceeded, RequestError
 from router.protocol.request import CallDelta, Delta, GenerationRequest, Usage
 from router.text.tokenizer import Tokenizer
 
@@ -16,6 +16,7 @@ Json = dict[str, Any]
 
 LOWEST_LOGPROB = -9999.0
 """JSON has no infinity."""
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class Reply(ABC):
@@ -152,12 +153,14 @@ class ChatReply(Reply):
 
 
 def error_object(error: RequestError) -> Json:
+    otherwise = "invalid_request_error" if error.http_status < 500 else "server_error"
+    too_long = isinstance(error, ContextLengthExceeded)  # Clients trim their history on this code.
     return {
         "error": {
             "message": str(error),
-            "type": error.openai_type,
+            "type": _ERROR_TYPES.get(error.http_status, otherwise),
             "param": error.field,
-            "code": error.grpc_status.name.lower(),
+            "code": "context_length_exceeded" if too_long else error.grpc_status.name.lower(),
         }
     }
 

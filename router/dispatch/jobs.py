@@ -9,7 +9,7 @@ from baton.sampling.logits_processor import BANNED
 from baton.v1 import worker_pb2 as pb
 from router.dispatch.fleet import Limits
 from router.protocol.defaults import Defaults
-from router.protocol.errors import InvalidRequest
+from router.protocol.errors import ContextLengthExceeded, InvalidRequest
 from router.protocol.request import MAX_ANSWER_VALUES, MAX_REQUEST_TOKENS, GenerationRequest
 from router.protocol.schema import MAX_REQUEST_BYTES
 
@@ -120,7 +120,7 @@ def _max_tokens(request: GenerationRequest, prompt_tokens: int, max_model_len: i
     context = f"the maximum context length is {max_model_len} tokens"
     if remaining < 1:
         problem = f"{prompt_tokens} tokens leave no room for output: {context}"
-        raise InvalidRequest(request.prompt_field, problem)
+        raise ContextLengthExceeded(request.prompt_field, problem)
     asked, prefix = request.sampling.max_tokens, request.sampling_prefix
     if asked is None:
         asked = min(request.default_max_tokens or remaining, remaining)
@@ -128,7 +128,7 @@ def _max_tokens(request: GenerationRequest, prompt_tokens: int, max_model_len: i
         raise InvalidRequest(prefix + request.max_tokens_field, "must be at least 1")
     if asked > remaining:
         problem = f"{asked} is too many after a prompt of {prompt_tokens} tokens: {context}"
-        raise InvalidRequest(prefix + request.max_tokens_field, problem)
+        raise ContextLengthExceeded(prefix + request.max_tokens_field, problem)
     if request.sampling.min_tokens > asked:
         raise InvalidRequest(prefix + "min_tokens", f"must be at most max_tokens, which is {asked}")
     return max(asked, 1)  # The prompt's last score comes with the first token, which is dropped.

@@ -102,6 +102,8 @@ class Chat:
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the chat template."""
     effort: Effort | None = None
+    continue_final_message: bool = False
+    """The last message is the start of the answer. The deltas hold only what follows it."""
 
 
 class ChatFields(Schema):

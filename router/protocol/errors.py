@@ -11,19 +11,21 @@ logger = logging.getLogger(__name__)
 class RequestError(Exception):
     http_status = 500
     grpc_status = grpc.StatusCode.INTERNAL
-    openai_type = "server_error"
     field: str | None = None
 
 
 class InvalidRequest(RequestError):
     http_status = 400
     grpc_status = grpc.StatusCode.INVALID_ARGUMENT
-    openai_type = "invalid_request_error"
 
     def __init__(self, field: str, problem: str) -> None:
         # Either part can quote the client, and gRPC carries the message in a small header.
         self.field, self.problem = field[:100], problem[:400]
         super().__init__(f"{self.field}: {self.problem}")
+
+
+class ContextLengthExceeded(InvalidRequest):
+    """A shorter prompt, or fewer tokens of output, would be served."""
 
 
 class UnknownModel(InvalidRequest):
@@ -43,19 +45,16 @@ class TooSlow(InvalidRequest):
 class Unauthenticated(RequestError):
     http_status = 401
     grpc_status = grpc.StatusCode.UNAUTHENTICATED
-    openai_type = "authentication_error"
 
 
 class Forbidden(RequestError):
     http_status = 403
     grpc_status = grpc.StatusCode.PERMISSION_DENIED
-    openai_type = "permission_error"
 
 
 class Overloaded(RequestError):
     http_status = 429
     grpc_status = grpc.StatusCode.RESOURCE_EXHAUSTED
-    openai_type = "rate_limit_error"
 
 
 class Unavailable(RequestError):

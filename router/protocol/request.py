@@ -107,6 +107,8 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    """Of `completion_tokens`, each choice's up to its last one of reasoning."""
 
 
 @dataclass(slots=True)
@@ -137,6 +139,8 @@ class Delta:
     index: int = 0
     reasoning: str = ""
     calls: Sequence[CallDelta] = ()
+    stop_string: str | None = None
+    """The one that ended the choice."""
     echo: Echo | None = None
     """In a choice's first delta, if the request asked."""
     usage: Usage = field(default_factory=lambda: Usage(0))

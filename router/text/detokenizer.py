@@ -27,7 +27,7 @@ class Detokenizer:
         self._parser = parser
         self._codes = parser.codes if parser else {}
         self._skipped = tokenizer.special
-        self.length = 0
+        self.length = self.reasoning_tokens = 0
         # It isn't flushed at the end: a character that `max_tokens` cuts short is left out.
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._unsent = ""
@@ -38,6 +38,7 @@ class Detokenizer:
         tokens = output.token_ids[:]
         reason = _REASONS.get(output.finish_reason)
         by_end_token = reason == "stop"
+        stop = None
         text_tokens = tokens[:-1] if by_end_token else tokens
         for count, token in enumerate(text_tokens, start=1):
             searched = len(self._unsent)
@@ -48,21 +49,29 @@ class Detokenizer:
             else:
                 self._unsent += self._utf8.decode(self._spell(token))
             may_stop = self._stops and self.length + count > self._min_tokens
-            stop_at = self._find_stop(searched) if may_stop else None
-            if stop_at is not None:
+            if may_stop and (found := self._find_stop(searched)):
+                stop_at, stop = found
                 self._unsent, tokens = self._unsent[:stop_at], tokens[:count]
                 reason, by_end_token = "stop", False
                 break
-            if parser and parser.ends_at_call and parser.feed(self._take_settled()):
+            if parser and self._feed(parser, self.length + count) and parser.ends_at_call:
                 self._unsent, tokens = "", tokens[:count]
                 reason, by_end_token = "tool_calls", False
                 break
         text = self._unsent if reason else self._take_settled()
         self.length += len(tokens)
-        delta = Delta(text, tokens, output.logprobs[: len(tokens)], reason)
+        delta = Delta(text, tokens, output.logprobs[: len(tokens)], reason, stop_string=stop)
         if parser is not None:
             parser.parse(delta, by_end_token)
         return delta
+
+    def _feed(self, parser: OutputParser, length: int) -> bool:
+        """Token by token, to see which is the reasoning's last. Returns whether a call is whole."""
+        before = parser.reasoning_chars
+        called = parser.feed(self._take_settled())
+        if parser.reasoning_chars > before:
+            self.reasoning_tokens = length
+        return called
 
     def _take_settled(self) -> str:
         """The text that can't be the start of a stop string."""
@@ -70,8 +79,8 @@ class Detokenizer:
         text, self._unsent = self._unsent[:settled], self._unsent[settled:]
         return text
 
-    def _find_stop(self, searched: int) -> int | None:
-        """The start of a stop string that ends after the first `searched` characters."""
+    def _find_stop(self, searched: int) -> tuple[int, str] | None:
+        """The first stop string that ends after the first `searched` characters, and its start."""
         text = self._unsent
-        starts = [text.find(s, max(0, searched + 1 - len(s))) for s in self._stops if s in text]
-        return min((start for start in starts if start >= 0), default=None)
+        hits = [(text.find(s, max(0, searched + 1 - len(s))), s) for s in self._stops if s in text]
+        return min((hit for hit in hits if hit[0] >= 0), default=None)

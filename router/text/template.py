@@ -73,7 +73,7 @@ class Template:
         if self._call_style != "content":
             turns = self._tool_format.arrange(turns, self._mark)
         try:
-            marked = self._apply(turns, tools, self._variables(chat))
+            marked = self._apply(turns, tools, self._variables(chat), chat.continue_final_message)
         except Exception as error:  # A template is a program, and may raise anything.
             reason = self._controls.unmark(str(error))
             raise InvalidRequest("messages", f"the chat template refused them: {reason}") from None
@@ -88,7 +88,7 @@ class Template:
         ending = prompt[-100:].rstrip()
         opening, closing = self._tool_format.thought
         reasoning: ReasoningMode = "never"
-        if self._parses_reasoning and not ending.endswith(closing):
+        if self._parses_reasoning and not (chat.continue_final_message or ending.endswith(closing)):
             reasoning = "begun" if ending.endswith(opening) else "maybe"
         functions = {tool.function.name: tool.function for tool in chat.tools}
         earlier = sum(len(message.tool_calls) for message in chat.messages)
@@ -110,14 +110,21 @@ class Template:
             variables.setdefault("thinking", variables["enable_thinking"])
         return variables
 
-    def _apply(self, turns: Sequence[Json], tools: list[Json], variables: Mapping[str, Any]) -> str:
+    def _apply(
+        self,
+        turns: Sequence[Json],
+        tools: list[Json],
+        variables: Mapping[str, Any],
+        resume: bool = False,
+    ) -> str:
         named = self._loaded.special_tokens_map.items()
         tokens = {name: self._mark(text) for name, text in named if isinstance(text, str)}
         return self._loaded.apply_chat_template(
             turns,
             tools=tools or None,
             chat_template=self._mark(self._loaded.get_chat_template(None, tools or None)),
-            add_generation_prompt=True,
+            add_generation_prompt=not resume,
+            continue_final_message=resume,
             tokenize=False,
             **{**tokens, **variables},
         )
