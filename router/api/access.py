@@ -5,6 +5,9 @@ import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
 from baton.errors import SetupError
 from baton.settings import Settings
 from router.protocol.errors import Forbidden, Unauthenticated
@@ -34,6 +37,9 @@ class HttpAccess:
         admin = path.startswith("/admin/")
         if path in _OPEN_PATHS or (admin and _bears(authorization, self._admin_key)):
             return
+        # Anthropic's clients send the key in a header of their own, and some send both.
+        if b"x-api-key" in headers and not _bears(authorization, self._api_key):
+            authorization = b"Bearer " + headers[b"x-api-key"]
         check_key(self._api_key, authorization)
         # Any web page can make its visitor's browser post to loopback.
         if b"origin" in headers and not self._api_key:
@@ -43,6 +49,24 @@ class HttpAccess:
                 raise Forbidden("a web page needs an API key, or its origin in --allowed-origins")
         if admin and not self._opens_admin(reading=method in ("GET", "HEAD")):
             raise Forbidden("this needs the admin key: use --admin-key or BATON_ADMIN_KEY")
+
+    def with_cors(self, app: ASGIApp) -> ASGIApp:
+        """Lets the allowed pages read its answers, except /admin's. A preflight bears no key."""
+        if not self._origins:
+            return app
+        shared = CORSMiddleware(
+            app,
+            allow_origins=[origin.decode() for origin in self._origins],
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["x-request-id", "request-id", "retry-after"],
+        )
+
+        async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+            await (app if scope["path"].startswith("/admin") else shared)(scope, receive, send)
+
+        return serve
 
     def _opens_admin(self, reading: bool) -> bool:
         """To a caller who has passed the API key's check, and has no admin key."""

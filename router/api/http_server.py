@@ -1,8 +1,7 @@
-"""The HTTP server: OpenAI's API, the tokenizer's routes, health and metrics."""
+"""The HTTP server: each dialect's route, the tokenizer's routes, health and metrics."""
 
 import asyncio
 import contextlib
-import json
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Sequence
@@ -12,14 +11,18 @@ import uvicorn
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import HTMLResponse, Response
 from starlette.routing import Mount, Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
+from router.api import openapi
 from router.api.access import Certificate, HttpAccess
+from router.api.dialects.base import BYTES_PER_SIZE, Dialect, Json, encode
+from router.api.dialects.messages import error_response
+from router.api.dialects.messages_body import MessagesBody
 from router.api.http_connection import Connection, EventStream
-from router.api.openai_replies import ChatReply, CompletionReply, Json, Reply, error_object
-from router.api.openai_requests import Body, DetokenizeBody, GenerationBody, TokenizeBody
+from router.api.openai_replies import error_object
+from router.api.openai_requests import Body, DetokenizeBody, TokenizeBody
 from router.pipeline import Pipeline, new_request_id, offload
 from router.protocol.errors import (
     InvalidRequest,
@@ -35,10 +38,9 @@ from router.protocol.schema import MAX_REQUEST_BYTES
 B = TypeVar("B", bound=Body)
 
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
-_DONE = b"data: [DONE]\n\n"
 _CHECKS_PER_KEEP_ALIVE = 10
-# ASCII only: some clients split an event stream at U+2028 and its kin.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_ID_HEADERS = (b"x-request-id", b"request-id")
+"""OpenAI's name, and Anthropic's."""
 
 
 class HttpServer:
@@ -46,26 +48,31 @@ class HttpServer:
         self._pipeline, self._fleet = pipeline, pipeline.fleet
         self._access = access
         self._created = int(time.time())
-        completions = _GenerationEndpoint(pipeline, CompletionReply)
-        chat = _GenerationEndpoint(pipeline, ChatReply)
         self._routes = Router(
             [
-                Route("/v1/completions", completions, methods=["POST"]),
-                Route("/v1/chat/completions", chat, methods=["POST"]),
+                *(
+                    Route(path, _GenerationEndpoint(pipeline, dialect), methods=["POST"])
+                    for path, dialect in openapi.DIALECTS.items()
+                ),
+                Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
                 Route("/v1/models", self._models),
+                Route("/v1/models/", self._models),
                 Route("/v1/models/{name:path}", self._model),
                 Route("/tokenize", self._tokenize, methods=["POST"]),
                 Route("/detokenize", self._detokenize, methods=["POST"]),
                 Route("/tokenizer_info", self._tokenizer_info),
                 Route("/health", self._health),
                 Route("/metrics", self._metrics),
+                Route("/version", lambda _: _json({"version": openapi.version()})),
+                Route("/openapi.json", lambda _: _json(openapi.description())),
+                Route("/docs", lambda _: HTMLResponse(openapi.page())),
                 Mount("/admin", routes=admin),
             ]
         )
 
     def start(self, listener: socket.socket, certificate: Certificate | None) -> None:
         config = uvicorn.Config(
-            self._serve,
+            self._access.with_cors(self._serve),
             interface="asgi3",
             lifespan="off",
             http=Connection,
@@ -95,7 +102,8 @@ class HttpServer:
             nonlocal streaming
             if not streaming:
                 streaming = True
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                ids = [(name, request_id.encode()) for name in _ID_HEADERS]
+                message["headers"] = [*message["headers"], *ids]
             return send(message)
 
         try:
@@ -109,10 +117,10 @@ class HttpServer:
             error = for_client(cause, request_id)
             self._pipeline.metrics.failures[error.http_status] += 1
             if streaming:
-                last = _event(error_object(error)) + _DONE
+                last = scope["dialect"].error_events(error)
                 await send({"type": "http.response.body", "body": last})
             else:
-                await _error(error)(scope, receive, send_with_id)
+                await _error(scope, error)(scope, receive, send_with_id)
         finally:
             self._pipeline.queue.release(request_id)
 
@@ -141,6 +149,13 @@ class HttpServer:
         context = self._model_object()["max_model_len"]
         return _json({"tokens": tokens, "count": len(tokens), "max_model_len": context})
 
+    async def _count_tokens(self, request: Request) -> Response:
+        content = await _read(request, self._pipeline)
+        body = await _parse(content, MessagesBody)
+        self._pipeline.check_model(body.model)
+        chat = await offload(len(content) // BYTES_PER_SIZE, body.to_chat)
+        return _json({"input_tokens": len(await self._pipeline.tokenize(chat))})
+
     async def _detokenize(self, request: Request) -> Response:
         body = await _parse(await _read(request, self._pipeline), DetokenizeBody)
         self._pipeline.check_model(body.model)
@@ -149,10 +164,10 @@ class HttpServer:
     async def _tokenizer_info(self, _: Request) -> Response:
         return _json(self._pipeline.tokenizer.describe())
 
-    async def _health(self, _: Request) -> Response:
+    async def _health(self, request: Request) -> Response:
         if self._fleet.ready:
             return _json({"status": "ok"})
-        return _error(Unavailable("waiting for workers"))
+        return _error(request.scope, Unavailable("waiting for workers"))
 
     async def _metrics(self, _: Request) -> Response:
         page = await self._pipeline.metrics.page()
@@ -168,13 +183,13 @@ class _Server(uvicorn.Server):
 class _GenerationEndpoint:
     """An ASGI endpoint that answers for only as long as its client stays, streamed or not."""
 
-    def __init__(self, pipeline: Pipeline, reply_class: type[Reply]) -> None:
-        self._pipeline, self._reply_class = pipeline, reply_class
+    def __init__(self, pipeline: Pipeline, dialect_class: type[Dialect]) -> None:
+        self._pipeline, self._dialect_class = pipeline, dialect_class
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await self._accept(Request(scope, receive))
-        events = EventStream(send) if body.stream else None
-        answer = asyncio.create_task(self._answer(body, events, scope["request_id"], send))
+        scope["dialect"] = dialect = await self._accept(Request(scope, receive))
+        events = EventStream(send) if dialect.stream else None
+        answer = asyncio.create_task(self._answer(dialect, events, send))
         # With the body read, the next event is the end of the response or of the connection.
         tasks = [answer, asyncio.ensure_future(receive())]
         seconds = self._pipeline.fleet.settings.keep_alive_seconds / _CHECKS_PER_KEEP_ALIVE
@@ -191,24 +206,23 @@ class _GenerationEndpoint:
         with contextlib.suppress(asyncio.CancelledError):
             await answer
 
-    async def _accept(self, request: Request) -> GenerationBody:
+    async def _accept(self, request: Request) -> Dialect:
         content = await _read(request, self._pipeline)
         self._pipeline.queue.choices.check(1)
-        return await _parse(content, self._reply_class.body_class)
+        names = request.scope["request_id"], self._pipeline.model_name
+        size = len(content) // BYTES_PER_SIZE
+        return await offload(size, self._dialect_class.read, content, *names)
 
-    async def _answer(
-        self, body: GenerationBody, events: EventStream | None, request_id: str, send: Send
-    ) -> None:
-        pipeline = self._pipeline
-        request = body.to_request()
-        assets = await pipeline.assets.current()
-        reply = self._reply_class(body, request, request_id, pipeline.model_name, assets.tokenizer)
-        async with contextlib.aclosing(pipeline.generate(request, request_id, assets)) as deltas:
+    async def _answer(self, dialect: Dialect, events: EventStream | None, send: Send) -> None:
+        request, assets = dialect.request, await self._pipeline.assets.current()
+        dialect.begin(assets.tokenizer)
+        generation = self._pipeline.generate(request, dialect.request_id, assets)
+        async with contextlib.aclosing(generation) as deltas:
             if events:
-                await _stream(deltas, reply, events)
+                await _stream(deltas, dialect, events)
                 return
             whole = await _collect(deltas, request.logprobs or 0)
-        pieces = await offload(len(whole) + sum(map(_size, whole)), _write_whole, reply, whole)
+        pieces = await offload(len(whole) + sum(map(dialect.size, whole)), dialect.whole, whole)
         length = str(sum(map(len, pieces))).encode()
         headers = [(b"content-type", b"application/json"), (b"content-length", length)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -225,16 +239,6 @@ async def _collect(deltas: AsyncIterator[Delta], candidates: int) -> list[Delta]
             problem = f"is needed for an answer of over {MAX_ANSWER_VALUES} tokens and candidates"
             raise InvalidRequest("stream", problem)
     return whole
-
-
-def _write_whole(reply: Reply, deltas: Sequence[Delta]) -> list[bytes]:
-    """Choice by choice: the encoder holds the GIL until it returns, and a join is a second copy."""
-    content = reply.whole(deltas)
-    choices = content.pop("choices")
-    pieces = [f'{_encode(content)[:-1]},"choices":[{_encode(next(choices))}'.encode()]
-    pieces += (f",{_encode(choice)}".encode() for choice in choices)
-    pieces[-1] += b"]}"
-    return pieces
 
 
 async def _read(request: Request, pipeline: Pipeline) -> bytes:
@@ -258,40 +262,40 @@ async def _read(request: Request, pipeline: Pipeline) -> bytes:
 
 
 async def _parse(content: bytes, body_class: type[B]) -> B:
-    # Parsing is far quicker than tokenizing.
-    return await offload(len(content) // 50, body_class.from_json, content)
+    return await offload(len(content) // BYTES_PER_SIZE, body_class.from_json, content)
 
 
-async def _stream(deltas: AsyncIterator[Delta], reply: Reply, stream: EventStream) -> None:
-    def write(delta: Delta) -> bytes:
-        return b"".join(map(_event, reply.chunks(delta)))
-
+async def _stream(deltas: AsyncIterator[Delta], dialect: Dialect, stream: EventStream) -> None:
     async for delta in deltas:
-        events = await offload(_size(delta), write, delta) if delta.echo else write(delta)
-        await stream.write(events + _DONE if delta.last else events, delta.last)
-
-
-def _size(delta: Delta) -> int:
-    return len(delta.logprobs) + (len(delta.echo.tokens) if delta.echo else 0)
-
-
-def _event(content: object) -> bytes:
-    return f"data: {_encode(content)}\n\n".encode()
+        size = dialect.size(delta)
+        events = await offload(size, dialect.events, delta) if size else dialect.events(delta)
+        if events:
+            await stream.write(events, delta.last)
 
 
 def _json(content: object, status: int = 200) -> Response:
-    return Response(_encode(content), status, _ERROR_HEADERS.get(status), "application/json")
+    return Response(encode(content), status, _ERROR_HEADERS.get(status), "application/json")
 
 
-def _error(error: RequestError) -> Response:
+def _is_anthropic(scope: Scope) -> bool:
+    by_header = b"anthropic-version" in dict(scope["headers"])
+    return by_header or scope["path"].startswith("/v1/messages")
+
+
+def _error(scope: Scope, error: RequestError) -> Response:
+    if _is_anthropic(scope):
+        return _json(error_response(error, scope["request_id"]), error.http_status)
     return _json(error_object(error), error.http_status)
 
 
 def _refusal(scope: Scope, refusal: HTTPException) -> Response:
-    content = error_object(InvalidRequest(f"{scope['method']} {scope['path']}", refusal.detail))
-    content["error"] |= {"param": None, "code": None}
-    if refusal.status_code >= 500:
-        content["error"]["type"] = "server_error"
+    error = InvalidRequest(f"{scope['method']} {scope['path']}", refusal.detail)
+    error.http_status = refusal.status_code
+    if _is_anthropic(scope):
+        content = error_response(error, scope["request_id"])
+    else:
+        content = error_object(error)
+        content["error"] |= {"param": None, "code": None}
     response = _json(content, refusal.status_code)
     response.headers.update(refusal.headers or {})
     return response

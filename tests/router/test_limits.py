@@ -12,7 +12,7 @@ from starlette.routing import Route
 from baton.sampling.grammar import GrammarError, Grammars
 from baton.v1 import inference_pb2 as pb
 from router import server
-from router.api import http_server
+from router.api.dialects import completions
 from router.api.grpc_messages import read_generate
 from router.api.openai_requests import ChatBody
 from router.pipeline import MAX_PROMPT_CHARS
@@ -96,14 +96,14 @@ def test_the_tokenizers_queue_is_bounded(new_service, monkeypatch):
 
 
 def test_a_large_answer_is_written_off_the_loop_choice_by_choice(service, monkeypatch):
-    encode, pieces = http_server._encode, []
+    encode, pieces = completions.encode, []
 
     def watched(content):
         text = encode(content)
         pieces.append((threading.current_thread().name, len(text)))
         return text
 
-    monkeypatch.setattr(http_server, "_encode", watched)
+    monkeypatch.setattr(completions, "encode", watched)
     body = {"prompt": "word " * 400, "echo": True, "n": 3, "max_tokens": 1}
     _, text = service.http("/v1/completions", body)
     assert [choice["index"] for choice in json.loads(text)["choices"]] == [0, 1, 2]

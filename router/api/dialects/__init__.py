@@ -1,0 +1,1 @@
+"""Internal. The HTTP APIs for generation: each reads a body and writes deltas, and no more."""
