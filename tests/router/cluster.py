@@ -182,6 +182,14 @@ class Service:
         options = dict(api_key="unused", max_retries=0, http_client=http)
         return self._clients.enter_context(openai.OpenAI(base_url=f"{self.url}/v1", **options))
 
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic
+
+        http = anthropic.DefaultHttpxClient(trust_env=False)
+        options = dict(api_key="unused", max_retries=0, http_client=http)
+        return self._clients.enter_context(anthropic.Anthropic(base_url=self.url, **options))
+
     def set_workers(self, *workers):
         self.loop.run(self.router.set_workers([worker.address for worker in workers]))
 

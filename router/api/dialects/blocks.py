@@ -18,7 +18,7 @@ class AnswerBlock:
     name: str = ""
     pieces: list[str] = field(default_factory=list)
     cut: bool = False
-    """A limit or a stop string ended the answer in this block."""
+    """The answer ended in this block, before the model was done with it."""
 
     @property
     def text(self) -> str:
@@ -83,8 +83,9 @@ class BlockDialect(Dialect):
             yield from self._write(call.arguments)
         if delta.last:
             yield from self._release()
-            if self._block:
-                self._block.cut = delta.finish_reason == "length" or bool(delta.stop_string)
+            if block := self._block:
+                stopped_call = block.kind == "call" and delta.stop_string is not None
+                block.cut = delta.finish_reason == "length" or stopped_call
             yield from self._turn_to(None)
             yield from self.finish(delta)
 

@@ -13,6 +13,7 @@ from router.api.dialects.parts import (
     BY_TYPE,
     FAIL_FAST,
     AgentBody,
+    Callers,
     Ignored,
     Part,
     Turns,
@@ -77,10 +78,12 @@ class _ToolResult(Part):
         text_as("text"),
     ] = Field(default_factory=list)
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
     def text(self) -> str:
         """Templates have no other way to tell of an error."""
-        return ("Error: " if self.is_error else "") + "\n".join(each.text for each in self.content)
+        text = "\n".join(each.text for each in self.content)
+        return f"Error: {text}" if self.is_error or self.status == "failed" else text
 
 
 class _NamedTool(Part):
@@ -119,6 +122,7 @@ class _ToolDefinition(Part):
     input_examples: list[JsonObject] = Field([], fail_fast=True)
     strict: bool = False
     defer_loading: bool = False
+    allowed_callers: Callers = Field(["direct"])
 
     def to_tool(self) -> Json:
         examples = [f"Example input: {_dump(example)}" for example in self.input_examples]

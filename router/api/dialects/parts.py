@@ -62,6 +62,15 @@ def refused(reason: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _check_callers(callers: list[str]) -> list[str]:
+    if "direct" not in callers:
+        raise ValueError("must include direct: Baton runs no program that could call the tool")
+    return callers
+
+
+Callers = Annotated[list[str], FAIL_FAST, AfterValidator(_check_callers)]
+
+
 class Turns:
     """In chat's shapes. What the assistant did between two other turns is one turn."""
 

@@ -11,6 +11,7 @@ from router.api.dialects.parts import (
     BY_TYPE,
     FAIL_FAST,
     AgentBody,
+    Callers,
     Ignored,
     Part,
     Turns,
@@ -96,6 +97,7 @@ class _FunctionTool(Part):
     parameters: JsonObject = None
     strict: bool = False
     defer_loading: Annotated[bool, refused("there is no tool search to load it")] = False
+    allowed_callers: Callers = Field(["direct"], exclude=True)
 
 
 class _Namespace(Part):
@@ -165,6 +167,10 @@ class _ReasoningOptions(Schema):
     generate_summary: Ignored = None
 
 
+class _CacheOptions(Part):
+    prewarm: Annotated[bool, refused("ask for one output token instead")] = False
+
+
 def _check_include(names: list[str]) -> list[str]:
     """The others ask for more of items that Baton never returns."""
     if "message.output_text.logprobs" in names:
@@ -184,7 +190,9 @@ class ResponsesBody(AgentBody):
     text: _TextOptions = _TextOptions()
     reasoning: _ReasoningOptions = _ReasoningOptions()
     include: Annotated[list[str], FAIL_FAST, AfterValidator(_check_include)] = Field([])
-    truncation: Literal["disabled"] = "disabled"
+    truncation: Literal["auto", "disabled"] = "disabled"
+    """With either, an input that doesn't fit is refused."""
+    prompt_cache_options: _CacheOptions = _CacheOptions()
 
     previous_response_id: _Stored = None
     conversation: _Stored = None
@@ -193,10 +201,11 @@ class ResponsesBody(AgentBody):
     context_management: Annotated[Any, refused("Baton doesn't compact a conversation")] = None
     top_logprobs: Annotated[Any, refused(_NO_LOGPROBS)] = None
 
+    access_programs: Ignored = None
     client_metadata: Ignored = None
+    image: Ignored = None
     max_tool_calls: Ignored = None
     """It counts only hosted tools' calls."""
-    prompt_cache_options: Ignored = None
     storage_routing: Ignored = None
     stream_options: Ignored = None
 
@@ -234,6 +243,8 @@ class ResponsesBody(AgentBody):
 
     def _tools_and_choice(self) -> tuple[list[Json], object]:
         functions, choice = list(self._functions()), self.tool_choice
+        if len(functions) > MAX_TOOLS:
+            raise InvalidRequest("tools", f"has more than {MAX_TOOLS} functions in all")
         if isinstance(choice, _Mode):
             return _listed(functions), choice.type
         if isinstance(choice, _Named):
