@@ -40,16 +40,20 @@ class _Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool
+    bad_words: Sequence[str] | None
+    allowed_token_ids: Sequence[int] | None
     logprobs: int | None
     prompt_logprobs: int | None
     json_schema: _Json | None
     regex: str | None
+    grammar: str | None
     choices: Sequence[str] | None
     tools: Sequence[_Json] | None
     tool_choice: str | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: _Json | None
     reasoning_effort: str | None
+    continue_final_message: bool
     cache_salt: str | None
 
 
@@ -94,8 +98,11 @@ class _Connection:
         fields = dict(options)
         timeout = fields.pop("timeout", None)
         sampling = {name: fields.pop(name) for name in options if hasattr(pb.Sampling(), name)}
-        if isinstance(sampling.get("stop"), str):
-            sampling["stop"] = [sampling["stop"]]
+        for name in ("stop", "bad_words"):
+            if isinstance(sampling.get(name), str):
+                sampling[name] = [sampling[name]]
+        if sampling.get("allowed_token_ids") in ([], ()):  # Protobuf would send it as no limit.
+            raise ValueError("allowed_token_ids must not be empty")
         if isinstance(choices := fields.get("choices"), str) or choices in ([], ()):
             # Protobuf would send a string's letters, and an empty list as no constraint.
             raise ValueError("choices must be a list of one or more strings")

@@ -18,6 +18,8 @@ def sampling_of(request: pb.Generate, matcher: Matcher | None) -> SamplingParams
         repetition=request.repetition_penalty or 1.0,
         min_tokens=request.min_tokens,
         stop_tokens=tuple(request.stop_token_ids),
+        bad_words=[tuple(word.token_ids) for word in request.bad_words],
+        allowed=request.allowed_tokens,
     )
     processor = None
     if matcher or not params.neutral:

@@ -11,6 +11,7 @@ from baton.settings import Settings
 from baton.vocabulary import vocabulary_hash
 from router.dispatch.fleet import Fleet
 from router.protocol.defaults import Defaults, load_defaults
+from router.text.infill import Infill
 from router.text.template import Template
 from router.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -24,6 +25,7 @@ class ModelAssets:
     tokenizer: Tokenizer
     tokenizer_hash: str
     template: Template
+    infill: Infill
     defaults: Defaults
 
     @classmethod
@@ -38,7 +40,7 @@ class ModelAssets:
         )
         if vocabulary_hash(folder) != tokenizer_hash:
             raise SetupError(f"the tokenizer in {folder} changed while it was being read")
-        return cls(tokenizer, tokenizer_hash, template, defaults)
+        return cls(tokenizer, tokenizer_hash, template, Infill(tokenizer), defaults)
 
 
 class AssetLoader:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -12,20 +12,18 @@ from router.admission import RouterQueue
 from router.assets import AssetLoader, ModelAssets
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.fleet import Fleet, Limits
-from router.dispatch.jobs import Job, build_jobs, check_token_ids
+from router.dispatch.jobs import check_token_ids
 from router.metrics import Metrics, RequestTimer
+from router.preparation import Prepared, bounded, prepare
 from router.protocol.conversation import Chat
 from router.protocol.errors import (
-    ContextLengthExceeded,
     InvalidRequest,
     Overloaded,
     Unavailable,
     UnknownModel,
 )
 from router.protocol.request import MAX_CHOICES, Delta, Echo, GenerationRequest, Prompt, Usage
-from router.text.constraints import build_grammar
 from router.text.detokenizer import Detokenizer
-from router.text.formats.base import OutputFormat
 from router.text.output_parser import OutputParser
 from router.text.tokenizer import Tokenizer
 
@@ -35,8 +33,6 @@ INLINE_SIZE = 1000
 """So many characters or tokens take the event loop about as long as waking a thread would."""
 LONG_SIZE = 2**19
 """Past this, texts are tokenized one at a time."""
-MAX_PROMPT_CHARS = 2**23
-"""The tokenizer can take hundreds of bytes of memory for each."""
 
 
 class Pipeline:
@@ -82,10 +78,11 @@ class Pipeline:
         self.fleet.open_requests += 1
         dispatcher = None
         try:
-            jobs, output_format = await self._prepare(request, assets)
+            prepared = await self._prepare(request, assets)
+            jobs = prepared.jobs
             lengths = [len(job.message.prompt) for job in jobs for _ in job.seeds]
             count_out = self.queue.enter(request_id, lengths)
-            processor = _OutputProcessor(request, request_id, jobs, output_format, assets.tokenizer)
+            processor = _OutputProcessor(request, request_id, prepared, assets.tokenizer)
             dispatcher = Dispatcher(self.fleet, request_id, jobs, assets.tokenizer_hash)
             dispatcher.on_first_token = count_out
             async with contextlib.aclosing(dispatcher.outputs()) as outputs:
@@ -112,10 +109,10 @@ class Pipeline:
         def encode() -> list[int]:
             if isinstance(prompt, Chat):
                 rendered = template.render(prompt)
-                _bounded(rendered.text, "messages")
+                bounded(rendered.text, "messages")
                 return template.encode(rendered)
             method = tokenizer.encode_prompt if add_special_tokens else tokenizer.encode
-            return method(_bounded(prompt, "prompt"))
+            return method(bounded(prompt, "prompt"))
 
         return await self._run_queued(_size(prompt), encode)
 
@@ -137,64 +134,39 @@ class Pipeline:
         finally:
             self._tokenizer_jobs -= 1
 
-    async def _prepare(
-        self, request: GenerationRequest, assets: ModelAssets
-    ) -> tuple[list[Job], OutputFormat | None]:
+    async def _prepare(self, request: GenerationRequest, assets: ModelAssets) -> Prepared:
         limits = self.fleet.limits(assets.tokenizer_hash)
-        size = sum(map(_size, request.prompts)) + (INLINE_SIZE if request.constraint else 0)
+        size = sum(_size(prompt) + len(request.suffix) for prompt in request.prompts)
+        sampling = request.sampling
+        if request.constraint or sampling.bad_words or sampling.allowed_token_ids:
+            size += INLINE_SIZE
         pool = self._tokenizer_pool if size > LONG_SIZE else None
-        return await offload(size, _preprocess, request, assets, limits, pool=pool)
-
-
-def _preprocess(
-    request: GenerationRequest, assets: ModelAssets, limits: Limits
-) -> tuple[list[Job], OutputFormat | None]:
-    tokenizer, template = assets.tokenizer, assets.template
-
-    def fitting(text: str) -> str:
-        if len(text) > limits.max_model_len * tokenizer.max_token_chars:
-            problem = f"can't fit the context of {limits.max_model_len} tokens"
-            raise ContextLengthExceeded(request.prompt_field, f"{len(text)} characters {problem}")
-        return _bounded(text, request.prompt_field)
-
-    def encode(prompt: Prompt) -> Sequence[int]:
-        assert not isinstance(prompt, Chat), "a conversation is its request's only prompt"
-        if isinstance(prompt, str):
-            return tokenizer.encode_prompt(fitting(prompt)) if prompt else []
-        return prompt
-
-    prompts: Iterable[Sequence[int]] = map(encode, request.prompts)
-    output_format, required = None, []
-    if isinstance(chat := request.prompts[0], Chat):
-        rendered = template.render(chat)
-        text = fitting(rendered.text)
-        output_format = template.output_format(chat, text, bool(request.constraint))
-        required = [tool.function for tool in chat.required]
-        prompts = [template.encode(rendered)]
-    grammar = build_grammar(request.constraint, output_format, required, tokenizer.added)
-    return build_jobs(request, prompts, grammar, assets.defaults, limits), output_format
+        return await offload(size, prepare, request, assets, limits, pool=pool)
 
 
 class _OutputProcessor:
     """The workers' outputs for one request, turned into deltas."""
 
     def __init__(
-        self,
-        request: GenerationRequest,
-        request_id: str,
-        jobs: Sequence[Job],
-        output_format: OutputFormat | None,
-        tokenizer: Tokenizer,
+        self, request: GenerationRequest, request_id: str, prepared: Prepared, tokenizer: Tokenizer
     ) -> None:
-        self._request, self._jobs = request, jobs
-        sampling = request.sampling
-        self._unfinished = len(jobs) * sampling.n
-        self._usage = Usage(sum(len(job.message.prompt) for job in jobs))
+        self._request, self._jobs = request, prepared.jobs
+        sampling, output_format = request.sampling, prepared.output_format
+        self._unfinished = len(self._jobs) * sampling.n
+        self._usage = Usage(sum(len(job.message.prompt) for job in self._jobs))
         self._detokenizers: list[Detokenizer] = []
         for index in range(self._unfinished):
             id_stem = f"{request_id[:16]}_{index}"
-            parser = OutputParser(output_format, id_stem, tokenizer) if output_format else None
-            detokenizer = Detokenizer(tokenizer, sampling.stop, sampling.min_tokens, parser)
+            detokenizer = Detokenizer(
+                tokenizer,
+                sampling.stop,
+                sampling.min_tokens,
+                OutputParser(output_format, id_stem, tokenizer) if output_format else None,
+                keep_stop=sampling.include_stop_str_in_output,
+                keep_special=not sampling.skip_special_tokens,
+                starts_text=prepared.starts_text,
+                lead=prepared.lead,
+            )
             self._detokenizers.append(detokenizer)
 
     def extend(self, index: int, output: pb.Output) -> Delta:
@@ -232,12 +204,6 @@ async def offload(
     return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
 
 
-def _bounded(text: str, field: str) -> str:
-    if len(text) > MAX_PROMPT_CHARS:
-        raise InvalidRequest(field, f"is longer than {MAX_PROMPT_CHARS} characters")
-    return text
-
-
 def _size(prompt: Prompt) -> int:
     if not isinstance(prompt, Chat):
         return len(prompt) + 10
@@ -245,5 +211,6 @@ def _size(prompt: Prompt) -> int:
         len(turn.content or "") + len(turn.reasoning or turn.reasoning_content or "") + 20
         for turn in prompt.messages
     )
-    has_json = prompt.tools or prompt.variables or any(turn.tool_calls for turn in prompt.messages)
+    has_calls = any(turn.tool_calls for turn in prompt.messages)
+    has_json = prompt.tools or prompt.variables or prompt.documents or has_calls
     return size + (INLINE_SIZE if has_json else 0)

@@ -122,20 +122,20 @@ def _edit(logits: Tensor, processors: dict[int, LogitsProcessor]) -> None:
 
 
 def _mask(logits: Tensor, processors: dict[int, LogitsProcessor]) -> dict[int, Fault]:
-    matchers = {row: one.matcher for row, one in processors.items() if one.matcher is not None}
+    masking = {row: one for row, one in processors.items() if one.masks}
     faults: dict[int, Fault] = {}
-    if not matchers:
+    if not masking:
         return faults
     vocabulary = logits.shape[1]
-    words = np.empty((len(matchers), -(-vocabulary // 32)), np.int32)
-    for mask, (row, matcher) in zip(words, matchers.items(), strict=True):
+    words = np.empty((len(masking), -(-vocabulary // 32)), np.int32)
+    for mask, (row, processor) in zip(words, masking.items(), strict=True):
         try:
-            matcher.fill_mask(mask)
+            processor.fill_mask(mask)
         except ValueError as error:
             mask[:] = -1
             faults[row] = Fault("grammar", str(error))
     bits = to_device(np.uint8(1) << np.arange(8, dtype=np.uint8), logits.device)
     barred = (to_device(words.view(np.uint8), logits.device)[..., None] & bits == 0).flatten(1)
-    rows = to_device(np.array(list(matchers)), logits.device)
+    rows = to_device(np.array(list(masking)), logits.device)
     logits[rows] = logits[rows].masked_fill_(barred[:, :vocabulary], -torch.inf)
     return faults

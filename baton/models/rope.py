@@ -1,5 +1,7 @@
 """RoPE frequencies, for each way that a config can stretch them."""
 
+import functools
+import logging
 import math
 
 import torch
@@ -7,6 +9,8 @@ from torch import Tensor
 
 from baton.layers.causal_lm import Rope
 from baton.model_config import ModelConfig
+
+logger = logging.getLogger(__name__)
 
 _ORIGINAL = "original_max_position_embeddings"
 _INHERITED = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", _ORIGINAL)
@@ -18,6 +22,13 @@ _KEYS = {
     "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate",
     "short_factor", "long_factor",
 }  # fmt: skip
+_IGNORED_KEYS = {"attn_factor", "extrapolation_factor", "finetuned"}
+"""From YaRN's first implementation. transformers passes over them."""
+
+
+@functools.cache
+def _warn_once(key: str) -> None:
+    logger.warning("The config's RoPE setting %s is ignored, as in transformers.", key)
 
 
 class RopeSettings:
@@ -69,8 +80,11 @@ class RopeSettings:
         `mrope` gives a token a position on each of three axes. For text the three are equal.
         """
         settings, section, theta = self._settings, self._section, self.theta
-        if unknown := sorted(section.values.keys() - _KEYS - (_MROPE_KEYS if mrope else set())):
-            raise section.error(unknown[0], "Baton doesn't know that RoPE setting")
+        for key in sorted(section.values.keys() - _KEYS - (_MROPE_KEYS if mrope else set())):
+            if key not in _IGNORED_KEYS:
+                problem = "Baton doesn't know that RoPE setting; to serve without it, remove it"
+                raise section.error(key, problem)
+            _warn_once(key)
         share = settings.positive("partial_rotary_factor", 1)
         if self._type != "proportional":
             if not partial:

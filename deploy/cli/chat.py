@@ -1,4 +1,7 @@
-"""`baton chat`: each line of input is one turn, and only the answers go to standard output."""
+"""`baton chat`: each line of input is one turn, and only the answers go to standard output.
+
+A model's reasoning goes to standard error.
+"""
 
 import contextlib
 import importlib
@@ -47,10 +50,13 @@ def _take_turn(
     service: Remote, history: list[dict[str, str]], text: str, interactive: bool
 ) -> list[dict[str, str]]:
     question = {"role": "user", "content": text}
-    answer = ""
+    answer = reasoning = ""
     try:
         with contextlib.closing(_stream(service, [*history, question])) as pieces:
-            for piece in pieces:
+            for thought, piece in pieces:
+                reasoning += thought
+                ends_thought = piece and reasoning and not answer
+                print(thought, end="\n\n" if ends_thought else "", file=sys.stderr, flush=True)
                 answer += piece
                 print(piece, end="", flush=True)
     except KeyboardInterrupt:  # At a terminal, it cuts the answer short and the talk goes on.
@@ -58,7 +64,7 @@ def _take_turn(
             raise
     finally:
         print(flush=True)
-    return [question, {"role": "assistant", "content": answer}]
+    return [question, {"role": "assistant", "content": answer, "reasoning": reasoning}]
 
 
 def _model_name(service: Remote) -> str:
@@ -68,7 +74,8 @@ def _model_name(service: Remote) -> str:
         raise service.unreachable(error) from None
 
 
-def _stream(service: Remote, messages: list[dict[str, str]]) -> Generator[str]:
+def _stream(service: Remote, messages: list[dict[str, str]]) -> Generator[tuple[str, str]]:
+    """Pieces of the reasoning, and of the content."""
     body = {"messages": messages, "stream": True}
     try:
         with service.open("/v1/chat/completions", body, timeout=None) as response:
@@ -79,7 +86,8 @@ def _stream(service: Remote, messages: list[dict[str, str]]) -> Generator[str]:
                     event = json.loads(line.removeprefix(b"data: "))
                     if "error" in event:
                         raise ServiceError(event["error"]["message"])
-                    yield event["choices"][0]["delta"].get("content") or ""
+                    delta = event["choices"][0]["delta"]
+                    yield delta.get("reasoning") or "", delta.get("content") or ""
         cause = "the answer was cut short"
     except NETWORK_ERRORS as error:
         cause = reason(error)

@@ -25,7 +25,12 @@ from router.protocol.schema import MAX_VALUES, JsonObject, Schema
 M = TypeVar("M", bound=Message)
 
 _CHAT_FIELDS = tuple(ChatFields.model_fields)
-_CONSTRAINTS: dict[str, Any] = {"json_schema": "json", "regex": "regex", "choices": "choice"}
+_CONSTRAINTS: dict[str, Any] = {
+    "json_schema": "json",
+    "regex": "regex",
+    "choices": "choice",
+    "grammar": "grammar",
+}
 
 
 class _Sampling(Sampling):
@@ -39,6 +44,7 @@ class _Fields(Schema):
     sampling: _Sampling
     json_schema: JsonObject = None
     regex: Regex | None = None
+    grammar: Regex | None = None
     choices: list[str] = Field(default_factory=list)
     cache_salt: Salt = ""
 
@@ -63,6 +69,8 @@ def read_generate(body: bytes) -> GenerationRequest:
         "stop": list(message.sampling.stop),
         "stop_token_ids": list(message.sampling.stop_token_ids),
         "logit_bias": dict(message.sampling.logit_bias),
+        "bad_words": list(message.sampling.bad_words),
+        "allowed_token_ids": list(message.sampling.allowed_token_ids) or None,
     }
     fields = _Fields.parse(
         {field: given.get(field) for field in _Fields.model_fields}
@@ -94,9 +102,8 @@ def read_tokenize(body: bytes) -> tuple[str | Chat, bool]:
     given = _given(decode(pb.TokenizeRequest, body), "request")
     if ("prompt" in given) == ("messages" in given):
         raise InvalidRequest("prompt", "give exactly one of prompt and messages")
-    if "messages" in given and given.get("add_special_tokens"):
-        raise InvalidRequest("add_special_tokens", "the chat template adds those for messages")
-    return _chat(given) or given["prompt"], given.get("add_special_tokens", True)
+    special = given.pop("add_special_tokens", True) if "prompt" in given else False
+    return _chat(given) or given["prompt"], special
 
 
 def write_delta(delta: Delta) -> pb.GenerateResponse:

@@ -1,5 +1,6 @@
 """Deltas, written as OpenAI's completion and chat objects."""
 
+import itertools
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -37,6 +38,8 @@ class Reply(ABC):
     ) -> None:
         self._body, self._request = body, request
         self._tokenizer = tokenizer
+        self._label = "token_id:{}".format if body.return_tokens_as_token_ids else tokenizer.label
+        self._text_bytes = tokenizer.text_bytes if body.skip_special_tokens else tokenizer.spell
         self._head = {
             "id": f"{self.id_prefix}-{request_id}",
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -52,11 +55,12 @@ class Reply(ABC):
         for delta in deltas:
             by_choice.setdefault(delta.index, []).append(delta)
         choices = (self._choice(_join(by_choice[index])) for index in sorted(by_choice))
-        return self._head | {"choices": choices, "usage": _usage(deltas[-1].usage)}
+        head = self._head | self._beside_choices(by_choice[0][0])
+        return head | {"choices": choices, "usage": _usage(deltas[-1].usage)}
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
         options = self._body.stream_options
-        chunk: Json = self._head | {"choices": [self._choice(delta)]}
+        chunk: Json = self._head | self._beside_choices(delta) | {"choices": [self._choice(delta)]}
         if options.include_usage:
             chunk["usage"] = _usage(delta.usage) if options.continuous_usage_stats else None
         yield chunk
@@ -64,10 +68,28 @@ class Reply(ABC):
             yield self._head | {"choices": [], "usage": _usage(delta.usage)}
 
     def _choice(self, delta: Delta) -> Json:
-        choice = {"index": delta.index, **self._output(delta), "finish_reason": delta.finish_reason}
+        choice = {"index": delta.index, "finish_reason": delta.finish_reason} | self._output(delta)
         if self._body.return_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice
+
+    def _beside_choices(self, delta: Delta) -> Json:
+        return {}
+
+    def _prompt_logprobs(self, delta: Delta) -> Json:
+        """In vLLM's shape. A rank is known only for a token among the candidates."""
+        if not delta.echo or (count := self._body.prompt_logprobs) is None:
+            return {}
+        positions: list[Json | None] = [None]
+        for token, entry in zip(delta.echo.tokens[1:], delta.echo.logprobs, strict=True):
+            ranked = [(t, p, rank) for rank, (t, p) in enumerate(_top(entry, count), start=1)]
+            positions.append(
+                {
+                    str(t): {"logprob": _finite(p), "rank": rank, "decoded_token": self._label(t)}
+                    for t, p, rank in [(token, entry.logprob, None), *ranked]
+                }
+            )
+        return {"prompt_logprobs": positions}
 
     @abstractmethod
     def _output(self, delta: Delta) -> Json: ...
@@ -80,18 +102,21 @@ class CompletionReply(Reply):
 
     def _output(self, delta: Delta) -> Json:
         echoed = ""
-        if delta.echo:
+        if delta.echo and self._body.echo:
             given = self._request.prompts[delta.index // self._body.n]
-            echoed = given if isinstance(given, str) else self._tokenizer.decode(delta.echo.tokens)
+            if isinstance(given, str) and self._body.truncate_prompt_tokens is None:
+                echoed = given
+            else:
+                echoed = self._tokenizer.decode(delta.echo.tokens)
         logprobs = None if self._request.logprobs is None else self._logprobs(delta, len(echoed))
-        return {"text": echoed + delta.text, "logprobs": logprobs}
+        return {"text": echoed + delta.text, "logprobs": logprobs} | self._prompt_logprobs(delta)
 
     def _logprobs(self, delta: Delta, echoed_chars: int) -> Json:
-        tokenizer, label = self._tokenizer, self._tokenizer.label
+        tokenizer, label, count = self._tokenizer, self._label, self._request.logprobs
         tokens: Sequence[int] = delta.token_ids
         entries: Sequence[Logprobs | None] = delta.logprobs
         offsets = []
-        if delta.echo:
+        if delta.echo and self._body.echo:
             tokens = [*delta.echo.tokens, *tokens]
             entries = [None, *delta.echo.logprobs, *entries]
             # From the end, since a start token that the tokenizer added isn't in the text.
@@ -102,13 +127,14 @@ class CompletionReply(Reply):
             offsets.reverse()
         for token in delta.token_ids:
             offsets.append(self._offsets[delta.index])
-            self._offsets[delta.index] += _characters(tokenizer.text_bytes(token))
+            self._offsets[delta.index] += _characters(self._text_bytes(token))
         return {
             "tokens": [label(token) for token in tokens],
             "token_logprobs": [entry and _finite(entry.logprob) for entry in entries],
             # As in OpenAI's, the chosen token is always among the candidates.
             "top_logprobs": [
-                entry and {label(t): _finite(p) for t, p in [*_top(entry), (token, entry.logprob)]}
+                entry
+                and {label(t): _finite(p) for t, p in [*_top(entry, count), (token, entry.logprob)]}
                 for token, entry in zip(tokens, entries, strict=True)
             ],
             "text_offset": offsets,
@@ -120,20 +146,32 @@ class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    _body: ChatBody
+
+    def _beside_choices(self, delta: Delta) -> Json:
+        return self._prompt_logprobs(delta) if delta.index == 0 else {}
 
     def _output(self, delta: Delta) -> Json:
-        streamed = self._body.stream
+        body, text = self._body, delta.text
         message = Json()
         if delta.index not in self._begun:  # Clients join the chunks field by field.
             self._begun.add(delta.index)
             message["role"] = "assistant"
-        message["content"] = delta.text or (None if delta.calls or delta.reasoning else "")
-        if delta.reasoning:  # Some clients read vLLM's name, and some DeepSeek's.
+            if body.echo and body.messages[-1].role == "assistant":
+                text = (body.messages[-1].content or "") + text
+        message["content"] = text or (None if delta.calls or delta.reasoning else "")
+        if delta.reasoning and body.include_reasoning:
+            # Some clients read vLLM's name, and some DeepSeek's.
             message["reasoning"] = message["reasoning_content"] = delta.reasoning
-        if delta.calls:
-            message["tool_calls"] = [_call(call, streamed) for call in delta.calls]
+        if delta.calls and body.functions:
+            message["function_call"] = _function_call(delta.calls)
+        elif delta.calls:
+            message["tool_calls"] = [_call(call, body.stream) for call in delta.calls]
         logprobs = self._logprobs(delta) if delta.logprobs else None
-        return {"delta" if streamed else "message": message, "logprobs": logprobs}
+        output: Json = {"delta" if body.stream else "message": message, "logprobs": logprobs}
+        if body.functions and delta.finish_reason == "tool_calls":
+            output["finish_reason"] = "function_call"
+        return output
 
     def _logprobs(self, delta: Delta) -> Json:
         return {
@@ -146,9 +184,9 @@ class ChatReply(Reply):
 
     def _candidate(self, token: int, logprob: float) -> Json:
         return {
-            "token": self._tokenizer.label(token),
+            "token": self._label(token),
             "logprob": _finite(logprob),
-            "bytes": list(self._tokenizer.text_bytes(token)),
+            "bytes": list(self._text_bytes(token)),
         }
 
 
@@ -195,13 +233,19 @@ def _call(call: CallDelta, streamed: bool) -> Json:
     return index | {"id": call.id, "type": "function", "function": function}
 
 
+def _function_call(pieces: Sequence[CallDelta]) -> Json:
+    """OpenAI's older form, in which an answer has one call."""
+    name = {"name": pieces[0].name} if pieces[0].id else {}
+    return name | {"arguments": "".join(piece.arguments for piece in pieces)}
+
+
 def _characters(spelling: bytes) -> int:
     """Each has one byte that isn't a continuation byte, 10xxxxxx."""
     return sum(byte >> 6 != 2 for byte in spelling)
 
 
-def _top(entry: Logprobs) -> Iterator[tuple[int, float]]:
-    return zip(entry.top_token_ids, entry.top_logprobs, strict=True)
+def _top(entry: Logprobs, count: int | None = None) -> Iterator[tuple[int, float]]:
+    return itertools.islice(zip(entry.top_token_ids, entry.top_logprobs, strict=True), count)
 
 
 def _finite(logprob: float) -> float:

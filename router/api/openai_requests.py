@@ -2,9 +2,9 @@
 
 import json
 from abc import abstractmethod
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from router.protocol.conversation import Chat, ChatFields, Messages
 from router.protocol.errors import InvalidRequest
@@ -34,7 +34,9 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
     "skip_special_tokens": (True,),
-    "spaces_between_special_tokens": (True,),
+    "documents": ([],),
+    "truncation_side": ("left",),
+    "return_token_strs": (False,),
     "include_stop_str_in_output": (False,),
     "use_beam_search": (False,),
 }
@@ -42,18 +44,27 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
 
 IGNORED = {
     "cache_prompt",
+    "guided_decoding_backend",
     "metadata",
     "parallel_tool_calls",
+    "prediction",
     "priority",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "request_id",
     "safety_identifier",
     "service_tier",
+    "spaces_between_special_tokens",
     "store",
     "user",
 }
 """Fields that can't change the result. Any other unknown field might, and is refused."""
+
+_ONLY_WITH_MESSAGES = (
+    "chat_template_kwargs", "continue_final_message", "documents", "functions", "reasoning_effort",
+    "tools", "verbosity",
+)  # fmt: skip
 
 
 class Body(Schema):
@@ -92,10 +103,21 @@ class _NamedSchema(Schema):
 
 
 class _ResponseFormat(Schema):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: _NamedSchema | None = None
+    tag: JsonObject = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest_tag(cls, fields: object) -> object:
+        """A structural tag's own fields stand beside the type."""
+        if isinstance(fields, dict) and fields.get("type") == "structural_tag":
+            return {"type": "structural_tag", "tag": fields}
+        return fields
 
     def constraints(self) -> list[Constraint]:
+        if self.tag is not None:
+            return [Constraint("response_format", "structural_tag", self.tag)]
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise InvalidRequest("response_format", "json_schema goes with the type json_schema")
         schema = self.json_schema and self.json_schema.definition
@@ -103,37 +125,73 @@ class _ResponseFormat(Schema):
         return [] if self.type == "text" else [Constraint("response_format", "json", schema)]
 
 
+_Choices = Annotated[list[Text], Field(min_length=1, fail_fast=True)]
+
+
+def _constraints(prefix: str, **given: object) -> list[Constraint]:
+    """The keywords are kinds. A field's name is the prefix and its kind."""
+    kinds: dict[Any, object] = given
+    return [
+        Constraint(prefix + kind, kind, each) for kind, each in kinds.items() if each is not None
+    ]
+
+
 class _StructuredOutputs(Schema):
     definition: JsonObject = Field(None, alias="json")
+    json_object: bool = False
     regex: Regex | None = None
-    choice: list[Text] | None = Field(None, min_length=1, fail_fast=True)
+    choice: _Choices | None = None
+    grammar: Regex | None = None
+    structural_tag: JsonObject = None
+    disable_additional_properties: Literal[False] = False
+    # These two are without effect: there is one back end, and it writes no free white space.
+    disable_any_whitespace: bool = True
+    disable_fallback: bool = True
 
     def constraints(self) -> list[Constraint]:
-        given: dict[Any, Any] = {
-            "json": self.definition,
-            "regex": self.regex,
-            "choice": self.choice,
-        }
-        return [
-            Constraint(f"structured_outputs.{kind}", kind, value)
-            for kind, value in given.items()
-            if value is not None
-        ]
+        given = _constraints(
+            "structured_outputs.",
+            json=self.definition,
+            regex=self.regex,
+            choice=self.choice,
+            grammar=self.grammar,
+            structural_tag=self.structural_tag,
+        )
+        if self.json_object:
+            given.append(Constraint("structured_outputs.json_object", "json", {"type": "object"}))
+        return given
 
 
 class GenerationBody(Body, Sampling):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    echo: bool = False
+    prompt_logprobs: CandidateCount | None = None
     response_format: _ResponseFormat = _ResponseFormat(type="text")
     structured_outputs: _StructuredOutputs = _StructuredOutputs.parse({})
     cache_salt: Salt = ""
+    # vLLM's older names for `structured_outputs`.
+    guided_json: JsonObject = None
+    guided_regex: Regex | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: Regex | None = None
+    structural_tag: JsonObject = None
 
     @abstractmethod
     def to_request(self) -> GenerationRequest: ...
 
     def _request(self, **fields: Any) -> GenerationRequest:
         given = self.response_format.constraints() + self.structured_outputs.constraints()
+        given += _constraints("", structural_tag=self.structural_tag)
+        given += _constraints(
+            "guided_",
+            json=self.guided_json,
+            regex=self.guided_regex,
+            choice=self.guided_choice,
+            grammar=self.guided_grammar,
+        )
         if len(given) > 1:
             raise InvalidRequest(given[1].field, f"can't be given with {given[0].field}")
         constraint = given[0] if given else None
@@ -149,15 +207,22 @@ class _Texts(Schema):
 class CompletionBody(GenerationBody):
     prompt: Any
     logprobs: CandidateCount | None = None
-    echo: bool = False
+    add_special_tokens: bool = True
+    suffix: Text = ""
 
     def to_request(self) -> GenerationRequest:
+        prompts = self._prompts()
+        if self.suffix and (self.echo or not isinstance(prompts[0], str)):
+            raise InvalidRequest("suffix", "goes with a prompt that is text, and not with echo")
+        counts = (self.prompt_logprobs, self.logprobs if self.echo else None)
         return self._request(
-            prompts=self._prompts(),
+            prompts=prompts,
             sampling=self,
+            add_special_tokens=self.add_special_tokens,
+            suffix=self.suffix,
             logprobs=self.logprobs,
-            prompt_logprobs=self.logprobs if self.echo else None,
-            echo=self.echo,
+            prompt_logprobs=max((count for count in counts if count is not None), default=None),
+            echo=self.echo or self.prompt_logprobs is not None,
             default_max_tokens=16,
         )
 
@@ -178,6 +243,7 @@ class ChatBody(GenerationBody, ChatFields):
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: CandidateCount = 0
+    include_reasoning: bool = True
 
     def to_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
@@ -187,6 +253,8 @@ class ChatBody(GenerationBody, ChatFields):
             prompts=[self.to_chat()],
             sampling=self.model_copy(update={"max_tokens": getattr(self, limit)}),
             logprobs=self.top_logprobs if self.logprobs else None,
+            prompt_logprobs=self.prompt_logprobs,
+            echo=self.prompt_logprobs is not None,
             prompt_field="messages",
             max_tokens_field=limit,
         )
@@ -195,16 +263,13 @@ class ChatBody(GenerationBody, ChatFields):
 class TokenizeBody(Body, ChatFields):
     prompt: Text | None = None
     messages: Messages = Field(default_factory=list)
-    add_special_tokens: bool | None = None
 
     def to_prompt(self) -> str | Chat:
         if (self.prompt is None) == (not self.messages):
             raise InvalidRequest("prompt", "give exactly one of prompt and messages")
-        if self.messages and self.add_special_tokens:
-            raise InvalidRequest("add_special_tokens", "the chat template adds those for messages")
         if self.prompt is None:
             return self.to_chat()
-        for name in ("tools", "chat_template_kwargs", "reasoning_effort"):
+        for name in _ONLY_WITH_MESSAGES:
             if getattr(self, name):
                 raise InvalidRequest(name, "goes with messages")
         return self.prompt

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from baton.sampling.logits_processor import BANNED
+from baton.sampling.logits_processor import token_mask
 from baton.v1 import worker_pb2 as pb
 from router.dispatch.fleet import Limits
 from router.protocol.defaults import Defaults
@@ -34,18 +34,23 @@ def build_jobs(
     request: GenerationRequest,
     prompts: Iterable[Sequence[int]],
     grammar: str,
+    bad_words: Iterable[tuple[int, ...]],
     defaults: Defaults,
     limits: Limits,
 ) -> list[Job]:
     """`prompts` is read only as far as the request is within its limits."""
     shared = _shared(request, grammar, defaults, limits.vocab_size)
+    for word in sorted(defaults.bad_words.union(bad_words)):
+        if max(word) < limits.vocab_size:
+            shared.bad_words.add(token_ids=word)
     if len(request.prompts) * shared.ByteSize() > MAX_REQUEST_BYTES:
         problem = f"the schema and biases, once for each prompt, exceed {MAX_REQUEST_BYTES} bytes"
         raise InvalidRequest(request.prompt_field, problem)
     sampling = request.sampling
     open_ended = sampling.max_tokens is None and request.default_max_tokens is None
     jobs, tokens = [], 0
-    for prompt in prompts:
+    for whole in prompts:
+        prompt = _truncated(request, whole, limits.max_model_len)
         max_tokens = _max_tokens(request, len(prompt), limits.max_model_len)
         tokens += len(prompt) * sampling.n
         _check_size(request, tokens)
@@ -54,6 +59,13 @@ def build_jobs(
         message.MergeFrom(shared)
         jobs.append(Job(message, _seeds(sampling.seed, sampling.n), open_ended))
     return jobs
+
+
+def _truncated(request: GenerationRequest, prompt: Sequence[int], context: int) -> Sequence[int]:
+    kept = request.sampling.truncate_prompt_tokens
+    if kept == -1:
+        kept = context - (request.sampling.max_tokens or request.default_max_tokens or 1)
+    return prompt[-max(kept, 1) :] if kept is not None else prompt
 
 
 def _seeds(given: int | None, count: int) -> list[int]:
@@ -82,8 +94,8 @@ def _shared(
     request: GenerationRequest, grammar: str, defaults: Defaults, vocab_size: int
 ) -> pb.Generate:
     asked = request.sampling
-    for name in ("logit_bias", "stop_token_ids"):
-        check_token_ids(getattr(asked, name), vocab_size, request.sampling_prefix + name)
+    for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+        check_token_ids(getattr(asked, name) or (), vocab_size, request.sampling_prefix + name)
     end_tokens = [token for token in defaults.end_tokens if token < vocab_size]
     if grammar and not end_tokens:
         raise InvalidRequest(request.grammar_field, "needs an end token, and this model names none")
@@ -93,7 +105,9 @@ def _shared(
     temperature = defaults.temperature if asked.temperature is None else asked.temperature
     top_k = defaults.top_k if asked.top_k is None else asked.top_k
     repetition_penalty = asked.repetition_penalty or defaults.repetition_penalty
-    bans = {token: BANNED for token in defaults.banned_tokens if token < vocab_size}
+    allowed = asked.allowed_token_ids
+    if allowed and grammar:  # Or the output could satisfy it and still not end.
+        allowed = [*allowed, *end_tokens]
     return pb.Generate(
         min_tokens=asked.min_tokens,
         stop_token_ids=sorted(stop_tokens),
@@ -104,7 +118,8 @@ def _shared(
         presence_penalty=asked.presence_penalty,
         frequency_penalty=asked.frequency_penalty,
         repetition_penalty=None if repetition_penalty == 1 else repetition_penalty,
-        logit_bias={**asked.logit_bias, **bans},
+        logit_bias=asked.logit_bias,
+        allowed_tokens=token_mask(allowed, vocab_size) if allowed else b"",
         grammar=grammar,
         end_token_ids=end_tokens if grammar else (),
         logprobs=request.logprobs and min(request.logprobs, vocab_size),
@@ -113,11 +128,16 @@ def _shared(
     )
 
 
+def context_note(max_model_len: int) -> str:
+    """In OpenAI's words, which some clients look for."""
+    return f"this model's maximum context length is {max_model_len} tokens"
+
+
 def _max_tokens(request: GenerationRequest, prompt_tokens: int, max_model_len: int) -> int:
     if prompt_tokens == 0:
         raise InvalidRequest(request.prompt_field, "must not be empty")
     remaining = max_model_len - prompt_tokens
-    context = f"the maximum context length is {max_model_len} tokens"
+    context = context_note(max_model_len)
     if remaining < 1:
         problem = f"{prompt_tokens} tokens leave no room for output: {context}"
         raise ContextLengthExceeded(request.prompt_field, problem)

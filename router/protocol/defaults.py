@@ -50,7 +50,8 @@ class Defaults:
     top_k: int = 0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
-    banned_tokens: frozenset[int] = frozenset()
+    bad_words: frozenset[tuple[int, ...]] = frozenset()
+    """Sequences of tokens that are never completed."""
 
 
 def load_defaults(
@@ -66,8 +67,8 @@ def load_defaults(
         config = ModelConfig.optional(folder / "config.json")
         for section in (config, config.section("text_config")):
             end_tokens |= _token_ids(section, "eos_token_id")
-        if tokenizer_end_token is not None:
-            end_tokens.add(tokenizer_end_token)
+    if tokenizer_end_token is not None:  # A fine-tune often changes only this one.
+        end_tokens.add(tokenizer_end_token)
     end_tokens.update(turn_ends)
     if ignore:
         return Defaults(tuple(sorted(end_tokens)))
@@ -84,15 +85,17 @@ def load_defaults(
     if not generation.flag("do_sample", True):
         sampling["temperature"] = 0.0
     # As in transformers, an end token is never a bad word.
-    banned = _token_ids(generation, "suppress_tokens") | (_bad_words(generation) - end_tokens)
-    return Defaults(tuple(sorted(end_tokens)), banned_tokens=frozenset(banned), **sampling)
+    words = _bad_words(generation) - {(token,) for token in end_tokens}
+    words |= {(token,) for token in _token_ids(generation, "suppress_tokens")}
+    return Defaults(tuple(sorted(end_tokens)), bad_words=frozenset(words), **sampling)
 
 
-def _bad_words(config: ModelConfig) -> set[int]:
+def _bad_words(config: ModelConfig) -> set[tuple[int, ...]]:
     words = config.values.get("bad_words_ids", [])
-    if not isinstance(words, list) or any(not isinstance(w, list) or len(w) != 1 for w in words):
-        raise config.error("bad_words_ids", f"Baton bans only words of one token; {_TO_IGNORE}")
-    return _checked(config, "bad_words_ids", [token for (token,) in words])
+    if not isinstance(words, list) or not all(isinstance(word, list) and word for word in words):
+        raise config.error("bad_words_ids", f"it must hold lists of token ids; {_TO_IGNORE}")
+    _checked(config, "bad_words_ids", [token for word in words for token in word])
+    return set(map(tuple, words))
 
 
 def _token_ids(config: ModelConfig, name: str) -> set[int]:

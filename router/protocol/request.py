@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from baton.v1.worker_pb2 import Logprobs
 from router.protocol.conversation import Chat
@@ -17,6 +17,7 @@ MAX_REQUEST_TOKENS = 2**23
 MAX_ANSWER_VALUES = 2**22
 """Tokens and their candidates, in an echo or in an answer that isn't streamed."""
 MAX_BIASES = 4096
+MAX_ALLOWED_TOKENS = 2**18
 
 
 def _as_list(value: object) -> object:
@@ -35,6 +36,12 @@ def _check_bias_count(bias: object) -> object:
     return bias
 
 
+def _not_zero(count: int) -> int:
+    if count == 0:
+        raise ValueError("must be at least 1, or -1")
+    return count
+
+
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
 TokenId = Annotated[int, Field(ge=0)]
 CandidateCount = Annotated[int, Field(ge=0, le=20)]
@@ -42,6 +49,7 @@ StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 Bias = dict[Annotated[TokenId, BeforeValidator(_int_key)], Annotated[float, Field(ge=-100, le=100)]]
 Salt = Annotated[Text, Field(max_length=1024)]
 Regex = Annotated[str, Field(min_length=1)]
+BadWord = Annotated[str, Field(pattern=r"\S", max_length=128)]
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -63,6 +71,14 @@ class Sampling(Schema):
     stop: Annotated[list[StopString], BeforeValidator(_as_list)] = Field([], max_length=256)
     stop_token_ids: list[TokenId] = Field([], max_length=1024)
     ignore_eos: bool = False
+    bad_words: list[BadWord] = Field([], max_length=1024, fail_fast=True)
+    allowed_token_ids: list[TokenId] | None = Field(
+        None, min_length=1, max_length=MAX_ALLOWED_TOKENS, fail_fast=True
+    )
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1), AfterValidator(_not_zero)] | None = None
+    """How many of the prompt's last tokens to keep. With -1, as many as fit."""
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,9 +86,9 @@ class Constraint:
     """The form that the output must have."""
 
     field: str
-    kind: Literal["json", "regex", "choice"]
+    kind: Literal["json", "regex", "choice", "grammar", "structural_tag"]
     value: Any
-    """A JSON schema, a pattern or a list of strings."""
+    """A JSON schema, a pattern, a list of strings, a grammar's text or a structural tag."""
 
 
 Prompt = str | Sequence[int] | Chat
@@ -83,6 +99,10 @@ class GenerationRequest:
     model: str | None
     prompts: Sequence[Prompt]
     sampling: Sampling
+    add_special_tokens: bool = True
+    """To prompts that are text."""
+    suffix: str = ""
+    """The text after the output, which then fills the gap between it and each prompt."""
     logprobs: int | None = None
     """How many candidates to report beside each token's own log-probability."""
     prompt_logprobs: int | None = None

@@ -10,6 +10,7 @@ from baton.sampling.grammar import GrammarError, check_grammar
 from router.protocol.conversation import Function
 from router.protocol.errors import InvalidRequest
 from router.protocol.request import Constraint
+from router.text.client_grammars import grammar_rule, structural_tag_rule
 from router.text.formats.base import OutputFormat
 from router.text.formats.schemas import arguments_schema
 from router.text.rules import MAX_GRAMMAR_BYTES, Rules
@@ -55,6 +56,10 @@ def _content(rules: Rules, constraint: Constraint) -> str:
     match constraint.kind:
         case "json":
             return rules.json(constraint.value)
+        case "grammar":
+            return grammar_rule(rules, constraint.value, constraint.field)
+        case "structural_tag":
+            return structural_tag_rule(rules, constraint.value, constraint.field)
         case "choice":
             return rules.lexeme(" | ".join(map(json.dumps, constraint.value)))
     if (len(constraint.value) - len(constraint.value.rstrip("\\"))) % 2:
@@ -63,7 +68,8 @@ def _content(rules: Rules, constraint: Constraint) -> str:
 
 
 def _check_constraint(constraint: Constraint) -> None:
-    shape = {"pattern": constraint.value} if constraint.kind == "regex" else constraint.value
+    is_text = constraint.kind in ("regex", "grammar")
+    shape = {"pattern": constraint.value} if is_text else constraint.value
     _check_cost(shape, constraint.field)
     trial = Rules({}, constraint.field)
     _check(trial.grammar(_content(trial, constraint)), constraint.field)

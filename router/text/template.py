@@ -1,42 +1,40 @@
 """A conversation, written as the model's prompt. transformers runs the template in a sandbox."""
 
-import contextlib
 import inspect
-import itertools
-import json
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from baton.errors import SetupError
-from router.protocol.conversation import EFFORTS, Chat, Effort, Message
+from router.protocol.conversation import EFFORTS, Chat, Effort, Message, Tool
 from router.protocol.errors import InvalidRequest
-from router.protocol.schema import check_object
 from router.text import template_probes
 from router.text.control_tokens import ControlTokens
 from router.text.formats.base import END_THINK, THINK, Json, Mark, OutputFormat, ReasoningMode
-from router.text.template_probes import CallStyle
+from router.text.formats.inline import InlineFormat
+from router.text.history import Adaptations, History, TemplateInputs
 from router.text.tokenizer import Tokenizer
 from router.text.tool_formats import parses_reasoning, pick_tool_format
 
-_BLANK_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
+_SOME_TEXT = "."
+"""No marker starts with it."""
 
 
 class Rendered(NamedTuple):
     text: str
     marked: str
     """With the template's own control tokens marked."""
+    add_special_tokens: bool = False
 
 
 class Template:
     def __init__(self, tokenizer: Tokenizer, tool_call_parser: str, reasoning_parser: str) -> None:
         """Raises SetupError."""
+        self._tokenizer = tokenizer
         self._loaded = loaded = tokenizer.loaded
         sources = loaded.chat_template or ""
         source = "".join(sources.values()) if isinstance(sources, dict) else sources
         self._tool_format = tool_format = pick_tool_format(tool_call_parser, source)
-        self.end_tokens = [
-            tokenizer.added[t] for t in tool_format.end_tokens if t in tokenizer.added
-        ]
         self._mark: Mark = str  # Until the control tokens are known.
         self._parses_reasoning = parses_reasoning(reasoning_parser, source, tool_format)
         # As variables, these would reach transformers itself: `chat_template` is a program.
@@ -48,11 +46,11 @@ class Template:
             for name in inspect.signature(vars(kind)["apply_chat_template"]).parameters
             if name != "documents"
         }
-        self._shows_tools = template_probes.shows_tools(self._probe)
-        self._needs_whole_tools = template_probes.needs_whole_tools(self._probe)
-        self._shows_later_system = template_probes.shows_later_system(self._probe)
+        self._needs = template_probes.find_adaptations(self._probe)
+        self._model_tags = {THINK, END_THINK, *tool_format.model_tags()}
         self._efforts = [effort for effort in tool_format.efforts if self._takes(effort)]
-        self._call_style = template_probes.call_style(self._probe)
+        self._leaves_answer_open = self._after_answer(prompting=True) == ""
+        self.end_tokens = self._find_end_tokens(tokenizer)
         self._find_control_tokens(tokenizer, source)
 
     def render(self, chat: Chat) -> Rendered:
@@ -61,41 +59,119 @@ class Template:
             raise InvalidRequest("messages", problem)
         if clash := self._reserved & chat.variables.keys():
             raise InvalidRequest("chat_template_kwargs", f"{min(clash)} can't be set here")
-        turns = [self._turn(self._marked(each), self._call_style) for each in chat.messages]
-        tools = [tool.model_dump(exclude_none=True) for tool in chat.tools]
-        if tools and not self._shows_tools:
-            turns = self._describe(tools, turns)
-            tools = []
-        if self._needs_whole_tools:
-            tools = [tool | {"function": _BLANK_FUNCTION | tool["function"]} for tool in tools]
-        if not self._shows_later_system:
-            turns = _with_one_system(turns)
-        if self._call_style != "content":
-            turns = self._tool_format.arrange(turns, self._mark)
-        try:
-            marked = self._apply(turns, tools, self._variables(chat), chat.continue_final_message)
-        except Exception as error:  # A template is a program, and may raise anything.
-            reason = self._controls.unmark(str(error))
-            raise InvalidRequest("messages", f"the chat template refused them: {reason}") from None
-        return Rendered(self._controls.unmark(marked), marked)
+        if chat.continue_final_message:
+            marked = self._continued(chat)
+        else:
+            marked = self._write(chat, chat.messages, chat.add_generation_prompt)
+        return Rendered(self._controls.unmark(marked), marked, chat.add_special_tokens)
 
     def encode(self, prompt: Rendered) -> list[int]:
-        """The template has written whatever special tokens the model expects."""
-        return self._controls.encode(prompt.marked)
+        tokens = self._controls.encode(prompt.marked)
+        return self._tokenizer.with_special_tokens(tokens) if prompt.add_special_tokens else tokens
 
     def output_format(self, chat: Chat, prompt: str, constrained: bool) -> OutputFormat | None:
         """None if the answer is all content."""
-        ending = prompt[-100:].rstrip()
-        opening, closing = self._tool_format.thought
-        reasoning: ReasoningMode = "never"
-        if self._parses_reasoning and not (chat.continue_final_message or ending.endswith(closing)):
-            reasoning = "begun" if ending.endswith(opening) else "maybe"
         functions = {tool.function.name: tool.function for tool in chat.tools}
         earlier = sum(len(message.tool_calls) for message in chat.messages)
+        reasoning = self._reasoning_mode(chat, prompt)
         output_format = OutputFormat(
             reasoning, self._tool_format, functions, chat.parallel_calls, constrained, earlier
         )
         return output_format if self._tool_format.tags(output_format) else None
+
+    def lead(self, chat: Chat, prompt: str, has_grammar: bool) -> str:
+        """A short text that leaves a parser where the prefill does. Empty with no prefill."""
+        if not self.is_prefilled(chat):
+            return ""
+        tool_format, content = self._tool_format, chat.messages[-1].content or ""
+        call = ""
+        if chat.tools and isinstance(tool_format, InlineFormat):
+            _, opening, rest = content.rpartition(tool_format.opening)
+            if opening in self._model_tags and tool_format.closing not in rest:
+                call = opening + rest
+        # A grammar starts where the output does, so it would write a header or an opening again.
+        if has_grammar and (call or not isinstance(tool_format, InlineFormat)):
+            problem = "the last one can't be continued under a schema, a grammar or a forced call"
+            raise InvalidRequest("messages", problem)
+        if self._reasoning_mode(chat, prompt) == "begun":
+            return tool_format.thought[0] + _SOME_TEXT
+        return "" if has_grammar else call or _SOME_TEXT
+
+    def is_prefilled(self, chat: Chat) -> bool:
+        """Some templates take any last message of the assistant's as the start of the answer."""
+        last = chat.messages[-1]
+        if last.tool_calls:
+            return False
+        if chat.continue_final_message:
+            return bool(last.content or self._open_thought(last))
+        return self._leaves_answer_open and last.role == "assistant" and bool(last.content)
+
+    def _reasoning_mode(self, chat: Chat, prompt: str) -> ReasoningMode:
+        if not self._parses_reasoning:
+            return "never"
+        opening, closing = self._tool_format.thought
+        prompt, last = prompt.rstrip(), chat.messages[-1]
+        if not self.is_prefilled(chat):
+            if prompt.endswith(closing):
+                return "never"
+            return "begun" if prompt.endswith(opening) else "maybe"
+        if chat.continue_final_message and self._open_thought(last) is not None:
+            return "begun"
+        content = (last.content or "").strip()
+        begun = prompt.removesuffix(content).rstrip().endswith(opening) and closing not in content
+        return "begun" if begun else "never"
+
+    def _open_thought(self, message: Message) -> str | None:
+        """The reasoning so far, if the message ends inside it."""
+        opening, closing = self._tool_format.thought
+        if message.role != "assistant" or not self._parses_reasoning:
+            return None
+        if not message.content:
+            return message.reasoning or message.reasoning_content or None
+        before, found, thought = message.content.partition(opening)
+        is_open = found in self._model_tags and not before.strip() and closing not in thought
+        return thought.lstrip("\n") if is_open else None
+
+    def _continued(self, chat: Chat) -> str:
+        """The prompt ends with the last message's own text, white space included."""
+        *earlier, last = chat.messages
+        if last.tool_calls:
+            raise InvalidRequest(
+                "messages", "the last one has tool calls, so it can't be continued"
+            )
+        if (thought := self._open_thought(last)) is not None:
+            # Many templates drop reasoning, or close it.
+            prompt = self._write(chat, earlier, prompting=True)
+            opening = self._tool_format.thought[0]
+            if not self._controls.unmark(prompt).rstrip().endswith(opening):
+                prompt += self._mark(opening) + "\n" * isinstance(self._tool_format, InlineFormat)
+            return prompt + thought
+        if last.role == "assistant" and not last.content:
+            return self._write(chat, earlier, prompting=True)
+        end = f"x{secrets.token_hex(16)}"
+        last = last.model_copy(update={"content": (last.content or "") + end})
+        prompt, found, _ = self._write(chat, [*earlier, last], prompting=False).rpartition(end)
+        if not found:
+            problem = "the chat template leaves out the last one, so it can't be continued"
+            raise InvalidRequest("messages", problem)
+        return prompt
+
+    def _write(self, chat: Chat, messages: Sequence[Message], prompting: bool) -> str:
+        """Marked. With `prompting`, it ends with the start of the assistant's turn."""
+        history = History(self._needs, self._tool_format, self._mark)
+        inputs = history.arrange(list(map(self._marked, messages)), chat.tools, chat.documents)
+        try:
+            return self._apply(inputs, self._variables(chat), prompting)
+        except Exception as error:  # A template is a program, and may raise anything.
+            reason = self._controls.unmark(str(error))
+            raise InvalidRequest("messages", f"the chat template refused them: {reason}") from None
+
+    def _marked(self, message: Message) -> Message:
+        """An answer that is sent back keeps the tags that the model wrote, as tokens."""
+        if message.role != "assistant" or not message.content:
+            return message
+        content = self._controls.mark_model_tags(message.content)
+        return message.model_copy(update={"content": content})
 
     def _variables(self, chat: Chat) -> Json:
         """Makers have several names for whether to think, and for how hard."""
@@ -111,101 +187,77 @@ class Template:
         return variables
 
     def _apply(
-        self,
-        turns: Sequence[Json],
-        tools: list[Json],
-        variables: Mapping[str, Any],
-        resume: bool = False,
+        self, inputs: TemplateInputs, variables: Mapping[str, Any], prompting: bool = True
     ) -> str:
         named = self._loaded.special_tokens_map.items()
         tokens = {name: self._mark(text) for name, text in named if isinstance(text, str)}
+        tools = inputs.tools or None
         return self._loaded.apply_chat_template(
-            turns,
-            tools=tools or None,
-            chat_template=self._mark(self._loaded.get_chat_template(None, tools or None)),
-            add_generation_prompt=not resume,
-            continue_final_message=resume,
+            inputs.turns,
+            tools=tools,
+            chat_template=self._mark(self._loaded.get_chat_template(None, tools)),
+            add_generation_prompt=prompting,
             tokenize=False,
-            **{**tokens, **variables},
+            **{
+                **tokens,
+                **variables,
+                **({"documents": inputs.documents} if inputs.documents else {}),
+            },
         )
 
-    def _probe(self, messages: Sequence[Message], tools: list[Json], style: CallStyle) -> str:
-        turns = [self._turn(message, style) for message in messages]
+    def _probe(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool],
+        needs: Adaptations,
+        documents: Sequence[Json] = (),
+        prompting: bool = True,
+    ) -> str:
+        inputs = History(needs, self._tool_format, self._mark).arrange(messages, tools, documents)
         try:
-            return self._apply(turns, tools, {})
+            return self._apply(inputs, {}, prompting)
         except Exception:
             return ""
 
     def _takes(self, effort: Effort) -> bool:
         try:
-            self._apply([{"role": "user", "content": "Hello"}], [], {"reasoning_effort": effort})
+            greeting = TemplateInputs([{"role": "user", "content": "Hello"}], [], [])
+            self._apply(greeting, {"reasoning_effort": effort})
         except Exception:
             return False
         return True
 
+    def _after_answer(self, prompting: bool) -> str | None:
+        """What the template writes after a last message that is the assistant's."""
+        text = self._probe(template_probes.ANSWERED, [], self._needs, prompting=prompting)
+        _, found, rest = text.rpartition(template_probes.ANSWER)
+        return rest.strip() if found else None
+
+    def _find_end_tokens(self, tokenizer: Tokenizer) -> list[int]:
+        """The format's, or else the special token with which the template ends an answer."""
+        added, ending = tokenizer.added, self._after_answer(prompting=False) or ""
+        if named := [added[text] for text in self._tool_format.end_tokens if text in added]:
+            return named
+        return [
+            token
+            for text, token in added.items()
+            if ending.startswith(text)
+            and token in tokenizer.special
+            and text not in self._model_tags
+        ]
+
     def _find_control_tokens(self, tokenizer: Tokenizer, source: str) -> None:
-        model_tags = {THINK, END_THINK, *self._tool_format.model_tags()}
-        sample = template_probes.sample(self._probe, self._call_style)
-        self._controls = ControlTokens(tokenizer, source + sample, model_tags)
+        sample = template_probes.sample(self._probe, self._needs)
+        self._controls = ControlTokens(tokenizer, source + sample, self._model_tags)
         self._mark = self._controls.mark
-        sample = template_probes.sample(self._probe, self._call_style)
+        sample = template_probes.sample(self._probe, self._needs)
         if self._controls.encode(sample) != tokenizer.encode(self._controls.unmark(sample)):
             raise SetupError(
                 "the chat template builds a control token from pieces, so it can't be told from a "
                 "client's text; give a --chat-template that spells each one whole"
             )
 
-    def _marked(self, message: Message) -> Message:
-        """An answer that is sent back keeps the tags that the model wrote, as tokens."""
-        if message.role != "assistant" or not message.content:
-            return message
-        content = self._controls.mark_model_tags(message.content)
-        return message.model_copy(update={"content": content})
-
-    def _turn(self, message: Message, style: CallStyle) -> Json:
-        # "developer" is OpenAI's newer name, which few templates know.
-        role = "system" if message.role == "developer" else message.role
-        turn: Json = {"role": role, "content": message.content or ""}
-        if message.name is not None:
-            turn["name"] = message.name
-        if reasoning := message.reasoning or message.reasoning_content:
-            turn["reasoning"] = turn["reasoning_content"] = turn["thinking"] = reasoning
-        if role == "tool" and style == "content":
-            opening, closing = map(self._mark, ["<tool_response>\n", "\n</tool_response>"])
-            return {"role": "user", "content": opening + turn["content"] + closing}
-        if message.tool_call_id is not None:
-            turn["tool_call_id"] = message.tool_call_id
-        if message.tool_calls and style == "content":
-            functions = [call.function for call in message.tool_calls]
-            calls = [(function.name, function.arguments or "{}") for function in functions]
-            turn["content"] += self._tool_format.write(calls, self._mark)
-        elif message.tool_calls:
-            turn["tool_calls"] = [call.model_dump() for call in message.tool_calls]
-            if style == "object":
-                for function in (call["function"] for call in turn["tool_calls"]):
-                    with contextlib.suppress(ValueError):
-                        function["arguments"] = check_object(function["arguments"] or "{}")
-        return turn
-
-    def _describe(self, tools: list[Json], turns: list[Json]) -> list[Json]:
-        """Put the tools in the system message."""
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = self._tool_format.write([("tool_name", '{"parameter": "value"}')], self._mark)
-        text = f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
-        if turns[0]["role"] == "system":
-            return [turns[0] | {"content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]
-        return [{"role": "system", "content": text}, *turns]
-
 
 def _nearest(effort: Effort, known: Sequence[Effort]) -> Effort:
     """The lowest that is at least as high, or else the highest."""
     return next((each for each in known if each in EFFORTS[EFFORTS.index(effort) :]), known[-1])
-
-
-def _with_one_system(turns: list[Json]) -> list[Json]:
-    """Those at the start are joined. A later one stays in its place, as the user's."""
-    leading = list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
-    joined = "\n\n".join(turn["content"] for turn in leading)
-    rest = turns[len(leading) :]
-    rest = [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in rest]
-    return [leading[0] | {"content": joined}, *rest] if leading else rest

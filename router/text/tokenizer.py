@@ -32,6 +32,29 @@ class Tokenizer:
         names = ("bos_token", "eos_token", "pad_token")
         return {name: getattr(self.loaded, name) for name in names} | {"chat_template": template}
 
+    def with_special_tokens(self, tokens: list[int]) -> list[int]:
+        """Between those that the tokenizer adds to any text, with no start token doubled."""
+        bare, whole = self.encode("a"), self.encode("a", add_special_tokens=True)
+        at = whole.index(bare[0])
+        before, after = whole[:at], whole[at + len(bare) :]
+        return (tokens if tokens[:at] == before else before + tokens) + after
+
+    def word_forms(self, word: str) -> set[tuple[int, ...]]:
+        """Its tokens at the start of a text, at the start of a line, and after a space."""
+        word, line_break = word.lstrip(), self.encode("\n")
+        forms = [self.encode(word)]
+        for text in (word, f" {word}"):
+            tokens, skipped = self.encode(f"\n{text}"), len(line_break)
+            forms.append(tokens[skipped:] if tokens[:skipped] == line_break else self.encode(text))
+        return {tuple(form) for form in forms if form}
+
+    def spell_first(self, token: int) -> bytes:
+        """At the start of a text, where SentencePiece's space only marks the start of a word."""
+        spelling = self.spell(token)
+        if spelling.startswith(b" ") and self.decode([token]).encode() == spelling[1:]:
+            return spelling[1:]
+        return spelling
+
     def encode_prompt(self, text: str) -> list[int]:
         start = self.loaded.bos_token
         return self.encode(text, add_special_tokens=not (start and text.startswith(start)))

@@ -13,7 +13,7 @@ def test_generation_config_comes_first(tmp_path):
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))
     (tmp_path / "config.json").write_text('{"eos_token_id": 1}')
     assert load_defaults(tmp_path, 2) == Defaults(
-        (5, 7), 0, 0.9, 20, min_p=0.1, repetition_penalty=1.1
+        (2, 5, 7), 0, 0.9, 20, min_p=0.1, repetition_penalty=1.1
     )
 
 
@@ -47,7 +47,7 @@ def test_do_sample_false_means_greedy(tmp_path):
         {"typical_p": 0.5},
         {"presence_penalty": 1.5},
         {"begin_suppress_tokens": [3]},
-        {"bad_words_ids": [[3, 4]]},
+        {"bad_words_ids": [[]]},
     ],
 )
 def test_what_cannot_be_applied_is_refused_unless_the_file_is_ignored(tmp_path, setting):
@@ -55,7 +55,7 @@ def test_what_cannot_be_applied_is_refused_unless_the_file_is_ignored(tmp_path, 
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))
     with pytest.raises(SetupError, match=f"{min(setting)}.*--ignore-generation-config"):
         load_defaults(tmp_path, 2)
-    assert load_defaults(tmp_path, 2, ignore=True) == Defaults((7,))
+    assert load_defaults(tmp_path, 2, ignore=True) == Defaults((2, 7))
 
 
 def test_banned_tokens_are_never_generated(new_service, decode, folder, tmp_path):

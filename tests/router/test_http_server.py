@@ -203,7 +203,10 @@ BAD_COMPLETION_FIELDS = {
     "structured_outputs": [
         {"regex": "("}, {"regex": ""}, {"regex": "a\\"}, {"regex": "\ud800"}, {"regex": "(?=a)"},
         {"choice": []}, {"choice": ["a" * 2**18]}, {"choice": ["a"], "regex": "a"},
-        {"json": "{"}, {"grammar": "start: /a/"},
+        {"json": "{"}, {"grammar": "start: a"}, {"grammar": "root ::= ("},
+        {"grammar": 'start: "a"\n}\nb: %lark {\nstart: "b"'},
+        {"grammar": 'start: "a"' + " " * 2**14},
+        {"structural_tag": "{}"}, {"whitespace_pattern": " ?"},
     ],
     "response_format": [
         "json", {"type": "xml"}, {"type": "json_schema"},
@@ -214,6 +217,13 @@ BAD_COMPLETION_FIELDS = {
         ]),
     ],
     "typical_p": [0.5],
+    "suffix": ["this model has no tokens for it", 5],
+    "bad_words": ["word", [""], [" "], ["\ud800"], ["a" * 129], ["a"] * 1025],
+    "allowed_token_ids": [[], [-1], [49_280], [10**30]],
+    "truncate_prompt_tokens": [0, -2],
+    "prompt_logprobs": [-1, 21],
+    "guided_regex": ["("],
+    "continue_final_message": [True],
 }  # fmt: skip
 BAD_CHAT_FIELDS = {
     "messages": [
@@ -225,7 +235,12 @@ BAD_CHAT_FIELDS = {
     ],
     "max_completion_tokens": [0, MAX_MODEL_LEN],
     "top_logprobs": [2],
-    "echo": [True],
+    "suffix": ["after"],
+    "functions": [[{"name": "a b"}], [{"name": "f"}] * 2],
+    "function_call": [{"name": "f"}, "required", 5],
+    "documents": [["text"], {}],
+    "verbosity": ["loud"],
+    "web_search_options": [{}],
     "tools": [
         [{"type": "web_search"}], [{"function": {"name": "a b"}}],
         [{"function": {"name": "f"}}] * 2,

@@ -15,7 +15,7 @@ from router import server
 from router.api import http_server
 from router.api.grpc_messages import read_generate
 from router.api.openai_requests import ChatBody
-from router.pipeline import MAX_PROMPT_CHARS
+from router.preparation import MAX_PROMPT_CHARS
 from router.protocol.conversation import Function
 from router.protocol.errors import InvalidRequest, Unavailable
 from router.protocol.schema import MAX_VALUES

@@ -293,7 +293,7 @@ def test_a_formats_end_tokens_are_added_to_the_checkpoints(name, tmp_path):
     tokenizer = tokenizer_for(published_template(name), tmp_path, special=True)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 0}')
     defaults = ModelAssets.load(tmp_path, Settings(model="any")).defaults
-    assert set(defaults.end_tokens) == {0, *map(tokenizer.added.get, ENDS[name])}
+    assert set(defaults.end_tokens) == {0, *map(tokenizer.added.get, ["</s>", *ENDS[name]])}
 
 
 @pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")

@@ -8,7 +8,7 @@ The prompt ends with the first `<|start|>assistant`.
 import functools
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from router.protocol.conversation import Function
@@ -149,14 +149,7 @@ class HarmonyFormat(ChannelFormat):
             yield from body.until([], answer.add_arguments)
 
     def arrange(self, turns: list[Json], mark: Mark) -> list[Json]:
-        """The template shows one call of a turn, and gives each result to the call before it."""
-        groups: list[tuple[Json, list[Json]]] = []
-        for turn in turns:
-            if groups and turn["role"] == "tool":
-                groups[-1][1].append(turn)
-            else:
-                groups.append((self._with_preamble(turn, mark), []))
-        return [each for turn, results in groups for each in _call_by_call(turn, results)]
+        return [self._with_preamble(turn, mark) for turn in turns]
 
     def _with_preamble(self, turn: Json, mark: Mark) -> Json:
         """The template has one place for the text before a call, so two messages share it."""
@@ -164,20 +157,6 @@ class HarmonyFormat(ChannelFormat):
             return turn
         between = mark(self.thought[1] + _NEXT + self.preamble)
         return turn | {"thinking": turn["thinking"] + between + turn["content"], "content": ""}
-
-
-def _call_by_call(turn: Json, results: list[Json]) -> Iterator[Json]:
-    calls = list(turn.get("tool_calls", ()))
-    if not calls:
-        yield turn
-    while calls:
-        result = results.pop(0) if results else {}
-        call = next((each for each in calls if each["id"] == result.get("tool_call_id")), calls[0])
-        calls.remove(call)
-        yield turn | {"tool_calls": [call]}
-        yield from [result] if result else []
-        turn = {"role": "assistant", "content": ""}
-    yield from results
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,142 @@
+"""Grammars that a client writes, and structural tags, as rules within a request's grammar."""
+
+import json
+from typing import Any
+
+from llguidance.gbnf_to_lark import any_to_lark
+
+from baton.sampling.grammar import GrammarError, check_grammar
+from router.protocol.errors import InvalidRequest
+from router.text.rules import ANYTHING, TAG, Rules
+
+MAX_TAGS = 256
+MAX_TRIGGER_CHARS = 1024
+"""Of all the triggers of one text."""
+
+_NEUTRAL = {"excludes": [], "style": "json", "any_order": False}
+
+
+def grammar_rule(rules: Rules, text: str, field: str) -> str:
+    """`text` is GBNF, or Lark."""
+    try:
+        lark = any_to_lark(text)
+    except Exception as error:  # The converter raises bare Exceptions.
+        raise InvalidRequest(field, f"isn't a grammar in GBNF or Lark: {error}") from None
+    try:  # Alone, so that it can't close the braces around it.
+        check_grammar(lark)
+    except GrammarError as error:
+        raise InvalidRequest(field, str(error)) from None
+    return rules.rule(f"%lark {{\n{lark}\n}}")
+
+
+def structural_tag_rule(rules: Rules, tag: dict[str, Any], field: str) -> str:
+    """In XGrammar's two shapes: a `format`, or `structures` with `triggers`."""
+    match tag:
+        case {"format": form}:
+            return _Formats(rules, field).rule(form)
+        case {"structures": list(structures), "triggers": triggers}:
+            form = {"type": "triggered_tags", "triggers": triggers}
+            return _Formats(rules, field).rule(form | {"tags": list(map(_as_tag, structures))})
+    raise InvalidRequest(field, "needs a format, or structures and triggers")
+
+
+def _as_tag(structure: object) -> object:
+    match structure:
+        case {"schema": schema, **rest}:
+            return rest | {"content": {"type": "json_schema", "json_schema": schema}}
+    return structure
+
+
+class _Formats:
+    def __init__(self, rules: Rules, field: str) -> None:
+        self._rules, self._field = rules, field
+
+    def rule(self, form: object) -> str:
+        rules = self._rules
+        match form:
+            case {"type": "const_string", "value": str(text), **rest}:
+                expression = rules.literal(text) or '""'
+            case {"type": "json_schema", "json_schema": dict(schema), **rest}:
+                expression = rules.json(schema)
+            case {"type": "sequence", "elements": [_, *_] as parts, **rest}:
+                expression = " ".join(map(self.rule, parts))
+            case {"type": "or", "elements": [_, *_] as options, **rest}:
+                expression = " | ".join(map(self.rule, options))
+            case {"type": "tag"}:
+                return self._tag(form, written=0)
+            case {
+                "type": "triggered_tags",
+                "triggers": [*triggers],
+                "tags": [_, *_] as tags,
+                **rest,
+            }:
+                flags = [rest.pop(name, False) for name in ("at_least_one", "stop_after_first")]
+                expression = self._triggered(triggers, tags, *flags)
+            case _:
+                kinds = "const_string, json_schema, sequence, or, tag and triggered_tags"
+                raise self._error(f"has a format that isn't a whole one of {kinds}")
+        self._check_rest(rest)
+        return rules.rule(expression)
+
+    def _tag(self, tag: object, written: int) -> str:
+        """Without the first `written` characters of its beginning."""
+        match tag:
+            case {"begin": str(begin), "content": content, "end": str(end), **rest}:
+                self._check_rest({key: value for key, value in rest.items() if key != "type"})
+            case _:
+                raise self._error("has a tag that lacks its begin, its content or its end")
+        if content == {"type": "any_text"} and end:
+            self._check_triggers([end])
+            inside, count = self._through(end, [end])
+            ending = f"{inside} {self._rules.literal(end[count:])}"
+        else:
+            ending = f"{self.rule(content)} {self._rules.literal(end)}"
+        return self._rules.rule(f"{self._rules.literal(begin[written:])} {ending}")
+
+    def _triggered(
+        self, triggers: list[Any], tags: list[Any], at_least_one: bool, stop_after_first: bool
+    ) -> str:
+        """Free text, in which a trigger can only be the beginning of a tag."""
+        self._check_triggers(triggers)
+        if len(tags) > MAX_TAGS:
+            raise self._error(f"has more than {MAX_TAGS} tags")
+        whole = [self._tag(tag, written=0) for tag in tags]
+        after_text = []
+        for tag in tags:
+            trigger = next((each for each in triggers if tag["begin"].startswith(each)), None)
+            if trigger is None:
+                raise self._error(f"has a tag that no trigger begins: {tag['begin'][:40]!r}")
+            text, written = self._through(tag["begin"], triggers, len(trigger))
+            after_text.append(f"{text} {self._tag(tag, written)}")
+        later, text = self._rules.any_of(after_text), self._without(triggers)
+        first = self._rules.any_of(whole) if at_least_one else ""
+        if stop_after_first:
+            return first or f"{later} | {text}"
+        return f"{first} {later}* {text}"
+
+    def _through(self, marker: str, barred: list[str], count: int | None = None) -> tuple[str, int]:
+        """Free text and the marker's first `count` characters, and how many it does include."""
+        first = TAG.match(marker)
+        if first and self._rules.literal(first[0]) != json.dumps(first[0]):
+            return self._without(barred), 0  # It is a token, which no free text can hold.
+        start = marker[:count]
+        text = self._rules.lexeme(f"/{ANYTHING}/ {json.dumps(start)}")
+        return self._rules.rule(text, options="[lazy]"), len(start)
+
+    def _without(self, markers: list[str]) -> str:
+        any_marker = " | ".join(map(json.dumps, markers))
+        return self._rules.lexeme(f"/{ANYTHING}/ & ~(/{ANYTHING}/ ({any_marker}) /{ANYTHING}/)")
+
+    def _check_triggers(self, triggers: list[Any]) -> None:
+        if not triggers or not all(isinstance(each, str) and each for each in triggers):
+            raise self._error("needs triggers that are strings, and not empty")
+        if sum(map(len, triggers)) > MAX_TRIGGER_CHARS:
+            raise self._error(f"has more than {MAX_TRIGGER_CHARS} characters of triggers")
+
+    def _check_rest(self, rest: dict[Any, Any]) -> None:
+        for key, value in rest.items():
+            if value is not None and value != _NEUTRAL.get(key):
+                raise self._error(f"has {key[:40]}, which isn't supported")
+
+    def _error(self, problem: str) -> InvalidRequest:
+        return InvalidRequest(self._field, problem)
