@@ -59,7 +59,7 @@ class Settings(BaseModel):
         None, min_length=1, repr=False, description="The key for changes, or BATON_ADMIN_KEY."
     )
     allowed_origins: str | None = Field(
-        None, description="The web pages that may call a service with no key, with commas, or *."
+        None, description="The web pages that may call, by CORS: origins with commas, or *."
     )
     keep_alive_seconds: float = Field(
         75.0, gt=0, description="How long a connection may idle, or take to send a request."

@@ -164,6 +164,12 @@ routes:
   - path: /metrics
   - {path: /v1/models, keys: [data, id, max_model_len]}
   - {path: /v1/models/tiny, keys: [id, max_model_len]}
+  - {path: /version, keys: [version]}
+  - {path: /openapi.json, keys: [openapi, paths]}
+  - path: /docs
+  - {path: /v1/responses, body: {input: Hi, max_output_tokens: 1}, keys: [output, usage]}
+  - {path: /v1/messages, body: {messages: &hi [{role: user, content: Hi}], max_tokens: 1}, keys: [content, usage]}
+  - {path: /v1/messages/count_tokens, body: {messages: *hi}, keys: [input_tokens]}
   - {path: /tokenizer_info, keys: [bos_token, eos_token, pad_token, chat_template]}
   - {path: /admin/workers, keys: [id, role, state, node, pid, identity, tokenizer, max_model_len]}
   - {path: /detokenize, body: {tokens: [5]}, keys: [prompt]}

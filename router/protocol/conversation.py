@@ -99,7 +99,7 @@ class Message(_Item):
             fields["prefix"] = True
         return fields
 
-    @field_validator("content", mode="before")
+    @field_validator("content", mode="before", json_schema_input_type=str | list[Any] | None)
     @classmethod
     def _join_parts(cls, content: object) -> object:
         return "\n".join(map(_text_of, content)) if isinstance(content, list) else content

@@ -68,7 +68,9 @@ class Sampling(Schema):
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: Annotated[Bias, BeforeValidator(_check_bias_count)] = Field({})
-    stop: Annotated[list[StopString], BeforeValidator(_as_list)] = Field([], max_length=256)
+    stop: Annotated[
+        list[StopString], BeforeValidator(_as_list, json_schema_input_type=str | list[str])
+    ] = Field([], max_length=256)
     stop_token_ids: list[TokenId] = Field([], max_length=1024)
     ignore_eos: bool = False
     bad_words: list[BadWord] = Field([], max_length=1024, fail_fast=True)

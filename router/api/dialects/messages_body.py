@@ -113,12 +113,14 @@ class _Turn(Part):
     content: Annotated[list[_Block], FAIL_FAST, text_as("text")]
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: Annotated[Any, refused("give it for the whole request")] = None
+    tool_calls: Annotated[Any, refused("send each call as a tool_use block")] = None
 
 
 class _ToolDefinition(Part):
     name: ToolName
     description: Text | None = None
     input_schema: JsonObject = None
+    parameters: Annotated[Any, refused("here it is called input_schema")] = None
     input_examples: list[JsonObject] = Field([], fail_fast=True)
     strict: bool = False
     defer_loading: bool = False
@@ -210,7 +212,7 @@ class MessagesBody(AgentBody):
         if prefilled and not (messages[-1]["content"] or "reasoning" in messages[-1]):
             messages, prefilled = messages[:-1], False
         return self._chat(
-            resume=prefilled,
+            continue_final_message=prefilled,
             thinks=self.thinking is not None and self.thinking.type != "disabled",
             messages=messages,
             tools=self._tools(),

@@ -1,10 +1,9 @@
 """What Responses and Messages share in reading a body: typed parts, made into a chat's turns."""
 
-import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, GetJsonSchemaHandler
 
 from router.api.dialects.base import Json
 from router.api.openai_requests import Body
@@ -44,11 +43,19 @@ def types(*known: str, default: str | None = None, others: str = "") -> BeforeVa
     return BeforeValidator(check)
 
 
-def text_as(kind: str) -> BeforeValidator:
+class OrString(BeforeValidator):
+    """A string is taken too, as short for what the function makes of it."""
+
+    def __init__(self, expand: Callable[[str], object]) -> None:
+        super().__init__(lambda given: expand(given) if isinstance(given, str) else given)
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Json:
+        return {"anyOf": [{"type": "string"}, handler(schema)]}
+
+
+def text_as(kind: str) -> OrString:
     """A string stands for a list of one part."""
-    return BeforeValidator(
-        lambda given: [{"type": kind, "text": given}] if isinstance(given, str) else given
-    )
+    return OrString(lambda text: [{"type": kind, "text": text}])
 
 
 def refused(reason: str) -> AfterValidator:
@@ -118,11 +125,10 @@ class AgentBody(Body, Sampling):
     cache_salt: Salt = ""
     chat_template_kwargs: JsonObject = None
 
-    def _chat(self, resume: bool = False, thinks: bool = False, **fields: Any) -> Chat:
+    def _chat(self, thinks: bool = False, **fields: Any) -> Chat:
         variables = {"enable_thinking": True} if thinks else {}
         variables |= self.chat_template_kwargs or {}
-        chat = ChatFields.parse(fields | {"chat_template_kwargs": variables}).to_chat()
-        return dataclasses.replace(chat, continue_final_message=resume)
+        return ChatFields.parse(fields | {"chat_template_kwargs": variables}).to_chat()
 
     def _request(
         self, chat: Chat, constraint: Constraint | None, prompt_field: str, limit_field: str

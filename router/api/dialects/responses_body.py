@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field
 
 from router.api.dialects.base import Json
 from router.api.dialects.parts import (
@@ -13,6 +13,7 @@ from router.api.dialects.parts import (
     AgentBody,
     Callers,
     Ignored,
+    OrString,
     Part,
     Turns,
     refused,
@@ -50,9 +51,10 @@ _Parts = Annotated[
 
 
 class _MessageItem(Part):
-    type: Literal["message"]
+    type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: _Parts
+    tool_calls: Annotated[Any, refused("send each call as a function_call item")] = None
 
 
 class _ReasoningItem(Part):
@@ -75,10 +77,6 @@ class _OutputItem(Part):
     output: _Parts
 
 
-def _as_items(given: object) -> object:
-    return [{"role": "user", "content": given}] if isinstance(given, str) else given
-
-
 _Item = Annotated[
     _MessageItem | _ReasoningItem | _CallItem | _OutputItem,
     BY_TYPE,
@@ -95,6 +93,9 @@ class _FunctionTool(Part):
     name: ToolName
     description: Text | None = None
     parameters: JsonObject = None
+    input_schema: Annotated[Any, refused("here it is called parameters")] = Field(
+        None, exclude=True
+    )
     strict: bool = False
     defer_loading: Annotated[bool, refused("there is no tool search to load it")] = False
     allowed_callers: Callers = Field(["direct"], exclude=True)
@@ -136,7 +137,7 @@ _Choice = Annotated[
     _Mode | _Named | _Allowed,
     BY_TYPE,
     types("auto", "required", "none", "function", "allowed_tools", others=_NOT_HOSTED),
-    BeforeValidator(lambda given: {"type": given} if isinstance(given, str) else given),
+    OrString(lambda mode: {"type": mode}),
 ]
 
 
@@ -156,7 +157,7 @@ class _Format(Schema):
 
 class _TextOptions(Schema):
     format: _Format = _Format.parse({})
-    verbosity: Ignored = None
+    verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class _ReasoningOptions(Schema):
@@ -180,7 +181,9 @@ def _check_include(names: list[str]) -> list[str]:
 
 class ResponsesBody(AgentBody):
     input: Annotated[
-        list[_Item], Field(max_length=MAX_MESSAGES, fail_fast=True), BeforeValidator(_as_items)
+        list[_Item],
+        Field(max_length=MAX_MESSAGES, fail_fast=True),
+        OrString(lambda text: [{"role": "user", "content": text}]),
     ] = Field(default_factory=list)
     instructions: Text | None = None
     max_tokens: TokenCount | None = Field(None, alias="max_output_tokens", ge=1)
@@ -219,6 +222,7 @@ class ResponsesBody(AgentBody):
             tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=self.reasoning.effort,
+            verbosity=self.text.verbosity,
         )
         return self._request(chat, self.text.format.constraint(), "input", "max_output_tokens")
 

@@ -26,6 +26,8 @@ BODIES = {
     RESPONSES: {"input": QUESTION, "max_output_tokens": 200},
     MESSAGES: {"messages": ASKED, "max_tokens": 200},
 }
+_ECHOED = {"store", "namespace"}
+"""Fields of a request, or of its choice of tool, that the types of a reply lack."""
 _WHOLE = {RESPONSES: Response, MESSAGES: Message}
 _EVENTS = {
     RESPONSES: pydantic.TypeAdapter(ResponseStreamEvent),
@@ -131,7 +133,7 @@ def refusal(service, path, **fields):
 def _check_known(value):
     """The SDKs keep fields that they don't know, such as one that we misspell."""
     if isinstance(value, pydantic.BaseModel):
-        assert value.model_extra.keys() <= {"store"}, value
+        assert value.model_extra.keys() <= _ECHOED, value
         value = [getattr(value, name) for name in type(value).model_fields]
     if isinstance(value, list):
         for each in value:

@@ -25,6 +25,7 @@ model = "{model}"
 model_provider = "baton"
 model_context_window = {context}
 web_search = "disabled"
+features.view_image = false
 check_for_update_on_startup = false
 analytics.enabled = false
 feedback.enabled = false

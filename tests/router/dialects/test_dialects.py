@@ -280,8 +280,9 @@ def test_an_error_in_a_stream_reaches_each_sdk(service, script, monkeypatch, cap
     )
     with pytest.raises(openai.APIError, match="an internal error"):
         ask_responses(service, streamed=True)
-    with pytest.raises(anthropic.APIStatusError, match=r"api_error.*an internal error"):
+    with pytest.raises(anthropic.APIStatusError, match="an internal error") as caught:
         ask_messages(service, streamed=True)
+    assert (caught.value.status_code, caught.value.body["error"]["type"]) == (200, "api_error")
     events = read_events(service.http(RESPONSES, {"input": QUESTION, "stream": True}).text)
     failed = openai.types.responses.ResponseFailedEvent.model_validate(events[-1])
     assert failed.response.error.code == "server_error"

@@ -7,9 +7,8 @@ from importlib import metadata
 import httpx2
 import jsonschema
 
-from router.api.access import HttpAccess
-from router.api.http_server import HttpServer
-from tests.router.dialects.clients import BODIES, MESSAGES
+from tests.router.cluster import MODEL
+from tests.router.dialects.clients import ASKED, BODIES, MESSAGES, MESSAGES_TOOL, RESPONSES
 
 PAGE = "https://example.com"
 
@@ -22,13 +21,19 @@ def test_the_version(service):
     assert json.loads(service.http("/version").text) == {"version": metadata.version("baton-serve")}
 
 
-def test_the_description_has_every_route_and_takes_real_bodies(service):
+def test_the_description_has_real_routes_and_takes_real_bodies(service):
     description = json.loads(service.http("/openapi.json").text)
-    server = HttpServer(service.router.pipeline, HttpAccess(service.settings, True), [])
-    routes = {route.path.replace(":path", "") for route in server._routes.routes}
-    undescribed = {"/admin", "/docs", "/openapi.json", "/v1/models/"}
-    assert description["paths"].keys() == routes - undescribed
-    for path, body in BODIES.items():
+    assert BODIES.keys() < description["paths"].keys()
+    for path, operations in description["paths"].items():
+        body = b"[]" if "post" in operations else None
+        assert service.http(path.format(name=MODEL), body).status == (400 if body else 200), path
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    for path, body in [
+        *BODIES.items(),
+        (RESPONSES, {"input": ASKED, "tool_choice": "auto"}),
+        (MESSAGES, {"messages": parts, "system": "Hi", "tools": [MESSAGES_TOOL]}),
+        ("/v1/chat/completions", {"messages": parts, "stop": "."}),
+    ]:
         content = description["paths"][path]["post"]["requestBody"]["content"]
         schema = content["application/json"]["schema"] | {"components": description["components"]}
         validator = jsonschema.Draft202012Validator(schema)

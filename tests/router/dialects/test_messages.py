@@ -137,6 +137,7 @@ def test_results_tell_of_errors_and_load_deferred_tools(service, script):
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers", "no hosted tools"),
         ({"messages": [said("user", {"type": "image"})]}, "messages.0", "only the model's text"),
         ({"messages": [said("user", {"type": "thinking"})]}, "messages.0", "thinking block"),
+        ({"tools": [{"name": "a", "parameters": {"a": 1}}]}, "tools.0", "input_schema"),
         ({"messages": []}, "messages", "at least 1"),
         ({"tool_choice": {"type": "tool", "name": "a"}}, "tool_choice", "among the tools"),
         ({"context_management": {"edits": [{"type": "compact"}]}}, "context_management", "type"),

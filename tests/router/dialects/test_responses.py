@@ -126,6 +126,7 @@ def parts(*content):
         ({"tools": [FIND, FIND]}, "tools", "same name"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "no hosted tools"),
         ({"input": parts({"type": "input_image"})}, "input.0", "only the model's text"),
+        ({"input": [ASKED[0] | {"tool_calls": [{}]}]}, "input.0", "function_call item"),
         ({"input": []}, "input", "empty"),
         ({"include": ["message.output_text.logprobs"]}, "include", "chat/completions"),
         ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm", "support"),
