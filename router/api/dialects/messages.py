@@ -72,7 +72,7 @@ class MessagesDialect(BlockDialect):
         yield {"type": "message_stop"}
 
     def gather(self, events: Iterable[Json]) -> Json:
-        message = Json()
+        message: Json = {}
         pieces = defaultdict[tuple[int, str], list[str]](list)
         for event in events:
             match event["type"]:

@@ -186,7 +186,7 @@ class MessagesBody(AgentBody):
     output_config: _OutputConfig = _OutputConfig()
     output_format: _OutputSchema | None = None
     """The beta's name for `output_config.format`."""
-    context_management: _ContextManagement = _ContextManagement()
+    context_management: _ContextManagement = _ContextManagement(edits=[])
 
     container: Annotated[Any, refused(_NOT_HOSTED)] = None
     mcp_servers: Annotated[Any, refused(_NOT_HOSTED)] = None
