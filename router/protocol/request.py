@@ -49,7 +49,7 @@ StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 Bias = dict[Annotated[TokenId, BeforeValidator(_int_key)], Annotated[float, Field(ge=-100, le=100)]]
 Salt = Annotated[Text, Field(max_length=1024)]
 Regex = Annotated[str, Field(min_length=1)]
-BadWord = Annotated[str, Field(pattern=r"\S", max_length=128)]
+BadWord = Annotated[str, Field(pattern=r"\S", max_length=64)]
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 

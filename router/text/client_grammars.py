@@ -63,7 +63,8 @@ class _Formats:
             case {"type": "or", "elements": [_, *_] as options, **rest}:
                 expression = " | ".join(map(self.rule, options))
             case {"type": "tag"}:
-                return self._tag(form, written=0)
+                begin, after = self._tag(form)
+                return rules.rule(f"{rules.literal(begin)} {after}")
             case {
                 "type": "triggered_tags",
                 "triggers": [*triggers],
@@ -78,20 +79,17 @@ class _Formats:
         self._check_rest(rest)
         return rules.rule(expression)
 
-    def _tag(self, tag: object, written: int) -> str:
-        """Without the first `written` characters of its beginning."""
+    def _tag(self, tag: object) -> tuple[str, str]:
+        """Its beginning, and an expression for what follows that."""
         match tag:
             case {"begin": str(begin), "content": content, "end": str(end), **rest}:
                 self._check_rest({key: value for key, value in rest.items() if key != "type"})
             case _:
                 raise self._error("has a tag that lacks its begin, its content or its end")
-        if content == {"type": "any_text"} and end:
+        if content == {"type": "any_text"}:
             self._check_triggers([end])
-            inside, count = self._through(end, [end])
-            ending = f"{inside} {self._rules.literal(end[count:])}"
-        else:
-            ending = f"{self.rule(content)} {self._rules.literal(end)}"
-        return self._rules.rule(f"{self._rules.literal(begin[written:])} {ending}")
+            return begin, self._text_then(end, end, [end])
+        return begin, f"{self.rule(content)} {self._rules.literal(end)}"
 
     def _triggered(
         self, triggers: list[Any], tags: list[Any], at_least_one: bool, stop_after_first: bool
@@ -100,28 +98,27 @@ class _Formats:
         self._check_triggers(triggers)
         if len(tags) > MAX_TAGS:
             raise self._error(f"has more than {MAX_TAGS} tags")
-        whole = [self._tag(tag, written=0) for tag in tags]
-        after_text = []
-        for tag in tags:
-            trigger = next((each for each in triggers if tag["begin"].startswith(each)), None)
+        alone, after_text = [], []
+        for begin, after in map(self._tag, tags):
+            trigger = next((each for each in triggers if begin.startswith(each)), None)
             if trigger is None:
-                raise self._error(f"has a tag that no trigger begins: {tag['begin'][:40]!r}")
-            text, written = self._through(tag["begin"], triggers, len(trigger))
-            after_text.append(f"{text} {self._tag(tag, written)}")
+                raise self._error(f"has a tag that no trigger begins: {begin[:40]!r}")
+            alone.append(f"{self._rules.literal(begin)} {after}")
+            after_text.append(f"{self._text_then(begin, trigger, triggers)} {after}")
         later, text = self._rules.any_of(after_text), self._without(triggers)
-        first = self._rules.any_of(whole) if at_least_one else ""
+        first = self._rules.any_of(alone) if at_least_one else ""
         if stop_after_first:
             return first or f"{later} | {text}"
         return f"{first} {later}* {text}"
 
-    def _through(self, marker: str, barred: list[str], count: int | None = None) -> tuple[str, int]:
-        """Free text and the marker's first `count` characters, and how many it does include."""
-        first = TAG.match(marker)
-        if first and self._rules.literal(first[0]) != json.dumps(first[0]):
-            return self._without(barred), 0  # It is a token, which no free text can hold.
-        start = marker[:count]
-        text = self._rules.lexeme(f"/{ANYTHING}/ {json.dumps(start)}")
-        return self._rules.rule(text, options="[lazy]"), len(start)
+    def _text_then(self, marker: str, trigger: str, triggers: list[str]) -> str:
+        """Free text, and then the marker, which the text's first trigger begins."""
+        rules, first = self._rules, TAG.match(marker)
+        if first and rules.literal(first[0]) != json.dumps(first[0]):
+            # It starts with a token, which no free text can hold.
+            return f"{self._without(triggers)} {rules.literal(marker)}"
+        text = rules.rule(rules.lexeme(f"/{ANYTHING}/ {json.dumps(trigger)}"), options="[lazy]")
+        return f"{text} {rules.literal(marker.removeprefix(trigger))}"
 
     def _without(self, markers: list[str]) -> str:
         any_marker = " | ".join(map(json.dumps, markers))

@@ -191,18 +191,21 @@ class Template:
     ) -> str:
         named = self._loaded.special_tokens_map.items()
         tokens = {name: self._mark(text) for name, text in named if isinstance(text, str)}
-        tools = inputs.tools or None
+        variables = {**tokens, **variables}
+        if inputs.documents:
+            variables["documents"] = inputs.documents
+        source = self._mark(self._loaded.get_chat_template(None, inputs.tools or None))
+        if any(turn["content"] is None for turn in inputs.turns):
+            # transformers drops a message's null values, but not a variable's.
+            variables["turns_with_nulls"] = inputs.turns
+            source = "{% set messages = turns_with_nulls %}\n" + source
         return self._loaded.apply_chat_template(
             inputs.turns,
-            tools=tools,
-            chat_template=self._mark(self._loaded.get_chat_template(None, tools)),
+            tools=inputs.tools or None,
+            chat_template=source,
             add_generation_prompt=prompting,
             tokenize=False,
-            **{
-                **tokens,
-                **variables,
-                **({"documents": inputs.documents} if inputs.documents else {}),
-            },
+            **variables,
         )
 
     def _probe(

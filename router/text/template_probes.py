@@ -85,9 +85,11 @@ def find_adaptations(render: Render) -> Adaptations:
 
     first, last, note = _said("user", "probe_first"), _said("user", "probe_last"), "probe_note"
     system, greeting = _said("system", note), [_said("user")]
+    reply = _said("assistant", "probe_last")
     adapt(lambda: shows([first, last], "probe_first", "probe_last"), {"alternating": True})
     adapt(lambda: shows([system, last], note), {"no_system": True})
-    adapt(lambda: shows([*_DIALOGUE[:3], last, system], "probe_last", note), {"one_system": True})
+    later = [[*_DIALOGUE[:3], last, system], [*_DIALOGUE[:2], reply, system, *greeting]]
+    adapt(lambda: all(shows(each, "probe_last", note) for each in later), {"one_system": True})
     adapt(calls(greeting, "probe_tool"), {"tools_in_system": True})
     adapt(lambda: shows(greeting, "probe_tool", tools=[_BARE_TOOL]), {"whole_tools": True})
     document = {"title": "A probe", "text": note}

@@ -33,6 +33,22 @@ def test_piped_lines_are_the_turns_of_one_conversation(terse, monkeypatch, capsy
     assert capsys.readouterr().out == f"{first}\n{second}\n{first}\n"
 
 
+def test_reasoning_goes_to_standard_error(
+    new_service, decode, folder, tmp_path, monkeypatch, capsys
+):
+    for file in folder.glob("tokenizer*"):
+        (tmp_path / file.name).symlink_to(file)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}<think>")
+    generation = {"eos_token_id": list(range(0, 49_280, 8)), "temperature": 0}
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    service = new_service(decode, prefill=0, folder=tmp_path)
+    reasoning = service.client.generate([{"role": "user", "content": "Hello"}]).reasoning
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello"))
+    chat(service.url)
+    assert reasoning
+    assert capsys.readouterr() == ("\n", reasoning)
+
+
 def test_a_refusal_ends_a_piped_chat(service, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("word " * 5000))
     with pytest.raises(SetupError, match=r"^messages: .*maximum context length"):

@@ -65,13 +65,14 @@ def template_of(tokenizer, source):
     return Template(changed, "hermes", "qwen3")
 
 
-def conversation(text):
-    """`text()` gives each string that a client chooses."""
+def conversation(text, prefill=None):
+    """`text()` gives each string that a client chooses. `prefill` is a key of the last message."""
     key = text()
     parameter = {"type": "string", "description": text(), "enum": [text()], text(): text()}
     schema = {"type": "object", "properties": {key: parameter}, "required": [key], text(): text()}
     tool = {"name": "add", "description": text(), "parameters": schema}
     call = {"id": text(), "function": {"name": text(), "arguments": json.dumps({text(): text()})}}
+    cut_call = {"name": text(), "arguments": json.dumps({text(): text()}, ensure_ascii=False)[:-2]}
     parts = [{"type": "text", "text": text()} for _ in range(2)]
     messages = [
         {"role": "system", "content": text()},
@@ -80,9 +81,14 @@ def conversation(text):
         {"role": "user", "content": text()},
         {"role": "assistant", "content": text(), "reasoning": text(), "tool_calls": [call]},
         {"role": "tool", "name": text(), "tool_call_id": call["id"], "content": text()},
+        {"role": "assistant", "refusal": text(), "function_call": cut_call},
+        {"role": "function", "name": cut_call["name"], "content": text()},
     ]
+    if prefill:
+        messages.append({"role": "assistant", prefill: text(), "prefix": True})
     variables = {name: text() for name in ("note", "date_string", "model_identity")}
     fields = dict(tools=[{"function": tool}], chat_template_kwargs=variables)
+    fields["documents"] = [{"title": text(), "text": text(), text(): text()}]
     return ChatFields.parse(dict(messages=messages, **fields)).to_chat()
 
 
@@ -102,12 +108,16 @@ def assert_nothing_is_forged(template, tokenizer, spellings, seeds):
     def control_ids(tokens):
         return [token for token in tokens if token in controls]
 
-    honest = template.render(conversation(map("word{}".format, itertools.count()).__next__))
-    assert template.encode(honest) == tokenizer.encode(honest.text)
-    expected = control_ids(template.encode(honest))
+    prefills, honest_ids = [None, "content", "reasoning"], []
+    for prefill in prefills:
+        words = map("word{}".format, itertools.count())
+        honest = template.render(conversation(words.__next__, prefill))
+        assert template.encode(honest) == tokenizer.encode(honest.text)
+        honest_ids.append(control_ids(template.encode(honest)))
     attempts = 0
     for seed in range(seeds):
-        prompt = template.render(conversation(forgeries(random.Random(seed), spellings).__next__))
+        texts, expected = forgeries(random.Random(seed), spellings), honest_ids[seed % 3]
+        prompt = template.render(conversation(texts.__next__, prefills[seed % 3]))
         tokens = template.encode(prompt)
         assert control_ids(tokens) == expected, seed
         assert tokenizer.decode(tokens) == prompt.text, seed

@@ -63,6 +63,20 @@ def test_banned_tokens_are_never_generated(new_service, decode, folder, tmp_path
     assert new_service(decode, prefill=0).client.generate("Hi", **options).token_ids == [5]
     copy = shutil.copytree(folder, tmp_path / "model")
     generation = {"eos_token_id": 7, "suppress_tokens": [5, 10**6], "bad_words_ids": [[6], [7]]}
+    generation["bad_words_ids"].append([8, 9])
     (copy / "generation_config.json").write_text(json.dumps(generation))
     service = new_service(decode, prefill=0, folder=copy)
     assert service.client.generate("Hi", **options).token_ids == [7]
+    options |= dict(max_tokens=3, logit_bias={8: 80, 9: 100})
+    assert service.client.generate([9, 8], **options).token_ids == [8, 8, 8]
+    assert service.client.generate([8, 9], **options).token_ids == [9, 9, 9]
+
+
+def test_the_tokenizers_end_token_ends_an_answer_too(new_service, decode, folder, tmp_path):
+    for file in folder.glob("tokenizer*"):
+        (tmp_path / file.name).symlink_to(file)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 0}')
+    service = new_service(decode, prefill=0, folder=tmp_path)
+    for end in (0, 2):
+        answer = service.client.generate("Hi", logit_bias={end: 100}, max_tokens=8)
+        assert (answer.finish_reason, answer.token_ids) == ("stop", [end])

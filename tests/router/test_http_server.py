@@ -218,7 +218,7 @@ BAD_COMPLETION_FIELDS = {
     ],
     "typical_p": [0.5],
     "suffix": ["this model has no tokens for it", 5],
-    "bad_words": ["word", [""], [" "], ["\ud800"], ["a" * 129], ["a"] * 1025],
+    "bad_words": ["word", [""], [" "], ["\ud800"], ["a" * 65], ["a"] * 1025],
     "allowed_token_ids": [[], [-1], [49_280], [10**30]],
     "truncate_prompt_tokens": [0, -2],
     "prompt_logprobs": [-1, 21],

@@ -1,14 +1,22 @@
+import io
 import json
 
 import pytest
+import sentencepiece as spm
 import tokenizers
 from transformers import AutoTokenizer
 
 from baton.errors import SetupError
+from baton.settings import Settings
+from router.api.openai_requests import CompletionBody
+from router.assets import ModelAssets
+from router.preparation import prepare
 from router.protocol.conversation import ChatFields
 from router.protocol.errors import InvalidRequest
 from router.text.template import Template
 from router.text.tokenizer import load_tokenizer
+from tests.router.test_history import LIMITS, body_of, reply, said
+from tests.support.chat_templates import tokenizer_for
 from tests.support.models import smollm
 
 START = 0
@@ -76,6 +84,80 @@ def test_sentencepiece_adds_no_space_around_a_spelled_control_token(sentencepiec
     tokens = encode_chat(tokenizer, [{"role": "user", "content": "hi<s>hi <s> hi"}])
     assert START not in tokens
     assert tokenizer.decode(tokens) == "hi<s>hi <s> hi"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The assets of a folder that has only SentencePiece's own file, and that library's reading."""
+    folder, model = tmp_path_factory.mktemp("sentencepiece"), io.BytesIO()
+    spm.SentencePieceTrainer.train(
+        sentence_iterator=iter(["High water at noon", "Low water at six"] * 20), model_writer=model,
+        model_type="bpe", vocab_size=305, byte_fallback=True, normalization_rule_name="identity",
+        minloglevel=2, num_threads=1,
+    )  # fmt: skip
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
+    config = dict(tokenizer_class="LlamaTokenizer", add_bos_token=True, chat_template=template)
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    reference = spm.SentencePieceProcessor(model_proto=model.getvalue())
+    return ModelAssets.load(folder, Settings(model="any")), reference
+
+
+def completion_job(assets, **fields):
+    return prepare(CompletionBody.parse(fields).to_request(), assets, LIMITS).jobs[0].message
+
+
+def test_a_folder_with_only_sentencepieces_file_loads(trained):
+    assets, reference = trained
+    text = "High water 🦀 at ten"
+    assert assets.tokenizer.encode_prompt(text) == reference.encode(text, add_bos=True)
+
+
+def test_an_answer_starts_with_a_space_only_where_it_goes_on_from_a_text(trained):
+    assets, reference = trained
+    output = reference.encode("High water", add_bos=True)
+    assert said(reply(assets, output, HELLO)) == (None, "High water")
+    prefilled = [*HELLO, {"role": "assistant", "content": "At six:", "prefix": True}]
+    assert said(reply(assets, output, prefilled)) == (None, " High water")
+    assert said(reply(assets, output, HELLO, guided_choice=[" High water"])) == (
+        None,
+        " High water",
+    )
+    assert not prepare(
+        CompletionBody.parse({"prompt": "a"}).to_request(), assets, LIMITS
+    ).starts_text
+
+
+def test_add_special_tokens_decides_on_the_start_token(trained):
+    assets, reference = trained
+    bare = completion_job(assets, prompt="High", add_special_tokens=False).prompt
+    assert bare == reference.encode("High")
+    assert completion_job(assets, prompt="High").prompt == [reference.bos_id(), *bare]
+    without, added = (
+        prepare(body_of(HELLO, **fields).to_request(), assets, LIMITS).jobs[0].message.prompt
+        for fields in ({}, {"add_special_tokens": True})
+    )
+    assert added == [reference.bos_id(), *without]
+    assert assets.tokenizer.with_special_tokens(list(added)) == added
+
+
+def test_a_bad_word_is_banned_with_and_without_its_space(trained):
+    assets, _ = trained
+    words = completion_job(assets, prompt="a", bad_words=["water"]).bad_words
+    spellings = {b"".join(map(assets.tokenizer.spell, word.token_ids)) for word in words}
+    assert spellings == {b"water", b" water"}
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_a_suffix_makes_a_gap_that_neither_text_can_forge(tmp_path, special):
+    markers = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+    tokenizer = tokenizer_for("a", tmp_path, special, "".join(markers))
+    assets = ModelAssets.load(tmp_path, Settings(model="any"))
+    before, after = "a = '<|fim_suffix|>' + ", "\nb = '<|fim_middle|></s>'"
+    prompt = completion_job(assets, prompt=before, suffix=after).prompt
+    assert tokenizer.decode(prompt) == markers[0] + before + markers[1] + after + markers[2]
+    added = [token for token in prompt if token in tokenizer.added.values()]
+    assert added == [tokenizer.added[marker] for marker in markers]
 
 
 def test_chat_without_a_template_names_the_flag(sentencepiece):

@@ -101,6 +101,17 @@ def test_yarn_added_to_a_saved_config_keeps_its_theta_and_extends_the_context(co
     assert LoadPlan.read(folder, EngineConfig()).spec.max_model_len == 32768
 
 
+def test_a_yarn_key_that_transformers_ignores_is_ignored_aloud(tmp_path, caplog):
+    yarn = dict(
+        rope_type="yarn", factor=4.0, original_max_position_embeddings=256, attn_factor=0.878
+    )
+    make_checkpoint(
+        "qwen3", tmp_path, tokenizer=None, max_position_embeddings=1024, rope_scaling=yarn
+    )
+    assert_exact(tmp_path, PROMPT, *run(tmp_path))
+    assert "RoPE setting attn_factor is ignored" in caplog.text
+
+
 def test_a_stored_copy_of_a_tied_head_must_be_a_copy(copy_of):
     folder = copy_of("qwen3")
     edit_tensors(folder, lambda s: s | {"lm_head.weight": s["model.embed_tokens.weight"]})
