@@ -1,9 +1,10 @@
 """Grammars that a client writes, and structural tags, as rules within a request's grammar."""
 
 import json
+import re
 from typing import Any
 
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from baton.sampling.grammar import GrammarError, check_grammar
 from router.protocol.errors import InvalidRequest
@@ -13,19 +14,21 @@ MAX_TAGS = 256
 MAX_TRIGGER_CHARS = 1024
 """Of all the triggers of one text."""
 
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _NEUTRAL = {"excludes": [], "style": "json", "any_order": False}
 
 
 def grammar_rule(rules: Rules, text: str, field: str) -> str:
     """`text` is GBNF, or Lark."""
     try:
-        lark = any_to_lark(text)
+        lark = gbnf_to_lark(text) if _GBNF_RULE.search(text) else text
     except Exception as error:  # The converter raises bare Exceptions.
-        raise InvalidRequest(field, f"isn't a grammar in GBNF or Lark: {error}") from None
+        raise InvalidRequest(field, f"isn't valid GBNF: {error}") from None
     try:  # Alone, so that it can't close the braces around it.
         check_grammar(lark)
     except GrammarError as error:
-        raise InvalidRequest(field, str(error)) from None
+        problem = "can't name special tokens" if "special token" in str(error) else str(error)
+        raise InvalidRequest(field, problem) from None
     return rules.rule(f"%lark {{\n{lark}\n}}")
 
 

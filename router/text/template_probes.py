@@ -31,8 +31,8 @@ def _tool_use(
         {"id": each, "function": {"name": "probe_tool", "arguments": arguments}} for each in ids
     ]
     results = [{"role": "tool", "tool_call_id": each, "content": "probe_result"} for each in ids]
-    answer = {"role": "assistant", "content": content, "tool_calls": calls}
-    return [_said("user"), *map(Message.parse, [answer, *results])]
+    answer = Message.parse({"role": "assistant", "content": content, "tool_calls": calls})
+    return [_said("user"), answer, *map(Message.parse, results)]
 
 
 _ID, _OTHER_ID = "012345678", "876543210"

@@ -60,6 +60,7 @@ def accepted(tmp_path_factory):
         {"structured_outputs": {"grammar": 'root ::= digit ("+" digit)*\ndigit ::= [0-9]'}},
         {"structured_outputs": {"grammar": 'start: D ("+" D)* // Sums.\nD: /[0-9]/'}},
         {"guided_grammar": 'root ::= "1+2"', "guided_decoding_backend": "xgrammar"},
+        {"guided_grammar": '?start: INT "+" INT\n%import common.INT'},
         {"guided_regex": r"\d\+\d"},
         {"guided_choice": ["1+2"]},
     ],
