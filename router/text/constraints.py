@@ -10,6 +10,7 @@ from baton.sampling.grammar import GrammarError, check_grammar
 from router.protocol.conversation import Function
 from router.protocol.errors import InvalidRequest
 from router.protocol.request import Constraint
+from router.text.enforceable import ANY_OBJECT, exact, loosened
 from router.text.formats.base import OutputFormat
 from router.text.formats.schemas import arguments_schema
 from router.text.rules import MAX_GRAMMAR_BYTES, Rules
@@ -41,9 +42,9 @@ def build_grammar(
     tool_format, parallel = output_format.tool_format, output_format.parallel_calls
     answers = []
     if functions:
-        _check_tools(required or functions)
+        enforced = _enforced(required or functions, bool(required))
         calls = tool_format.calls_rule if required or constraint else tool_format.free_rule
-        answers.append(calls(rules, required or functions, parallel))
+        answers.append(calls(rules, enforced, parallel))
         _check_cost(rules.schemas, "tools")  # A notation can repeat a schema's definitions.
     if constraint and not required:
         answers.append(tool_format.content_rule(rules, _content(rules, constraint)))
@@ -54,7 +55,7 @@ def build_grammar(
 def _content(rules: Rules, constraint: Constraint) -> str:
     match constraint.kind:
         case "json":
-            return rules.json(constraint.value)
+            return rules.json(exact(constraint.value))
         case "choice":
             return rules.lexeme(" | ".join(map(json.dumps, constraint.value)))
     if (len(constraint.value) - len(constraint.value.rstrip("\\"))) % 2:
@@ -66,15 +67,41 @@ def _check_constraint(constraint: Constraint) -> None:
     shape = {"pattern": constraint.value} if constraint.kind == "regex" else constraint.value
     _check_cost(shape, constraint.field)
     trial = Rules({}, constraint.field)
-    _check(trial.grammar(_content(trial, constraint)), constraint.field)
+    try:
+        check_grammar(trial.grammar(_content(trial, constraint)))
+    except GrammarError as error:
+        raise InvalidRequest(constraint.field, str(error)) from None
 
 
-def _check_tools(functions: Sequence[Function]) -> None:
-    """As JSON, so that every format takes the same schemas."""
-    _check_cost([function.parameters for function in functions], "tools")
+def _enforced(functions: Sequence[Function], required: bool) -> list[Function]:
+    """With the schemas that their calls are held to. Only a strict tool's is a promise."""
+    schemas = {
+        each.name: exact(arguments_schema(each)) if required or each.strict else ANY_OBJECT
+        for each in functions
+    }
+    _check_cost(list(schemas.values()), "tools")
+    if _fault(schemas):
+        for function in functions:
+            name = function.name
+            if (fault := _fault({name: schemas[name]})) and function.strict:
+                raise InvalidRequest("tools", f"{name} is strict, but can't be enforced: {fault}")
+            if fault:
+                loose = loosened(schemas[name])
+                schemas[name] = ANY_OBJECT if _fault({name: loose}) else loose
+        if fault := _fault(schemas):
+            raise InvalidRequest("tools", fault)
+    return [each.model_copy(update={"parameters": schemas[each.name]}) for each in functions]
+
+
+def _fault(schemas: Mapping[str, Any]) -> str:
+    """Why llguidance refuses them, if it does. As JSON, so that every format takes the same."""
     trial = Rules({}, "tools")
-    calls = (f'"{each.name} " {trial.json(arguments_schema(each))}' for each in functions)
-    _check(trial.grammar(trial.any_of(calls)), "tools")
+    calls = (f'"{name} " {trial.json(schema)}' for name, schema in schemas.items())
+    try:
+        check_grammar(trial.grammar(trial.any_of(calls)))
+    except GrammarError as error:
+        return str(error)
+    return ""
 
 
 def _check_cost(schemas: object, field: str) -> None:
@@ -98,10 +125,3 @@ def _check_cost(schemas: object, field: str) -> None:
 def _names(schema: Mapping[str, Any], keyword: str) -> set[str]:
     names = schema.get(keyword)
     return {n for n in names if isinstance(n, str)} if isinstance(names, dict | list) else set()
-
-
-def _check(grammar: str, field: str) -> None:
-    try:
-        check_grammar(grammar)
-    except GrammarError as error:
-        raise InvalidRequest(field, str(error)) from None

@@ -14,7 +14,7 @@ class OutputParser:
         self.codes = {added[tag]: code for tag, code in self._scanner.codes.items()}
         """What to feed for each special token that is a marker."""
         self.ends_at_call = bool(output_format.functions) and not output_format.parallel_calls
-        self._answer = AnswerParts(output_format, id_stem, self.codes.values())
+        self._answer = AnswerParts(output_format, id_stem, self._scanner.codes)
         self._steps = tool_format.read(self._scanner, self._answer)
 
     @property
@@ -23,22 +23,21 @@ class OutputParser:
 
     def feed(self, text: str) -> bool:
         """Read ahead of `parse`. Returns whether a call is whole."""
-        self._scanner.unread += text
+        self._scanner.feed(text)
         next(self._steps, None)
         return self._answer.completed > 0
 
     def parse(self, delta: Delta, by_end_token: bool) -> None:
         """Move the delta's text to where it belongs."""
         answer = self._answer
-        self._scanner.ended = delta.finish_reason is not None
+        if delta.finish_reason:
+            self._scanner.close(cut=not by_end_token)
         self.feed(delta.text)
         delta.reasoning, delta.text = answer.reasoning.read(), answer.content.read()
-        delta.calls, answer.calls = answer.calls, []
+        delta.calls = answer.read_calls()
         for call in delta.calls:  # A JSON escape can spell half a character.
-            call.id = call.id.encode(errors="replace").decode()
-            call.name = call.name.encode(errors="replace").decode()
             call.arguments = call.arguments.encode(errors="replace").decode()
         if delta.finish_reason and not answer.opened:
-            delta.text += answer.content.held
+            delta.text += "".join(answer.content.held)
         if by_end_token and answer.completed == answer.opened > 0:
             delta.finish_reason = "tool_calls"

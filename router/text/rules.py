@@ -13,6 +13,7 @@ TAG = re.compile(r"(<[^<>]+>)")
 """A tokenizer may have one token for such a piece of a format."""
 PLACEHOLDER = re.compile("(NAME|NUMBER|ARGUMENTS)")
 ANYTHING = "(?s:.*)"
+_KEY = r"""[^\s"':<>{}\[\],]+( [^\s"':<>{}\[\],]+)*"""
 _CHARACTER = "(?s:.)"
 
 # With free white space, a weak model can spend all its tokens on it.
@@ -30,6 +31,12 @@ class Length(NamedTuple):
     def __str__(self) -> str:
         """As a count of repeats."""
         return f"{{{self.least},{'' if self.most is None else self.most}}}"
+
+
+class Text(NamedTuple):
+    """Those that match an expression of regular expressions."""
+
+    expression: str
 
 
 class Rules:
@@ -57,6 +64,11 @@ class Rules:
             problem = f"is larger than {self._max_bytes} bytes as a grammar"
             raise InvalidRequest(self._field, problem)
         return self._names[key]
+
+    def named(self, name: str, body: str) -> str:
+        """A rule that can refer to itself."""
+        self._names[body, name, ""] = name
+        return name
 
     def lexeme(self, body: str) -> str:
         return self.rule(body, "TEXT")
@@ -93,6 +105,13 @@ class Rules:
             for part in parts
         )
 
+    def other_key(self, form: str, keys: Iterable[str]) -> str:
+        """The form, with a KEY that is none of these."""
+        before, _, after = map(json.dumps, form.partition("KEY"))
+        taken = " | ".join(map(json.dumps, keys))
+        key = f"(/{_KEY}/ & ~({taken}))" if taken else f"/{_KEY}/"
+        return self.lexeme(f"{before} {key} {after}")
+
     def without(self, marker: str) -> str:
         """Free text that doesn't spell the marker."""
         return self.lexeme(f"/{ANYTHING}/ & ~/{ANYTHING}{_escape(marker)}{ANYTHING}/")
@@ -103,23 +122,30 @@ class Rules:
             return f"{self.without(marker)} {self.literal(marker)}"
         return self.rule(f"/{ANYTHING}{_escape(marker)}/", options="[lazy]")
 
-    def closed(self, texts: Iterable[str | Length], marker: str, padding: str = "") -> str:
+    def closed(self, texts: Iterable[str | Length | Text], marker: str, padding: str = "") -> str:
         """One of the texts, or one of such a length, then the padding and the first marker."""
+
+        def value(text: str | Length | Text) -> str:
+            if isinstance(text, str):
+                return json.dumps(text)
+            return f"/{_CHARACTER}{text}/" if isinstance(text, Length) else f"({text.expression})"
+
         if marker in self._tokens:
-            options = (json.dumps(t) if isinstance(t, str) else f"/{_CHARACTER}{t}/" for t in texts)
-            value = f"({' | '.join(options)}) {self.literal(padding)}"
-            return f"{self.lexeme(value)} {self.literal(marker)}"
-        # llguidance runs out of fuel where a count meets a negation. So this is lazy instead.
+            values = f"({' | '.join(map(value, texts))}) {self.literal(padding)}"
+            return f"{self.lexeme(values)} {self.literal(marker)}"
+        # llguidance runs out of fuel where a long count meets a negation. So this is lazy instead.
         end = (f"({json.dumps(padding)[1:-1]})?" if padding else "") + _escape(marker)
 
-        def option(text: str | Length) -> str:
+        def option(text: str | Length | Text) -> str:
             if isinstance(text, str):
                 return json.dumps(text + padding + marker)
+            if isinstance(text, Text):
+                unmarked = f"{value(text)} & ~/{ANYTHING}{_escape(marker)}{ANYTHING}/"
+                return f"({unmarked}) {json.dumps(padding + marker)}"
             if text.least == 0:
                 return f"/{_CHARACTER}{text}{end}/"
-            if text == Length(1, None):
-                return f"/{ANYTHING}{end}/ & ~/{end}{ANYTHING}/"
-            raise OnlyJson
+            too_short = f"/{_CHARACTER}{Length(0, text.least - 1)}{end}{ANYTHING}/"
+            return f"/{_CHARACTER}{text}{end}/ & ~{too_short}"
 
         return self.rule(self.lexeme(" | ".join(map(option, texts))), options="[lazy]")
 

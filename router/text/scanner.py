@@ -4,7 +4,7 @@ Each step is a generator that yields when it needs more. So a parser is written 
 code, and what it finds can't depend on where the pieces were cut.
 """
 
-import json
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TypeVar
 
@@ -13,17 +13,19 @@ Step = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 SPACE = " \t\r\n"
-_NESTING = {"{": 1, "[": 1, "}": -1, "]": -1}
+END = "\udbff"
+"""As a marker, the end of a text that the model ended itself. No text spells it."""
 _FIRST_CODE = 0xDC00
+_PIECE_CHARS = 256
+"""A step copies and searches `unread`, so reading is linear only while that is short."""
 
 
 def unsettled_from(text: str, markers: Sequence[str]) -> int:
     """Where the end of the text that could still become a marker begins."""
-    if markers:
-        for start in range(len(text)):
-            tail = text[start:]
-            if any(marker.startswith(tail) for marker in markers):
-                return start
+    for start in range(max(len(text) - max(map(len, markers), default=0), 0), len(text)):
+        tail = text[start:]
+        if any(marker.startswith(tail) for marker in markers):
+            return start
     return len(text)
 
 
@@ -37,8 +39,27 @@ class Scanner:
         """A `special` token arrives as a lone surrogate, so no text can pass for it."""
         self.unread = ""
         self.ended = False
+        """A step has asked for more than there is."""
         self.record: list[str] | None = None
         """While this is a list, it gets all that is read."""
+        self._backlog = deque[str]()
+        self._closed = self._cut = False
+
+    @property
+    def cut(self) -> bool:
+        """It has `ended`, at a limit or a stop string."""
+        return self.ended and self._cut
+
+    def feed(self, text: str) -> None:
+        self._backlog += _pieces(text)
+
+    def close(self, cut: bool) -> None:
+        self._closed, self._cut = True, cut
+
+    def push_back(self, text: str) -> None:
+        """Have it read again."""
+        self._backlog.extendleft(reversed(_pieces(text + self.unread)))
+        self.unread, self.ended = "", False
 
     def spelled(self, text: str) -> str:
         """With its special tokens spelled out."""
@@ -50,41 +71,57 @@ class Scanner:
             self.record.append(taken)
         return taken
 
+    def next_character(self) -> Step[str]:
+        """Empty at the end. Nothing is read."""
+        if not self.unread:
+            yield from self._more()
+        return self.unread[:1]
+
     def peek(self, options: Sequence[str]) -> Step[str | None]:
         """Which of them comes next, after any white space. Nothing is read."""
         coded = {self._coded(option): option for option in options}
+        space = []
         while True:
             text = self.unread.lstrip(SPACE)
-            if found := next((option for option in coded if text.startswith(option)), None):
-                return coded[found]
-            if self.ended or not any(option.startswith(text) for option in coded):
-                return None
-            yield
+            space.append(self.unread[: len(self.unread) - len(text)])
+            self.unread = text
+            text = text or (END if self.ended and not self.cut else "")
+            found = next((coded[option] for option in coded if text.startswith(option)), None)
+            if found or self.ended or not any(option.startswith(text) for option in coded):
+                self.unread = "".join(space) + self.unread
+                return found
+            yield from self._more()
 
-    def skip(self, characters: str) -> Step[None]:
-        while True:
-            self.take(len(self.unread) - len(self.unread.lstrip(characters)))
-            if self.unread or self.ended:
-                return
-            yield
+    def accept(self, options: Sequence[str]) -> Step[str | None]:
+        """Likewise, and read the one that does."""
+        if found := (yield from self.peek(options)):
+            yield from self.until([found], discard)
+        return found
 
-    def accept(self, character: str) -> Step[bool]:
-        while not (self.unread or self.ended):
-            yield
-        return self.unread.startswith(character) and bool(self.take(1))
+    def skip_all(self, marker: str) -> Step[None]:
+        """However often it comes next."""
+        while (yield from self.accept([marker])):
+            pass
+
+    def skip(self, characters: str) -> Step[str]:
+        skipped = []
+        while (yield from self.next_character()) and self.unread[0] in characters:
+            skipped.append(self.take(len(self.unread) - len(self.unread.lstrip(characters))))
+        return "".join(skipped)
 
     def up_to(self, markers: Sequence[str], sink: Sink) -> Step[str | None]:
         """Pass on the text before the first marker, and return that. None if the text ends."""
         coded = list(map(self._coded, markers))
         while True:
-            if hits := [(self.unread.find(each), each) for each in coded if each in self.unread]:
-                start, marker = min(hits)
-                sink(self.take(start))
-                return markers[coded.index(marker)]
-            sink(self.take(unsettled_from(self.unread, () if self.ended else coded)))
+            settled = unsettled_from(self.unread, () if self.ended else coded)
+            hits = [(self.unread.find(each), each) for each in coded if each in self.unread]
+            if hits and (first := min(hits))[0] <= settled:
+                sink(self.take(first[0]))
+                return markers[coded.index(first[1])]
+            sink(self.take(settled))
             if self.ended:
                 return None
-            yield
+            yield from self._more()
 
     def until(self, markers: Sequence[str], sink: Sink) -> Step[str | None]:
         """Likewise, and read the marker too."""
@@ -98,11 +135,14 @@ class Scanner:
         marker = yield from self.up_to(markers, pieces.append)
         return "".join(pieces), marker
 
-    def text_until(self, markers: Sequence[str]) -> Step[tuple[str, str | None]]:
-        """Likewise, and read the marker too."""
-        pieces: list[str] = []
-        marker = yield from self.until(markers, pieces.append)
-        return "".join(pieces), marker
+    def ahead(self, markers: Sequence[str]) -> Step[tuple[str, str | None]]:
+        """Likewise, but nothing is read. The marker can be END."""
+        record, self.record = self.record, None
+        text, marker = yield from self.text_up_to(markers)
+        marker = marker or (None if self.cut else END)
+        self.push_back(text)
+        self.record = record
+        return text, marker
 
     def within(self, markers: Sequence[str], read: Callable[["Scanner"], Step[T]]) -> Step[None]:
         """Have the text up to the first marker read as if it ended there."""
@@ -110,47 +150,26 @@ class Scanner:
         steps = read(inner)
 
         def feed(text: str) -> None:
-            inner.unread += text
+            inner.feed(text)
             next(steps, None)
 
-        yield from self.up_to(markers, feed)
-        inner.ended = True
+        marker = yield from self.up_to(markers, feed)
+        inner.close(cut=self.cut and not marker)
         feed("")
 
-    def json_value(self, sink: Sink) -> Step[bool]:
-        """Pass on the object, array or string that starts here. False if it breaks off."""
-        depth, quoted, escaped = 0, False, False
-        codes = set(self.codes.values())
-        while True:
-            for position, character in enumerate(self.unread):
-                if character in codes or (character in "<`" and not quoted):
-                    sink(self.take(position))  # The model has gone on to its closing marker.
-                    return False
-                if quoted:
-                    quoted = escaped or character != '"'
-                    escaped = not escaped and character == "\\"
-                else:
-                    quoted = character == '"'
-                    depth += _NESTING.get(character, 0)
-                if depth == 0 and not quoted:
-                    sink(self.take(position + 1))
-                    return True
-            sink(self.take(len(self.unread)))
-            if self.ended:
-                return False
+    def _more(self) -> Step[None]:
+        while not (self._backlog or self._closed):
             yield
-
-    def json_string(self) -> Step[str | None]:
-        yield from self.skip(SPACE)
-        pieces: list[str] = []
-        if self.unread.startswith('"') and (yield from self.json_value(pieces.append)):
-            try:
-                return json.loads("".join(pieces), strict=False)
-            except ValueError:
-                pass
-        return None
+        if self._backlog:
+            self.unread += self._backlog.popleft()
+        else:
+            self.ended = True
 
     def _coded(self, marker: str) -> str:
         for tag, code in self.codes.items():
             marker = marker.replace(tag, code)
         return marker
+
+
+def _pieces(text: str) -> list[str]:
+    return [text[start : start + _PIECE_CHARS] for start in range(0, len(text), _PIECE_CHARS)]

@@ -92,6 +92,7 @@ class Template:
             reasoning = "begun" if ending.endswith(opening) else "maybe"
         functions = {tool.function.name: tool.function for tool in chat.tools}
         earlier = sum(len(message.tool_calls) for message in chat.messages)
+        constrained |= bool(chat.required)
         output_format = OutputFormat(
             reasoning, self._tool_format, functions, chat.parallel_calls, constrained, earlier
         )

@@ -127,6 +127,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
         preamble=" to=user<|message|>",
         calls=(" to=NAME<|message|>" + _ATEM.write([("NAME", "ARGUMENTS")]),),
         body=_ATEM,
+        call_start=_ATEM.opening,
         notation=_ATEM.notation,
         parallel=True,
         end_tokens=("<|eot|>",),

@@ -40,6 +40,9 @@ VALUES = {
     "sibling": {"$ref": "#/properties/Z"},
     "pattern": {"type": "string", "pattern": "^[0-9]{2}$"},
     "date": {"type": "string", "format": "date"},
+    "address": {"type": "string", "format": "ipv4"},
+    "any part": TEXT | {"pattern": "[ab]"},
+    "word or number": {"anyOf": [{"enum": ["auto", "55", "true"]}, SMALL]},
 }
 
 
@@ -88,6 +91,11 @@ def test_whatever_the_grammar_allows_fits_the_schema(checkpoint, name, value):
         ("short list", '["a"]', "['a']", ["a"]),
         ("recursive", '{"name": "a"}', "{name:'a'}", {"name": "a"}),
         ("sibling", "4", "4", 4),
+        ("bounded", "<b", "'<b'", "<b"),
+        ("pattern", "07", "'07'", "07"),
+        ("any part", "1b2", "'1b2'", "1b2"),
+        ("date", "2028-02-29", "'2028-02-29'", "2028-02-29"),
+        ("word or number", "auto", "'auto'", "auto"),
     ],
 )
 def test_the_models_own_way_is_allowed_and_typed(checkpoint, value, tagged, gemmas, expected):
@@ -104,20 +112,22 @@ def test_the_models_own_way_is_allowed_and_typed(checkpoint, value, tagged, gemm
 
 
 @pytest.mark.parametrize(
-    ("written", "arguments", "reason"),
+    ("written", "arguments"),
     [
-        ("{ a : None , 'b':[{c:-1e3}, d]}", '{"a": null, "b": [{"c": -1e3}, "d"]}', "tool_calls"),
-        ('{"a": "}"}', '{"a": "}"}', "tool_calls"),
-        ("{a:[1}", '{"a": [1}', "stop"),
-        ("{a}", '{"a"}', "stop"),
-        ("{a:'open}", '{"a": "open}', "stop"),
-        ("{a:" + "[" * 2000, '{"a": ' + "[" * 2000, "stop"),
+        ("{ a : None , 'b':[{c:-1e3}, d]}", '{"a": null, "b": [{"c": -1e3}, "d"]}'),
+        ('{"a": "}"}', '{"a": "}"}'),
+        ("{a:[1}", None),
+        ("{a}", None),
+        ("{a:'open}", None),
+        ("{a:" + "[" * 2000, None),
     ],
     ids=range(6),
-)  # fmt: skip
-def test_gemmas_arguments_loose_or_broken(checkpoint, written, arguments, reason):
+)
+def test_gemmas_arguments_loose_or_broken(checkpoint, written, arguments):
     output = f"<|tool_call>call:f{written}<tool_call|>".replace("'", '<|"|>')
-    assert read(checkpoint[0], output, format_of("gemma4")) == ("", "", [("f", arguments)], reason)
+    as_text = ("call:f" + written.replace("'", ""), [], "stop")
+    expected = ("", [("f", arguments)], "tool_calls") if arguments else as_text
+    assert read(checkpoint[0], output, format_of("gemma4"))[1:] == expected
 
 
 def test_a_definition_that_a_notation_repeats_is_counted_each_time(checkpoint):

@@ -236,7 +236,8 @@ def test_a_stop_string_inside_a_half_written_call(tokenizer):
         ("hermes", '<tool_call>{"arguments":{"a":1},"name":"f"}</tool_call>', '{"a":1}'),
         ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', '{"a": 1}'),
         ("hermes", '<tool_call> { "name" : "f" } </tool_call>', "{}"),
-        ("hermes", '<tool_call>{"name": "f", "arguments": "\\ud800"}', "?"),
+        ("hermes", '<tool_call>{"name": "f", "arguments": null, "id": "1"}', "{}"),
+        ("hermes", '<tool_call>\n```json\n{"name": "f", "arguments": ""}\n```</tool_call>', "{}"),
         ("llama3_json", '<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', "{}"),
     ],
 )
@@ -262,21 +263,11 @@ def test_what_is_no_call_stays_content(tokenizer, output_format, output):
     assert read(tokenizer, output, output_format) == ("", output, [], "stop")
 
 
-def test_a_broken_call_is_not_reported_as_finished(tokenizer):
-    output = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"</tool_call>'
-    assert read(tokenizer, output, format_of()) == (
-        "",
-        "",
-        [("weather", '{"city": "Oslo"')],
-        "stop",
-    )
-
-
 @pytest.mark.parametrize(
     ("name", "output"),
     [
         ("hermes", '<tool_call>{"name": "weather_now"} Stray words'),
-        ("qwen3_coder", "<tool_call><function=weather_now>Stray words</function></tool_call>"),
+        ("qwen3_coder", "<tool_call><function=weather_now></function>Stray</tool_call> words"),
         ("minimax_m2", '<minimax:tool_call>Stray <invoke name="weather_now"></invoke> words'),
         ("gemma4", "<|tool_call>call:weather_now{}Stray<tool_call|>words"),
     ],

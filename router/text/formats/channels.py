@@ -18,6 +18,7 @@ from router.text.formats.base import (
     Mark,
     OutputFormat,
     ReasoningMode,
+    TextBuffer,
     ToolFormat,
     content_before_calls,
     fill,
@@ -25,14 +26,14 @@ from router.text.formats.base import (
 from router.text.formats.inline import InlineFormat
 from router.text.formats.notations import Notation
 from router.text.rules import TAG, Rules
-from router.text.scanner import SPACE, Scanner, Step, discard
+from router.text.scanner import END, SPACE, Scanner, Step
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _NEXT = f"{START}assistant"
 _HEADER = re.compile(
     r"(?:\s*(?:<\|start\|>(?:assistant|\w*)"
     r"|<\|channel\|>\s*(?P<channel>analysis|commentary|final|\w*)"
-    r"|<\|constrain\|>\s*[^\s<]*|(?:json|code)\b"
+    r"|<\|constrain\|>\s*[^\s<]*|(?:json|code|commentary)\b"
     r"|to(?:=(?P<recipient>[^\s<]*)|$)))*\s*"
 )
 _READERS = ("self", "user")
@@ -52,12 +53,19 @@ class ChannelFormat(ToolFormat):
     notation: Notation
     parallel: bool
     """Whether a call can be followed by another."""
+    call_start: str = "{"
+    """The start of a call's body, which ends a header that the model has left open."""
 
     @abstractmethod
     def _is_call(self, recipient: str, output_format: OutputFormat) -> bool: ...
 
     @abstractmethod
     def _read_call(self, answer: AnswerParts, recipient: str, body: Scanner) -> Step[None]: ...
+
+    def _read_text(
+        self, scanner: Scanner, answer: AnswerParts, part: TextBuffer, ends: list[str]
+    ) -> Step[None]:
+        yield from scanner.up_to(ends, part.write)
 
     def tags(self, output_format: OutputFormat) -> list[str]:
         forms = "".join([START, *self.thought, *self.calls, *self.end_tokens])
@@ -70,27 +78,28 @@ class ChannelFormat(ToolFormat):
     def read(self, scanner: Scanner, answer: AnswerParts) -> Step[None]:
         ends = [self.thought[1], *self.end_tokens]
         starts = [tag for tag in (START, CHANNEL) if tag in self.tags(answer.format)]
-        while not answer.over and (scanner.unread or not scanner.ended):
-            if (yield from scanner.peek([*starts, MESSAGE, "to="])):
+        while not answer.over and (yield from scanner.next_character()):
+            if (yield from scanner.peek([*starts, MESSAGE, "to=", "commentary to="])):
                 yield from self._message(scanner, answer, ends, starts)
             else:  # The model has left out the header.
                 if scanner.unread.strip(SPACE):
                     answer.content.resume()
-                yield from scanner.up_to([*ends, *starts], answer.content.write)
-            if (yield from scanner.peek(ends)):
-                yield from scanner.until(ends, discard)
+                yield from self._read_text(scanner, answer, answer.content, [*ends, *starts])
+            yield from scanner.accept(ends)
 
     def _message(
         self, scanner: Scanner, answer: AnswerParts, ends: list[str], starts: list[str]
     ) -> Step[None]:
-        text, marker = yield from scanner.text_until([MESSAGE, *ends])
+        text, marker = yield from scanner.text_up_to([MESSAGE, self.call_start, *ends])
+        has_body = marker in (MESSAGE, self.call_start)
+        yield from scanner.skip_all(MESSAGE)
         text = scanner.spelled(text)
         header = _HEADER.match(text)
         assert header is not None, "all of a header is optional"
         recipient, stray = header["recipient"] or "", text[header.end() :]
         for tag in scanner.codes:
             stray = stray.replace(tag, "")
-        if marker == MESSAGE and self._is_call(recipient, answer.format):
+        if has_body and self._is_call(recipient, answer.format):
             answer.add_stray(stray)
             read = functools.partial(self._read_call, answer, recipient)
             yield from scanner.within([*ends, *starts], read)
@@ -99,11 +108,11 @@ class ChannelFormat(ToolFormat):
         part = answer.reasoning if thinks and answer.format.reasoning != "never" else answer.content
         if not any(reader.startswith(recipient) for reader in _READERS):
             stray = f"to={recipient} {stray}"  # A call that is cut short, or of no known tool.
-        if stray or marker == MESSAGE:
+        if stray or has_body:
             part.resume()
             part.write(stray)
-        if marker == MESSAGE:
-            yield from scanner.up_to([*ends, *starts], part.write)
+        if has_body:
+            yield from self._read_text(scanner, answer, part, [*ends, *starts])
 
     def reasoning_rule(self, rules: Rules, mode: ReasoningMode) -> str:
         return "" if mode == "never" else self._optional(rules, self.thought[0])
@@ -138,15 +147,16 @@ class HarmonyFormat(ChannelFormat):
         return bool(functions) and (recipient.startswith("functions.") or recipient in functions)
 
     def _read_call(self, answer: AnswerParts, recipient: str, body: Scanner) -> Step[None]:
-        if not answer.open_call(recipient.removeprefix("functions.")):
-            text, _ = yield from body.text_until([])
-            answer.add_stray(f"to={recipient} {text}")
-        elif (yield from self.notation.read(body, answer, {})):
-            answer.completed += 1
-            if not answer.over:
-                answer.add_stray((yield from body.text_until([]))[0])
-        else:
-            yield from body.until([], answer.add_arguments)
+        body.record = record = list[str]()
+        completed, name = answer.completed, recipient.removeprefix("functions.")
+        whole = answer.open_call(name) and (yield from self.notation.read(body, answer, [END]))
+        sent = answer.end_call(whole, body.cut)
+        if answer.completed > completed:
+            if answer.over:
+                return
+            yield from body.skip_all("}")
+        rest, _ = yield from body.text_up_to([])
+        answer.add_stray(rest if sent else f"to={recipient} {''.join(record)}")
 
     def arrange(self, turns: list[Json], mark: Mark) -> list[Json]:
         """The template shows one call of a turn, and gives each result to the call before it."""
@@ -192,6 +202,17 @@ class AtemFormat(ChannelFormat):
     def _read_call(self, answer: AnswerParts, recipient: str, body: Scanner) -> Step[None]:
         answer.content.resume()
         yield from self.body.read_content(body, answer)
+
+    def _read_text(
+        self, scanner: Scanner, answer: AnswerParts, part: TextBuffer, ends: list[str]
+    ) -> Step[None]:
+        """A call has its name with it, so it is recovered from under another header."""
+        if part is answer.reasoning:
+            yield from self.body.read_reasoning(scanner, answer, ends)
+        else:
+            yield from scanner.within(
+                ends, lambda body: self.body.read_misplaced(body, answer, part)
+            )
 
     def arrange(self, turns: list[Json], mark: Mark) -> list[Json]:
         """The template would drop the content of a turn that has calls."""

@@ -4,67 +4,22 @@ import contextlib
 from dataclasses import dataclass
 
 from router.text.formats import schemas
-from router.text.formats.base import AnswerParts, Json, Mark, content_before_calls
+from router.text.formats.base import Json, Mark, content_before_calls
 from router.text.formats.inline import InlineFormat
-from router.text.formats.notations import Notation, as_json, escaped, is_json
+from router.text.formats.notations import Notation
 from router.text.rules import Length, OnlyJson, Rules
-from router.text.scanner import SPACE, Scanner, Sink, Step, discard
 
 QUOTE, CALL, END_CALL = '<|"|>', "<|tool_call>", "<tool_call|>"
 _SCALARS = ("boolean", "integer", "null", "number")
 _MAX_DEPTH = 32
+_ANY: Json = {}
 
 
 class GemmaNotation(Notation):
-    def tags(self) -> list[str]:
-        return [QUOTE]
-
-    def read(self, scanner: Scanner, answer: AnswerParts, schema: Json) -> Step[bool]:
-        """The first brace has been read, since it ends the name."""
-        written: list[str] = []
-
-        def add(text: str) -> None:
-            written.append(text)
-            answer.add_arguments(text)
-
-        add("{")
-        brackets, at_key = ["{"], True
-        while brackets:
-            yield from scanner.skip(SPACE)
-            mark = yield from scanner.peek([QUOTE, END_CALL, *'"{}[],:'])
-            if mark == END_CALL or not scanner.unread:
-                return False
-            if mark in (QUOTE, '"'):
-                yield from _string(scanner, add) if mark == QUOTE else scanner.json_value(add)
-            elif mark is None:
-                yield from _word(scanner, add, at_key)
-            else:
-                add(scanner.take(1) + " " * (mark in ",:"))
-                if mark in "{[":
-                    brackets.append(mark)
-                elif mark in "}]":
-                    brackets.pop()
-                at_key = mark in "{," and brackets[-1] == "{"
-        return is_json("".join(written))
+    quote = QUOTE
 
     def _own_rule(self, rules: Rules, schema: Json) -> str:
         return _Values(rules, schema).object(schema, 0)
-
-
-def _string(scanner: Scanner, add: Sink) -> Step[None]:
-    yield from scanner.until([QUOTE], discard)
-    add('"')
-    if (yield from scanner.until([QUOTE], lambda text: add(escaped(text)))):
-        add('"')
-
-
-def _word(scanner: Scanner, add: Sink, is_key: bool) -> Step[None]:
-    text, end = yield from scanner.text_up_to([END_CALL, QUOTE, *(":}" if is_key else ",]}")])
-    text = text.rstrip(SPACE)
-    if is_key:
-        add(f'"{escaped(text)}' + ('"' if end else ""))
-    else:
-        add(as_json(text) if end else text)
 
 
 class _Values:
@@ -78,8 +33,13 @@ class _Values:
     def object(self, schema: Json, depth: int) -> str:
         rules = self._rules
         first = rest = ""  # The members from here on: as the first ones, and after a comma.
+        members, others = schemas.members(schema, self._root)
+        if others is not None:
+            name = rules.other_key("KEY:", [member.key for member in members])
+            member = rules.rule(f"{name} {self._value(others, depth + 1)}")
+            first, rest = f'({member} ("," {member})*)?', f'("," {member})*'
         # The template sorts keys, so that is the order in which the model writes them.
-        members = sorted(schemas.members(schema), key=lambda member: member.key.lower())
+        members.sort(key=lambda member: member.key.lower())
         for key, value, required in reversed(members):
             member = rules.rule(f"{rules.literal(f'{key}:')} {self._value(value, depth + 1)}")
             if required:
@@ -108,9 +68,11 @@ class _Values:
             case {"type": "string"}:
                 text = self._rules.closed(schemas.strings(option, QUOTE), QUOTE)
                 return f"{self._rules.literal(QUOTE)} {text}"
-            case {"type": "object"} if option.get("properties"):
+            case {"type": "object"}:
                 return self.object(option, depth)
-            case {"type": "array", "items": dict(items), **rest}:
+            case {} if not option:
+                return self._anything()
+            case {"type": "array", **rest} if isinstance(items := rest.pop("items", _ANY), dict):
                 least, most = schemas.length(rest.pop("minItems", 0), rest.pop("maxItems", None))
                 if not rest:
                     item = self._value(items, depth + 1)
@@ -118,6 +80,17 @@ class _Values:
                     more = "" if most == 1 else f'("," {item}){others}'
                     return f'"[" ({item} {more}){"" if least else "?"} "]"'
         raise OnlyJson
+
+    def _anything(self) -> str:
+        rules, name = self._rules, "any_value"
+        member = f"{rules.other_key('KEY:', [])} {name}"
+        options = [
+            self._option({"type": "string"}, 0),
+            self._json({"type": list(_SCALARS)}),
+            f'"[" ({name} ("," {name})*)? "]"',
+            f'"{{" ({member} ("," {member})*)? "}}"',
+        ]
+        return rules.named(name, " | ".join(options))
 
     def _json(self, schema: Json) -> str:
         return self._rules.json(schemas.standalone(schema, self._root))

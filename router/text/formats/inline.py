@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from router.protocol.conversation import Function
 from router.text.formats.base import (
@@ -10,14 +10,18 @@ from router.text.formats.base import (
     Mark,
     OutputFormat,
     ReasoningMode,
+    TextBuffer,
     ToolFormat,
     fill,
 )
-from router.text.formats.notations import QUOTES, Notation, read_json
+from router.text.formats.loose_json import QUOTES, JsonReader
+from router.text.formats.notations import Notation, read_object
 from router.text.rules import ANYTHING, TAG, Rules
-from router.text.scanner import SPACE, Scanner, Step, discard
+from router.text.scanner import END, SPACE, Scanner, Step, unsettled_from
 
 _NUMBERED_NAME = re.compile(r"(?:functions\.)?(?P<name>.*?)(?::\d+)?", re.DOTALL)
+_FRAME = re.compile(r"[\s\[\]},;`]*(?:(?:(?<=`)json|function)[\s\[]*)?")
+"""What stands between calls beside tags, in one format or another."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,105 +62,182 @@ class InlineFormat(ToolFormat):
 
     def read(self, scanner: Scanner, answer: AnswerParts) -> Step[None]:
         mode, (opening, closing) = answer.format.reasoning, self.thought
-        thinking = mode == "begun"
-        if mode != "never" and (yield from scanner.peek([opening])):
-            thinking = bool((yield from scanner.until([opening], discard)))
-        if thinking:
+        if (mode != "never" and (yield from scanner.accept([opening]))) or mode == "begun":
             yield from scanner.skip("\n")
-            yield from scanner.until([closing], answer.reasoning.write)
+            yield from self.read_reasoning(scanner, answer, [closing])
+            yield from scanner.accept([closing])
             yield from scanner.skip("\n")
         yield from self.read_content(scanner, answer)
 
-    def read_content(self, scanner: Scanner, answer: AnswerParts) -> Step[None]:
+    def read_reasoning(self, scanner: Scanner, answer: AnswerParts, ends: list[str]) -> Step[None]:
+        """A call in it is only a draft, unless the model stops without closing its reasoning."""
         openings = [self.opening] if answer.format.functions else []
-        if openings and (self.bare or answer.format.calls_first):
-            first = yield from scanner.peek([self.opening, "{"] if self.bare else openings)
+        if (yield from scanner.up_to([*ends, *openings], answer.reasoning.write)) in openings:
+            if (yield from scanner.ahead(ends))[1] == END:
+                yield from self.read_misplaced(scanner, answer, answer.reasoning)
+            else:
+                yield from scanner.up_to(ends, answer.reasoning.write)
+
+    def read_content(self, scanner: Scanner, answer: AnswerParts) -> Step[None]:
+        starts = [self.opening, *self._leads] if answer.format.functions else []
+        if starts and (self.bare or answer.format.calls_first):
+            first = yield from scanner.peek([self.opening, "{"] if self.bare else [self.opening])
             if first == "{":
                 yield from self._section(scanner, answer)
             if first != self.opening:
-                openings = []
-        while not answer.over and (yield from scanner.up_to(openings, answer.content.write)):
-            yield from self._section(scanner, answer)
+                starts = []
+        while not answer.over and (
+            start := (yield from scanner.up_to(starts, answer.content.write))
+        ):
+            if start == self.opening or (
+                yield from self._are_calls(scanner, answer, answer.content)
+            ):
+                yield from self._section(scanner, answer)
 
-    def _section(self, scanner: Scanner, answer: AnswerParts) -> Step[None]:
-        """If no call comes of it, it was content after all."""
-        start = self.before_name or "{"
-        read_call = self._named_call if self.before_name else self._json_call
+    def read_misplaced(self, scanner: Scanner, answer: AnswerParts, part: TextBuffer) -> Step[None]:
+        """Text that should have no calls in it."""
+        free = answer.format.functions and not answer.format.calls_first
+        starts = [self.opening, *self._leads] if free else []
+        while not answer.over and (yield from scanner.up_to(starts, part.write)):
+            if (yield from self._are_calls(scanner, answer, part)):
+                yield from self._section(scanner, answer)
+                part.resume()
+
+    @property
+    def _leads(self) -> list[str]:
+        """What calls start with if their opening is missing."""
+        if self.before_name:
+            tag = TAG.match(self.call.partition("NAME")[0])
+            return [tag[0] if tag else self.before_name]
+        return [] if self.bare else ['{"name"', self.brackets[0] + '{"name"']
+
+    @property
+    def _ends(self) -> list[str]:
+        """What can follow a call's arguments."""
+        tail = re.findall(f"{TAG.pattern[1:-1]}|```", self.call.rpartition("ARGUMENTS")[2])
+        leads = [lead for lead in self._leads if lead.startswith("<")]
+        return [self.closing, self.opening, *tail, *leads, END]
+
+    def _are_calls(self, scanner: Scanner, answer: AnswerParts, part: TextBuffer) -> Step[bool]:
+        """Whether only whole calls of known tools follow. If not, what was tried goes to `part`."""
+        trial = AnswerParts(replace(answer.format, parallel_calls=True), "", scanner.codes, True)
+        opened = yield from scanner.peek([self.opening])
+        text, end = yield from self._section(scanner, trial)
+        # With no tag on either side, a JSON object could be an example.
+        tagged = end == self.closing or (end and (opened or self.before_name))
+        if tagged and trial.completed == trial.opened > 0 and not trial.content.length:
+            scanner.push_back(text)
+            return True
+        part.write(text)
+        return False
+
+    def _section(self, scanner: Scanner, answer: AnswerParts) -> Step[tuple[str, str | None]]:
+        """If no call comes of it, it was content after all. Returns its text, and `_calls`'s."""
         earlier = answer.opened
-        scanner.record = record = list[str]()  # Since the last call.
-        if (yield from scanner.peek([self.opening])):
-            yield from scanner.until([self.opening], discard)
+        scanner.record = record = list[str]()
+        yield from scanner.skip_all(self.opening)
+        end = yield from self._calls(scanner, answer, record)
+        if answer.opened == earlier:
+            answer.content.write("".join(record))
+        elif end:
+            yield from scanner.skip_all(self.closing)
+            yield from scanner.skip(SPACE)
+            answer.content.resume()
+        scanner.record = None
+        return "".join(record), end
+
+    def _calls(self, scanner: Scanner, answer: AnswerParts, record: list[str]) -> Step[str | None]:
+        """Up to the marker that it returns. None if one of them is broken, or may be the only."""
+        start, earlier = self.before_name or "{", answer.opened
+        starts = [start] if self.after_name in ("", ">") else [start, self.after_name]
         while True:
-            skipped, marker = yield from scanner.text_until([start, self.closing])
-            opened = answer.opened
-            if marker == start and (yield from read_call(scanner, answer)):
-                answer.completed += 1
+            skipped, marker = yield from scanner.text_up_to([*starts, self.closing, self.opening])
+            if marker not in starts:
+                if answer.opened > earlier:
+                    self._add_stray(scanner, answer, skipped)
+                return marker or (None if scanner.cut else END)
+            skipped, name = (skipped, None) if marker == start else ("", skipped)
+            since, completed = len(record), answer.completed
+            if self.before_name:
+                whole = yield from self._named_call(scanner, answer, name)
+            else:
+                whole = yield from self._json_call(scanner, answer)
+            sent = answer.end_call(whole, scanner.cut)
             if answer.opened == earlier:
-                scanner.record = None
-                answer.content.write("".join(record))
-                return
-            nameless = marker == start and answer.opened == opened
-            self._add_stray(scanner, answer, "".join(record) if nameless else skipped)
-            if marker != start or answer.over:
-                break
+                return None
+            self._add_stray(scanner, answer, skipped)
+            answer.content.resume()
+            if not sent:
+                answer.content.write((name or "") + "".join(record[since:]))
+            elif scanner.cut:
+                scanner.take(len(scanner.unread))  # It can only be the start of a tag.
+            if answer.completed == completed or answer.over:
+                return None
             if self.bare:  # No marker has to close the calls.
                 yield from scanner.skip(SPACE + ",;")
                 if not (yield from scanner.peek([start, self.closing])):
-                    break
-            scanner.record = record = []
-        scanner.record = None
-        answer.content.resume()
-        yield from scanner.skip(SPACE)
+                    return END
+
+    def _untagged(self, scanner: Scanner, text: str) -> str:
+        text = scanner.spelled(text)
+        for tag in self.call_tags():
+            text = text.replace(tag, "")
+        return text
 
     def _add_stray(self, scanner: Scanner, answer: AnswerParts, text: str) -> None:
         """Unless it is only what the format puts around a call."""
-        head, tail = self.call.partition("NAME")[0], self.call.rpartition("ARGUMENTS")[2]
-        start, end = self.brackets
-        around = [start + head, tail + self.separator + head, tail + end + self.closing]
-        squeezed = "".join(scanner.spelled(text).split())
-        if not any(squeezed in "".join(each.split()) for each in around):
+        text = self._untagged(scanner, text)
+        settled = unsettled_from(text, self.call_tags()) if scanner.cut else len(text)
+        if not _FRAME.fullmatch(text[:settled]):
             answer.add_stray(text)
 
     def _json_call(self, scanner: Scanner, answer: AnswerParts) -> Step[bool]:
-        """The rest of {"name": ..., "arguments": ...}, in either order."""
-        early: list[str] = []
+        """{"name": ..., "arguments": ...}, in either order."""
+        reader, early = JsonReader(scanner, self._ends), list[str]()
         named = filled = False
-        while True:
-            yield from scanner.skip(SPACE + ",")
-            if (yield from scanner.accept("}")):
-                if named and not filled:
-                    answer.add_arguments("{}")
-                return named
-            key = yield from scanner.json_string()
-            yield from scanner.skip(SPACE + ":")
-            if key == "name" and not named:
-                name = yield from scanner.json_string()
-                named = (name in answer.format.functions or not self.bare) and answer.open_call(
-                    name
-                )
-                if not named:
-                    return False
+        scanner.take(1)
+        while not (yield from scanner.accept(["}"])):
+            key = yield from reader.text(is_key=True)
+            fits = bool((yield from scanner.accept([":"])))
+            if fits and key == "name" and not named:
+                fits = named = answer.open_call((yield from reader.text()), known=self.bare)
                 answer.add_arguments("".join(early))
-            elif key in ("arguments", "parameters") and not filled:
+            elif fits and key in ("arguments", "parameters") and not filled:
                 sink = answer.add_arguments if named else early.append
-                filled = yield from read_json(scanner, sink)
-                if not filled:
-                    return False
-            elif key != "type" or (yield from scanner.json_string()) is None:
+                fits = filled = yield from read_object(reader, sink)
+            elif not (fits and key in ("type", "id") and (yield from reader.text()) is not None):
+                answer.add_arguments(f', "{key}"' if key and filled else "")
                 return False
+            mark = fits and (yield from scanner.peek([",", "}", "]", *reader.ends]))
+            if not mark:
+                return False
+            if mark not in ",}":  # Only the last brace is missing.
+                named &= filled
+                break
+            yield from scanner.skip(SPACE + ",")
+        answer.add_arguments("" if filled else "{}")
+        return named
 
-    def _named_call(self, scanner: Scanner, answer: AnswerParts) -> Step[bool]:
-        text, marker = yield from scanner.text_up_to([self.after_name, self.closing])
-        name, call_id = text.strip().strip(QUOTES), ""
+    def _named_call(self, scanner: Scanner, answer: AnswerParts, text: str | None) -> Step[bool]:
+        """`text` is the name, if that came without the marker before it."""
+        before, after, marked = self.before_name, self.after_name, text is None
+        if text is None:
+            yield from scanner.skip_all(before)
+            yield from scanner.skip(SPACE)
+            text, marker = yield from scanner.text_up_to([after, "{", *SPACE, *self._ends])
+            if marker is None:
+                return False
+        marked &= bool((yield from scanner.peek([after])))
+        name, call_id = self._untagged(scanner, text).strip(SPACE + QUOTES), ""
         if "NUMBER" in self.call and (numbered := _NUMBERED_NAME.fullmatch(name)):
             name = numbered["name"]  # The template shows the id to the model again.
             call_id = f"functions.{name}:{answer.format.earlier_calls + answer.opened}"
-        if marker != self.after_name or not answer.open_call(name, call_id):
+        if not answer.open_call(name, call_id, known=not marked):
             return False
-        yield from scanner.until([self.after_name], discard)
-        function = answer.format.functions.get(name)
-        schema = (function and function.parameters) or {}
-        return (yield from self.notation.read(scanner, answer, schema))
+        if after != "{":
+            yield from scanner.skip_all(after)
+            yield from scanner.skip_all(before + text + after)
+        return (yield from self.notation.read(scanner, answer, self._ends))
 
     def reasoning_rule(self, rules: Rules, mode: ReasoningMode) -> str:
         if mode == "never":

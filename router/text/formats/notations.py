@@ -1,29 +1,42 @@
 """How a call's arguments are written: as JSON, or with a pair of tags around each."""
 
 import json
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 from router.protocol.conversation import Function
 from router.text.formats import schemas
 from router.text.formats.base import AnswerParts, Json
-from router.text.formats.schemas import Member
-from router.text.rules import Length, OnlyJson, Rules
-from router.text.scanner import SPACE, Scanner, Sink, Step
+from router.text.formats.loose_json import QUOTES, JsonReader, escaped, repaired
+from router.text.formats.value_types import Parameters, type_of, types_of
+from router.text.rules import Length, OnlyJson, Rules, Text
+from router.text.scanner import END, SPACE, Scanner, Sink, Step, discard
 
-QUOTES = "\"'"
-_PYTHON = {"True": "true", "False": "false", "None": "null"}
+_KEY = re.compile(r'[^"<]+')
+_FIRST_CHARACTERS = {"array": r"\[", "object": r"\{", "integer": r"0-9\-", "number": r"0-9\-"}
 
 
 class Notation:
     """JSON. The others read it too, and are forced to it by a schema that they can't express."""
 
-    def tags(self) -> list[str]:
-        return []
+    quote: ClassVar[str] = ""
 
-    def read(self, scanner: Scanner, answer: AnswerParts, schema: Json) -> Step[bool]:
-        """Add the arguments to the open call, as JSON. False if they break off."""
-        return (yield from read_json(scanner, answer.add_arguments))
+    def tags(self) -> list[str]:
+        return [self.quote] if self.quote else []
+
+    def read(self, scanner: Scanner, answer: AnswerParts, ends: Sequence[str]) -> Step[bool]:
+        """Add the arguments to the open call, as JSON. False if they break off.
+
+        `ends` can follow them. The first is what closes the calls.
+        """
+        if not answer.schema.get("required") and (yield from scanner.peek(ends)):
+            answer.add_arguments("{}")
+            return True
+        whole = yield from read_object(JsonReader(scanner, ends, self.quote), answer.add_arguments)
+        # If they go on, a brace or a quote has closed them too early.
+        return whole and (answer.forced or not (yield from scanner.peek([",", '"'])))
 
     def rule(self, rules: Rules, function: Function) -> str:
         schema = schemas.arguments_schema(function)
@@ -48,102 +61,175 @@ class TaggedNotation(Notation):
     padding: str = ""
     """On both sides of a value."""
 
+    @property
+    def _start(self) -> str:
+        return self.opening.partition("KEY")[0].rstrip(QUOTES)
+
     def tags(self) -> list[str]:
         return [self.closing]
 
-    def read(self, scanner: Scanner, answer: AnswerParts, schema: Json) -> Step[bool]:
+    def read(self, scanner: Scanner, answer: AnswerParts, ends: Sequence[str]) -> Step[bool]:
         if (yield from scanner.peek(["{", '"'])):
-            return (yield from super().read(scanner, answer, schema))
-        start = self.opening.partition("KEY")[0].rstrip(QUOTES)
-        properties = schema.get("properties")
-        properties = properties if isinstance(properties, dict) else {}
+            return (yield from super().read(scanner, answer, ends))
+        parameters, given = Parameters(answer.schema), set[str]()
         add, comma = answer.add_arguments, ""
-        add("{")
-        while True:
-            stray, tag = yield from scanner.text_until([start, self.end])
-            if tag or not any(each.startswith(stray.lstrip(SPACE)) for each in (start, self.end)):
-                answer.add_stray(stray)
-            if tag != start:
-                add("}" if tag else "")
-                return tag is not None
-            key, whole = yield from scanner.text_until([">"])
-            key = key.strip(QUOTES)
-            add(f'{comma}"{escaped(key)}' + ('": ' if whole else ""))
-            comma = ", "
-            if whole:
-                yield from self._value(scanner, add, schemas.types_of(properties.get(key), schema))
 
-    def _value(self, scanner: Scanner, add: Sink, types: set[str]) -> Step[None]:
-        ends = [self.padding + self.closing, self.closing]
-        if self.padding:
-            yield from scanner.accept(self.padding)
-        if types == {"string"}:
-            add('"')
-            if (yield from scanner.until(ends, lambda text: add(escaped(text)))):
+        def wanted(key: str) -> bool:
+            return key not in given and (key in parameters.declared or not parameters.declared)
+
+        def read_text(sink: Sink) -> Step[bool]:
+            if not answer.forced:
+                return (yield from self._free_text(scanner, sink, wanted, ends))
+            yield from self._skip_padding(scanner)
+            return bool(
+                (yield from scanner.until([self.padding + self.closing, self.closing], sink))
+            )
+
+        add("{")
+        while (yield from scanner.accept([self._start])):
+            text, mark = yield from scanner.text_up_to([">", "\n"])
+            key = text.strip(SPACE + QUOTES)
+            lead = f'{comma}"{escaped(key)}'
+            repeated = key in given and not answer.forced
+            if mark not in (">", self.padding) or repeated or not _KEY.fullmatch(key):
+                add(lead)
+                return False
+            scanner.take(mark == ">")
+            given.add(key)
+            if not answer.forced:
+                yield from scanner.skip_all(f"{self._start}{text}>")
+            types, pieces = parameters.types(key), list[str]()
+            if types == {"string"}:
+                add(f'{lead}": "')
+                if not (yield from read_text(lambda text: add(escaped(text)))):
+                    return False
                 add('"')
-            return
-        text, whole = yield from scanner.text_until(ends)
-        if not whole:
-            add(f'"{escaped(text)}' if "string" in types else text)
-        elif types == {"string", "null"} and as_json(text) != "null":
-            add(f'"{escaped(text)}"')
-        else:
-            add(as_json(text))
+            elif not (yield from read_text(pieces.append)):
+                text = "".join(pieces)
+                add(f'{lead}": ' + (f'"{escaped(text)}' if "string" in types else text))
+                return False
+            elif value := _typed("".join(pieces), types, key in parameters.required):
+                add(f'{lead}": {value}')
+            else:
+                continue
+            comma = ", "
+        whole = (yield from scanner.accept([self.end])) or (
+            (given or not parameters.required) and (yield from scanner.peek(ends))
+        )
+        add("}" if whole else "")
+        return bool(whole)
+
+    def _free_text(
+        self, scanner: Scanner, sink: Sink, wanted: Callable[[str], bool], ends: Sequence[str]
+    ) -> Step[bool]:
+        """A value that no grammar has shaped. It can quote tags, or lack its closer: not both."""
+        start, closing, last = self._start, self.closing, (self.end, ends[0])
+        if (yield from scanner.peek([start])) and wanted((yield from self._next_key(scanner))):
+            return True
+        yield from self._skip_padding(scanner)
+        markers = [self.padding + closing, closing, start, self.end, *ends]
+        markers += ["\n" + tag for tag in (start, *last)]
+        quotes, depth = False, 0  # The depth counts the quoted openers that start a line.
+        while marker := (yield from scanner.up_to(markers, sink)):
+            tag, starts_line = marker.lstrip("\n"), marker[0] == "\n"
+            if tag == start and starts_line:
+                if not quotes and wanted((yield from self._next_key(scanner))):
+                    return True
+                depth += 1
+            may_end = tag in last and not quotes
+            if may_end and (yield from scanner.ahead([closing, start]))[1] in (start, END):
+                return True
+            yield from scanner.until([marker], discard)
+            if tag == closing and depth:
+                depth -= 1
+            elif tag == closing:
+                may_repeat = not quotes and (starts_line or not self.padding)
+                while may_repeat and (yield from scanner.peek([closing])):
+                    marker += (yield from scanner.skip(SPACE)) + closing
+                    yield from scanner.accept([closing])
+                following = yield from scanner.peek([start, self.end, *ends])
+                if following == start and quotes:
+                    closes = wanted((yield from self._next_key(scanner)))
+                elif following == self.end and not (starts_line or scanner.unread[0] in SPACE):
+                    closes = (yield from scanner.ahead([closing, start]))[1] != closing
+                else:
+                    closes = bool(following) or scanner.cut
+                if closes:
+                    return True
+            sink(marker)
+            quotes = True
+        return False
+
+    def _next_key(self, scanner: Scanner) -> Step[str]:
+        text, _ = yield from scanner.ahead([">", self.closing])
+        return text.partition(self._start)[2].partition("\n")[0].strip(SPACE + QUOTES)
+
+    def _skip_padding(self, scanner: Scanner) -> Step[None]:
+        if (yield from scanner.next_character()) == self.padding:
+            scanner.take(1)
 
     def _own_rule(self, rules: Rules, schema: Json) -> str:
-        return " ".join(self._member(rules, member, schema) for member in schemas.members(schema))
+        members, others = schemas.members(schema, schema)
+        form, parts = self.opening + self.padding, []
+        for key, value, required in members:
+            opening = rules.literal(form.replace("KEY", key))
+            member = rules.rule(f'{opening} {self._value_rule(rules, value, schema)} "\\n"')
+            parts.append(member if required else f"{member}?")
+        if others is not None:
+            opening = rules.other_key(form, [member.key for member in members])
+            parts.append(f'({opening} {self._value_rule(rules, others, schema)} "\\n")*')
+        return " ".join(parts)
 
-    def _member(self, rules: Rules, member: Member, root: Json) -> str:
-        if schemas.types_of(member.schema, root) in ({"string"}, {"string", "null"}):
-            texts: list[str | Length] = []
-            for option in schemas.alternatives(member.schema, root):
-                null = option["type"] == "null"
+    def _value_rule(self, rules: Rules, schema: Json, root: Json) -> str:
+        """Whatever it allows, `_typed` must read as a value that fits the schema."""
+        types, options = types_of(schema, root), schemas.alternatives(schema, root)
+        if options == [{}]:
+            return rules.closed([Length(0, None)], self.closing, self.padding)
+        texts: list[str | Length | Text] = []
+        if types in ({"string"}, {"string", "null"}):
+            for option in options:
+                null = option.get("type") == "null"
                 texts += ["null"] if null else schemas.strings(option, self.closing)
-            value = rules.closed(texts, self.closing, self.padding)
-        else:
-            value = rules.json(schemas.standalone(member.schema, root))
-            if {"type": "boolean"} in schemas.alternatives(member.schema, root):
-                value = f'({value} | "True" | "False")'  # As Qwen3.5's template prints them.
-            value += " " + rules.literal(self.padding + self.closing)
-        opening = rules.literal(self.opening.replace("KEY", member.key) + self.padding)
-        return rules.rule(f'{opening} {value} "\\n"') + ("" if member.required else "?")
+            return rules.closed(texts, self.closing, self.padding)
+        value = rules.json(schemas.standalone(schema, root))
+        if {"type": "boolean"} in options:
+            value = f'({value} | "True" | "False")'  # As Qwen3.5's template prints them.
+        value += " " + rules.literal(self.padding + self.closing)
+        # In a union, a string is bare if it can't be taken for one of the other types.
+        if {"type": "string"} in options and ({"type": "boolean"} in options) == (
+            "boolean" in types
+        ):
+            taken = "".join(_FIRST_CHARACTERS.get(name, "") for name in sorted(types))
+            texts.append(Text(rf"""/[^\s"'<{taken}](?s:.*)/"""))
+        for option in options:
+            if option.keys() == {"type", "enum"} and option["type"] == "string":
+                words = (each for each in option["enum"] if isinstance(each, str))
+                texts += [each for each in words if each.isidentifier() and not repaired(each)]
+        return f"({value} | {rules.closed(texts, self.closing, self.padding)})" if texts else value
 
 
-def read_json(scanner: Scanner, sink: Sink) -> Step[bool]:
-    """An object. Some models quote it."""
-    start = yield from scanner.peek(["{", '"'])
-    yield from scanner.skip(SPACE)
-    if start == "{":
-        return (yield from scanner.json_value(sink))
-    pieces: list[str] = []
-    whole = start is not None and (yield from scanner.json_value(pieces.append))
-    text = "".join(pieces)
-    try:
-        text = json.loads(text, strict=False)
-    except ValueError:
-        whole = False
-    sink(text)
-    return whole and bool(text)
-
-
-def escaped(text: str) -> str:
-    """As inside a JSON string."""
-    return json.dumps(text, ensure_ascii=False)[1:-1]
-
-
-def as_json(text: str) -> str:
-    """A value that was written bare. It is a string if it is nothing else."""
+def _typed(text: str, types: frozenset[str], required: bool) -> str:
+    """A value that was written bare, as JSON. Empty if it is as good as left out."""
+    if "string" not in types and not text.strip(SPACE):
+        return "" if not required else "null" if "null" in types else '""'
     # Templates print earlier calls' values as Python does, and models follow them.
-    literal = _PYTHON.get(text.strip(SPACE), text.strip(SPACE))
-    return literal if is_json(literal) else f'"{escaped(text)}"'
+    if literal := repaired(text):
+        found = type_of(json.loads(literal))
+        keeps_quotes = found == "string" and (types == {"string", "null"} or text[0] != '"')
+        if "string" not in types or (found in types and not keeps_quotes):
+            return literal
+    return f'"{escaped(text)}"'
 
 
-def is_json(text: str) -> bool:
-    def refuse(constant: str) -> Any:
-        raise ValueError(constant)
-
-    try:
-        json.loads(text, parse_constant=refuse)
-    except (ValueError, RecursionError):
-        return False
-    return True
+def read_object(reader: JsonReader, sink: Sink) -> Step[bool]:
+    """Some models quote it, and some write null for an empty one."""
+    start = yield from reader.scanner.peek(["{", '"', "null"])
+    if start in ("{", None):
+        return start is not None and (yield from reader.value(sink))
+    pieces: list[str] = []
+    whole = yield from reader.value(pieces.append)
+    text = "".join(pieces)
+    if whole and (literal := repaired(text)):
+        text = repaired(json.loads(literal) or "{}") or text
+    sink(text)
+    return whole
