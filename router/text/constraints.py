@@ -44,8 +44,14 @@ def build_grammar(
     if functions:
         enforced = _enforced(required or functions, bool(required))
         calls = tool_format.calls_rule if required or constraint else tool_format.free_rule
-        answers.append(calls(rules, enforced, parallel))
+        rule = calls(rules, enforced, parallel)
         _check_cost(rules.schemas, "tools")  # A notation can repeat a schema's definitions.
+        if rules.costly and _lexeme_fault(rules.costly):
+            rules = Rules(tokens, "tools", _MAX_WHOLE_BYTES)
+            rules.costly = None
+            rule = calls(rules, enforced, parallel)
+            _check_cost(rules.schemas, "tools")
+        answers.append(rule)
     if constraint and not required:
         answers.append(tool_format.content_rule(rules, _content(rules, constraint)))
     reasoning = tool_format.reasoning_rule(rules, output_format.reasoning)
@@ -67,10 +73,8 @@ def _check_constraint(constraint: Constraint) -> None:
     shape = {"pattern": constraint.value} if constraint.kind == "regex" else constraint.value
     _check_cost(shape, constraint.field)
     trial = Rules({}, constraint.field)
-    try:
-        check_grammar(trial.grammar(_content(trial, constraint)))
-    except GrammarError as error:
-        raise InvalidRequest(constraint.field, str(error)) from None
+    if fault := _fault(trial, [_content(trial, constraint)]):
+        raise InvalidRequest(constraint.field, fault)
 
 
 def _enforced(functions: Sequence[Function], required: bool) -> list[Function]:
@@ -80,25 +84,34 @@ def _enforced(functions: Sequence[Function], required: bool) -> list[Function]:
         for each in functions
     }
     _check_cost(list(schemas.values()), "tools")
-    if _fault(schemas):
+    if _schema_fault(schemas):
         for function in functions:
             name = function.name
-            if (fault := _fault({name: schemas[name]})) and function.strict:
+            if (fault := _schema_fault({name: schemas[name]})) and function.strict:
                 raise InvalidRequest("tools", f"{name} is strict, but can't be enforced: {fault}")
             if fault:
                 loose = loosened(schemas[name])
-                schemas[name] = ANY_OBJECT if _fault({name: loose}) else loose
-        if fault := _fault(schemas):
+                schemas[name] = ANY_OBJECT if _schema_fault({name: loose}) else loose
+        if fault := _schema_fault(schemas):
             raise InvalidRequest("tools", fault)
     return [each.model_copy(update={"parameters": schemas[each.name]}) for each in functions]
 
 
-def _fault(schemas: Mapping[str, Any]) -> str:
-    """Why llguidance refuses them, if it does. As JSON, so that every format takes the same."""
+def _schema_fault(schemas: Mapping[str, Any]) -> str:
+    """As JSON, so that every format takes the same schemas."""
     trial = Rules({}, "tools")
-    calls = (f'"{name} " {trial.json(schema)}' for name, schema in schemas.items())
+    return _fault(trial, [f'"{name} " {trial.json(schema)}' for name, schema in schemas.items()])
+
+
+def _lexeme_fault(bodies: Sequence[str]) -> str:
+    trial = Rules({}, "tools", _MAX_WHOLE_BYTES)
+    return _fault(trial, [trial.rule(trial.lexeme(body), options="[lazy]") for body in bodies])
+
+
+def _fault(trial: Rules, options: Sequence[str]) -> str:
+    """Why llguidance refuses a choice among these. Empty if it takes them."""
     try:
-        check_grammar(trial.grammar(trial.any_of(calls)))
+        check_grammar(trial.grammar(" | ".join(options)))
     except GrammarError as error:
         return str(error)
     return ""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from router.protocol.errors import InvalidRequest
@@ -47,6 +47,8 @@ class Rules:
     ) -> None:
         """`tokens` are the tokenizer's added ones. `field` is at fault if the rules get too big."""
         self.schemas: list[Mapping[str, Any]] = []
+        self.costly: list[str] | None = []
+        """Lexemes that llguidance may give up on. With None, their schemas raise OnlyJson."""
         self._tokens, self._field = tokens, field
         self._names: dict[tuple[str, str, str], str] = {}
         self._bytes, self._max_bytes = 0, max_bytes
@@ -122,7 +124,7 @@ class Rules:
             return f"{self.without(marker)} {self.literal(marker)}"
         return self.rule(f"/{ANYTHING}{_escape(marker)}/", options="[lazy]")
 
-    def closed(self, texts: Iterable[str | Length | Text], marker: str, padding: str = "") -> str:
+    def closed(self, texts: Sequence[str | Length | Text], marker: str, padding: str = "") -> str:
         """One of the texts, or one of such a length, then the padding and the first marker."""
 
         def value(text: str | Length | Text) -> str:
@@ -133,7 +135,7 @@ class Rules:
         if marker in self._tokens:
             values = f"({' | '.join(map(value, texts))}) {self.literal(padding)}"
             return f"{self.lexeme(values)} {self.literal(marker)}"
-        # llguidance runs out of fuel where a long count meets a negation. So this is lazy instead.
+        # llguidance can run out of fuel where a count meets a negation. Lazy needs few of those.
         end = (f"({json.dumps(padding)[1:-1]})?" if padding else "") + _escape(marker)
 
         def option(text: str | Length | Text) -> str:
@@ -147,7 +149,12 @@ class Rules:
             too_short = f"/{_CHARACTER}{Length(0, text.least - 1)}{end}{ANYTHING}/"
             return f"/{_CHARACTER}{text}{end}/ & ~{too_short}"
 
-        return self.rule(self.lexeme(" | ".join(map(option, texts))), options="[lazy]")
+        body = " | ".join(map(option, texts))
+        if any(isinstance(t, Text) or (isinstance(t, Length) and t.least > 1) for t in texts):
+            if self.costly is None:
+                raise OnlyJson
+            self.costly.append(body)
+        return self.rule(self.lexeme(body), options="[lazy]")
 
     def text_then(self, marker: str, rest: str) -> str:
         """Free text, in which the marker can only be followed by `rest`."""

@@ -22,9 +22,9 @@ _PIECE_CHARS = 256
 
 def unsettled_from(text: str, markers: Sequence[str]) -> int:
     """Where the end of the text that could still become a marker begins."""
+    firsts = {marker[0] for marker in markers}
     for start in range(max(len(text) - max(map(len, markers), default=0), 0), len(text)):
-        tail = text[start:]
-        if any(marker.startswith(tail) for marker in markers):
+        if text[start] in firsts and any(marker.startswith(text[start:]) for marker in markers):
             return start
     return len(text)
 
@@ -42,6 +42,7 @@ class Scanner:
         """A step has asked for more than there is."""
         self.record: list[str] | None = None
         """While this is a list, it gets all that is read."""
+        self._known: dict[str, str] = {}
         self._backlog = deque[str]()
         self._closed = self._cut = False
 
@@ -166,9 +167,12 @@ class Scanner:
             self.ended = True
 
     def _coded(self, marker: str) -> str:
-        for tag, code in self.codes.items():
-            marker = marker.replace(tag, code)
-        return marker
+        if (coded := self._known.get(marker)) is None:
+            coded = marker
+            for tag, code in self.codes.items():
+                coded = coded.replace(tag, code)
+            self._known[marker] = coded
+        return coded
 
 
 def _pieces(text: str) -> list[str]:

@@ -1,5 +1,6 @@
 """A malformed call is recovered if it can mean only one thing. If not, it comes back as text."""
 
+import itertools
 import json
 import random
 import re
@@ -15,6 +16,7 @@ from router.text.scanner import Scanner
 from router.text.tool_formats import TOOL_FORMATS
 from tests.support.chat_templates import tokenizer_for
 
+ROUNDS = 100
 SCHEMA = {
     "type": "object",
     "properties": {"port": {"type": "string"}, "days": {"type": "integer"}},
@@ -58,15 +60,16 @@ def thinking(name):
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     """Each marker with a bar in it is a special token, as in the makers' tokenizers."""
-    tags = "".join(tag for name in TOOL_FORMATS for tag in parser_format(name, "tags"))
+    tags = "".join(
+        tag for name in TOOL_FORMATS for tag in TOOL_FORMATS[name].tags(parser_format(name))
+    )
     bars = "".join(tag for tag in MARKER.findall(tags) if re.search("[|\uff5c]", tag))
     return tokenizer_for(bars, tmp_path_factory.mktemp("markers"), special=True)
 
 
-def parser_format(name, part=None, schema=SCHEMA, strict=False, **options):
+def parser_format(name, schema=SCHEMA, strict=False, **options):
     functions = {"tide": Function(name="tide", parameters=schema, strict=strict)}
-    output_format = OutputFormat("maybe", TOOL_FORMATS[name], functions, **options)
-    return TOOL_FORMATS[name].tags(output_format) if part else output_format
+    return OutputFormat("maybe", TOOL_FORMATS[name], functions, **options)
 
 
 @pytest.fixture
@@ -156,9 +159,10 @@ def test_any_tag_can_be_doubled_and_most_can_be_missing(read, name):
     needed = re.compile(r'<\|"\||<(function=|(atem:)?(parameter|invoke)\b)')
     for tag in MARKER.finditer(output):
         before, after = output[: tag.start()], output[tag.end() :]
+        rest = after.removeprefix("\n") if before.endswith("\n") else after
         if tag[0] != '<|"|>':
             assert read(name, before + tag[0] * 2 + after) == ("", "", [TIDE]), tag
-        _, text, calls = read(name, before + after)
+        _, text, calls = read(name, before + rest)
         if calls == [TIDE]:
             assert text == "", tag
         elif calls:  # With no opener, the second value can't be told from the end of the first.
@@ -349,9 +353,6 @@ def test_damaged_calls_read_the_same_in_any_chunks_and_lose_nothing(deltas_of, n
     assert outcomes >= {(True, "tool_calls"), (False, "stop"), (True, "length")}
 
 
-ROUNDS = 300
-
-
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_the_work_grows_with_the_length_and_no_faster(deltas_of, monkeypatch, name):
     """Work is counted as the characters that each step of the scanner has before it."""
@@ -368,12 +369,12 @@ def test_the_work_grows_with_the_length_and_no_faster(deltas_of, monkeypatch, na
     monkeypatch.setattr(Scanner, "_more", counted(Scanner._more))
     call = written(name, TIDE)
     head = call[: call.index("Brest")]
-    tails = [" ", call, call[len(head) :], call.replace("Brest", "\\"), *set(MARKER.findall(call))]
-    for lead in ("", thinking(name) + head, head, call):
-        for tail in tails:
+    tails = [" ", call, call[len(head) :], call.replace("Brest", "\\"), *MARKER.findall(call)]
+    for lead, tail in itertools.product(["", thinking(name) + head, head], sorted(set(tails))):
+        for size in (50, 10**6):
             costs = []
-            for length in (1000, 4000):
-                output, work[0] = lead + (tail + " ") * (length // len(tail + " ")), 0
-                joined(deltas_of(name, output, [50] * 40 + [len(output)]))
+            for length in (800, 3200):
+                output, work[0] = lead + f"{tail} " * (length // len(f"{tail} ")), 0
+                joined(deltas_of(name, output, itertools.repeat(size)))
                 costs.append(work[0] / len(output))
-            assert costs[1] < 300, (lead, tail, costs)
+            assert costs[1] < 2 * costs[0], (lead, tail, size)

@@ -37,7 +37,7 @@ UNENFORCEABLE = [
     {"type": "array", "if": {"minItems": 2}, "then": {"contains": NUMBER}, "not": {"const": []}},
     {"type": "array", "items": {"type": ["integer", "string"], "pattern": "^(?!a)"}},
 ]
-INVALID = [{"type": "int"}, {"$ref": "#/nowhere"}, {"type": "array", "required": True}]
+INVALID = [{"type": "int"}, {"$ref": "#/nowhere"}, {"type": "object", "required": True}]
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +147,14 @@ def test_a_strict_call_can_be_in_the_models_own_notation(checkpoint, name, schem
     calls = {"format": good}, {"format": bad}
     fit = verdicts(checkpoint, name, [tool(schema, strict=True)], False, *calls)
     assert fit == [True, bad is None]
+
+
+@pytest.mark.parametrize("name", TAGGED)
+def test_a_string_that_is_too_costly_between_tags_is_forced_as_json(checkpoint, name):
+    tokenizer, grammars = checkpoint
+    _, grammar = compiled(checkpoint, name, [tool(TEXT | {"minLength": 2000})], True)
+    outputs = [written(name, json.dumps({"format": "a" * length})) for length in (2000, 1999)]
+    assert [accepts(grammars, tokenizer, grammar, each) for each in outputs] == [True, False]
 
 
 @pytest.mark.parametrize("name", OWN_NOTATION)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from router.protocol.conversation import Function
 from router.text.formats.base import (
@@ -103,7 +104,7 @@ class InlineFormat(ToolFormat):
                 yield from self._section(scanner, answer)
                 part.resume()
 
-    @property
+    @cached_property
     def _leads(self) -> list[str]:
         """What calls start with if their opening is missing."""
         if self.before_name:
@@ -111,7 +112,7 @@ class InlineFormat(ToolFormat):
             return [tag[0] if tag else self.before_name]
         return [] if self.bare else ['{"name"', self.brackets[0] + '{"name"']
 
-    @property
+    @cached_property
     def _ends(self) -> list[str]:
         """What can follow a call's arguments."""
         tail = re.findall(f"{TAG.pattern[1:-1]}|```", self.call.rpartition("ARGUMENTS")[2])
