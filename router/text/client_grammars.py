@@ -8,6 +8,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from baton.sampling.grammar import GrammarError, check_grammar
 from router.protocol.errors import InvalidRequest
+from router.text.enforceable import exact
 from router.text.rules import ANYTHING, TAG, Rules
 
 MAX_TAGS = 256
@@ -60,7 +61,7 @@ class _Formats:
             case {"type": "const_string", "value": str(text), **rest}:
                 expression = rules.literal(text) or '""'
             case {"type": "json_schema", "json_schema": dict(schema), **rest}:
-                expression = rules.json(schema)
+                expression = rules.json(exact(schema))
             case {"type": "sequence", "elements": [_, *_] as parts, **rest}:
                 expression = " ".join(map(self.rule, parts))
             case {"type": "or", "elements": [_, *_] as options, **rest}:

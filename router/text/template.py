@@ -74,6 +74,7 @@ class Template:
         functions = {tool.function.name: tool.function for tool in chat.tools}
         earlier = sum(len(message.tool_calls) for message in chat.messages)
         reasoning = self._reasoning_mode(chat, prompt)
+        constrained |= bool(chat.required)
         output_format = OutputFormat(
             reasoning, self._tool_format, functions, chat.parallel_calls, constrained, earlier
         )
