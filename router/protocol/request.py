@@ -141,6 +141,8 @@ class CallDelta:
     id: str = ""
     name: str = ""
     arguments: str = ""
+    text_before: int = field(default=0, compare=False)
+    """In a first piece, how many characters of its delta's text came before the call."""
 
 
 @dataclass(frozen=True, slots=True)

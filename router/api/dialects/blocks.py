@@ -72,17 +72,20 @@ class BlockDialect(Dialect):
         if not self.started:
             self.started = True
             yield from self.start(delta)
-        self._held += [("reasoning", delta.reasoning), ("text", delta.text)]
-        # Only the next call or the end shows that a call is over, so text waits for one of them.
-        if not (self._block and self._block.kind == "call"):
-            yield from self._release()
+        self._held.append(("reasoning", delta.reasoning))
+        taken = 0
         for call in delta.calls:
             if call.id:
+                self._held.append(("text", delta.text[taken : call.text_before]))
+                taken = call.text_before
                 yield from self._release()
                 yield from self._turn_to(AnswerBlock("call", call.id, call.name))
             yield from self._write(call.arguments)
-        if delta.last:
+        self._held.append(("text", delta.text[taken:]))
+        # Only the next call or the end shows that a call is over, so text waits for one of them.
+        if delta.last or not (self._block and self._block.kind == "call"):
             yield from self._release()
+        if delta.last:
             if block := self._block:
                 stopped_call = block.kind == "call" and delta.stop_string is not None
                 block.cut = delta.finish_reason == "length" or stopped_call

@@ -107,6 +107,10 @@ class TextBuffer:
         """If more text follows, one line break stands for what came between."""
         self.held = ["\n"] if self.length else []
 
+    @property
+    def unread_chars(self) -> int:
+        return sum(map(len, self._ready))
+
     def read(self) -> str:
         text, self._ready = "".join(self._ready), []
         return text
@@ -191,6 +195,7 @@ class AnswerParts:
         if (call := self._open) is None or not (now or self.forced or self._chars > HELD_CHARS):
             return False
         call.arguments = "".join(self._arguments[self._sent_pieces :])
+        call.text_before = self.content.unread_chars
         if call.name or call.arguments:
             self._calls.append(call)
         self._open, self._sent_pieces = CallDelta(call.index), len(self._arguments)

@@ -11,8 +11,6 @@ from tests.router.dialects.scripted import call, thought
 
 pytestmark = pytest.mark.anyio
 
-STREAMED = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
-
 
 def weather(city: str) -> str:
     """Today's weather."""
@@ -40,20 +38,18 @@ def point_at(service, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
-@STREAMED
-async def test_the_openai_agents_sdk(new_service, prefill, decode, monkeypatch, streamed):
+async def test_the_openai_agents_sdk(new_service, prefill, decode, monkeypatch):
+    """In one test, since the SDK's connections are global and belong to one event loop."""
     agents.set_tracing_disabled(True)  # It would upload each run.
     point_at(new_service(prefill, decode, served_model_name=get_default_model()), monkeypatch)
     agent = agents.Agent(name="Forecaster", tools=[agents.function_tool(weather)])
-    if streamed:
-        result = agents.Runner.run_streamed(agent, QUESTION)
-        assert [event async for event in result.stream_events()]
-    else:
-        result = await agents.Runner.run(agent, QUESTION)
-    assert result.final_output == "4 degrees in Oslo"
+    whole = await agents.Runner.run(agent, QUESTION)
+    streamed = agents.Runner.run_streamed(agent, QUESTION)
+    assert [event async for event in streamed.stream_events()]
+    assert whole.final_output == streamed.final_output == "4 degrees in Oslo"
 
 
-@STREAMED
+@pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
 @pytest.mark.parametrize("provider", ["openai", "openai-chat", "anthropic"])
 async def test_pydantic_ai(service, monkeypatch, provider, streamed):
     point_at(service, monkeypatch)

@@ -13,8 +13,12 @@ import pytest
 from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
+from router.api.openapi import DIALECTS
+from router.protocol.request import Delta
 from router.protocol.schema import MAX_REQUEST_BYTES
 from router.text.detokenizer import Detokenizer
+from router.text.output_parser import OutputParser
+from router.text.template import Template
 from tests.router.cluster import MAX_MODEL_LEN, MODEL, wait_until
 from tests.router.dialects.clients import (
     ASKED,
@@ -79,6 +83,33 @@ def comparable(events):
         else:
             joined += run
     return joined
+
+
+@EACH
+def test_the_blocks_dont_depend_on_how_many_tokens_a_step_gives(script, path):
+    text = thought("Two.") + "First " + call("weather", city="Oslo")
+    text += " then " + call("weather", city="Tromso") + " and done."
+    content = json.dumps(BODIES[path] | {"tools": TOOLS[path]}).encode()
+    template = Template(script.tokenizer, "auto", "auto")
+
+    def events_by(size):
+        dialect = DIALECTS[path].read(content, "id", MODEL)
+        (chat,) = dialect.request.prompts
+        output_format = template.output_format(chat, template.render(chat).text, False)
+        parser, written = OutputParser(output_format, "id", script.tokenizer), b""
+        for start in range(0, len(text), size):
+            last = start + size >= len(text)
+            delta = Delta(text[start : start + size], [], [], "stop" if last else None, last=last)
+            parser.parse(delta, by_end_token=last)
+            written += dialect.events(delta)
+        return comparable(read_events(written.decode()))
+
+    expected = events_by(1)
+    oslo, tromso = (json.dumps({"city": city}) for city in ("Oslo", "Tromso"))
+    texts = [each for each in expected if isinstance(each, str)]
+    assert texts[1:] == ["First", oslo, "\nthen", tromso, "\nand done."]
+    for size in (3, 7, 50, len(text)):
+        assert events_by(size) == expected
 
 
 @EACH
