@@ -33,7 +33,7 @@ class MessagesDialect(BlockDialect):
         self._called = False
 
     def start(self, delta: Delta) -> Iterator[Json]:
-        message = {
+        message: Json = {
             "id": f"msg_{self.request_id}",
             "type": "message",
             "role": "assistant",
