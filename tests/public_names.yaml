@@ -297,6 +297,8 @@ baton.v1:
     - repeated string choices = 12
     - string cache_salt = 13
     - string reasoning_effort = 14
+    - bool continue_final_message = 15
+    - optional string grammar = 16
   ChatMessage:
     - string role = 1
     - string content = 2
@@ -332,6 +334,8 @@ baton.v1:
     - optional double repetition_penalty = 15
     - repeated Sampling.LogitBiasEntry logit_bias = 16
     - repeated uint32 stop_token_ids = 17
+    - repeated string bad_words = 18
+    - repeated uint32 allowed_token_ids = 19
   GenerateResponse:
     - string text = 1
     - repeated uint32 token_ids = 2
@@ -359,6 +363,7 @@ baton.v1:
     - string chat_template_kwargs = 4
     - optional bool add_special_tokens = 5
     - string reasoning_effort = 6
+    - bool continue_final_message = 7
   TokenizeResponse:
     - repeated uint32 token_ids = 1
   DetokenizeRequest:

@@ -75,7 +75,9 @@ class _Formats:
                 "tags": [_, *_] as tags,
                 **rest,
             }:
-                flags = [rest.pop(name, False) for name in ("at_least_one", "stop_after_first")]
+                flags = [
+                    bool(rest.pop(name, False)) for name in ("at_least_one", "stop_after_first")
+                ]
                 expression = self._triggered(triggers, tags, *flags)
             case _:
                 kinds = "const_string, json_schema, sequence, or, tag and triggered_tags"

@@ -54,9 +54,9 @@ def test_a_short_prompt_or_last_chunk_is_never_taken_for_drafts(family, depth):
 @pytest.mark.parametrize("changes", [{}, dict(enforce_eager=True), dict(num_blocks=7)], ids=str)
 def test_a_seed_and_penalties_give_the_same_tokens_with_drafts(changes):
     def sampling(prompt):
-        processor = LogitsProcessor(
-            LogitsParams(frequency=1.5, repetition=1.3, bias={5: 10, 6: 10}), prompt, None
-        )
+        words = [(5, 6), (6, 5), (6, 6)]
+        params = LogitsParams(frequency=1.5, repetition=1.3, bias={5: 10, 6: 10}, bad_words=words)
+        processor = LogitsProcessor(params, prompt, None)
         return SamplingParams(temperature=1.0, top_p=0.95, seed=len(prompt), processor=processor)
 
     folder = tiny("nemotron_h")
