@@ -148,9 +148,15 @@ def test_calls_without_their_opener(read, name):
     assert read(name, example + written(name, TIDE))[2] == [TIDE]
 
 
-def test_json_with_no_tag_on_either_side_is_an_example(read):
-    output = 'Like so: {"name": "tide", "arguments": {"port": "Brest"}}'
-    assert read("hermes", output) == ("", output, [])
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("hermes", 'Like so: {"name": "tide", "arguments": {"port": "Brest"}}'),
+        ("gemma4", "There is one that I can call: tide"),
+    ],
+)
+def test_prose_that_only_looks_like_a_call_is_content(read, name, output):
+    assert read(name, output, schema={}) == ("", output, [])
 
 
 @pytest.mark.parametrize("name", sorted(set(TOOL_FORMATS) - {"llama3_json"}))
@@ -371,10 +377,11 @@ def test_the_work_grows_with_the_length_and_no_faster(deltas_of, monkeypatch, na
     head = call[: call.index("Brest")]
     tails = [" ", call, call[len(head) :], call.replace("Brest", "\\"), *MARKER.findall(call)]
     for lead, tail in itertools.product(["", thinking(name) + head, head], sorted(set(tails))):
+        unit = len(re.sub("<[^<>]*[|\uff5c][^<>]*>", "<", tail)) + 1  # A special token is one.
         for size in (50, 10**6):
             costs = []
-            for length in (800, 3200):
-                output, work[0] = lead + f"{tail} " * (length // len(f"{tail} ")), 0
+            for length in (600, 2400):
+                output, work[0] = lead + f"{tail} " * (length // unit), 0
                 joined(deltas_of(name, output, itertools.repeat(size)))
                 costs.append(work[0] / len(output))
             assert costs[1] < 2 * costs[0], (lead, tail, size)

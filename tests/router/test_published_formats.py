@@ -12,10 +12,13 @@ from baton.sampling.grammar import Grammars
 from baton.settings import Settings
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
+from baton.v1.worker_pb2 import Output
 from router.assets import ModelAssets
 from router.protocol.errors import InvalidRequest
 from router.protocol.request import Constraint
 from router.text.constraints import build_grammar
+from router.text.detokenizer import Detokenizer
+from router.text.output_parser import OutputParser
 from router.text.template import Template
 from tests.router.test_features import FORMAT, TOOLS, calls_of, chat_streamed
 from tests.router.test_features import chat as ask
@@ -150,6 +153,15 @@ def test_calls_are_read_forced_and_sent_back(family):
     prompt = family.prompt([*HELLO, *history], tools=FUNCTIONS, **THINKS)
     assert prompt == family.reference([*HELLO, turn, *history[1:]], True)
     assert output in prompt
+
+
+def test_a_required_call_is_not_held_back(family_of):
+    family = family_of("qwen3")
+    for choice, names in [("required", ["weather"]), ("auto", [])]:
+        parser = OutputParser(family.output_format(tool_choice=choice), "x", family.tokenizer)
+        tokens = family.tokenizer.encode('<tool_call>\n{"name": "weather", "arguments": {"ci')
+        delta = Detokenizer(family.tokenizer, (), parser=parser).extend(Output(token_ids=tokens))
+        assert [call.name for call in delta.calls] == names
 
 
 def test_a_cut_answer_has_its_text_and_no_special_token(family):

@@ -226,7 +226,7 @@ class InlineFormat(ToolFormat):
             yield from scanner.skip_all(before)
             yield from scanner.skip(SPACE)
             text, marker = yield from scanner.text_up_to([after, "{", *SPACE, *self._ends])
-            if marker is None:
+            if marker is None or (yield from scanner.peek([END])):
                 return False
         marked &= bool((yield from scanner.peek([after])))
         name, call_id = self._untagged(scanner, text).strip(SPACE + QUOTES), ""

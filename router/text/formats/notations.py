@@ -81,9 +81,8 @@ class TaggedNotation(Notation):
             if not answer.forced:
                 return (yield from self._free_text(scanner, sink, wanted, ends))
             yield from self._skip_padding(scanner)
-            return bool(
-                (yield from scanner.until([self.padding + self.closing, self.closing], sink))
-            )
+            closers = [self.padding + self.closing, self.closing]
+            return bool((yield from scanner.until(closers, sink)))
 
         add("{")
         while (yield from scanner.accept([self._start])):
@@ -122,7 +121,10 @@ class TaggedNotation(Notation):
     def _free_text(
         self, scanner: Scanner, sink: Sink, wanted: Callable[[str], bool], ends: Sequence[str]
     ) -> Step[bool]:
-        """A value that no grammar has shaped. It can quote tags, or lack its closer: not both."""
+        """A value that no grammar has shaped. It can quote tags, or lack its closer: not both.
+
+        A `wanted` key is one that can still come. False if the value never ends.
+        """
         start, closing, last = self._start, self.closing, (self.end, ends[0])
         if (yield from scanner.peek([start])) and wanted((yield from self._next_key(scanner))):
             return True
@@ -151,6 +153,7 @@ class TaggedNotation(Notation):
                 if following == start and quotes:
                     closes = wanted((yield from self._next_key(scanner)))
                 elif following == self.end and not (starts_line or scanner.unread[0] in SPACE):
+                    # Templates put the two on two lines. On one, they may both be quoted.
                     closes = (yield from scanner.ahead([closing, start]))[1] != closing
                 else:
                     closes = bool(following) or scanner.cut
