@@ -320,6 +320,13 @@ def test_a_call_that_breaks_after_it_began_to_stream_is_not_finished(deltas_of, 
     assert (calls, text[:7], reason) == ([["tide", start]], 'Brest"}', "stop")
 
 
+@pytest.mark.parametrize("cut", [True, False])
+def test_what_follows_a_forced_calls_name_is_not_lost(deltas_of, cut):
+    output = '<tool_call>{"name": "tide", "port in Brest'
+    _, text, calls, _ = joined(deltas_of("hermes", output, [99], cut=cut, strict=True))
+    assert (text, calls) == ('"port in Brest', [["tide", ""]])
+
+
 def damaged(rng, output):
     pieces = re.findall(rf"{MARKER.pattern}|\w+|.", output, flags=re.S)
     for _ in range(rng.randint(1, 3)):
@@ -351,11 +358,12 @@ def test_damaged_calls_read_the_same_in_any_chunks_and_lose_nothing(deltas_of, n
         outcomes.add((bool(found), reason))
         if reason == "tool_calls" and not options["strict"]:
             assert all(check_object(arguments) is not None for _, arguments in found)
-        returned = reasoning + text + "".join(map("".join, found))
+        returned = " ".join([reasoning, text, *map(" ".join, found)])
         returned.encode()
         if options["parallel_calls"]:
             for word in ("Ask", "Brest", "Oslo"):
-                assert returned.count(word) == output.count(word), (output, options, whole)
+                apart = len(re.findall(rf"\b{word}\b", output))  # Joined on, it can be a header's.
+                assert apart <= returned.count(word) <= output.count(word), (output, options, whole)
     assert outcomes >= {(True, "tool_calls"), (False, "stop"), (True, "length")}
 
 

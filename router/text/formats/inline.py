@@ -21,6 +21,7 @@ from router.text.rules import ANYTHING, TAG, Rules
 from router.text.scanner import END, SPACE, Scanner, Step, unsettled_from
 
 _NUMBERED_NAME = re.compile(r"(?:functions\.)?(?P<name>.*?)(?::\d+)?", re.DOTALL)
+_ARGUMENTS = ("arguments", "parameters")
 _FRAME = re.compile(r"[\s\[\]},;`]*(?:(?:(?<=`)json|function)[\s\[]*)?")
 """What stands between calls beside tags, in one format or another."""
 
@@ -162,7 +163,7 @@ class InlineFormat(ToolFormat):
             if self.before_name:
                 whole = yield from self._named_call(scanner, answer, name)
             else:
-                whole = yield from self._json_call(scanner, answer)
+                whole = yield from self._json_call(scanner, answer, record)
             sent = answer.end_call(whole, scanner.cut)
             if answer.opened == earlier:
                 return None
@@ -192,22 +193,28 @@ class InlineFormat(ToolFormat):
         if not _FRAME.fullmatch(text[:settled]):
             answer.add_stray(text)
 
-    def _json_call(self, scanner: Scanner, answer: AnswerParts) -> Step[bool]:
+    def _json_call(self, scanner: Scanner, answer: AnswerParts, record: list[str]) -> Step[bool]:
         """{"name": ..., "arguments": ...}, in either order."""
         reader, early = JsonReader(scanner, self._ends), list[str]()
         named = filled = False
         scanner.take(1)
         while not (yield from scanner.accept(["}"])):
+            since = len(record)
             key = yield from reader.text(is_key=True)
             fits = bool((yield from scanner.accept([":"])))
             if fits and key == "name" and not named:
                 fits = named = answer.open_call((yield from reader.text()), known=self.bare)
                 answer.add_arguments("".join(early))
-            elif fits and key in ("arguments", "parameters") and not filled:
+            elif fits and key in _ARGUMENTS and not filled:
                 sink = answer.add_arguments if named else early.append
                 fits = filled = yield from read_object(reader, sink)
             elif not (fits and key in ("type", "id") and (yield from reader.text()) is not None):
-                answer.add_arguments(f', "{key}"' if key and filled else "")
+                text = "".join(record[since:])
+                if not (
+                    scanner.cut and any(each.startswith(text.strip(' "')) for each in _ARGUMENTS)
+                ):
+                    del record[since:]  # It is content, even if the call has been sent.
+                    scanner.push_back(text)
                 return False
             mark = fits and (yield from scanner.peek([",", "}", "]", *reader.ends]))
             if not mark:
