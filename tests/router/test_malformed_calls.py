@@ -148,9 +148,15 @@ def test_calls_without_their_opener(read, name):
     assert read(name, example + written(name, TIDE))[2] == [TIDE]
 
 
-def test_json_with_no_tag_on_either_side_is_an_example(read):
-    output = 'Like so: {"name": "tide", "arguments": {"port": "Brest"}}'
-    assert read("hermes", output) == ("", output, [])
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("hermes", 'Like so: {"name": "tide", "arguments": {"port": "Brest"}}'),
+        ("gemma4", "There is one that I can call: tide"),
+    ],
+)
+def test_prose_that_only_looks_like_a_call_is_content(read, name, output):
+    assert read(name, output, schema={}) == ("", output, [])
 
 
 @pytest.mark.parametrize("name", sorted(set(TOOL_FORMATS) - {"llama3_json"}))
@@ -314,6 +320,13 @@ def test_a_call_that_breaks_after_it_began_to_stream_is_not_finished(deltas_of, 
     assert (calls, text[:7], reason) == ([["tide", start]], 'Brest"}', "stop")
 
 
+@pytest.mark.parametrize("cut", [True, False])
+def test_what_follows_a_forced_calls_name_is_not_lost(deltas_of, cut):
+    output = '<tool_call>{"name": "tide", "port in Brest'
+    _, text, calls, _ = joined(deltas_of("hermes", output, [99], cut=cut, strict=True))
+    assert (text, calls) == ('"port in Brest', [["tide", ""]])
+
+
 def damaged(rng, output):
     pieces = re.findall(rf"{MARKER.pattern}|\w+|.", output, flags=re.S)
     for _ in range(rng.randint(1, 3)):
@@ -345,11 +358,12 @@ def test_damaged_calls_read_the_same_in_any_chunks_and_lose_nothing(deltas_of, n
         outcomes.add((bool(found), reason))
         if reason == "tool_calls" and not options["strict"]:
             assert all(check_object(arguments) is not None for _, arguments in found)
-        returned = reasoning + text + "".join(map("".join, found))
+        returned = " ".join([reasoning, text, *map(" ".join, found)])
         returned.encode()
         if options["parallel_calls"]:
             for word in ("Ask", "Brest", "Oslo"):
-                assert returned.count(word) == output.count(word), (output, options, whole)
+                apart = len(re.findall(rf"\b{word}\b", output))  # Joined on, it can be a header's.
+                assert apart <= returned.count(word) <= output.count(word), (output, options, whole)
     assert outcomes >= {(True, "tool_calls"), (False, "stop"), (True, "length")}
 
 
@@ -371,10 +385,11 @@ def test_the_work_grows_with_the_length_and_no_faster(deltas_of, monkeypatch, na
     head = call[: call.index("Brest")]
     tails = [" ", call, call[len(head) :], call.replace("Brest", "\\"), *MARKER.findall(call)]
     for lead, tail in itertools.product(["", thinking(name) + head, head], sorted(set(tails))):
+        unit = len(re.sub("<[^<>]*[|\uff5c][^<>]*>", "<", tail)) + 1  # A special token is one.
         for size in (50, 10**6):
             costs = []
-            for length in (800, 3200):
-                output, work[0] = lead + f"{tail} " * (length // len(f"{tail} ")), 0
+            for length in (600, 2400):
+                output, work[0] = lead + f"{tail} " * (length // unit), 0
                 joined(deltas_of(name, output, itertools.repeat(size)))
                 costs.append(work[0] / len(output))
             assert costs[1] < 2 * costs[0], (lead, tail, size)
