@@ -13,7 +13,7 @@ _FORMATS = (
     "date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid",
 )  # fmt: skip
 """llguidance's. To JSON Schema, a format that a validator doesn't know is a note."""
-_ANYTHING = (True, {})
+_ANYTHING: tuple[Any, ...] = (True, {})
 _IDLE: dict[str, tuple[Any, ...]] = {
     "propertyNames": (*_ANYTHING, {"type": "string"}),
     "uniqueItems": (False,),
