@@ -59,6 +59,7 @@ class Admission:
             state = request.state
             assert isinstance(state, Waiting | Retracted)
             if self._try(request):
+                self._window_pages -= self._scheduler.window_pages.promised(request)
                 yield request
                 for earlier in passed:
                     earlier.overtaken += 1
@@ -213,10 +214,18 @@ class Admission:
         places = config.window_at(tokens)
         window = scheduler.cache.find_run("window", keys[places.start : places.stop], host=False)
         shared = pages + window
-        if not self._fits(request, tokens, shared, [], config.pages_for(tokens) - len(pages)):
+        received = config.pages_for(tokens) - len(pages)
+        # Nothing can be taken back from a transfer, so streams need room to grow meanwhile.
+        windows, streams = scheduler.window_pages, [] if config.prefill_only else scheduler.running
+        spare = self._window_pages - windows.quota(request)
+        if spare < windows.growth(streams, received // _PREFILL_SPEEDUP):
+            return False
+        if not self._fits(request, tokens, shared, [], received):
             return False
         sources = [*hit.window, hit.state] if hit.state else hit.window
-        offers = request.receive and hit.tokens > 0 and self._fits(request, tokens, shared, sources)
+        has_room = windows.count(sources, but=_entries(window)) + windows.growth(streams) <= spare
+        wants = request.receive and hit.tokens > 0
+        offers = wants and has_room and self._fits(request, tokens, shared, sources)
         sources = sources if offers else []
         for pool, entry in (*shared, *sources):
             pool.share([entry])
@@ -239,7 +248,6 @@ class Admission:
     def _admit(self, request: Request, start: int, hit: Hit) -> Allocation:
         config = self._config
         allocation = self._scheduler.admit(request)
-        self._window_pages -= self._scheduler.window_pages.quota(request)
         # Where this prompt left an earlier one, others will too: a system prompt ends there.
         junction = len(hit.matched) * config.page_size
         last = (len(request.tokens) - 1) // config.page_size * config.page_size

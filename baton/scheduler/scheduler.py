@@ -67,6 +67,8 @@ class Gauges:
     """Prompt tokens that no plan has had yet."""
     free_pages: int
     """Those that no request holds, less the most that the waiting prompts need."""
+    free_window_pages: int
+    """Those that no running or waiting request has a claim on."""
 
 
 class Scheduler:
@@ -165,11 +167,13 @@ class Scheduler:
         scheduler, cache = self._state, self._state.cache
         states = Counter[type]()
         queued = aborted = wanted_pages = 0
+        free_window_pages = scheduler.window_pages.unpromised(scheduler.running)
         for request in scheduler.requests.values():
             state = request.state
             states[type(state)] += 1
             if isinstance(state, Waiting | Retracted):
                 wanted_pages += self._config.pages_for(len(request.tokens))
+                free_window_pages -= scheduler.window_pages.quota(request)
             if isinstance(state, Waiting) and not request.receive:
                 queued += len(request.tokens) - 1 - request.offered
             elif isinstance(state, Prefilling):
@@ -195,6 +199,7 @@ class Scheduler:
             active=len(scheduler.running) - aborted + states[Held],
             queued_tokens=queued,
             free_pages=cache.pages.available - wanted_pages,
+            free_window_pages=free_window_pages,
         )
 
     def _follow(self, leader: Request, fork: Request) -> None:

@@ -4,11 +4,11 @@ Each has a quota: the most that its next row can need. While the quotas fit the 
 can go on. A prompt's chunk may take more, which it gives back when its step completes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from baton.scheduler.config import SchedulerConfig
-from baton.scheduler.pool import Pool
-from baton.scheduler.request import Request, WindowTable
+from baton.scheduler.pool import Place, Pool
+from baton.scheduler.request import Receiving, Request, WindowTable
 
 
 class WindowPages:
@@ -23,7 +23,25 @@ class WindowPages:
 
     def unpromised(self, running: Sequence[Request]) -> int:
         """Below 0, requests have grown, and one has to go."""
-        return self._pool.capacity - sum(map(self.quota, running)) if self._most else 0
+        return self._pool.capacity - sum(map(self.promised, running)) if self._most else 0
+
+    def promised(self, request: Request) -> int:
+        """While it receives, a request also holds the window that it has offered."""
+        if not isinstance(state := request.state, Receiving):
+            return self.quota(request)
+        return self.quota(request) + self.count(state.sources, state.allocation.window.pages)
+
+    def growth(self, running: Sequence[Request], most: int | None = None) -> int:
+        """What the short requests' quotas may yet gain, if none gains over `most` pages."""
+        if not self._most:
+            return 0
+        lasts = (min(self._most, self._config.pages_for(each.max_length)) for each in running)
+        gains = (max(0, last - self.quota(each)) for each, last in zip(running, lasts, strict=True))
+        return sum(gain if most is None else min(gain, most) for gain in gains)
+
+    def count(self, places: Sequence[Place], but: Collection[int]) -> int:
+        """Of the places that are pages of this pool."""
+        return len({entry for pool, entry in places if pool is self._pool}.difference(but))
 
     def chunk_limit(self, table: WindowTable, start: int, others: int) -> int:
         """Where a chunk has to end. It leaves a page for each of the others' next rows."""

@@ -21,7 +21,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("id", "role", "node", "pid", "max_model_len", "vocab_size", "page_size", "page_bytes", "slot_bytes", "seats", "pages", "identity", "tokenizer")
+    __slots__ = ("id", "role", "node", "pid", "max_model_len", "vocab_size", "page_size", "page_bytes", "slot_bytes", "seats", "pages", "identity", "tokenizer", "window_pages", "pages_in_window", "window_bytes")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,9 @@ class Description(_message.Message):
     PAGES_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_PAGES_FIELD_NUMBER: _ClassVar[int]
+    PAGES_IN_WINDOW_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_BYTES_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     node: str
@@ -48,7 +51,10 @@ class Description(_message.Message):
     pages: int
     identity: str
     tokenizer: str
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., page_size: _Optional[int] = ..., page_bytes: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., seats: _Optional[int] = ..., pages: _Optional[int] = ..., identity: _Optional[str] = ..., tokenizer: _Optional[str] = ...) -> None: ...
+    window_pages: int
+    pages_in_window: int
+    window_bytes: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., page_size: _Optional[int] = ..., page_bytes: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., seats: _Optional[int] = ..., pages: _Optional[int] = ..., identity: _Optional[str] = ..., tokenizer: _Optional[str] = ..., window_pages: _Optional[int] = ..., pages_in_window: _Optional[int] = ..., window_bytes: _Optional[int] = ...) -> None: ...
 
 class Metrics(_message.Message):
     __slots__ = ("text",)
@@ -208,7 +214,7 @@ class CacheChanges(_message.Message):
     def __init__(self, stored: _Optional[_Iterable[bytes]] = ..., removed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("draining", "waiting", "running", "cache_usage", "queued_tokens", "prompt_tokens", "generated_tokens", "steps", "busy_seconds", "peers", "free_pages", "foreign_requests")
+    __slots__ = ("draining", "waiting", "running", "cache_usage", "queued_tokens", "prompt_tokens", "generated_tokens", "steps", "busy_seconds", "peers", "free_pages", "foreign_requests", "free_window_pages")
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -221,6 +227,7 @@ class Status(_message.Message):
     PEERS_FIELD_NUMBER: _ClassVar[int]
     FREE_PAGES_FIELD_NUMBER: _ClassVar[int]
     FOREIGN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    FREE_WINDOW_PAGES_FIELD_NUMBER: _ClassVar[int]
     draining: bool
     waiting: int
     running: int
@@ -233,7 +240,8 @@ class Status(_message.Message):
     peers: _containers.RepeatedCompositeFieldContainer[PeerLink]
     free_pages: int
     foreign_requests: int
-    def __init__(self, draining: _Optional[bool] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ..., cache_usage: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., steps: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., peers: _Optional[_Iterable[_Union[PeerLink, _Mapping]]] = ..., free_pages: _Optional[int] = ..., foreign_requests: _Optional[int] = ...) -> None: ...
+    free_window_pages: int
+    def __init__(self, draining: _Optional[bool] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ..., cache_usage: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., steps: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., peers: _Optional[_Iterable[_Union[PeerLink, _Mapping]]] = ..., free_pages: _Optional[int] = ..., foreign_requests: _Optional[int] = ..., free_window_pages: _Optional[int] = ...) -> None: ...
 
 class PeerLink(_message.Message):
     __slots__ = ("source_id", "transport", "bytes", "seconds")

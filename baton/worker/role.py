@@ -129,6 +129,7 @@ class Role(ABC):
             cache_usage=max(now.page_usage, now.window_usage, now.slot_usage),
             queued_tokens=now.queued_tokens,
             free_pages=now.free_pages,
+            free_window_pages=now.free_window_pages,
             foreign_requests=sum(link is not reader for link in self.links.values()),
             prompt_tokens=stats.prompt_tokens,
             generated_tokens=stats.generated_tokens,

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import grpc
 from prometheus_client import generate_latest
 
+from baton.engine.sizing import window_of
 from baton.scheduler.scheduler import Refused
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
@@ -50,6 +51,8 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     async def Describe(self, request: pb.Empty, context: Context) -> pb.Description:
         role, engine = self._role, self._role.loop.engine
         sizes, rows = engine.sizes, engine.config.max_rows
+        window = window_of(engine.config, engine.model.layout)
+        pages_in_window = window.most_pages(engine.config.width) if window else 0
         return pb.Description(
             id=role.context.worker_id,
             role=role.name,
@@ -62,6 +65,9 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             slot_bytes=engine.model.layout.entry_bytes("state"),
             seats=min(rows, sizes.slots - 1) if sizes.slots else rows,
             pages=sizes.pages - 1,
+            window_pages=sizes.window_pages - 1,
+            pages_in_window=pages_in_window,
+            window_bytes=pages_in_window * engine.model.layout.entry_bytes("window"),
             identity=hashlib.sha256(json.dumps(engine.identity).encode()).hexdigest()[:12],
             tokenizer=role.context.tokenizer,
         )

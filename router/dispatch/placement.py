@@ -52,13 +52,21 @@ class WorkerView:
             return max(self.tokens, self.status.queued_tokens + self.unreported_tokens)
         return self.tokens
 
-    def overload(self, tokens: int) -> float:
-        """How far past its seats or its pages one more prompt would be, as a share of them."""
-        if self.status is None or not self.all_requests:
+    def overload(self, tokens: int, cached: int) -> float:
+        """How far past its seats or a pool one more prompt would be, as a share of them."""
+        status, worker = self.status, self.worker
+        if status is None or not self.all_requests:
             return 0
-        pages = (tokens + self.unreported_tokens) / self.worker.page_size
-        past_pages = (pages - self.status.free_pages) / self.worker.pages
-        return max(0, past_pages, (self.all_requests + 1) / self.worker.seats - 1)
+        pages = (tokens - cached + self.unreported_tokens) / worker.page_size
+        shares = [(pages - status.free_pages) / worker.pages]
+        if worker.window_pages:
+            unreported = max(0, self.all_requests - status.waiting - status.running)
+            windows = min(worker.pages_in_window, tokens / worker.page_size)
+            windows += min(
+                unreported * worker.pages_in_window, self.unreported_tokens / worker.page_size
+            )
+            shares.append((windows - status.free_window_pages) / worker.window_pages)
+        return max(0, *shares, (self.all_requests + 1) / worker.seats - 1)
 
     def update(self, message: pb.Updates) -> None:
         if message.HasField("status"):
@@ -80,10 +88,11 @@ class WorkerView:
         return pages * self.worker.page_size, usable * self.worker.page_size
 
     def move_cost(self, tokens: int) -> float:
-        """Of pulling this many tokens' KV, and a state."""
-        page_bytes = self.worker.page_bytes or self.worker.slot_bytes
-        state_tokens = self.worker.slot_bytes * self.worker.page_size / page_bytes
-        return MOVE_COST * (tokens + state_tokens)
+        """Of pulling this many tokens' KV, with a window and a state."""
+        worker = self.worker
+        fixed_bytes = worker.slot_bytes + worker.window_bytes
+        fixed_tokens = fixed_bytes * worker.page_size / (worker.page_bytes or fixed_bytes)
+        return MOVE_COST * (tokens + fixed_tokens)
 
 
 class Prompt:
@@ -112,7 +121,7 @@ def pick_decode(
         kv, usable = view.cached(prompt)
         total: float = prompt.to_cover - max(usable, elsewhere or 0)
         total += STREAM_COST * view.all_requests
-        if overload := view.overload(prompt.to_cover - kv):
+        if overload := view.overload(prompt.to_cover, kv):
             total += WAIT_COST * (1 + overload)
         if elsewhere is not None and usable < prompt.to_cover:
             total += view.move_cost(prompt.to_cover - kv)

@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 from baton.engine.batch import Batcher
+from baton.engine_config import EngineConfig
 from baton.spec_decode.ngram import Drafter
-from tests.support.fleet import cluster, job
+from tests.support.fleet import cluster, job, until
 from tests.support.models import tiny
 from tests.support.oracle import assert_exact, random_prompt
 
@@ -85,13 +86,44 @@ async def test_48_long_prompts_through_a_decode_pool_for_a_third_of_them(
     folder, speculative, monkeypatch
 ):
     monkeypatch.setattr(Drafter, "expect", lambda _, count: 100 * count)
-    prompts = [random_prompt(WINDOW, seed) * 8 for seed in range(48)]
-    pools = dict(num_blocks=1 + 16 * 17, num_window_blocks=1 + 16 * 3)
+    monkeypatch.setattr(EngineConfig, "drafting_rows", 16 if speculative else 0)
+    few_tokens = dict.fromkeys(range(5, 8), 100.0)  # So that drafts are found.
+    prompts = [random_prompt(8 * WINDOW, seed) for seed in range(48)]
+    requests = [job(prompt, 3 * WINDOW, logit_bias=few_tokens) for prompt in prompts]
+    pools = dict(num_blocks=1 + 16 * 22, num_window_blocks=1 + 16 * 4)
     async with cluster(folder, speculative=speculative, decode_overrides=pools) as service:
         assert engines(service)[1].sizes.window_pages == pools["num_window_blocks"]
-        await asyncio.gather(*(service.exact(prompt, 3) for prompt in prompts))
+        answers = await asyncio.gather(*map(service.run, requests))
+        for prompt, (answer,) in zip(prompts, answers, strict=True):
+            assert_exact(folder, prompt, answer.tokens, answer.logprobs, greedy=False)
+        assert bool(service.metric("accepted_draft_tokens_total")) == bool(speculative)
         assert not service.fleet.retries
         await service.until_idle()
+
+
+async def test_a_model_of_only_window_layers_on_two_decode_workers():
+    only_windows = tiny("qwen3_moe", use_sliding_window=True, sliding_window=WINDOW)
+    async with cluster(only_windows, decode=2) as service:
+        await service.exact(random_prompt(90))
+
+
+async def test_checksums_cover_the_window(caplog, monkeypatch):
+    only_windows = tiny("qwen3_moe", use_sliding_window=True, sliding_window=WINDOW)
+    async with cluster(only_windows, checksum_transfers=True) as service:
+        monkeypatch.setattr("kv_transfer.agent.Agent._complete", lambda *_: None)
+        await service.exact(random_prompt(90))
+        assert "checksums at the two ends differ" in caplog.text
+
+
+async def test_a_request_goes_where_there_is_a_window_for_it(folder):
+    async with cluster(folder, prefill=0, num_window_blocks=1 + 3) as service:
+        await service.add("decode", num_window_blocks=1 + 30)
+        small, large = (link.view for link in service.fleet.links.values())
+        await until(lambda: small.status and large.status)
+        assert (small.status.free_window_pages, large.status.free_window_pages) == (3, 30)
+        for view in (small, large):
+            view.requests, view.unreported_tokens = 1, 100
+        assert small.overload(100, cached=96) > large.overload(100, cached=96) == 0
 
 
 async def test_drafts_across_many_windows(folder, monkeypatch):

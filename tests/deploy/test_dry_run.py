@@ -59,6 +59,25 @@ def test_a_multimodal_model_counts_without_its_tower(family, config_only):
     assert found["Model"].endswith(f"({family})")
 
 
+@pytest.mark.parametrize(
+    ("family", "published", "sizes"),
+    [
+        ("qwen2", 7_615_616_512, dict(
+            vocab_size=152064, hidden_size=3584, intermediate_size=18944, num_hidden_layers=28,
+            num_attention_heads=28, num_key_value_heads=4)),
+        ("qwen3_moe", 30_532_122_624, dict(
+            vocab_size=151936, hidden_size=2048, moe_intermediate_size=768, num_hidden_layers=48,
+            num_attention_heads=32, num_key_value_heads=4, num_experts=128)),
+        ("gpt_oss", 20_914_757_184, dict(
+            vocab_size=201088, hidden_size=2880, intermediate_size=2880, num_hidden_layers=24,
+            num_attention_heads=64, num_key_value_heads=8, num_local_experts=32, layer_types=None)),
+    ],
+)  # fmt: skip
+def test_a_published_model_has_its_published_count(family, published, sizes, config_only):
+    found = rows(report(Settings(model=config_only(family, **sizes), device="cpu")))
+    assert found["Parameters"] == f"{published:,}"
+
+
 def test_window_layers_count_by_their_window(config_only):
     model = config_only("gpt_oss", sliding_window=128)
     found = rows(report(Settings(model=model, device="cpu", dtype="float32")))

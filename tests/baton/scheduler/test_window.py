@@ -80,6 +80,20 @@ def test_the_cached_part_of_a_window_is_not_received_again():
     assert len(scheduler.plan().rows[0].new_window_pages) == 3
 
 
+def test_the_windows_that_are_on_offer_leave_a_stream_its_pages():
+    scheduler = make(prefix_caching=True, **WINDOW | dict(window_pages=23))
+    turns = {str(n): [n] * 64 for n in range(5)}
+    for name, prompt in turns.items():
+        serve(scheduler, f"earlier {name}", [*prompt, 9])
+    scheduler.submit("stream", [7] * 5)
+    step(scheduler)
+    for name, prompt in turns.items():
+        scheduler.submit(name, prompt + [9] * 65, receive=True)
+    plan = step(scheduler)
+    assert any(receive.offer for receive in plan.operations)
+    assert all(lengths(step(scheduler)) == [("stream", 1)] for _ in range(100))
+
+
 def test_a_system_prompt_hits_while_the_pool_has_room():
     scheduler = make(prefix_caching=True, **WINDOW)
     assert [serve(scheduler, str(n), SYSTEM + [n] * 200) for n in range(2)] == [0, 160]
