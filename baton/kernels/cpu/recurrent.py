@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.kernels.cpu.jit import helper, kernel
+from baton.kernels.cpu.jit import helper, inline, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present, view
 from baton.kernels.cpu.pointwise import copy
 from baton.kernels.cpu.thread_pool import ThreadPool
@@ -144,6 +144,12 @@ def _causal_conv(
         copy(history + first, source + first, width)
 
 
+@inline
+def _decayed(state: np.float32, loss: np.float32, gain: np.float32) -> np.float32:
+    """1 + loss would round a slow decay, by the same amount at each repeat of a token."""
+    return state + (state * loss + gain)
+
+
 @kernel()
 def _mamba_scan(
     task: int,
@@ -175,7 +181,7 @@ def _mamba_scan(
 
     for token in range(start, end):
         step = at(dt, token, head)[0]
-        decay = exp(at(a, head)[0] * step)
+        loss = np.expm1(at(a, head)[0] * step)
         skip = at(d, head)[0]
         inputs, outputs = at(x, token, head), at(result, token, head)
         write, read = at(b, token, group), at(c, token, group)
@@ -184,7 +190,7 @@ def _mamba_scan(
             amount = inputs[channel] * step
             total = ZERO
             for i in range(state_dim):
-                value = line[i] * decay + amount * write[i]
+                value = _decayed(line[i], loss, amount * write[i])
                 line[i] = value
                 total += value * read[i]
             outputs[channel] = total + skip * inputs[channel]

@@ -92,8 +92,11 @@ def _mamba_step(
         write = tl.load(b + token * b_token + group * b_group + j, j < STATE, 0.0)
         read = tl.load(c + token * c_token + group * c_group + j, j < STATE, 0.0)
         step = tl.load(dt + token * dt_token + head)
-        memory *= tl.exp(tl.load(a + head) * step)
-        memory += (step * value)[:, None] * write.to(tl.float32)[None, :]
+        # exp would round a slow decay, by the same amount at each repeat of a token.
+        z = tl.load(a + head) * step
+        series = z * (1 + z / 2 * (1 + z / 3 * (1 + z / 4 * (1 + z / 5))))
+        loss = tl.where(z > -0.1, series, tl.exp(z) - 1)
+        memory += memory * loss + (step * value)[:, None] * write.to(tl.float32)[None, :]
         if taken == place + 1:
             tl.store(cells, memory, inside)
         result = tl.sum(memory * read.to(tl.float32)[None, :], 1) + tl.load(d + head) * value

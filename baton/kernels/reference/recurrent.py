@@ -38,12 +38,14 @@ def mamba_scan(
     x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, state: Tensor, batch: Batch
 ) -> Tensor:
     b, c = (one.float().repeat_interleave(len(a) // one.shape[1], dim=1) for one in (b, c))
-    decay = torch.exp(a * dt)
+    loss = torch.expm1(a * dt)  # exp would round a slow decay, alike at each repeat of a token.
     inputs = x * dt[..., None]
     result = x * d[:, None]
     for tokens, memory in _rows(batch, state):
         for t in tokens:
-            memory.mul_(decay[t, :, None, None]).addcmul_(inputs[t, :, :, None], b[t, :, None])
+            memory += (memory * loss[t, :, None, None]).addcmul_(
+                inputs[t, :, :, None], b[t, :, None]
+            )
             result[t] += (memory @ c[t, :, :, None]).squeeze(-1)
     return result.to(x.dtype)
 

@@ -471,3 +471,16 @@ def test_sample_gives_a_token_for_any_logits(cpu, bad, share):
     logits = torch.randn(200, 50).masked_fill(torch.rand(200, 50) < share, bad)
     tokens = cpu.sample(logits, make_params(200, 50))
     assert ((tokens >= 0) & (tokens < 50)).all()
+
+
+def test_a_slow_decay_keeps_its_precision_over_a_long_run_of_one_token(cpu):
+    """With the decay rounded to fp32, the error here is over 1e-5."""
+    tokens, heads = 2000, 16
+    batch, _ = make_batch([(0, tokens)])
+    a, ones = -torch.linspace(3e-4, 1e-3, heads), torch.ones(tokens, heads, 8)
+    expected = 8 * torch.expm1(tokens * a.double()) / torch.expm1(a.double())
+    for kernels in (cpu, REFERENCE):
+        state = torch.zeros(2, heads, 8, 8)
+        dt, b = torch.ones(tokens, heads), ones[:, :1]
+        y = kernels.mamba_scan(ones, dt, a, b, b, torch.zeros(heads), state, batch)
+        assert_close(y[-1, :, 0].double(), expected, rtol=3e-6, atol=0)
