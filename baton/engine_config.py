@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
+CacheDtypeName = Literal[DtypeName, "fp8", "fp8_e4m3"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,7 +31,8 @@ class EngineConfig(Resources):
 
     # These are `baton serve`'s settings of the same names, which take their defaults from here.
     dtype: DtypeName = "auto"
-    kv_cache_dtype: DtypeName = "auto"
+    kv_cache_dtype: CacheDtypeName = "auto"
+    quantization: Literal["int8"] | None = None
     enforce_eager: bool = False
     gpu_memory_utilization: float = 0.9
     max_model_len: int | None = None

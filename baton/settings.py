@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from baton.engine_config import DtypeName, EngineConfig
+from baton.engine_config import CacheDtypeName, DtypeName, EngineConfig
 
 RoleName = Literal["prefill", "decode"]
 KeyName = Literal["api_key", "admin_key"]
@@ -89,7 +89,12 @@ class Settings(BaseModel):
     dtype: DtypeName = Field(
         _ENGINE.dtype, description="auto is the fast choice, float32 the exact one."
     )
-    kv_cache_dtype: DtypeName = Field(_ENGINE.kv_cache_dtype, description="auto follows --dtype.")
+    kv_cache_dtype: CacheDtypeName = Field(
+        _ENGINE.kv_cache_dtype, description="auto follows --dtype. fp8 halves a 16-bit cache."
+    )
+    quantization: Literal["int8"] | None = Field(
+        None, description="Round a 16-bit model's weights as they load. Others need no flag."
+    )
     enforce_eager: bool = Field(
         _ENGINE.enforce_eager, description="Decode without padding or CUDA graphs."
     )

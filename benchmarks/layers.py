@@ -223,7 +223,8 @@ class Baton:
         def source(name: str, shape: tuple[Size, ...], use: Use) -> Tensor:
             return weights[name].to(torch.float32 if use == "fp32" else torch.bfloat16)
 
-        build = Builder(source, CpuKernels(threads), PAGE_SIZE, torch.float16, Group(), False)
+        kernels = CpuKernels(threads)
+        build = Builder(source, lambda _: (1, 1), kernels, PAGE_SIZE, torch.float16, Group(), False)
         self.mixer = layer.make(build)
         self.planned = build.planned
         self.rope, self.pages = layer.rope, layer.pages

@@ -74,7 +74,8 @@ override_keys:
   [max-num-seqs, max-num-batched-tokens, num-blocks, num-state-slots, host-blocks, gpu-memory-utilization]
 choices:
   dtype: [auto, float32, bfloat16, float16]
-  kv_cache_dtype: [auto]
+  kv_cache_dtype: [auto, fp8, fp8_e4m3]
+  quantization: [int8]
   device: [auto, cpu, cuda]
   speculative: [ngram, mtp]
   tool_call_parser:

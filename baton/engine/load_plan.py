@@ -2,26 +2,62 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from baton.engine_config import DtypeName, EngineConfig
+from baton.engine_config import EngineConfig
+from baton.errors import SetupError
 from baton.kernels.interface import Kernels
+from baton.kernels.quantized import Encoding
 from baton.layers.causal_lm import CausalLM
 from baton.model_config import ModelConfig
 from baton.models.checkpoint import Checkpoint
 from baton.models.loader import ModelSpec, WeightManifest, context_length, text_model
-from baton.models.quantization import fp8_block_size, unquantized
+from baton.models.quantization import precision
+from baton.models.quantization.declaration import read_declaration
+from baton.models.quantization.int8 import INT8
+from baton.models.quantization.precision import Precision
+from baton.models.quantization.weight_format import WeightFormat
 from baton.models.rope import RopeSettings
 from baton.parallel import Group
 
 _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPES = _HALVES | {
+    "float32": torch.float32,
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+}
 
 
-def _named(name: DtypeName, auto: torch.dtype) -> torch.dtype:
-    return auto if name == "auto" else getattr(torch, name)
+def _precisions(
+    manifest: WeightManifest,
+    stored: Mapping[str, Precision],
+    formats: Mapping[str, WeightFormat],
+    matrix_dtype: torch.dtype,
+    config: EngineConfig,
+) -> dict[str, Precision]:
+    if config.quantization and formats:
+        name, form = next(iter(formats.items()))
+        raise SetupError(
+            f"--quantization int8 is for 16-bit checkpoints, but {name} is {form.name}"
+        )
+    # A CPU's kernels widen 16-bit weights exactly, as they read them.
+    as_stored = config.gpu is None and config.dtype == "float32"
+    precisions: dict[str, Precision] = {}
+    for name, (_, use) in manifest.tensors.items():
+        if use == "fp32":
+            precisions[name] = torch.float32
+        elif form := formats.get(name):
+            precisions[name] = stored[name] if precision.stays_packed(form, use) else matrix_dtype
+        elif config.quantization and use != "matrix":
+            precisions[name] = INT8
+        else:
+            precisions[name] = stored[name] if as_stored else matrix_dtype
+    precision.one_for_each_stack(precisions, matrix_dtype)
+    return precisions
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,22 +71,28 @@ class LoadPlan:
     """Of the rank that has the most."""
     checkpoint: Checkpoint | None
     activation_dtype: torch.dtype
-    matrix_dtype: torch.dtype
-    keeps_fp8: bool
+    formats: Mapping[str, WeightFormat]
+    """Of the matrices that are stored quantized."""
+    precisions: Mapping[str, Precision]
 
     @classmethod
     def read(cls, folder: Path, config: EngineConfig, weights: bool = True) -> "LoadPlan":
         """With `weights`, check their files against the config. Without, read the config alone."""
         whole = ModelConfig.read(folder)
         family, model = text_model(whole)
-        fp8_block = fp8_block_size(folder, whole)
+        declared = read_declaration(folder, whole)
         published = _HALVES.get(model.text(model.spelling("dtype", "torch_dtype"), ""))
-        matrix_dtype = _named(config.dtype, auto=published or torch.bfloat16)
+        matrix_dtype = _DTYPES.get(config.dtype, published or torch.bfloat16)
         on_cpu = config.gpu is None
         # A CPU computes in fp32 whatever it stores. Keys need fp16's precision more than range.
         activation_dtype = torch.float32 if on_cpu else matrix_dtype
-        kv_dtype = _named(config.dtype, auto=torch.float16 if on_cpu else matrix_dtype)
-        kv_dtype = _named(config.kv_cache_dtype, auto=kv_dtype)
+        kv_dtype = _DTYPES.get(config.dtype, torch.float16 if on_cpu else matrix_dtype)
+        kv_dtype = _DTYPES.get(config.kv_cache_dtype, kv_dtype)
+        if kv_dtype == torch.float8_e4m3fn and declared.cache_format != "FP8":
+            raise SetupError(
+                f"--kv-cache-dtype is fp8, but the checkpoint's cache scales are for "
+                f"{declared.cache_format}"
+            )
 
         length = context_length(model, config.max_model_len)
         with_mtp = config.speculative == "mtp"
@@ -60,29 +102,31 @@ class LoadPlan:
             manifest.check_ranks(config.ranks)
             shard = spec.manifest(activation_dtype, Group(config.ranks - 1, config.ranks))
         checkpoint = None
-        stored = {published if published and not fp8_block else torch.float32}
+        stored: dict[str, Precision]
         if weights:
-            checkpoint = Checkpoint(folder, fp8_block, manifest.tensors)
+            checkpoint = Checkpoint(folder, declared.formats, manifest.tensors)
             checkpoint.check(manifest.shapes, model)
-            matrices = [name for name, (_, use) in manifest.tensors.items() if use != "fp32"]
-            stored = set(map(checkpoint.dtype, matrices))
-        if on_cpu and config.dtype == "float32" and len(stored) == 1:
-            (matrix_dtype,) = stored  # The kernels widen 16-bit weights exactly, as they read them.
-        keeps_fp8 = fp8_block is not None and not on_cpu
-        return cls(
-            whole, spec, manifest, shard, checkpoint, activation_dtype, matrix_dtype, keeps_fp8
-        )
+            formats = checkpoint.formats
+            stored = {name: checkpoint.stored_as(name) for name in manifest.tensors}
+        else:
+            uses = {name: use for name, (_, use) in manifest.tensors.items()}
+            formats = declared.expected(n for n in uses if uses[n] not in ("fp32", "embedding"))
+            stored = dict.fromkeys(uses, published or torch.float32)
+            stored |= {name: form.encoding for name, form in formats.items()}
+        precisions = _precisions(manifest, stored, formats, matrix_dtype, config)
+        return cls(whole, spec, manifest, shard, checkpoint, activation_dtype, formats, precisions)
 
     @property
     def weight_bytes(self) -> int:
         """On one rank."""
-        wide = unquantized(self.whole_config)
+        return precision.weight_bytes(self.shard.tensors, self.precisions)
 
-        def is_fp8(name: str) -> bool:
-            stored = self.checkpoint.is_fp8(name) if self.checkpoint else name not in wide
-            return self.keeps_fp8 and stored
-
-        return self.shard.weight_bytes(self.matrix_dtype, is_fp8)
+    def label(self, name: str) -> str:
+        """Of the form that a weight has in memory."""
+        held = self.precisions[name]
+        if not isinstance(held, Encoding):
+            return str(held).removeprefix("torch.")
+        return self.formats[name].name if name in self.formats else held.code
 
     def identity(self) -> dict[str, str]:
         """What decides the tokens and the cache's contents, with the weights only sampled."""
@@ -92,7 +136,7 @@ class LoadPlan:
         return {
             "config.json": hashlib.sha256(config.encode()).hexdigest()[:16],
             "weights' fingerprint": self.checkpoint.fingerprint()[:16],
-            "weights' dtype": str(self.matrix_dtype),
+            "weights' formats": ", ".join(sorted(set(map(self.label, self.precisions)))),
             "arithmetic's dtype": str(self.activation_dtype),
             "cache's dtype": str(self.spec.kv_dtype),
             "RoPE's frequencies": "long" if self.spec.max_model_len > short_context else "short",
@@ -100,11 +144,5 @@ class LoadPlan:
 
     def load(self, kernels: Kernels, group: Group) -> CausalLM:
         assert self.checkpoint is not None
-        return self.spec.load(
-            self.checkpoint,
-            kernels,
-            group,
-            self.matrix_dtype,
-            self.keeps_fp8,
-            self.shard.parameters,
-        )
+        parameters = self.shard.parameters
+        return self.spec.load(self.checkpoint, self.precisions, kernels, group, parameters)

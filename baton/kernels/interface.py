@@ -13,6 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton.kernels.quantized import Encoding, Weight
+
 Activation = Literal["swiglu", "geglu", "swiglu_oai", "relu2"]
 """All but `relu2` take gate and up side by side, gate first, and return half the width.
 
@@ -30,25 +32,10 @@ class Matrix:
     data: Tensor
     outputs: int
     inputs: int
+    encoding: Encoding | None = None
+    """If it is still quantized. The scales mean what `Quantized`'s do, and are stacked alike."""
     scales: Tensor | None = None
-    """For 8-bit data, as in `Quantized`."""
-    block: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Quantized:
-    """An [outputs, inputs] FP8 (e4m3) weight, with a scale for each `block` inputs of each row."""
-
-    data: Tensor
-    scales: Tensor
-    block: int
-
-    def widen(self) -> Tensor:
-        """To fp32, with no second tensor of that size."""
-        wide = self.data.float()
-        for band, factors in zip(wide.split(self.block, -1), self.scales.split(1, -1), strict=True):
-            band *= factors
-        return wide
+    row_scales: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,11 +195,11 @@ class Kernels(Protocol):
     def run_graph(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
         """Run a part of a static step, or repeat what it did when it last had this shape."""
 
-    def pack(self, weight: Tensor | Quantized) -> Matrix:
-        """Copy an [outputs, inputs] host tensor to the device. Only CUDA keeps FP8 as it is."""
+    def pack(self, weight: Weight) -> Matrix:
+        """Copy an [outputs, inputs] weight from the host. `reference` widens a quantized one."""
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
-        """The matrix's rows for `tokens`: [tokens] -> [tokens, inputs]."""
+        """The matrix's rows for `tokens`: [tokens] -> [tokens, inputs]. It may be int8."""
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]. The bias is fp32."""

@@ -54,13 +54,17 @@ class Linear:
         self, build: Builder, outputs: Mapping[str, Size], inputs: Size, bias: bool = False
     ) -> None:
         self.kernels = build.kernels
-        self.matrix = build.kernels.pack(build.fused(outputs, inputs))
+        self.matrices = list(map(build.kernels.pack, build.fused(outputs, inputs)))
         self.bias = None
         if bias and (build.group.rank == 0 or not isinstance(inputs, Shard)):
             self.bias = torch.cat([build.fp32(f"{name}.bias", n) for name, n in outputs.items()])
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.kernels.linear(x, self.matrix, self.bias)
+        if len(self.matrices) == 1:
+            return self.kernels.linear(x, self.matrices[0], self.bias)
+        # The checkpoint has them in different formats.
+        y = torch.cat([self.kernels.linear(x, matrix) for matrix in self.matrices], dim=-1)
+        return y if self.bias is None else y.add_(self.bias)
 
 
 class RMSNorm:

@@ -4,29 +4,42 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
-from itertools import chain
-from typing import Literal, TypeVar
+from itertools import groupby
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from baton import huge_pages
 from baton.cache.layout import Layout
-from baton.errors import SetupError
 from baton.kernels import interface
-from baton.kernels.interface import Kernels, Matrix, Quantized
-from baton.parallel import Group, Shard, Size, held
+from baton.kernels.interface import Kernels, Matrix
+from baton.kernels.quantized import Quantized, Weight
+from baton.parallel import Group, Shard, Size
 
-Use = Literal["linear", "matrix", "fp32"]
-"""A `linear` weight goes to `Kernels.pack` as it is, so it may stay in FP8."""
-Source = Callable[[str, tuple[Size, ...], Use], Tensor | Quantized]
-"""Returns this rank's shard of the checkpoint's tensor, on the host, in the dtype for its use."""
+Use = Literal["linear", "transposed", "embedding", "matrix", "fp32"]
+"""The first three may be quantized. A `transposed` one is asked for as [..., inputs, outputs],
+as checkpoints have it, and comes as [..., outputs, inputs]."""
+Source = Callable[[str, tuple[Size, ...], Use], Weight]
+"""Returns this rank's shard of the checkpoint's tensor, on the host, in the form for its use."""
+KvScales = Callable[[str], tuple[float, float]]
+"""What the cached keys and values of the layer with this prefix are to be multiplied by."""
 Rule = Callable[[int], bool]
 """Whether a number of ranks will do."""
 
 _Planned = interface.AttentionBackend | interface.LatentAttentionBackend
 _Backend = TypeVar("_Backend", interface.AttentionBackend, interface.LatentAttentionBackend)
-_ALIGNMENT = 128  # Ranks divide a width at FP8's blocks, if they can.
+_ALIGNMENT = 128  # Ranks divide a width at quantization's blocks, if they can.
+
+
+def _form(weight: Weight) -> object:
+    return weight.encoding if isinstance(weight, Quantized) else weight.dtype
+
+
+def _join(weights: list[Any]) -> Weight:
+    if len(weights) == 1:
+        return weights[0]
+    return Quantized.cat(weights) if isinstance(weights[0], Quantized) else torch.cat(weights)
 
 
 class Builder:
@@ -39,6 +52,7 @@ class Builder:
     def __init__(
         self,
         source: Source,
+        kv_scales: KvScales,
         kernels: Kernels,
         page_size: int,
         kv_dtype: torch.dtype,
@@ -56,7 +70,7 @@ class Builder:
         self.rules: list[Rule] = []
         self.attention = cache(lambda shape: self._plan(kernels.attention(shape), shape.window))
         self.latent_attention = cache(lambda shape: self._plan(kernels.latent_attention(shape)))
-        self._source = source
+        self._source, self._kv_scales = source, kv_scales
         self._prefix = ""
 
     def __truediv__(self, name: str | int) -> "Builder":
@@ -86,43 +100,34 @@ class Builder:
         """Weights on the host, to be cut up or padded."""
         return self._tensor(name, shape, "matrix")
 
-    def fused(self, outputs: Mapping[str, Size], inputs: Size) -> Tensor | Quantized:
-        """The weights of several linear layers that share their input, as one."""
-        weights: Iterator[Tensor | Quantized] = (
-            self._source(f"{self._prefix}{name}.weight", (size, inputs), "linear")
-            for name, size in outputs.items()
-        )
-        first = next(weights)
-        if len(outputs) == 1:
-            return first
-        if isinstance(first, Quantized):
-            rest = list(weights)
-            fp8 = [weight for weight in (first, *rest) if isinstance(weight, Quantized)]
-            if len(fp8) == len(outputs):
-                data, scales = torch.cat([w.data for w in fp8]), torch.cat([w.scales for w in fp8])
-                return Quantized(data, scales, first.block)
-            weights = iter(rest)
-            first = first.widen()
-        sizes = [held(size) for size in outputs.values()]
-        whole = first.new_empty(sum(sizes), held(inputs))
-        for place, weight in zip(whole.split(sizes), chain([first], weights), strict=True):
-            place.copy_(weight.widen() if isinstance(weight, Quantized) else weight)
-        return whole
+    def linear(self, name: str, *shape: Size, use: Use = "linear") -> Weight:
+        """Weights on the host, of which only whole rows may be taken."""
+        return self._source(self._prefix + name, shape, use)
 
-    def stack(self, numbers: range, weight_of: Callable[[int], Tensor | Quantized]) -> Matrix:
+    def fused(self, outputs: Mapping[str, Size], inputs: Size) -> Iterator[Weight]:
+        """Of linear layers that share their input. Neighbours in the same form are joined."""
+        weights = (self.linear(f"{name}.weight", size, inputs) for name, size in outputs.items())
+        for _, run in groupby(weights, key=_form):
+            yield _join(list(run))
+
+    def stack(self, numbers: range, weight_of: Callable[[int], Weight]) -> Matrix:
         """Equal matrices as one. They are read in turn, so that no second copy builds up."""
-        matrices = (self.kernels.pack(weight_of(number)) for number in numbers)
-        first = next(matrices)
-        shape = (len(numbers), *first.data.shape)
-        data = huge_pages.empty(shape, first.data.dtype, first.data.device)
-        scales = []
-        for place, matrix in zip(data, chain([first], matrices), strict=True):
-            if (matrix.scales is None) != (first.scales is None):
-                raise SetupError(f"only some of {self._prefix}* are FP8, and they must all agree")
-            place.copy_(matrix.data)
-            if matrix.scales is not None:
-                scales.append(matrix.scales)
-        return replace(first, data=data, scales=torch.stack(scales) if scales else None)
+        stacks: dict[str, Tensor] = {}
+        for place, number in enumerate(numbers):
+            matrix = self.kernels.pack(weight_of(number))
+            for part in ("data", "scales", "row_scales"):
+                if (tensor := getattr(matrix, part)) is None:
+                    continue
+                if part not in stacks:
+                    shape = (len(numbers), *tensor.shape)
+                    stacks[part] = huge_pages.empty(shape, tensor.dtype, tensor.device)
+                stacks[part][place] = tensor
+        scales, row_scales = stacks.get("scales"), stacks.get("row_scales")
+        return replace(matrix, data=stacks["data"], scales=scales, row_scales=row_scales)
+
+    def kv_scales(self) -> tuple[float, float]:
+        """For this attention layer's cached keys and values. Both are 1 unless the cache is FP8."""
+        return self._kv_scales(self._prefix)
 
     def _tensor(self, name: str, shape: tuple[Size, ...], use: Use) -> Tensor:
         tensor = self._source(self._prefix + name, shape, use)

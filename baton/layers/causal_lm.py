@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.interface import Batch, Matrix
 from baton.layers.basic import ForwardContext, Linear, Mixer, RMSNorm
-from baton.layers.builder import Builder
+from baton.layers.builder import Builder, Use
 from baton.parallel import Shard
 
 
@@ -55,13 +54,14 @@ class EmbeddingAndHead:
         self._own = own = range(size)[build.group.rank * rows :][:rows]
         build.rules.append(lambda ranks: -(-size // ranks) * (ranks - 1) < size)
 
-        def read(name: str) -> Matrix:
-            weight = build.weight(f"{name}.weight", Shard(size, (own,)), hidden)
-            missing = rows - len(own)
-            return self.kernels.pack(F.pad(weight, (0, 0, 0, missing)) if missing else weight)
+        def read(name: str, use: Use) -> Matrix:
+            weight = build.linear(f"{name}.weight", Shard(size, (own,)), hidden, use=use)
+            if len(own) < rows:
+                weight = weight[torch.arange(rows).clamp(max=len(own) - 1)]
+            return self.kernels.pack(weight)
 
-        self._embedding = read(name)
-        self._head = self._embedding if tied else read("lm_head")
+        self._embedding = read(name, "embedding")
+        self._head = self._embedding if tied else read("lm_head", "linear")
 
     def embed(self, tokens: Tensor) -> Tensor:
         if self._group.size == 1:

@@ -1,6 +1,8 @@
 """Mixtures of experts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.interface import Activation, Matrix
+from baton.kernels.quantized import Weight
 from baton.layers.basic import MLP, SWIGLU, ForwardContext, Linear, Mixer, MlpFormat, RMSNorm
 from baton.layers.builder import Builder
 from baton.parallel import Shard, Size
@@ -91,8 +94,13 @@ class Experts:
         own = build.spread(count)
         ups = form.up_outputs(Shard.of(width))
         (numbers,) = own.ranges
-        up = build.stack(numbers, lambda i: (build / i).fused(ups, hidden))
-        down = build.stack(numbers, lambda i: (build / i).fused({form.down: hidden}, width))
+
+        def read(outputs: Mapping[str, Size], inputs: int, expert: int) -> Weight:
+            (weight,) = (build / expert).fused(outputs, inputs)
+            return weight
+
+        up = build.stack(numbers, partial(read, ups, hidden))
+        down = build.stack(numbers, partial(read, {form.down: hidden}, width))
         return cls(build, own, up, down, form.activation)
 
     @classmethod
@@ -103,7 +111,7 @@ class Experts:
         own = build.spread(count)
 
         def stack(name: str, outputs: Size, inputs: int) -> Matrix:
-            weights = build.weight(f"{name}.weight", own, outputs, inputs)
+            weights = build.linear(f"{name}.weight", own, outputs, inputs)
             return build.stack(range(own.size), weights.__getitem__)
 
         ((name, outputs),) = form.up_outputs(Shard.of(width)).items()

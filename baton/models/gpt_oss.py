@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from torch import Tensor
+import torch
 
 from baton.kernels.interface import OAI_ALPHA, OAI_LIMIT
 from baton.layers.attention import Attention
@@ -17,20 +17,16 @@ from baton.models.rope import RopeSettings
 _YARN = dict(rope_type="yarn", factor=32, original_max_position_embeddings=4096, truncate=False)
 
 
-def _gates_first(x: Tensor) -> Tensor:
-    """From gates and ups that alternate on the last axis."""
-    return x.unflatten(-1, (-1, 2)).mT.flatten(-2)
-
-
 def _experts(build: Builder, count: int, hidden: int, width: int) -> Experts:
-    """The checkpoint stacks them, each as [inputs, outputs]."""
+    """The checkpoint stacks them, with gates and ups alternating."""
     own = build.spread(count)
     numbers = range(own.size)
-    weights = build.weight("gate_up_proj", own, hidden, 2 * width)
-    up = build.stack(numbers, lambda i: _gates_first(weights[i]).T.contiguous())
-    weights = build.weight("down_proj", own, width, hidden)
-    down = build.stack(numbers, lambda i: weights[i].T.contiguous())
-    up_bias = _gates_first(build.fp32("gate_up_proj_bias", own, 2 * width))
+    gates_first = torch.arange(2 * width).view(width, 2).T.flatten()
+    weights = build.linear("gate_up_proj", own, hidden, 2 * width, use="transposed")
+    up = build.stack(numbers, lambda i: weights[i][gates_first])
+    weights = build.linear("down_proj", own, width, hidden, use="transposed")
+    down = build.stack(numbers, weights.__getitem__)
+    up_bias = build.fp32("gate_up_proj_bias", own, 2 * width)[:, gates_first]
     down_bias = build.fp32("down_proj_bias", own, hidden)
     return Experts(build, own, up, down, "swiglu_oai", (up_bias, down_bias))
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -11,9 +11,10 @@ from torch import Tensor
 
 from baton.cache.layout import Layout
 from baton.errors import SetupError
-from baton.kernels.interface import Kernels, Matrix, Quantized
+from baton.kernels.interface import Kernels, Matrix
+from baton.kernels.quantized import Weight
 from baton.kernels.reference import ReferenceKernels
-from baton.layers.builder import Builder, Rule, Source, Use
+from baton.layers.builder import Builder, KvScales, Rule, Source, Use
 from baton.layers.causal_lm import CausalLM
 from baton.model_config import ModelConfig
 from baton.models.checkpoint import Checkpoint
@@ -26,6 +27,7 @@ from baton.models.llama import llama
 from baton.models.minimax_m2 import minimax_m2
 from baton.models.muse_glimmer import muse_glimmer
 from baton.models.nemotron_h import nemotron_h
+from baton.models.quantization.precision import Precision, convert
 from baton.models.qwen import qwen2, qwen3, qwen3_moe
 from baton.models.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_next
 from baton.models.rope import RopeSettings
@@ -102,7 +104,7 @@ def context_length(config: ModelConfig, wanted: int | None) -> int:
 
 
 class _Weightless(ReferenceKernels):
-    def pack(self, weight: Tensor | Quantized) -> Matrix:
+    def pack(self, weight: Weight) -> Matrix:
         assert isinstance(weight, Tensor)
         outputs, inputs = weight.shape
         return Matrix(weight, outputs, inputs)
@@ -125,15 +127,6 @@ class WeightManifest:
     def parameters(self) -> int:
         return sum(math.prod(map(held, shape)) for shape, _ in self.tensors.values())
 
-    def weight_bytes(self, matrix_dtype: torch.dtype, is_fp8: Callable[[str], bool]) -> int:
-        total = 0.0
-        for name, (shape, use) in self.tensors.items():
-            size: float = 4 if use == "fp32" else matrix_dtype.itemsize
-            if use == "linear" and is_fp8(name):
-                size = 1 + 4 / 128  # A scale for each block of each row.
-            total += math.prod(map(held, shape)) * size
-        return int(total)
-
     def check_ranks(self, ranks: int) -> None:
         sizes = [n for n in range(1, max(64, ranks) + 1) if all(rule(n) for rule in self.rules)]
         if ranks not in sizes:
@@ -154,8 +147,12 @@ class ModelSpec:
     kv_dtype: torch.dtype
     with_mtp: bool
 
-    def build(self, source: Source, kernels: Kernels, group: Group) -> CausalLM:
-        builder = Builder(source, kernels, self.page_size, self.kv_dtype, group, self.with_mtp)
+    def build(
+        self, source: Source, kv_scales: KvScales, kernels: Kernels, group: Group
+    ) -> CausalLM:
+        builder = Builder(
+            source, kv_scales, kernels, self.page_size, self.kv_dtype, group, self.with_mtp
+        )
         model = self.family(builder, self.config, self.max_model_len)
         if self.with_mtp and model.mtp is None:
             raise SetupError(
@@ -171,34 +168,45 @@ class ModelSpec:
         def note(name: str, shape: tuple[Size, ...], use: Use) -> Tensor:
             tensors[name] = shape, use
             # Layers do arithmetic on the fp32 ones, which on meta imports a compiler.
-            return torch.empty(*map(held, shape), device="cpu" if use == "fp32" else "meta")
+            tensor = torch.empty(*map(held, shape), device="cpu" if use == "fp32" else "meta")
+            return tensor.mT if use == "transposed" else tensor
 
-        model = self.build(note, _Weightless(torch.device("cpu"), activation_dtype), group)
+        kernels = _Weightless(torch.device("cpu"), activation_dtype)
+        model = self.build(note, lambda _: (1.0, 1.0), kernels, group)
         return WeightManifest(tensors, model.layout, model.rules)
 
     def load(
         self,
         checkpoint: Checkpoint,
+        precisions: Mapping[str, Precision],
         kernels: Kernels,
         group: Group,
-        matrix_dtype: torch.dtype,
-        keeps_fp8: bool,
         parameters: int,
     ) -> CausalLM:
         """Reads a tensor at a time, and logs how far it is while that takes long."""
         done = 0
         reported_at = time.monotonic()
+        unscaled = []
 
-        def read(name: str, shape: tuple[Size, ...], use: Use) -> Tensor | Quantized:
+        def read(name: str, shape: tuple[Size, ...], use: Use) -> Weight:
             nonlocal done, reported_at
             if time.monotonic() - reported_at >= _PROGRESS_SECONDS and group.rank == 0:
                 logger.info("Loaded %d%% of the weights", 100 * done // parameters)
                 reported_at = time.monotonic()
             done += math.prod(map(held, shape))
-            if isinstance(tensor := checkpoint.read(name, shape), Quantized):
-                if keeps_fp8 and use == "linear":
-                    return tensor
-                tensor = tensor.widen()
-            return tensor.to(torch.float32 if use == "fp32" else matrix_dtype)
+            return convert(checkpoint.read(name, shape), use, precisions[name])
 
-        return self.build(read, kernels, group)
+        def kv_scales(prefix: str) -> tuple[float, float]:
+            if self.kv_dtype != torch.float8_e4m3fn:
+                return 1.0, 1.0
+            if (scales := checkpoint.kv_scales(prefix)) is None:
+                unscaled.append(prefix)
+            return scales or (1.0, 1.0)
+
+        model = self.build(read, kv_scales, kernels, group)
+        if unscaled and group.rank == 0:
+            logger.warning(
+                "The checkpoint has no FP8 cache scales for %d layers, so their scales are 1.",
+                len(unscaled),
+            )
+        return model

@@ -18,6 +18,17 @@ _RENAMES = (
 _STACK = re.compile(r"(?P<at>.*\.experts)\.(?P<matrices>gate_up|down)_proj(?P<suffix>_scale_inv)?")
 
 
+KEY_SCALES = ("k_scale", "k_proj.k_scale", "attn.k_scale", "k_proj.output_scale", "kv_scale")
+VALUE_SCALES = ("v_scale", "v_proj.v_scale", "attn.v_scale", "v_proj.output_scale", "kv_scale")
+"""What an attention layer's scales for an FP8 cache may be called."""
+_ACTIVATION_SCALE = re.compile(r"\.(input|input_global|output|activation|prob|q|k|v|kv)_scale$")
+
+
+def is_activation_scale(name: str) -> bool:
+    """Whether it is for rounding what passes between layers, not for reading a weight."""
+    return _ACTIVATION_SCALE.search(name) is not None
+
+
 def is_of_a_tower(key: str) -> bool:
     """Whether it belongs to what encodes images or sound, which Baton doesn't run."""
     return _TOWER.match(key) is not None
@@ -27,6 +38,11 @@ def plain_name(key: str) -> str:
     for pattern, replacement in _RENAMES:
         key = pattern.sub(replacement, key)
     return key
+
+
+def published_names(name: str) -> list[str]:
+    """What a config may call it, with a multimodal wrapper or without."""
+    return [name, f"language_model.{name}", re.sub(r"^model\.", "model.language_model.", name)]
 
 
 def stacked_names(name: str, experts: int) -> list[str]:

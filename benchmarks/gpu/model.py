@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +15,7 @@ from baton.cache.layout import Layout
 from baton.engine import load_plan
 from baton.engine.engine import Engine
 from baton.engine_config import EngineConfig
+from baton.models.quantization.weight_format import WeightFormat
 from baton.parallel import Size, held
 from benchmarks.gpu.workload import PAGE_SIZE, Workload
 
@@ -22,6 +23,7 @@ from benchmarks.gpu.workload import PAGE_SIZE, Workload
 @dataclass(frozen=True, slots=True)
 class _RandomCheckpoint:
     device: torch.device
+    formats: dict[str, WeightFormat] = field(default_factory=dict)
 
     def read(self, name: str, shape: Sequence[Size]) -> Tensor:
         tensor = torch.ones(*map(held, shape), dtype=torch.bfloat16, device=self.device)
@@ -31,11 +33,8 @@ class _RandomCheckpoint:
     def check(self, *expected: object) -> None:
         pass
 
-    def dtype(self, name: str) -> torch.dtype:
+    def stored_as(self, name: str) -> torch.dtype:
         return torch.bfloat16
-
-    def is_fp8(self, name: str) -> bool:
-        return False
 
     def checksum(self, part: int, parts: int) -> int:
         return 0

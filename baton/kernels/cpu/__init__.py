@@ -15,7 +15,8 @@ from baton.kernels.cpu.attention import PagedAttention, PagedLatentAttention
 from baton.kernels.cpu.graphs import CpuGraphs
 from baton.kernels.cpu.pointwise import gated_rms_norm, rms_norm, swiglu, weighted_sum
 from baton.kernels.cpu.thread_pool import ThreadPool
-from baton.kernels.interface import Activation, Matrix, Quantized
+from baton.kernels.interface import Activation, Matrix
+from baton.kernels.quantized import Quantized, Weight
 from baton.kernels.reference import ReferenceKernels
 
 _ACTIVATIONS = {
@@ -37,7 +38,7 @@ class CpuKernels(recurrent.CpuRecurrence, ReferenceKernels):
     def run_graph(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
         self._graphs.run_graph(name, shape, step)
 
-    def pack(self, weight: Tensor | Quantized) -> Matrix:
+    def pack(self, weight: Weight) -> Matrix:
         return linear.pack(weight.widen() if isinstance(weight, Quantized) else weight)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from baton.errors import SetupError
 from baton.kernels import interface, toolchain
-from baton.kernels.interface import Activation, Matrix, Quantized
+from baton.kernels.interface import Activation, Matrix
+from baton.kernels.quantized import Quantized, Weight
 from baton.kernels.reference import ReferenceKernels
 
 try:
@@ -39,13 +40,8 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
             # Triton would round the operands of fp32 products to TF32.
             os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
 
-    def pack(self, weight: Tensor | Quantized) -> Matrix:
-        if not isinstance(weight, Quantized) or weight.block % experts.TILE:
-            return super().pack(weight)
-        data = weight.data.view(torch.uint8).to(self.device, copy=True)
-        outputs, inputs = data.shape
-        scales = weight.scales.to(self.device).contiguous()
-        return Matrix(data, outputs, inputs, scales, weight.block)
+    def pack(self, weight: Weight) -> Matrix:
+        return super().pack(weight)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         if matrix.scales is None:

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels import interface
-from baton.kernels.interface import OAI_ALPHA, OAI_LIMIT, Activation, Matrix, Quantized
+from baton.kernels.interface import OAI_ALPHA, OAI_LIMIT, Activation, Matrix
+from baton.kernels.quantized import Quantized, Weight
 from baton.kernels.reference import recurrent, sampling
 from baton.kernels.reference.attention import GatherAttention, GatherLatentAttention
 
@@ -21,10 +22,11 @@ class ReferenceKernels:
     def run_graph(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
         step()
 
-    def pack(self, weight: Tensor | Quantized) -> Matrix:
+    def pack(self, weight: Weight) -> Matrix:
         weight = weight.widen() if isinstance(weight, Quantized) else weight
         outputs, inputs = weight.shape
-        return Matrix(weight.to(self.device, self.dtype, copy=True), outputs, inputs)
+        data = torch.empty(outputs, inputs, dtype=self.dtype, device=self.device)
+        return Matrix(data.copy_(weight), outputs, inputs)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
         return F.embedding(tokens, matrix.data)

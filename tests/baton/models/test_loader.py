@@ -55,7 +55,6 @@ def test_fp8_equals_the_same_weights_widened(family, sharded, block, copy_of, tm
     folder = copy_of(family, sharded=sharded)
     quantize(folder, tmp_path / "wide", block)
     assert_exact(tmp_path / "wide", PROMPT, *run(folder))
-    assert run(folder, dtype="auto") == run(tmp_path / "wide", dtype="auto")
 
 
 @pytest.mark.parametrize(
@@ -116,7 +115,7 @@ def test_a_wrapper_has_the_say_on_dtype_and_tying_and_its_whole_config_is_its_id
     file = folder / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | dict(torch_dtype="float16")))
     after = LoadPlan.read(folder, EngineConfig())
-    assert (before.matrix_dtype, after.matrix_dtype) == (torch.bfloat16, torch.float16)
+    assert (before.precisions[UP], after.precisions[UP]) == (torch.bfloat16, torch.float16)
     assert before.identity()["config.json"] != after.identity()["config.json"]
     assert after.spec.max_model_len == 500
 

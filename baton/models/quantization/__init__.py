@@ -1,0 +1,1 @@
+"""The formats that weights are quantized in: one module for each."""
