@@ -78,7 +78,7 @@ def test_weights_that_an_fp8_config_leaves_out_count_as_16_bits(config_only):
         return LoadPlan.read(Path(model), EngineConfig(gpu=0), weights=False).weight_bytes
 
     more = weight_bytes("model.language_model.layers.0.mlp.up_proj") - weight_bytes()
-    assert more == 256 * 128 * (2 - 1 - 4 / 128)
+    assert more == 256 * (128 * (2 - 1) - 4 - 4)
 
 
 def test_a_model_that_does_not_fit_is_an_answer(config_only):

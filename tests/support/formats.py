@@ -34,15 +34,15 @@ def _e2m1(weight, scales):
     return _bytes(codes), E2M1[codes] * each
 
 
-def _nvfp4(weight, headroom=None):
+def _nvfp4(weight, outer=None):
     scales = _scales(weight, 16, 6)
-    outer = scales.max() / 448 * (headroom or 8 ** torch.rand(()))
+    outer = torch.tensor(outer) if outer else scales.max() / 448 * 8 ** torch.rand(())
     inner = (scales / outer).to(E4M3)
     return inner, outer, *_e2m1(weight, inner.float() * outer)
 
 
-def modelopt_nvfp4(weight, headroom=None):
-    inner, outer, codes, values = _nvfp4(weight, headroom)
+def modelopt_nvfp4(weight, outer=None):
+    inner, outer, codes, values = _nvfp4(weight, outer)
     parts = dict(weight=codes, weight_scale=inner, weight_scale_2=outer)
     return parts | dict(input_scale=torch.tensor(0.3)), values
 

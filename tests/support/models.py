@@ -9,6 +9,7 @@ from pathlib import Path
 from baton.hub import fetch_model
 from baton.settings import Settings
 from tests.support.checkpoints import TOKENIZER, make_checkpoint
+from tests.support.formats import write_format
 from tests.support.smollm_as_mla import convert
 
 SMOLLM = TOKENIZER
@@ -38,3 +39,12 @@ def tiny(family, text=False, **options):
     folder = _new_folder()
     make_checkpoint(family, folder, tokenizer=smollm() if text else None, **options)
     return folder
+
+
+@functools.cache
+def tiny_in_format(family, name, **options):
+    """A tiny quantized checkpoint, and its twin in fp32."""
+    root = _new_folder()
+    folder = shutil.copytree(tiny(family, **options), root / name)
+    write_format(folder, root / "twin", name)
+    return folder, root / "twin"

@@ -149,8 +149,9 @@ def test_a_config_with_a_byte_order_mark_loads(copy_of):
             lambda s: s | {UP: s[UP].T.contiguous()},
             "[128, 256], but config.json implies [256, 128]",
         ),
-        (lambda s: s | {UP: s[UP].to(torch.uint8)}, f"{UP} is U8; Baton reads BF16"),
-        (lambda s: s | {UP: s[UP].to(torch.float8_e4m3fn)}, "quantization_config"),
+        (lambda s: s | {UP: s[UP].to(torch.uint8)}, f"{UP} has shape [256, 128], but"),
+        (lambda s: s | {UP: s[UP].to(torch.int8)}, f"{UP} is I8, where Baton reads BF16"),
+        (lambda s: s | {UP: s[UP].to(torch.float8_e4m3fn)}, f"lacks {UP}_scale, for FP8"),
     ],
 )
 def test_wrong_tensors_are_named(edit, message, copy_of):
@@ -188,9 +189,6 @@ def test_an_fp8_weight_needs_its_scales(copy_of, tmp_path):
         ("llama", dict(rope_scaling=dict(type="dynamic", factor=2)), '"dynamic", but Baton supp'),
         ("llama", dict(rope_scaling=dict(type="default", mrope_section=[8])), "mrope_section"),
         ("llama", dict(rope_scaling=dict(type="linear")), "lacks factor"),
-        ("llama", dict(quantization_config=dict(quant_method="awq")), '"awq", but Baton reads'),
-        ("llama", dict(quantization_config=dict(quant_method="fp8")), "with block scales"),
-        ("llama", dict(quantization_config=dict(quant_algo="NVFP4")), '"NVFP4", but Baton reads'),
         ("llama", dict(is_causal=False), "is_causal"),
         ("llama", dict(per_layer_config={"0": dict(skip=["mlp"])}), "per_layer_config"),
         ("llama", dict(architectures=["LlavaForConditionalGeneration"]), "only text generators"),
@@ -218,7 +216,6 @@ def test_an_fp8_weight_needs_its_scales(copy_of, tmp_path):
         ("gpt_oss", dict(swiglu_limit=10), "swiglu_limit"),
         ("gpt_oss", dict(swiglu_alpha=1), "swiglu_alpha"),
         ("gpt_oss", dict(sliding_window=0), "sliding_window = 0, but it must be at least 1"),
-        ("gpt_oss", dict(quantization_config=dict(quant_method="mxfp4")), '"mxfp4", but Baton'),
         ("gemma4", dict(hidden_size_per_layer_input=None), "hidden_size_per_layer_input = 256"),
         ("gemma4", dict(num_kv_shared_layers=1), "num_kv_shared_layers"),
         ("gemma4", dict(use_bidirectional_attention="all"), "use_bidirectional_attention"),
@@ -228,11 +225,6 @@ def test_an_fp8_weight_needs_its_scales(copy_of, tmp_path):
         ("gemma4", dict(rope_parameters=dict(full_attention=dict(type="longrope"))), "every layer"),
         ("muse_glimmer", dict(layer_rope_theta=[1e4, 0, 5e5]), "each must be rope_theta"),
         ("muse_glimmer", dict(attention_bias=True), "attention_bias"),
-        (
-            "kimi_k25",
-            dict(quantization_config=dict(quant_method="compressed-tensors")),
-            '"compressed-tensors", but Baton reads',
-        ),
         ("deepseek_v2", dict(norm_topk_prob=True), "norm_topk_prob"),
         ("deepseek_v3", dict(scoring_func="softmax"), "scoring_func"),
         ("deepseek_v3", dict(moe_layer_freq=2), "moe_layer_freq"),
@@ -262,9 +254,9 @@ def test_damaged_folders_are_explained(copy_of):
     assert "has no weights" in refusal(folder)
     (folder / "pytorch_model.bin").touch()
     assert "only pickled weights" in refusal(folder)
-    modelopt = {"quantization": {"quant_algo": "NVFP4"}}
+    modelopt = {"quantization": {"quant_algo": "INT4_AWQ"}}
     (folder / "hf_quant_config.json").write_text(json.dumps(modelopt))
-    assert "NVFP4, but Baton reads" in refusal(folder)
+    assert "hf_quant_config.json's quantization has quant_algo" in refusal(folder)
     (folder / "config.json").write_text("{")
     assert "isn't valid JSON" in refusal(folder)
     (folder / "config.json").unlink()
