@@ -84,11 +84,11 @@ class Builder:
         first = self.group.rank * count // self.group.size
         return Shard(count, (range(first, first + max(1, count // self.group.size)),))
 
-    def spread(self, count: int) -> Shard:
+    def spread(self, count: int, alignment: int = _ALIGNMENT) -> Shard:
         """This rank's shard of an axis that needn't divide evenly."""
         self.rules.append(lambda ranks: ranks <= count)
         rank, ranks = self.group.rank, self.group.size
-        unit = _ALIGNMENT if count % _ALIGNMENT == 0 and count >= _ALIGNMENT * ranks else 1
+        unit = alignment if count % alignment == 0 and count >= alignment * ranks else 1
         units = count // unit
         return Shard(units, (range(rank * units // ranks, (rank + 1) * units // ranks),)) * unit
 

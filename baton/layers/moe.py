@@ -91,7 +91,7 @@ class Experts:
         cls, build: Builder, count: int, hidden: int, width: int, form: MlpFormat = SWIGLU
     ) -> "Experts":
         """From a checkpoint that has a tensor for each matrix of each expert, or is read as if."""
-        own = build.spread(count)
+        own = build.spread(count, alignment=1)
         ups = form.up_outputs(Shard.of(width))
         (numbers,) = own.ranges
 
@@ -108,7 +108,7 @@ class Experts:
         cls, build: Builder, count: int, hidden: int, width: int, form: MlpFormat
     ) -> "Experts":
         """From a checkpoint that has one tensor for all the experts' ups, and one for downs."""
-        own = build.spread(count)
+        own = build.spread(count, alignment=1)
 
         def stack(name: str, outputs: Size, inputs: int) -> Matrix:
             weights = build.linear(f"{name}.weight", own, outputs, inputs)

@@ -2,7 +2,10 @@
 
 import math
 import re
+from collections import defaultdict
 from dataclasses import replace
+
+import torch
 
 from baton.engine import sizing
 from baton.engine.load_plan import LoadPlan
@@ -10,6 +13,9 @@ from baton.engine.sizing import format_bytes
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.hub import fetch_config
+from baton.kernels.cuda_products import product_name
+from baton.kernels.quantized import Encoding
+from baton.models.quantization.precision import weight_bytes
 from baton.scheduler.kinds import Window
 from baton.settings import Settings
 from baton.worker.spec import engine_config
@@ -18,6 +24,7 @@ from deploy.launch.check import count_gpus
 from deploy.resources import divide, plural, usable_cores
 
 HANDOFF_TOKENS = {"1k": 1024, "32k": 32768}
+HOPPER, BLACKWELL = (9, 0), (10, 0)
 UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
 
@@ -35,7 +42,7 @@ def report(settings: Settings, gpu_memory: str | None = None) -> str:
         config = engine_config(settings, role, resources)
         plan = LoadPlan.read(folder, config, weights=False)
         if role == "decode":
-            rows = _model_rows(settings, plan) | rows
+            rows = _model_rows(settings, plan) | _format_rows(plan, config) | rows
         holder = f"{role} rank" if config.ranks > 1 else f"{role} worker"
         each = f" on each of {config.ranks}" if config.ranks > 1 else ""
         rows[f"Weights of a {holder}"] = format_bytes(plan.weight_bytes) + each
@@ -80,6 +87,30 @@ def _model_rows(settings: Settings, plan: LoadPlan) -> dict[str, str]:
         moved = layout.total_bytes({"kv": pages, "window": window_pages, "state": 1})
         rows[f"Hand-off at {name} tokens"] = format_bytes(moved)
     return rows
+
+
+def _format_rows(plan: LoadPlan, config: EngineConfig) -> dict[str, str]:
+    """The bytes in each quantized format, and what multiplies them."""
+    groups = defaultdict(list)
+    for name, held in plan.precisions.items():
+        if isinstance(held, Encoding):
+            groups[plan.label(name), ".experts." in name, held].append(name)
+    rows = {}
+    for (label, experts, encoding), names in groups.items():
+        size = weight_bytes({name: plan.manifest.tensors[name] for name in names}, plan.precisions)
+        kernel = _kernel(encoding, experts, config, plan.activation_dtype)
+        place = "Experts" if experts else "Dense layers"
+        rows[f"{place} in {label}"] = f"{format_bytes(size)}, {kernel}"
+    return rows
+
+
+def _kernel(encoding: Encoding, experts: bool, config: EngineConfig, dtype: torch.dtype) -> str:
+    if config.gpu is None:
+        return "integer dot products" if encoding.code == "int8" else "unpacked in registers"
+    if config.gpu_bytes is None:
+        return product_name(encoding, experts, torch.cuda.get_device_capability(config.gpu), dtype)
+    usual, newest = (product_name(encoding, experts, card, dtype) for card in (HOPPER, BLACKWELL))
+    return usual if usual == newest else f"{usual}; on Blackwell, {newest}"
 
 
 def _exactly(count: int) -> str:

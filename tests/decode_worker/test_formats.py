@@ -38,7 +38,7 @@ async def test_exact_with_one_rank_and_two(checkpoint, request):
         for seed, worker in enumerate([decode, gang]):
             await service.fleet.set_workers([prefill.address, worker.address])
             prompt = random_prompt(50, seed)
-            answer = await service.generate(job(prompt, 5))
+            (answer,) = await service.run(job(prompt, 5))
             assert_exact(twin, prompt, answer.tokens, answer.logprobs)
         assert service.metric("kv_transfer_bytes_total", kind="kv") > 0
         assert not service.fleet.retries

@@ -81,6 +81,28 @@ def test_weights_that_an_fp8_config_leaves_out_count_as_16_bits(config_only):
     assert more == 256 * (128 * (2 - 1) - 4 - 4)
 
 
+def test_each_format_has_its_packed_bytes_and_its_kernel(config_only, tmp_path):
+    sizes = dict(hidden_size=1024, moe_intermediate_size=1024, num_experts=64, num_hidden_layers=1)
+    model = config_only("qwen3_moe", **sizes)
+    layers = {"mlp.experts": "NVFP4", "lm_head": "NVFP4", "self_attn": "FP8"}
+    layers = {name: dict(quant_algo=algorithm) for name, algorithm in layers.items()}
+    own = dict(quantization=dict(quant_algo="MIXED_PRECISION", quantized_layers=layers))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(own))
+    found = rows(report(Settings(model=model), "80GiB"))
+    row = 1024 // 2 + 1024 // 16 + 4
+    assert found["Experts in NVFP4"].startswith(f"{64 * 3 * 1024 * row / 2**20:.1f} MiB, Triton")
+    assert "Triton; on Blackwell, FlashInfer" in found["Dense layers in NVFP4"]
+    assert found["Dense layers in FP8"].endswith(", Triton")
+    found = rows(report(Settings(model=model, device="cpu")))
+    assert found["Experts in NVFP4"].endswith("unpacked in registers")
+
+
+def test_two_ranks_hold_half_of_the_experts_each(config_only):
+    model = Path(config_only("qwen3_moe", num_experts=384))
+    plan = LoadPlan.read(model, EngineConfig(ranks=2), weights=False)
+    assert sum("layers.1.mlp.experts" in name for name in plan.shard.tensors) == 3 * 192
+
+
 def test_a_model_that_does_not_fit_is_an_answer(config_only):
     command = [BATON, "serve", config_only("llama", vocab_size=10**12), "--device", "cpu"]
     found = rows(subprocess.check_output([*command, "--dry-run"], text=True))

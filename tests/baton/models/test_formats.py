@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
@@ -24,7 +25,7 @@ from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint
 from tests.support.engine import generate, make_engine
 from tests.support.formats import CONFIGS, WRITERS, write_mixed
 from tests.support.models import tiny, tiny_in_format
-from tests.support.oracle import TOLERANCE, assert_exact
+from tests.support.oracle import TOLERANCE, assert_exact, reference_logprobs
 
 UP = "model.layers.1.mlp.up_proj.weight"
 EXPERTS = "model.layers.1.mlp.experts"
@@ -228,17 +229,31 @@ def test_int8_and_an_fp8_cache_refuse_checkpoints_that_they_do_not_suit(copy_of)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "gpt_oss", "granitemoehybrid"])
-def test_int8_rounds_every_large_matrix_and_stays_near(family):
+def test_int8_rounds_every_large_matrix_and_loses_what_rounding_must(family, copy_of):
     plan = LoadPlan.read(tiny(family), EngineConfig(quantization="int8"))
     wide = [name for name, (_, use) in plan.manifest.tensors.items() if use != "fp32"]
     wide = [name for name in wide if not isinstance(plan.precisions[name], Encoding)]
     assert all("kv_b_proj" in name for name in wide)
-    prompts = [PROMPT[:end] for end in range(10, 30)]
+
+    def to_8_bits(name, weight):
+        if weight.ndim == 1 or re.search(r"bias|conv1d|router|gate\.weight", name):
+            return weight
+        blocks = weight.float().split(32, -1)
+        steps = [block.abs().amax(-1, keepdim=True) / 127 for block in blocks]
+        return torch.cat([(b / s).round() * s for b, s in zip(blocks, steps, strict=True)], -1)
+
+    twin = copy_of(tiny(family))
+    edit_tensors(twin, lambda shard: {name: to_8_bits(name, shard[name]) for name in shard})
+    prompts = [PROMPT[:end] for end in range(1, len(PROMPT))]
+    answers = generate(make_engine(tiny(family), quantization="int8"), prompts, 1)
+    chosen = range(len(prompts)), [token for (token,), _ in answers]
     exact, rounded = (
-        generate(make_engine(tiny(family), quantization=how), prompts, 1) for how in (None, "int8")
+        reference_logprobs(folder, PROMPT[:1], PROMPT[1:])[chosen]
+        for folder in (tiny(family), twin)
     )
-    errors = [abs(a - b) for (_, (a,)), (_, (b,)) in zip(exact, rounded, strict=True)]
-    assert TOLERANCE < torch.tensor(errors).median() < 0.15
+    ours = torch.tensor([logprob for _, (logprob,) in answers])
+    # Rounding the inputs too makes the error 1.4 times as large.
+    assert TOLERANCE < (ours - exact).abs().median() < 2.5 * (rounded - exact).abs().median()
 
 
 def test_format_and_cache_type_are_part_of_the_identity():
