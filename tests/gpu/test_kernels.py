@@ -19,7 +19,6 @@ from tests.baton.kernels.cuda.test_kernels import (  # noqa: F401
     test_delta_scan,
     test_delta_steps_go_on_from_a_prefill,
     test_experts,
-    test_fp8_linear_reads_every_value,
     test_gated_delta_scan,
     test_latent_attention,
     test_mamba_scan,

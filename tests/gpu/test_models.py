@@ -7,7 +7,6 @@ from tests.baton.kernels.cuda.test_models import (  # noqa: F401
     test_a_captured_verify_step_keeps_only_the_accepted_tokens,
     test_a_replay_equals_the_static_step,
     test_float32_is_exact,
-    test_fp8_weights_stay_in_8_bits_and_give_what_they_give_widened,
     test_the_mtp_layer_replays_as_it_runs,
 )
 from tests.gpu.test_engine import EVERY_FAMILY, LARGE, decoding

@@ -42,19 +42,20 @@ def with_mtp(family, damping=1.0, **changes):
         config = {}
         norm = f"{first}shared_head.norm"
     folder = tiny.__wrapped__(family, **deeper)
+    hidden = changes.get("hidden_size", HIDDEN)
 
     def convert(tensors):
         for old, new in names.items():
             tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
-        added = {f"{first}enorm": [HIDDEN], f"{first}hnorm": [HIDDEN], norm: [HIDDEN]}
-        added[f"{first}eh_proj"] = [HIDDEN, 2 * HIDDEN]
+        added = {f"{first}enorm": [hidden], f"{first}hnorm": [hidden], norm: [hidden]}
+        added[f"{first}eh_proj"] = [hidden, 2 * hidden]
         tensors |= {
             f"{name}.weight": draw("other", shape).bfloat16() for name, shape in added.items()
         }
         if damping < 1:
             _damp(tensors, damping)
             tensors[f"{first}enorm.weight"].fill_(1)
-            tensors[f"{first}eh_proj.weight"] = 0.25 * torch.eye(HIDDEN, 2 * HIDDEN).bfloat16()
+            tensors[f"{first}eh_proj.weight"] = 0.25 * torch.eye(hidden, 2 * hidden).bfloat16()
             tensors[f"{norm}.weight"] = tensors[f"{main_norm}.weight"]
         return tensors
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from baton.errors import SetupError
 from baton.kernels import interface, toolchain
+from baton.kernels.cuda_products import flashinfer_takes
 from baton.kernels.interface import Activation, Matrix
 from baton.kernels.quantized import Quantized, Weight
 from baton.kernels.reference import ReferenceKernels
@@ -16,7 +17,15 @@ from baton.kernels.reference import ReferenceKernels
 try:
     import fla  # noqa: F401  Its kernels take seconds to import, so they wait for their layer.
 
-    from baton.kernels.cuda import activations, attention, experts, norms, recurrent
+    from baton.kernels.cuda import (
+        activations,
+        attention,
+        experts,
+        norms,
+        nvfp4,
+        products,
+        recurrent,
+    )
 except ModuleNotFoundError as error:
     raise SetupError(
         f"Serving on a GPU needs {error.name}: start with `make serve`, run "
@@ -36,18 +45,33 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
         if missing := toolchain.missing_tools(flashinfer, hopper=self._capability == (9, 0)):
             raise SetupError(f"Building the GPU's kernels needs {'; '.join(missing)}.")
         self.capturable = True
+        self._nvfp4 = nvfp4.Nvfp4Products()
         if dtype == torch.float32:
             # Triton would round the operands of fp32 products to TF32.
             os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
 
     def pack(self, weight: Weight) -> Matrix:
-        return super().pack(weight)
+        if not isinstance(weight, Quantized):
+            return super().pack(weight)
+
+        def upload(tensor: Tensor) -> Tensor:
+            return tensor.contiguous().to(self.device, copy=True)
+
+        outputs, inputs = weight.shape
+        scales = None if weight.scales is None else upload(weight.scales)
+        data, row_scales = upload(weight.data), upload(weight.row_scales)
+        return Matrix(data, outputs, inputs, weight.encoding, scales, row_scales)
+
+    def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.encoding is None:
+            return super().embed(tokens, matrix)
+        return products.embed(tokens, matrix, self.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        if matrix.scales is None:
+        if matrix.encoding is None:
             return super().linear(x, matrix, bias)
-        result = experts.fp8_linear(x, matrix)
-        return result if bias is None else result.add_(bias)
+        result = self._nvfp4.linear(x, matrix, bias) if self._suits_flashinfer(matrix) else None
+        return products.linear(x, matrix, bias) if result is None else result
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return activations.activate(x, activation)
@@ -62,6 +86,10 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
         weights: Tensor,
         biases: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
+        if self._suits_flashinfer(up) and self._suits_flashinfer(down):
+            result = self._nvfp4.experts(x, up, down, activation, chosen, weights, bool(biases))
+            if result is not None:
+                return result
         up_bias, down_bias = biases or (None, None)
         expert_ids, order, ends = experts.sort_by_expert(chosen, len(up.data))
         inputs = x.index_select(0, order // chosen.shape[1])
@@ -97,6 +125,9 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
     def _scratch(self) -> Tensor:
         """It holds nothing between layers, so all shapes of attention share it."""
         return torch.empty(attention.SCRATCH_BYTES, dtype=torch.uint8, device=self.device)
+
+    def _suits_flashinfer(self, matrix: Matrix) -> bool:
+        return flashinfer_takes(matrix.encoding, self._capability, self.dtype)
 
     def _falls_back(self, shape: interface.AttentionShape | interface.LatentShape) -> bool:
         reason = attention.refusal(shape, self.dtype, self._capability)

@@ -9,7 +9,6 @@ import triton.language as tl
 from triton.runtime.jit import JITFunction
 
 from baton.kernels.cuda import activations, experts, norms, recurrent, rope
-from baton.kernels.interface import Matrix, Quantized
 from tests.baton.kernels.cuda.comparisons import Comparison, make_batch
 from tests.baton.kernels.cuda.simulator import HOPPER, triton_launches
 
@@ -52,14 +51,6 @@ def test_every_kernel_compiles(device, compiled):
     launches.mamba_scan(drafts, 64, 8, 64, 128)
     launches.delta_scan(drafts, 32, 128)
     launches.gated_delta_scan(drafts, 16, 48, 128)
-    weight = Quantized(torch.zeros(256, 256).to(torch.float8_e4m3fn), torch.ones(256, 2), 128)
-    launches.cuda.linear(launches.random(3, 256), launches.cuda.pack(weight))
-    stack = Matrix(
-        torch.zeros(2, 256, 256, dtype=torch.uint8), 256, 256, torch.ones(2, 256, 2), 128
-    )
-    chosen = torch.zeros(3, 1, dtype=torch.int64)
-    weights = torch.ones(3, 1)
-    launches.cuda.experts(launches.random(3, 256), stack, stack, "relu2", chosen, weights)
 
     assert all(kernel.asm["cubin"] for kernel in compiled)
     ours = {
@@ -68,7 +59,7 @@ def test_every_kernel_compiles(device, compiled):
         for name, value in vars(module).items()
         if isinstance(value, JITFunction)
     }
-    inlined = {"_move", "_conv_inputs", "_from_e4m3", "_biased"}
+    inlined = {"_move", "_conv_inputs", "_biased"}
     flas = {"chunk_fwd_kernel_o", "chunk_kda_fwd_kernel_h_o"}
     assert {kernel.name for kernel in compiled} >= (ours - inlined) | flas
 

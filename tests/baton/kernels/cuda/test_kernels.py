@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from baton.kernels.cuda import attention
-from baton.kernels.interface import Activation, Matrix, Quantized
+from baton.kernels.interface import Activation, Matrix
 from tests.baton.kernels.cuda.comparisons import PAGE, Comparison, assert_close, make_batch
 
 EVERY_DTYPE = pytest.mark.parametrize(
@@ -154,17 +154,3 @@ def test_another_ranks_experts_are_passed_over(device, dtype):
     comparison.check(
         "experts", comparison.random(3, 64), up, down, "relu2", chosen, weights, biases
     )
-
-
-@EVERY_DTYPE
-@pytest.mark.parametrize("tokens", [1, 70])
-def test_fp8_linear_reads_every_value(device, dtype, tokens):
-    comparison = Comparison(device, dtype)
-    raw = torch.arange(70 * 200).remainder(256).to(torch.uint8).view(70, 200)
-    raw[raw & 0x7F == 0x7F] = 0  # NaN.
-    weight = Quantized(raw.view(torch.float8_e4m3fn), torch.rand(70, 2) / 448, 128)
-    x = comparison.random(tokens, 200)
-    bias = comparison.fp32(70)
-    matrix = comparison.cuda.pack(weight)
-    expected = torch.addmm(bias, x.float(), weight.widen().to(device).T)
-    assert_close(comparison.cuda.linear(x, matrix, bias), expected, dtype)

@@ -5,9 +5,7 @@ import torch
 
 from baton.spec_decode.ngram import Drafter
 from tests.baton.kernels.cuda.engines import FAMILIES, assert_same, gpu_engine, serve
-from tests.support.checkpoints import quantize
 from tests.support.drafts import run_scripted
-from tests.support.models import tiny
 from tests.support.mtp import with_mtp
 from tests.support.oracle import random_prompt
 
@@ -66,28 +64,3 @@ def test_the_mtp_layer_replays_as_it_runs(device, monkeypatch):
             runs.append(serve(engine, [(13, 9), (3, 6)]))
         assert_same(*runs)
         assert 0 < engine.decode_steps["graph"] == engine.decode_steps["static"] < 7
-
-
-def test_fp8_weights_stay_in_8_bits_and_give_what_they_give_widened(device, tmp_path):
-    sizes = dict(num_hidden_layers=1, hidden_size=192, first_k_dense_replace=0)
-    sizes |= dict(num_attention_heads=1, num_key_value_heads=1, moe_intermediate_size=40)
-    quantize(folder := tiny.__wrapped__("deepseek_v3", **sizes), wide := tmp_path / "wide")
-    with gpu_engine(None, False, wide, dtype="float32", kernels="reference") as engine:
-        expected = serve(engine, [(2, 2)])
-    with gpu_engine(None, False, folder, dtype="float32", max_num_batched_tokens=2) as engine:
-        assert_same(serve(engine, [(2, 2)]), expected)
-        _, (block, _) = engine.model._stack._stages
-        mixture = block.mixer
-        dense = mixture.shared
-        for matrix in (
-            dense.up.matrix,
-            dense.down.matrix,
-            mixture.experts.up,
-            mixture.experts.down,
-        ):
-            assert matrix.data.element_size() == 1
-    with gpu_engine(None, False, folder, max_num_seqs=1, max_num_batched_tokens=1) as engine:
-        expected = serve(engine, [(1, 2)])
-        engine.warm_up()
-        assert_same(serve(engine, [(1, 2)]), expected)
-        assert engine.decode_steps["graph"]

@@ -12,7 +12,12 @@ from baton.engine import device
 from baton.kernels import toolchain
 from baton.kernels.cuda import CudaKernels
 from baton.kernels.reference import ReferenceKernels
-from tests.baton.kernels.cuda.simulator import flashinfer_modules, graphs, triton_launches
+from tests.baton.kernels.cuda.simulator import (
+    flashinfer_modules,
+    graphs,
+    nvfp4_modules,
+    triton_launches,
+)
 
 AMPERE, HOPPER, BLACKWELL = (8, 0), (9, 0), (10, 0)
 BACK_ENDS = {"tuned": CudaKernels, "reference": ReferenceKernels}
@@ -46,6 +51,7 @@ def install(monkeypatch, capability):
     triton_launches.install(monkeypatch)
     flashinfer_modules.install(monkeypatch, capability, properties)
     graphs.install(monkeypatch, capability)
+    nvfp4_modules.install(monkeypatch, capability)
     for name, value in dict(
         get_device_capability=lambda device=None: capability,
         get_device_properties=lambda device: properties,
