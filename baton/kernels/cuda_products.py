@@ -1,4 +1,4 @@
-"""Which product a quantized matrix gets on a GPU. A dry run asks too, without the GPU's packages."""
+"""Which product a quantized matrix gets on a GPU. A dry run asks too, without CUDA's packages."""
 
 import torch
 

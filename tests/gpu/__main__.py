@@ -20,6 +20,7 @@ GROUPS = [
     ),
     Group("kernels", ("tests/gpu/test_kernels.py",), share=2),
     Group("families", ("tests/gpu/test_families.py",), share=2),
+    Group("formats", ("tests/gpu/test_formats.py",), share=2),
     Group("bench", ("tests/gpu/test_bench.py",), share=1),
     Group("variants", ("tests/gpu/test_variants.py",), share=1),
 ]

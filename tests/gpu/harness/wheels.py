@@ -11,14 +11,14 @@ PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{n}_x86_64" for n in range(
 MODIFIED_AT = 1_700_000_000
 """Of every file, so that ninja rebuilds nothing after the wheels are unpacked again."""
 
-# FlashInfer keeps its attention kernels with their headers, and the Python that it imports.
+# FlashInfer keeps its attention and dense NVFP4 kernels, their headers, and the Python it imports.
 # NIXL keeps its UCX back end.
 UNUSED = {
     "flashinfer_python": [
         r"^b12x/",
         r"^flashinfer/(moe_ep|attention/prims_ts)/",
         r"^flashinfer/experimental/(?!.*cake_nvfp4_per_token).*/",
-        r"^flashinfer/data/csrc/.*(/|cake|alphamoe)",
+        r"^flashinfer/data/csrc/(?!blackwell_bf16_fp4/|cake_device_helpers/).*(/|cake|alphamoe)",
         r"^flashinfer/(?!data/).*(?<!\.py)(?<!\.json)$",
     ],
     "nixl_cu13": [

@@ -60,7 +60,7 @@ class PackedComparison(Comparison):
         chosen = self.fp32(tokens, experts + 1).topk(choices).indices
         weights = self.fp32(tokens, choices).masked_fill(chosen == experts, 0)
         biases = (self.fp32(experts, outputs), self.fp32(experts, width)) if biased else None
-        stacks = map(self._stack, (up, down))
+        stacks = map(self.stack, (up, down))
         return [self.random(tokens, width), *stacks, activation, chosen, weights, biases]
 
     def packed_experts(self, up, down, *sizes, **options):
@@ -73,7 +73,7 @@ class PackedComparison(Comparison):
         assert result.dtype == self.dtype
         assert_close(result, expected, self.dtype)
 
-    def _stack(self, weight):
+    def stack(self, weight):
         parts = (weight.data, weight.scales, weight.row_scales)
         data, *scales = (None if part is None else part.to(self.device) for part in parts)
         return Matrix(data, *weight.shape[1:], weight.encoding, *scales)

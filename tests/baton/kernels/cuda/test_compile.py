@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from triton.runtime.jit import JITFunction
 
-from baton.kernels.cuda import activations, experts, norms, recurrent, rope
+from baton.kernels.cuda import activations, experts, norms, products, recurrent, rope
 from tests.baton.kernels.cuda.comparisons import Comparison, make_batch
-from tests.baton.kernels.cuda.simulator import HOPPER, triton_launches
+from tests.baton.kernels.cuda.packed import ENCODINGS, PackedComparison, random_weight
+from tests.baton.kernels.cuda.simulator import BLACKWELL, HOPPER, triton_launches
 
 pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 
@@ -62,6 +63,24 @@ def test_every_kernel_compiles(device, compiled):
     inlined = {"_move", "_conv_inputs", "_biased"}
     flas = {"chunk_fwd_kernel_o", "chunk_kda_fwd_kernel_h_o"}
     assert {kernel.name for kernel in compiled} >= (ours - inlined) | flas
+
+
+@pytest.mark.parametrize("capability", [HOPPER, BLACKWELL], ids=str)
+def test_every_encoding_compiles(device, compiled, capability):
+    """Each as a dense layer on one GPU, and as experts on the other."""
+    comparison = PackedComparison(device, torch.bfloat16)
+    for number, encoding in enumerate(ENCODINGS.values()):
+        weight = random_weight(encoding, 2, 64, 2048)
+        x = comparison.random(40 if encoding.block == 128 else 1, 2048)
+        if (number + capability[0]) % 2:
+            products.linear(x, comparison.cuda.pack(weight[0]), comparison.fp32(64))
+        else:
+            products.grouped_linear(x, comparison.stack(weight), torch.zeros(2, dtype=torch.int32))
+    comparison.cuda.embed(torch.arange(2), comparison.cuda.pack(weight[0]))
+    assert len(compiled) == len(ENCODINGS) + 1
+    for kernel in compiled:
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= 99 * 2**10  # What the smallest Ampere has.
 
 
 @triton.jit

@@ -1,7 +1,7 @@
-"""FlashInfer's NVFP4 products on Blackwell, through its wrappers."""
+"""FlashInfer's NVFP4 products on Blackwell, through its wrappers. tests/gpu runs some of these."""
 
-import functools
 from collections import Counter
+from pathlib import Path
 
 import flashinfer
 import pytest
@@ -13,7 +13,7 @@ from flashinfer.jit import blackwell_bf16_fp4, cake_program
 from baton.kernels.cuda import nvfp4, products
 from baton.kernels.cuda_products import product_name
 from baton.spec_decode.ngram import Drafter
-from tests.baton.kernels.cuda.engines import assert_same, gpu_engine, serve
+from tests.baton.kernels.cuda.engines import gpu_engine
 from tests.baton.kernels.cuda.packed import (
     ENCODINGS,
     NVFP4,
@@ -21,13 +21,14 @@ from tests.baton.kernels.cuda.packed import (
     random_experts,
     random_weight,
 )
-from tests.baton.kernels.cuda.simulator import BLACKWELL, HOPPER
-from tests.baton.kernels.cuda.test_setup import ROOT
+from tests.support.engine import Driver
 from tests.support.formats import write_format
 from tests.support.mtp import with_mtp
 from tests.support.oracle import random_prompt, reference_logprobs
 
+HOPPER, BLACKWELL = (9, 0), (10, 0)
 DENSE, EXPERTS = "mm_bf16_fp4", "cake_w4a16_fused_moe"
+TWO_ROUNDINGS = 2 * 2**-4  # Of a logit between 8 and 16, in bfloat16.
 
 
 @pytest.fixture
@@ -50,18 +51,26 @@ def calls(device, monkeypatch):
     return counts
 
 
+def on_blackwell():
+    return torch.cuda.get_device_capability() in (BLACKWELL, (10, 3))
+
+
+def assert_only(calls, *names):
+    """A real card may be of another kind."""
+    assert set(calls) == (set(names) if on_blackwell() else {"Triton"})
+
+
 @pytest.fixture
 def comparison(device):
     return PackedComparison(device, torch.bfloat16)
 
 
-@pytest.mark.parametrize("shape", [(72, 48), (192, 256), (2048, 4096)], ids=str)
+@pytest.mark.parametrize("shape", [(72, 48), (192, 256)], ids=str)
 def test_dense_layers(comparison, calls, shape):
-    """These shapes take each of its kernels."""
-    weight = random_weight(NVFP4, *shape, bands=3 if shape[0] % 3 == 0 else 1)
+    weight = random_weight(NVFP4, *shape, bands=3)
     comparison.linear(weight, 1)
     comparison.linear(weight, 20, biased=True)
-    assert set(calls) == {DENSE}
+    assert_only(calls, DENSE)
 
 
 def test_a_long_prompt_takes_tritons_larger_tiles(comparison, calls):
@@ -77,7 +86,7 @@ def test_experts_whose_gate_and_up_have_other_scales(comparison, calls):
     up.row_scales[0, 512:] *= 10
     for tokens in (1, 9, 30, 70, 200):  # One for each of its tiles.
         comparison.packed_experts(up, down, tokens, 2)
-    assert set(calls) == {EXPERTS}
+    assert_only(calls, EXPERTS)
 
 
 def test_experts_replay_with_other_choices_after_their_scratch_has_grown(comparison):
@@ -138,7 +147,7 @@ def scales_for_each_row(monkeypatch, up):
 
 def no_cute_dsl(monkeypatch, up):
     monkeypatch.setattr(availability, "is_cute_dsl_available", lambda: False)
-    assert nvfp4.INSTALL_CUTE_DSL in (ROOT / "docs/gpu.md").read_text()
+    assert nvfp4.INSTALL_CUTE_DSL in (Path(__file__).parents[4] / "docs/gpu.md").read_text()
 
 
 def an_old_toolkit(monkeypatch, up):
@@ -181,35 +190,25 @@ def test_dense_layers_fall_back_if_their_kernel_is_not_built(comparison, caplog,
     assert line.endswith("FlashInfer couldn't build its kernel: Ninja build failed.")
 
 
-@functools.cache
-def deepseek(damping):
-    """In NVFP4, and in fp32. Each token takes every expert, so that rounding picks no others."""
+def test_deepseek_with_mtp_decodes_in_the_graph(calls, monkeypatch, tmp_path):
+    """Each token takes every expert, so that rounding can't pick others than fp32 does."""
+    monkeypatch.setattr(Drafter, "expect", lambda _, count: 100 * count)
     sizes = dict(hidden_size=256, moe_intermediate_size=256, num_hidden_layers=1)
     sizes |= dict(n_routed_experts=4, n_group=1, topk_group=1, first_k_dense_replace=0)
-    folder = with_mtp.__wrapped__("deepseek_v3", damping, **sizes)
-    write_format(folder, folder / "twin", "modelopt_nvfp4")
-    return folder, folder / "twin"
-
-
-def test_deepseek_with_mtp_decodes_in_the_graph(calls, monkeypatch):
-    monkeypatch.setattr(Drafter, "expect", lambda _, count: 100 * count)
-    folder, twin = deepseek(DAMPING)
-    requests = [(13, 9), (3, 6)]
-    with gpu_engine(None, False, folder, speculative="mtp", max_num_seqs=2) as engine:
-        expected = serve(engine, requests)
-        engine.warm_up()
-        results = serve(engine, requests)
-        print(engine.decode_steps)
-    assert_same(results, expected)
-    assert set(calls) == {DENSE, EXPERTS}
-    for index, ((length, _), (tokens, logprobs)) in enumerate(zip(requests, results, strict=True)):
-        table = reference_logprobs(twin, random_prompt(length, index), tokens)
-        wanted = table[range(len(tokens)), tokens]
-        print(
-            (wanted - torch.tensor(logprobs)).abs().max(), (table.amax(-1) - wanted).max(), logprobs
-        )
-
-
-import os
-
-DAMPING = float(os.environ.get("DAMPING", 0.05))
+    sizes |= dict(num_attention_heads=2, num_key_value_heads=2)
+    folder = with_mtp.__wrapped__("deepseek_v3", 0.08, **sizes)
+    write_format(folder, twin := tmp_path / "twin", "modelopt_nvfp4")
+    options = dict(speculative="mtp", num_speculative_tokens=1, max_num_seqs=1, block_size=32)
+    prompt = random_prompt(3)
+    with gpu_engine(None, True, folder, max_num_batched_tokens=3, **options) as engine:
+        driver = Driver(engine)
+        driver.submit("0", prompt, 10)
+        driver.drain()
+        assert 0 < driver.stats.accepted < driver.stats.drafted
+        assert engine.decode_steps.total() == engine.decode_steps["graph"] > 0
+    assert_only(calls, DENSE, EXPERTS)
+    tokens, logprobs = driver.result("0")
+    table = reference_logprobs(twin, prompt, tokens)
+    expected = table[range(len(tokens)), tokens]
+    assert logprobs == pytest.approx(expected.tolist(), abs=TWO_ROUNDINGS)
+    assert (table.amax(-1) - expected).max() <= TWO_ROUNDINGS

@@ -1,4 +1,4 @@
-"""Quantized weights stay packed, on Triton's product. tests/gpu runs most of these too."""
+"""Quantized weights stay packed, on Triton's product. tests/gpu runs these too."""
 
 import pytest
 import torch
@@ -14,7 +14,6 @@ from tests.baton.kernels.cuda.packed import (
     random_experts,
     random_weight,
 )
-from tests.baton.kernels.cuda.simulator import BLACKWELL, HOPPER, triton_launches
 from tests.support.models import tiny, tiny_in_format
 from tests.support.oracle import assert_exact, random_prompt
 
@@ -62,29 +61,6 @@ def test_every_e4m3_scale_is_read(device):
 def test_experts(device, encoding):
     comparison = PackedComparison(device, torch.bfloat16)
     comparison.packed_experts(*random_experts(encoding, 2, 160, 32), 3, 2, biased=True)
-
-
-@pytest.mark.parametrize("capability", [HOPPER, BLACKWELL], ids=str)
-def test_every_encoding_compiles(device, capability, monkeypatch, tmp_path):
-    """Each as a dense layer on one GPU, and as experts on the other."""
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    compiled = triton_launches.compile_only(monkeypatch, capability)
-    from baton.kernels.cuda import products
-
-    comparison = PackedComparison(device, torch.bfloat16)
-    for number, encoding in enumerate(ENCODINGS.values()):
-        weight = random_weight(encoding, 2, 64, 2880)
-        if (number + capability[0]) % 2:
-            matrix = comparison.cuda.pack(weight[0])
-            products.linear(comparison.random(1, 2880), matrix, comparison.fp32(64))
-        else:
-            ends = torch.zeros(2, dtype=torch.int32)
-            products.grouped_linear(comparison.random(40, 2880), comparison._stack(weight), ends)
-    comparison.cuda.embed(torch.arange(2), comparison.cuda.pack(weight[0]))
-    assert len(compiled) == len(ENCODINGS) + 1
-    for kernel in compiled:
-        assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= 99 * 2**10  # What the smallest Ampere has.
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ from tests.baton.kernels.cuda.simulator.graphs import launch
 from tests.support.formats import E2M1
 
 GPU = torch.device("cuda", 0)
+_PAIRS = torch.cartesian_prod(E2M1, E2M1).flip(1)  # Of each byte, the low nibble first.
 
 
 class _OnGpu(TorchFunctionMode):
@@ -44,7 +45,7 @@ def _on_gpu(wrapper):
 
 
 def _weights(codes, scales):
-    values = E2M1[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()]
+    values = F.embedding(codes.int(), _PAIRS).flatten(-2)
     return values * scales.view(torch.float8_e4m3fn).float().repeat_interleave(16, -1)
 
 
