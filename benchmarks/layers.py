@@ -224,7 +224,8 @@ class Baton:
             return weights[name].to(torch.float32 if use == "fp32" else torch.bfloat16)
 
         kernels = CpuKernels(threads)
-        build = Builder(source, lambda _: (1, 1), kernels, PAGE_SIZE, torch.float16, Group(), False)
+        cache = layer.pages * PAGE_SIZE, PAGE_SIZE, torch.float16
+        build = Builder(source, lambda *_: (1, 1), kernels, *cache, Group(), False)
         self.mixer = layer.make(build)
         self.planned = build.planned
         self.rope, self.pages = layer.rope, layer.pages

@@ -106,6 +106,9 @@ class LoadPlan:
         if weights:
             checkpoint = Checkpoint(folder, declared.formats, manifest.tensors)
             checkpoint.check(manifest.shapes, model)
+            if kv_dtype == torch.float8_e4m3fn:  # A bad scale is refused before any weight is read.
+                for prefix, heads in manifest.kv_heads.items():
+                    checkpoint.kv_scales(prefix, heads)
             formats = checkpoint.formats
             stored = {name: checkpoint.stored_as(name) for name in manifest.tensors}
         else:

@@ -24,6 +24,11 @@ g sigmoid(OAI_ALPHA g) (u + 1), with g capped above and u both ways at OAI_LIMIT
 OAI_ALPHA = 1.702
 OAI_LIMIT = 7.0
 
+E4M3 = torch.float8_e4m3fn
+E4M3_MAX = 448.0
+"""An FP8 cache holds anything larger as this, infinity too. NaN stays, to fail its request."""
+UNSCALED = (1.0, 1.0)
+
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
@@ -114,6 +119,8 @@ class LatentShape:
     scale: float
     page_size: int
     cache_dtype: torch.dtype
+    max_model_len: int
+    """A row is longer only by its drafts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +154,7 @@ class AttentionBackend(Protocol):
         cache: Tensor,
         batch: Batch,
         sinks: Tensor | None = None,
+        cache_scales: tuple[float, float] = UNSCALED,
     ) -> Tensor:
         """Rotate, append to the cache and attend causally. May overwrite `qkv`.
 
@@ -158,6 +166,7 @@ class AttentionBackend(Protocol):
         sinks: [heads], fp32; each is one more logit of the softmax, unscaled and with no value
         cache: [pages, kv_heads, 2, page_size, head_dim], keys then values; the first two axes
             are strided, and any entry that no row has written may hold NaN
+        cache_scales: an FP8 cache holds the keys and the values divided by these; else both are 1
         result: [tokens, heads * head_dim]
         """
 
@@ -175,6 +184,7 @@ class LatentAttentionBackend(Protocol):
         rotation: Tensor | None,
         cache: Tensor,
         batch: Batch,
+        cache_scale: float = 1.0,
     ) -> Tensor:
         """Rotate, append to the cache and attend causally, with the latent as key and value.
 
@@ -182,6 +192,7 @@ class LatentAttentionBackend(Protocol):
         latent: [tokens, rank]; key_rope: [tokens, rope_dim]
         rotation: [tokens, 2, rope_dim / 2], fp32 cosines and sines
         cache: [pages, 1, page_size, rank + rope_dim], strided and unclean as for `AttentionBackend`
+        cache_scale: an FP8 cache holds both parts of an entry divided by this; else it is 1
         result: [tokens, heads, rank]
         """
 

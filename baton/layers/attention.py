@@ -68,6 +68,7 @@ class Attention:
         self.kernel = build.attention(
             AttentionShape(heads.size, kv_heads.size, dim, scale, page_size, dtype, config.window)
         )
+        self.cache_scales = build.kv_scales(config.kv_heads)
         self.cache = build.layout.declare(
             Field(
                 "keys_values",
@@ -89,7 +90,7 @@ class Attention:
             qkv = torch.cat([*(self.norms(*parts) if self.norms else parts)], dim=1)
         rotation, cache = context.rotation_for(config.rope), context.cache[self.cache]
         batch = context.batch.seen_through(config.window)
-        y = self.kernel.attend(qkv, rotation, cache, batch, self.sinks)
+        y = self.kernel.attend(qkv, rotation, cache, batch, self.sinks, self.cache_scales)
         return self.out(y * gate.flatten(1).sigmoid() if config.gate else y)
 
 

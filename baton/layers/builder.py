@@ -22,8 +22,8 @@ Use = Literal["linear", "transposed", "embedding", "matrix", "fp32"]
 as checkpoints have it, and comes as [..., outputs, inputs]."""
 Source = Callable[[str, tuple[Size, ...], Use], Weight]
 """Returns this rank's shard of the checkpoint's tensor, on the host, in the form for its use."""
-KvScales = Callable[[str], tuple[float, float]]
-"""What the cached keys and values of the layer with this prefix are to be multiplied by."""
+KvScales = Callable[[str, int], tuple[float, float]]
+"""What a layer's cached keys and values are to be multiplied by, given its prefix and KV heads."""
 Rule = Callable[[int], bool]
 """Whether a number of ranks will do."""
 
@@ -54,13 +54,14 @@ class Builder:
         source: Source,
         kv_scales: KvScales,
         kernels: Kernels,
+        max_model_len: int,
         page_size: int,
         kv_dtype: torch.dtype,
         group: Group,
         with_mtp: bool,
     ) -> None:
         self.kernels, self.group = kernels, group
-        self.page_size = page_size
+        self.max_model_len, self.page_size = max_model_len, page_size
         self.kv_dtype = kv_dtype
         self.with_mtp = with_mtp
         """Whether to load the multi-token prediction layer, if the family has one."""
@@ -125,9 +126,9 @@ class Builder:
         scales, row_scales = stacks.get("scales"), stacks.get("row_scales")
         return replace(matrix, data=stacks["data"], scales=scales, row_scales=row_scales)
 
-    def kv_scales(self) -> tuple[float, float]:
+    def kv_scales(self, kv_heads: int) -> tuple[float, float]:
         """For this attention layer's cached keys and values. Both are 1 unless the cache is FP8."""
-        return self._kv_scales(self._prefix)
+        return self._kv_scales(self._prefix, kv_heads)
 
     def _tensor(self, name: str, shape: tuple[Size, ...], use: Use) -> Tensor:
         tensor = self._source(self._prefix + name, shape, use)

@@ -62,8 +62,13 @@ class LatentAttention:
         page_size, dtype = build.page_size, build.kv_dtype
         scale = scale_factor * key_dim**-0.5
         self.kernel = build.latent_attention(
-            LatentShape(self.heads, rank, sizes.rope_dim, interleaved, scale, page_size, dtype)
-        )
+            LatentShape(
+                self.heads, rank, sizes.rope_dim, interleaved, scale, page_size, dtype,
+                build.max_model_len,
+            )
+        )  # fmt: skip
+        # The latent is both key and value, so it takes the scale with the wider range.
+        self.cache_scale = max(build.kv_scales(sizes.heads))
         self.cache = build.layout.declare(Field("latent", FULL, 1, (page_size, entry), dtype))
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
@@ -83,5 +88,6 @@ class LatentAttention:
             context.rotation,
             context.cache[self.cache],
             context.batch,
+            self.cache_scale,
         )
         return self.out(self.kernels.head_linear(mixed, self.values).reshape(tokens, -1))

@@ -1,7 +1,6 @@
 """A folder's weights, checked against what its config calls for."""
 
 import hashlib
-import math
 import mmap
 import os
 import re
@@ -135,9 +134,9 @@ class Checkpoint:
             return form.read(self._entries, name, shape)
         return self._entries[name].read(shape)
 
-    def kv_scales(self, attention: str) -> tuple[float, float] | None:
+    def kv_scales(self, attention: str, heads: int) -> tuple[float, float] | None:
         """For the keys and the values of the layer with this prefix, if the checkpoint has any."""
-        key, value = (self._scale(attention, names) for names in (KEY_SCALES, VALUE_SCALES))
+        key, value = (self._scale(attention, names, heads) for names in (KEY_SCALES, VALUE_SCALES))
         if (key is None) != (value is None):
             missing = "k_scale" if key is None else "v_scale"
             raise SetupError(
@@ -199,13 +198,18 @@ class Checkpoint:
             raise SetupError(min(failures, key=len)[0])
         return None
 
-    def _scale(self, prefix: str, names: Sequence[str]) -> float | None:
+    def _scale(self, prefix: str, names: Sequence[str], heads: int) -> float | None:
         """Where each head has its own, the largest serves: FP8's precision is relative."""
         for name in names:
             if entry := self._entries.get(prefix + name):
-                if entry.dtype not in FLOATS or math.prod(entry.shape[1:]) != 1 or not entry.span:
-                    raise SetupError(f"{entry.key} isn't one float, or one for each head")
-                if (scales := entry.finite(entry.read())).min() <= 0:
+                axes = [size for size in entry.shape if size != 1]
+                if entry.dtype not in FLOATS or axes not in ([], [heads]):
+                    raise SetupError(
+                        f"{entry.key} is {entry.dtype} {list(entry.shape)}, but a cache scale is "
+                        f"one float, or one for each of {heads} heads"
+                    )
+                # Below the least normal number, its inverse would overflow.
+                if (scales := entry.finite(entry.read())).float().min() < torch.finfo().tiny:
                     raise SetupError(f"{entry.key} gives a scale that isn't positive")
                 return float(scales.max())
         return None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from baton.cache.layout import Layout
 from baton.errors import SetupError
-from baton.kernels.interface import Kernels, Matrix
+from baton.kernels.interface import E4M3, UNSCALED, Kernels, Matrix
 from baton.kernels.quantized import Weight
 from baton.kernels.reference import ReferenceKernels
 from baton.layers.builder import Builder, KvScales, Rule, Source, Use
@@ -117,6 +117,8 @@ class WeightManifest:
     tensors: dict[str, tuple[tuple[Size, ...], Use]]
     layout: Layout
     rules: list[Rule]
+    kv_heads: dict[str, int]
+    """Of each attention layer, by its prefix."""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -150,9 +152,8 @@ class ModelSpec:
     def build(
         self, source: Source, kv_scales: KvScales, kernels: Kernels, group: Group
     ) -> CausalLM:
-        builder = Builder(
-            source, kv_scales, kernels, self.page_size, self.kv_dtype, group, self.with_mtp
-        )
+        cache = self.max_model_len, self.page_size, self.kv_dtype
+        builder = Builder(source, kv_scales, kernels, *cache, group, self.with_mtp)
         model = self.family(builder, self.config, self.max_model_len)
         if self.with_mtp and model.mtp is None:
             raise SetupError(
@@ -163,7 +164,7 @@ class ModelSpec:
         return model
 
     def manifest(self, activation_dtype: torch.dtype, group: Group) -> WeightManifest:
-        tensors = {}
+        tensors, kv_heads = {}, {}
 
         def note(name: str, shape: tuple[Size, ...], use: Use) -> Tensor:
             tensors[name] = shape, use
@@ -171,9 +172,13 @@ class ModelSpec:
             tensor = torch.empty(*map(held, shape), device="cpu" if use == "fp32" else "meta")
             return tensor.mT if use == "transposed" else tensor
 
+        def note_attention(prefix: str, heads: int) -> tuple[float, float]:
+            kv_heads[prefix] = heads
+            return UNSCALED
+
         kernels = _Weightless(torch.device("cpu"), activation_dtype)
-        model = self.build(note, lambda _: (1.0, 1.0), kernels, group)
-        return WeightManifest(tensors, model.layout, model.rules)
+        model = self.build(note, note_attention, kernels, group)
+        return WeightManifest(tensors, model.layout, model.rules, kv_heads)
 
     def load(
         self,
@@ -196,12 +201,12 @@ class ModelSpec:
             done += math.prod(map(held, shape))
             return convert(checkpoint.read(name, shape), use, precisions[name])
 
-        def kv_scales(prefix: str) -> tuple[float, float]:
-            if self.kv_dtype != torch.float8_e4m3fn:
-                return 1.0, 1.0
-            if (scales := checkpoint.kv_scales(prefix)) is None:
+        def kv_scales(prefix: str, heads: int) -> tuple[float, float]:
+            if self.kv_dtype != E4M3:
+                return UNSCALED
+            if (scales := checkpoint.kv_scales(prefix, heads)) is None:
                 unscaled.append(prefix)
-            return scales or (1.0, 1.0)
+            return scales or UNSCALED
 
         model = self.build(read, kv_scales, kernels, group)
         if unscaled and group.rank == 0:

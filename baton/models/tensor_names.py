@@ -18,10 +18,15 @@ _RENAMES = (
 _STACK = re.compile(r"(?P<at>.*\.experts)\.(?P<matrices>gate_up|down)_proj(?P<suffix>_scale_inv)?")
 
 
-KEY_SCALES = ("k_scale", "k_proj.k_scale", "attn.k_scale", "k_proj.output_scale", "kv_scale")
-VALUE_SCALES = ("v_scale", "v_proj.v_scale", "attn.v_scale", "v_proj.output_scale", "kv_scale")
+_CACHE_SCALES = (
+    "{0}_scale", "{0}_proj.{0}_scale", "qkv_proj.{0}_scale", "attn.{0}_scale",
+    "{0}_proj.output_scale", "{0}_cache.scale", "kv_scale",
+)  # fmt: skip
+KEY_SCALES, VALUE_SCALES = ([name.format(part) for name in _CACHE_SCALES] for part in "kv")
 """What an attention layer's scales for an FP8 cache may be called."""
-_ACTIVATION_SCALE = re.compile(r"\.(input|input_global|output|activation|prob|q|k|v|kv)_scale$")
+_ACTIVATION_SCALE = re.compile(
+    r"\.((input|input_global|output|activation|prob|q|k|v|kv)_|(q|k_cache|v_cache)\.)scale$"
+)
 
 
 def is_activation_scale(name: str) -> bool:

@@ -45,7 +45,8 @@ def measure(work: Workload) -> Iterator[Figure]:
     )
     batch = _scattered_batch(rows, context, work.device)
     with random_engine(work, rows, context) as engine:
-        shape = LatentShape(heads, rank, rope, True, (rank + rope) ** -0.5, PAGE_SIZE, dtype)
+        scale = (rank + rope) ** -0.5
+        shape = LatentShape(heads, rank, rope, True, scale, PAGE_SIZE, dtype, context)
         kernel = engine.model.kernels.latent_attention(shape)
         forward = engine.model.context(batch, engine.pools.views)
 

@@ -90,10 +90,10 @@ def replays(_):
 
 def graph_wrappers(_):
     """The kinds of FlashInfer wrapper that the graphs were captured with."""
-    from baton.kernels.cuda.attention import _Planner
+    from baton.kernels.cuda.attention import PlannedAttention
 
     gc.unfreeze()
-    planners = [each for each in gc.get_objects() if issubclass(type(each), _Planner)]
+    planners = [each for each in gc.get_objects() if issubclass(type(each), PlannedAttention)]
     return {type(wrapper).__name__ for each in planners for wrapper in each._static.values()}
 
 

@@ -65,5 +65,5 @@ def test_the_prebuilt_modules_are_those_that_the_back_end_loads(monkeypatch):
     spy(prefill, "_gen_batch_prefill_primary_module")
     kernels = CudaKernels(torch.device("cpu"), torch.bfloat16)
     kernels.attention(AttentionShape(4, 2, 128, 1.0, 16, torch.bfloat16))
-    kernels.latent_attention(LatentShape(8, 512, 64, True, 1.0, 16, torch.bfloat16))
+    kernels.latent_attention(LatentShape(8, 512, 64, True, 1.0, 16, torch.bfloat16, 64))
     assert loaded == set(prebuild.modules())

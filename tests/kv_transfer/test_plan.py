@@ -22,7 +22,7 @@ def pools_of(ranks, heads, groups, layers):
     """Each rank's, with keys that ranks may share, a latent, a state and a convolution's window."""
     result = []
     for rank in range(ranks):
-        build = Builder(None, None, None, 2, None, Group(rank, ranks), False)
+        build = Builder(None, None, None, 64, 2, None, Group(rank, ranks), False)
         layout = Layout()
         own, shared = build.heads(heads), build.heads(groups, shared=True)
         for _ in range(layers):

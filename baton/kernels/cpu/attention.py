@@ -20,7 +20,7 @@ from baton.kernels.cpu.pointwise import copy
 from baton.kernels.cpu.rope import Rotary, append_keys_values, append_latents, load_query
 from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.cpu.vectors import DOTS, FEW_ROWS, ONE, PANEL, SQUARE, ZERO, Rows, exp
-from baton.kernels.interface import AttentionShape, Batch, LatentShape
+from baton.kernels.interface import UNSCALED, AttentionShape, Batch, LatentShape
 
 _QUERIES = 96
 """The most in a task."""
@@ -54,7 +54,7 @@ class _Paged:
         self._pool, self._window = pool, window or _NO_WINDOW
         self._heads, self._kv_heads, self._value_dim = shape.heads, kv_heads, value_dim
         self._sizes = (kv_heads, shape.heads // kv_heads, key_dim, value_dim, shape.page_size)
-        self._scale = np.float32(shape.scale)
+        self._scale = shape.scale
         scratch = {
             "queries": (_QUERIES, key_dim),
             "mixed values": (_QUERIES, value_dim + -value_dim % PANEL),
@@ -89,13 +89,21 @@ class _Paged:
         self._table_pointers.numpy()[:] = pointers
 
     def _attend(
-        self, query: Tensor, rope: Rotary, cache: Tensor, value_offset: int, sinks: Tensor | None
+        self,
+        query: Tensor,
+        rope: Rotary,
+        cache: Tensor,
+        value_offset: int,
+        sinks: Tensor | None,
+        cache_scales: tuple[float, float],
     ) -> Tensor:
+        key_scale, value_scale = cache_scales
+        scales = np.float32(self._scale * key_scale), np.float32(value_scale)
         result = query.new_empty(query.shape[0], self._heads, self._value_dim)
         tasks = len(self._blocks) * self._kv_heads
         self._pool.run(
             _attend, tasks, result, query, rope, cache, self._table_pointers, self._scratch_views,
-            self._offsets, self._sizes, value_offset, self._scale, self._window, sinks, tasks,
+            self._offsets, self._sizes, value_offset, scales, self._window, sinks, tasks,
         )  # fmt: skip
         return result
 
@@ -112,15 +120,17 @@ class PagedAttention(_Paged):
         cache: Tensor,
         batch: Batch,
         sinks: Tensor | None = None,
+        cache_scales: tuple[float, float] = UNSCALED,
     ) -> Tensor:
         shape = self._shape
         rope_dim = 0 if rotation is None else 2 * rotation.shape[-1]
         self._pool.run(
             append_keys_values, qkv.shape[0], qkv, rotation, cache, batch.pages, batch.offsets,
             shape.heads, shape.kv_heads, shape.head_dim, rope_dim,
+            *(np.float32(1 / scale) for scale in cache_scales),
         )  # fmt: skip
         rope = view(qkv), view(rotation), 0, rope_dim, False
-        return self._attend(qkv, rope, cache, cache.stride(2), sinks).flatten(1)
+        return self._attend(qkv, rope, cache, cache.stride(2), sinks, cache_scales).flatten(1)
 
 
 class PagedLatentAttention(_Paged):
@@ -137,14 +147,16 @@ class PagedLatentAttention(_Paged):
         rotation: Tensor | None,
         cache: Tensor,
         batch: Batch,
+        cache_scale: float = 1.0,
     ) -> Tensor:
         shape = self._shape
         self._pool.run(
             append_latents, query.shape[0], latent, key_rope, rotation, cache, batch.pages,
             batch.offsets, shape.rank, shape.rope_dim, shape.interleaved,
+            np.float32(1 / cache_scale),
         )  # fmt: skip
         rope = view(query_rope), view(rotation), shape.rank, shape.rope_dim, shape.interleaved
-        return self._attend(query, rope, cache, 0, None)
+        return self._attend(query, rope, cache, 0, None, (cache_scale, cache_scale))
 
 
 @helper
@@ -297,12 +309,13 @@ def _attend(
     offsets: View,
     sizes: tuple[int, ...],
     value_offset: int,
-    scale: np.float32,
+    scales: tuple[np.float32, np.float32],
     window: int,
     sinks: View,
     tasks: int,
 ) -> None:
     kv_heads, group, key_dim, value_dim, page_size = sizes
+    scale, value_scale = scales
     blocks, pages = _table(tables, 0), _table(tables, 1)
     block = at(blocks, task // kv_heads)
     kv_head = task % kv_heads
@@ -348,6 +361,6 @@ def _attend(
 
     for q in range(count):
         output = at(result, (first + q) // group, kv_head * group + (first + q) % group)
-        share = ONE / running[2 * q + _TOTAL]
+        share = value_scale / running[2 * q + _TOTAL]
         for i in range(value_dim):
             output[i] = mixed[q * width + i] * share

@@ -15,6 +15,7 @@ from numba.core import cgutils, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 from torch import Tensor
 
+from baton.kernels.cpu import fp8_cache
 from baton.kernels.cpu.jit import inline, intrinsic
 
 View = tuple[Any, ...]
@@ -24,7 +25,9 @@ Pointer = Any
 
 # numba has no 16-bit floats, so the two 16-bit integers stand for them.
 FP16, BF16 = types.int16, types.uint16
+FP8 = types.boolean  # A cache's e4m3. It too takes a byte, and no kernel reads booleans.
 _TAGS = {
+    torch.float8_e4m3fn: np.bool_(0),
     torch.float16: np.int16(0),
     torch.bfloat16: np.uint16(0),
     torch.float32: np.float32(0),
@@ -46,13 +49,13 @@ class _PointerType(types.Type):
     def __init__(self, stored: types.Type) -> None:
         super().__init__(f"Pointer({stored})")
         self.stored = stored
-        self.loaded = types.float32 if stored in (FP16, BF16) else stored
+        self.loaded = types.float32 if stored in (FP16, BF16, FP8) else stored
 
 
 @register_model(_PointerType)
 class _PointerModel(models.PrimitiveModel):
     def __init__(self, manager: Any, pointer: _PointerType) -> None:
-        stored = manager.lookup(pointer.stored).get_value_type()
+        stored = manager.lookup(pointer.stored).get_data_type()
         super().__init__(manager, pointer, stored.as_pointer())
 
 
@@ -126,11 +129,16 @@ def _store(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> 
         bits = _round_fp16(builder, value) if stored == FP16 else _round_bf16(builder, value)
         bits = builder.select(builder.fcmp_unordered("uno", value, value), WORD(0x7FFF), bits)
         value = builder.trunc(bits, ir.IntType(16))
+    elif stored == FP8:
+        value = fp8_cache.narrow(builder, value)
     builder.store(value, builder.gep(pointer, [index]))
 
 
 def widen(context: Any, builder: ir.IRBuilder, value: ir.Value, stored: types.Type) -> ir.Value:
     """Emit the exact conversion of a stored scalar or vector to fp32."""
+    if stored == FP8:
+        value = widen(context, builder, fp8_cache.as_fp16(builder, value), FP16)
+        return builder.fmul(value, value.type(fp8_cache.FP16_SHORTFALL))
     if stored not in (FP16, BF16):
         return value
     lanes = getattr(value.type, "count", None)

@@ -1,24 +1,38 @@
 """RoPE: on keys as they go into the cache, and on queries as attention loads them."""
 
+import numpy as np
+
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present
-from baton.kernels.cpu.pointwise import TOKEN_GRAIN, copy
+from baton.kernels.cpu.pointwise import TOKEN_GRAIN
 
 Rotary = tuple[View, View, int, int, bool]
 """The query's rotary dimensions, the rotation, their place and number, and if they interleave."""
 
 
 @helper
+def _scale(target: Pointer, x: Pointer, dim: int, factor: np.float32) -> None:
+    for i in range(dim):
+        target[i] = x[i] * factor
+
+
+@helper
 def _rotate(
-    target: Pointer, x: Pointer, rotation: View, token: int, dim: int, interleaved: bool
+    target: Pointer,
+    x: Pointer,
+    rotation: View,
+    token: int,
+    dim: int,
+    interleaved: bool,
+    factor: np.float32,
 ) -> None:
     if not present(rotation):
-        copy(target, x, dim)
+        _scale(target, x, dim, factor)
         return
     cos, sin = at(rotation, token, 0), at(rotation, token, 1)
     step, partner = (2, 1) if interleaved else (1, dim // 2)
     for i in range(dim // 2):
-        first, second = x[i * step], x[i * step + partner]
+        first, second = x[i * step] * factor, x[i * step + partner] * factor
         target[i * step] = first * cos[i] - second * sin[i]
         target[i * step + partner] = second * cos[i] + first * sin[i]
 
@@ -36,15 +50,17 @@ def append_keys_values(
     kv_heads: int,
     dim: int,
     rope_dim: int,
+    key_factor: np.float32,
+    value_factor: np.float32,
 ) -> None:
     page = at(pages, token)[0]
     place = at(offsets, token)[0] * dim
     for head in range(kv_heads):
         key, value = at(qkv, token, heads + head), at(qkv, token, heads + kv_heads + head)
         entry = at(cache, page, head, 0) + place
-        _rotate(entry, key, rotation, token, rope_dim, False)
-        copy(entry + rope_dim, key + rope_dim, dim - rope_dim)
-        copy(at(cache, page, head, 1) + place, value, dim)
+        _rotate(entry, key, rotation, token, rope_dim, False, key_factor)
+        _scale(entry + rope_dim, key + rope_dim, dim - rope_dim, key_factor)
+        _scale(at(cache, page, head, 1) + place, value, dim, value_factor)
 
 
 @kernel(TOKEN_GRAIN)
@@ -60,20 +76,19 @@ def append_latents(
     rank: int,
     rope_dim: int,
     interleaved: bool,
+    factor: np.float32,
 ) -> None:
     entry = at(cache, at(pages, token)[0], 0, at(offsets, token)[0])
-    copy(entry, at(latent, token), rank)
-    _rotate(entry + rank, at(key_rope, token), rotation, token, rope_dim, interleaved)
+    _scale(entry, at(latent, token), rank, factor)
+    _rotate(entry + rank, at(key_rope, token), rotation, token, rope_dim, interleaved, factor)
 
 
 @helper
 def load_query(
-    target: Pointer, query: View, rope: Rotary, token: int, head: int, dim: int, scale: float
+    target: Pointer, query: View, rope: Rotary, token: int, head: int, dim: int, scale: np.float32
 ) -> None:
     rotary, rotation, start, rope_dim, interleaved = rope
     source, end = at(query, token, head), start + rope_dim
-    copy(target, source, start)
-    _rotate(target + start, at(rotary, token, head), rotation, token, rope_dim, interleaved)
-    copy(target + end, source + end, dim - end)
-    for i in range(dim):
-        target[i] *= scale
+    _scale(target, source, start, scale)
+    _rotate(target + start, at(rotary, token, head), rotation, token, rope_dim, interleaved, scale)
+    _scale(target + end, source + end, dim - end, scale)

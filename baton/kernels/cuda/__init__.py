@@ -17,6 +17,8 @@ try:
     import fla  # noqa: F401  Its kernels take seconds to import, so they wait for their layer.
 
     from baton.kernels.cuda import activations, attention, experts, norms, recurrent
+    from baton.kernels.cuda.latent_attention import for_any_rows
+    from baton.kernels.cuda.trtllm_mla import TRTLLM_CARDS, with_trtllm
 except ModuleNotFoundError as error:
     raise SetupError(
         f"Serving on a GPU needs {error.name}: start with `make serve`, run "
@@ -86,12 +88,15 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
     def attention(self, shape: interface.AttentionShape) -> interface.AttentionBackend:
         if self._falls_back(shape):
             return super().attention(shape)
-        return attention.FlashAttention(shape, self._scratch)
+        return attention.FlashAttention(shape, self.dtype, self._scratch)
 
     def latent_attention(self, shape: interface.LatentShape) -> interface.LatentAttentionBackend:
         if self._falls_back(shape):
             return super().latent_attention(shape)
-        return attention.FlashLatentAttention(shape, self._scratch)
+        kernel = for_any_rows(shape, self.dtype, self._capability, self._scratch)
+        if self._capability in TRTLLM_CARDS:
+            return with_trtllm(kernel, shape, self.dtype, self._scratch)
+        return kernel
 
     @functools.cached_property
     def _scratch(self) -> Tensor:

@@ -16,16 +16,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from flashinfer import BatchPrefillWithPagedKVCacheWrapper
-from flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
 from flashinfer.utils import is_sm90a_supported
 from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.errors import SetupError
 from baton.kernels.cuda import rope
-from baton.kernels.interface import AttentionShape, Batch, LatentShape, RowTable
+from baton.kernels.interface import E4M3, UNSCALED, AttentionShape, Batch, LatentShape, RowTable
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +38,10 @@ MAX_PLAN_TOKENS = 16_000
 def refusal(
     shape: AttentionShape | LatentShape, dtype: torch.dtype, capability: tuple[int, int]
 ) -> str | None:
-    """Why FlashInfer can't compute this attention, or None if it can."""
+    """Why this attention has no kernel that a graph can hold, or None if it has."""
     if capability < (8, 0):
         return "FlashInfer's kernels need an Ampere GPU or a later one"
-    if dtype not in (torch.float16, torch.bfloat16) or shape.cache_dtype != dtype:
+    if dtype not in (torch.float16, torch.bfloat16) or shape.cache_dtype not in (dtype, E4M3):
         return f"FlashInfer doesn't take {dtype} queries with a {shape.cache_dtype} cache"
     if isinstance(shape, AttentionShape):
         if shape.head_dim not in (64, 128, 256, 512):
@@ -55,7 +53,7 @@ def refusal(
 
 
 @dataclass(frozen=True, slots=True)
-class _Rows:
+class PagedRows:
     """Consecutive rows with their pages end to end, as pinned int32 tensors."""
 
     starts: Tensor
@@ -65,7 +63,7 @@ class _Rows:
     last_page_lengths: Tensor
 
     @classmethod
-    def cut(cls, table: RowTable, tokens: slice, page_size: int) -> "_Rows":
+    def cut(cls, table: RowTable, tokens: slice, page_size: int) -> "PagedRows":
         """The rows of these tokens. One that goes on past them ends early, as a chunk would."""
         first = table.starts.searchsorted(tokens.start, "right") - 1
         last = table.starts.searchsorted(tokens.stop)
@@ -75,19 +73,19 @@ class _Rows:
         counts = -(-lengths // page_size)
         pages = table.pages[first:last, : counts.max()]
         return cls(
-            _pinned(starts - tokens.start),
-            _pinned(np.concatenate([[0], counts.cumsum()])),
-            _pinned(pages[np.arange(pages.shape[1]) < counts[:, None]]),
-            _pinned(lengths),
-            _pinned((lengths - 1) % page_size + 1),
+            pinned(starts - tokens.start),
+            pinned(np.concatenate([[0], counts.cumsum()])),
+            pinned(pages[np.arange(pages.shape[1]) < counts[:, None]]),
+            pinned(lengths),
+            pinned((lengths - 1) % page_size + 1),
         )
 
 
-def _pinned(array: NDArray[np.integer]) -> Tensor:
+def pinned(array: NDArray[np.integer]) -> Tensor:
     return torch.from_numpy(array.astype(np.int32)).pin_memory()
 
 
-def _aligned(tensor: Tensor) -> Tensor:
+def aligned(tensor: Tensor) -> Tensor:
     """FlashInfer loads 16 bytes at a time, and doesn't check that it may."""
     steps = [stride * tensor.element_size() for stride in tensor.stride()[:-1]]
     if tensor.stride(-1) != 1 or any(offset % 16 for offset in (tensor.data_ptr(), *steps)):
@@ -95,11 +93,11 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor
 
 
-class _Planner(ABC):
+class PlannedAttention(ABC):
     """Plans a step. Decode rows and the others never share a wrapper: their tiles differ."""
 
-    def __init__(self, page_size: int, scratch: Tensor) -> None:
-        self._page_size = page_size
+    def __init__(self, page_size: int, dtype: torch.dtype, scratch: Tensor) -> None:
+        self._page_size, self._dtype = page_size, dtype
         self._device = scratch.device
         self._fastest_backend = "fa3" if is_sm90a_supported(self._device) else "fa2"
         # One stream plans and runs the wrappers in turn, so they can share the large buffers.
@@ -117,7 +115,7 @@ class _Planner(ABC):
     def _static_wrapper(self, rows: int, width: int) -> Any: ...
 
     @abstractmethod
-    def _plan(self, wrapper: Any, rows: _Rows) -> None: ...
+    def _plan(self, wrapper: Any, rows: PagedRows) -> None: ...
 
     def _buffer(self, length: int) -> Tensor:
         return torch.empty(length, dtype=torch.int32, device=self._device)
@@ -131,7 +129,7 @@ class _Planner(ABC):
         try:
             for decodes in (True, False):
                 for wrapper, tokens in self._eager_plans(decodes, 0, 1):
-                    self._plan(wrapper, _Rows.cut(padding, tokens, self._page_size))
+                    self._plan(wrapper, PagedRows.cut(padding, tokens, self._page_size))
         except (RuntimeError, FileNotFoundError) as error:
             logger.error("%s", error)
             cause = str(error).partition("\n")[0]
@@ -157,24 +155,26 @@ class _Planner(ABC):
                 *self._eager_plans(False, batch.decodes * batch.width, count),
             ]
         for wrapper, tokens in self._plans:
-            self._plan(wrapper, _Rows.cut(batch.rows, tokens, self._page_size))
+            self._plan(wrapper, PagedRows.cut(batch.rows, tokens, self._page_size))
 
 
-class FlashAttention(_Planner):
+class FlashAttention(PlannedAttention):
     """Decode rows use the prefill wrapper too.
 
     FlashInfer's decode wrapper runs the same fa2 kernel on tensor cores, but it overwrites its one
     pinned plan buffer without waiting for the last upload. This wrapper has two, and waits.
     """
 
-    def __init__(self, shape: AttentionShape, scratch: Tensor) -> None:
+    def __init__(self, shape: AttentionShape, dtype: torch.dtype, scratch: Tensor) -> None:
         self._shape = shape
-        super().__init__(shape.page_size, scratch)
+        super().__init__(shape.page_size, dtype, scratch)
 
     def _eager_wrapper(self, decodes: bool) -> Any:
         # Only fa2 splits a long context and packs the heads that share a key, which decode needs.
         # fa3 has no 512-wide heads, and in a window too little work to earn a module of its own.
-        needs_fa2 = decodes or self._shape.head_dim > 256 or self._shape.window is not None
+        # With an FP8 cache it takes only FP8 queries.
+        shape = self._shape
+        needs_fa2 = decodes or shape.head_dim > 256 or shape.window or shape.cache_dtype == E4M3
         backend = "fa2" if needs_fa2 else self._fastest_backend
         return BatchPrefillWithPagedKVCacheWrapper(self._scratch, "HND", backend=backend)
 
@@ -195,7 +195,7 @@ class FlashAttention(_Planner):
         wrapper.reset_workspace_buffer(self._scratch, schedule)
         return wrapper
 
-    def _plan(self, wrapper: Any, rows: _Rows) -> None:
+    def _plan(self, wrapper: Any, rows: PagedRows) -> None:
         shape = self._shape
         wrapper.plan(
             qo_indptr=rows.starts,
@@ -211,7 +211,8 @@ class FlashAttention(_Planner):
             causal=True,
             window_left=-1 if shape.window is None else shape.window - 1,
             sm_scale=shape.scale,
-            q_data_type=shape.cache_dtype,
+            q_data_type=self._dtype,
+            kv_data_type=shape.cache_dtype,
             uniform_q_len=int(rows.starts[1]) if wrapper.is_cuda_graph_enabled else None,
         )
 
@@ -222,77 +223,17 @@ class FlashAttention(_Planner):
         cache: Tensor,
         batch: Batch,
         sinks: Tensor | None = None,
+        cache_scales: tuple[float, float] = UNSCALED,
     ) -> Tensor:
-        query = rope.append_keys_values(qkv, rotation, _aligned(cache), batch)
+        query = rope.append_keys_values(qkv, rotation, aligned(cache), batch, cache_scales)
         out = torch.empty_like(query)
+        key_scale, value_scale = cache_scales
+        scales = {} if cache_scales == UNSCALED else {"k_scale": key_scale, "v_scale": value_scale}
         for wrapper, tokens in self._plans:
-            run = partial(wrapper.run, query[tokens], cache.unbind(2), out=out[tokens])
+            run = partial(wrapper.run, query[tokens], cache.unbind(2), out=out[tokens], **scales)
             if sinks is None:
                 run()
             else:  # A sink only adds to the softmax's denominator, so it needs no other module.
                 result, log_total = run(return_lse=True, lse_base="ln")
                 result.mul_(log_total.sub_(sinks).sigmoid_()[..., None])
         return out.flatten(1)
-
-
-class FlashLatentAttention(_Planner):
-    def __init__(self, shape: LatentShape, scratch: Tensor) -> None:
-        self._shape = shape
-        # A tile holds 64 or 128 (token, head) pairs. Where one ends inside a token, FlashInfer
-        # refuses some lengths, so the heads are padded to a power of two.
-        self._heads = 1 << (shape.heads - 1).bit_length()
-        super().__init__(shape.page_size, scratch)
-
-    def _eager_wrapper(self, decodes: bool) -> Any:
-        return BatchMLAPagedAttentionWrapper(self._scratch, backend=self._fastest_backend)
-
-    def _static_wrapper(self, rows: int, width: int) -> Any:
-        return BatchMLAPagedAttentionWrapper(
-            self._scratch,
-            use_cuda_graph=True,
-            qo_indptr=self._buffer(rows + 1),
-            kv_indptr=self._buffer(rows + 1),
-            kv_indices=self._static_pages,
-            kv_len_arr=self._buffer(rows),
-            backend=self._fastest_backend,
-        )
-
-    def _plan(self, wrapper: Any, rows: _Rows) -> None:
-        shape = self._shape
-        wrapper.plan(
-            metadata=MLAPlanMetadata.csr(rows.starts, rows.page_starts, rows.pages, rows.lengths),
-            num_heads=self._heads,
-            head_dim_ckv=shape.rank,
-            head_dim_kpe=shape.rope_dim,
-            page_size=shape.page_size,
-            causal=True,
-            sm_scale=shape.scale,
-            q_data_type=shape.cache_dtype,
-            kv_data_type=shape.cache_dtype,
-            query_layout="split",
-        )
-
-    def attend(
-        self,
-        query: Tensor,
-        query_rope: Tensor,
-        latent: Tensor,
-        key_rope: Tensor,
-        rotation: Tensor | None,
-        cache: Tensor,
-        batch: Batch,
-    ) -> Tensor:
-        shape = self._shape
-        if len(query) > MAX_PLAN_TOKENS:
-            # It may be stored head by head, and FlashInfer finds a head with 32-bit arithmetic.
-            query = query.contiguous()
-        if extra := self._heads - shape.heads:
-            query, query_rope = (F.pad(q, (0, 0, 0, extra)) for q in (query, query_rope))
-        query_rope = rope.append_latents(
-            query_rope, latent, key_rope, rotation, _aligned(cache), batch, shape.interleaved
-        )
-        out = _aligned(query).new_empty(query.shape)
-        for wrapper, tokens in self._plans:
-            queries = (query[tokens], query_rope[tokens])
-            wrapper.run(query=queries, kv_cache=cache[:, 0], out=out[tokens])
-        return out[:, : shape.heads]

@@ -7,16 +7,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.cuda.fp8_cache import for_triton, narrow
 from baton.kernels.interface import Batch
 
 
 @triton.jit
 def _move(
-    source, source_head, target, target_head, rotation,
+    source, source_head, target, target_head, rotation, factor,
     HEADS: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
-    """Copy one token's [HEADS, DIM] vectors, with their first PAIRS pairs turned by `rotation`."""
+    """Copy one token's [HEADS, DIM] vectors, with their first PAIRS pairs turned by `rotation`.
+
+    If the target is FP8, they are multiplied by `factor`.
+    """
     head, pair = tl.arange(0, BLOCK)[:, None], tl.arange(0, DIM // 2)[None, :]
     inside = head < HEADS
     if INTERLEAVED:
@@ -32,6 +36,8 @@ def _move(
         cos = tl.load(rotation + pair, pair < PAIRS, 1.0)
         sin = tl.load(rotation + PAIRS + pair, pair < PAIRS, 0.0)
         first, second = first * cos - second * sin, second * cos + first * sin
+    if target.dtype.element_ty == tl.uint8:
+        first, second = narrow(first * factor), narrow(second * factor)
     tl.store(target + head * target_head + left, first, inside)
     tl.store(target + head * target_head + right, second, inside)
 
@@ -40,7 +46,7 @@ def _move(
 @triton.jit(do_not_specialize_on_alignment=["pages", "offsets"])
 def _append_keys_values(
     qkv, rotation, cache, pages, offsets, out, qkv_token, qkv_head, cache_page, cache_head,
-    cache_values,
+    cache_values, key_factor, value_factor,
     HEADS: tl.constexpr, BLOCK: tl.constexpr, KV_HEADS: tl.constexpr, KV_BLOCK: tl.constexpr,
     DIM: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
@@ -51,21 +57,26 @@ def _append_keys_values(
     key, value = query + HEADS * qkv_head, query + (HEADS + KV_HEADS) * qkv_head
     entry = cache + tl.load(pages + token) * cache_page + tl.load(offsets + token) * DIM
     out += token * HEADS * DIM
-    _move(query, qkv_head, out, DIM, rotation, HEADS, BLOCK, DIM, PAIRS, False)
-    _move(key, qkv_head, entry, cache_head, rotation, KV_HEADS, KV_BLOCK, DIM, PAIRS, False)
+    _move(query, qkv_head, out, DIM, rotation, 1.0, HEADS, BLOCK, DIM, PAIRS, False)
+    _move(
+        key, qkv_head, entry, cache_head, rotation, key_factor, KV_HEADS, KV_BLOCK, DIM, PAIRS,
+        False,
+    )  # fmt: skip
     entry += cache_values
-    _move(value, qkv_head, entry, cache_head, None, KV_HEADS, KV_BLOCK, DIM, 0, False)
+    _move(value, qkv_head, entry, cache_head, None, value_factor, KV_HEADS, KV_BLOCK, DIM, 0, False)
 
 
-def append_keys_values(qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch) -> Tensor:
+def append_keys_values(
+    qkv: Tensor, rotation: Tensor | None, cache: Tensor, batch: Batch, scales: tuple[float, float]
+) -> Tensor:
     """Write this step's keys and values to the cache, and return the rotated queries."""
     tokens, all_heads, dim = qkv.shape
     kv_heads = cache.shape[1]
     heads = all_heads - 2 * kv_heads
     out = qkv.new_empty(tokens, heads, dim)
     _append_keys_values[(tokens,)](
-        qkv, _dense(rotation), cache, batch.pages, batch.offsets, out,
-        *qkv.stride()[:2], *cache.stride()[:3],
+        qkv, _dense(rotation), for_triton(cache), batch.pages, batch.offsets, out,
+        *qkv.stride()[:2], *cache.stride()[:3], *(1 / scale for scale in scales),
         heads, triton.next_power_of_2(heads), kv_heads, triton.next_power_of_2(kv_heads), dim,
         0 if rotation is None else rotation.shape[-1],
     )  # fmt: skip
@@ -75,7 +86,7 @@ def append_keys_values(qkv: Tensor, rotation: Tensor | None, cache: Tensor, batc
 @triton.jit(do_not_specialize_on_alignment=["pages", "offsets"])
 def _append_latents(
     query, latent, key, rotation, cache, pages, offsets, out, query_token, query_head, latent_token,
-    key_token, cache_page,
+    key_token, cache_page, factor,
     HEADS: tl.constexpr, RANK: tl.constexpr, DIM: tl.constexpr, INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -84,9 +95,10 @@ def _append_latents(
     entry = cache + tl.load(pages + token) * cache_page + tl.load(offsets + token) * (RANK + DIM)
     query += token * query_token
     out += token * HEADS * DIM
-    _move(query, query_head, out, DIM, rotation, HEADS, HEADS, DIM, DIM // 2, INTERLEAVED)
-    _move(latent + token * latent_token, 0, entry, 0, None, 1, 1, RANK, 0, False)
-    _move(key + token * key_token, 0, entry + RANK, 0, rotation, 1, 1, DIM, DIM // 2, INTERLEAVED)
+    _move(query, query_head, out, DIM, rotation, 1.0, HEADS, HEADS, DIM, DIM // 2, INTERLEAVED)
+    _move(latent + token * latent_token, 0, entry, 0, None, factor, 1, 1, RANK, 0, False)
+    key += token * key_token
+    _move(key, 0, entry + RANK, 0, rotation, factor, 1, 1, DIM, DIM // 2, INTERLEAVED)
 
 
 def append_latents(
@@ -97,6 +109,7 @@ def append_latents(
     cache: Tensor,
     batch: Batch,
     interleaved: bool,
+    scale: float,
 ) -> Tensor:
     """Write this step's latents and keys to the cache, and return the rotated `query_rope`.
 
@@ -105,9 +118,9 @@ def append_latents(
     tokens, heads, dim = query_rope.shape
     out = query_rope.new_empty(tokens, heads, dim)
     _append_latents[(tokens,)](
-        query_rope, latent, key_rope, _dense(rotation), cache, batch.pages, batch.offsets, out,
-        *query_rope.stride()[:2], latent.stride(0), key_rope.stride(0), cache.stride(0),
-        heads, latent.shape[1], dim, interleaved,
+        query_rope, latent, key_rope, _dense(rotation), for_triton(cache), batch.pages,
+        batch.offsets, out, *query_rope.stride()[:2], latent.stride(0), key_rope.stride(0),
+        cache.stride(0), 1 / scale, heads, latent.shape[1], dim, interleaved,
     )  # fmt: skip
     return out
 

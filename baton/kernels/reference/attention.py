@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton.kernels.interface import AttentionShape, Batch, LatentShape
+from baton.kernels.interface import E4M3, E4M3_MAX, UNSCALED, AttentionShape, Batch, LatentShape
 
 Shape = TypeVar("Shape", AttentionShape, LatentShape)
 
@@ -29,6 +29,13 @@ def rotate(x: Tensor, rotation: Tensor | None, interleaved: bool = False) -> Ten
     first, second = turning.unflatten(-1, split).unbind(axis)
     rotated = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
     return torch.cat([rotated.flatten(-2).to(x.dtype), rest], dim=-1)
+
+
+def narrow(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
+    """As a cache of this type holds it."""
+    if dtype == E4M3:
+        x = (x.float() * (1 / scale)).clamp_(-E4M3_MAX, E4M3_MAX)
+    return x.to(dtype)
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,18 +131,22 @@ class GatherAttention(_Gather[AttentionShape]):
         cache: Tensor,
         batch: Batch,
         sinks: Tensor | None = None,
+        cache_scales: tuple[float, float] = UNSCALED,
     ) -> Tensor:
         shape = self._shape
         query, key, value = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-        entry = torch.stack([rotate(key, rotation), value], dim=2)
-        cache[batch.pages, :, :, batch.offsets] = entry.to(cache.dtype)
-        query = rotate(query, rotation)
+        key_scale, value_scale = cache_scales
+        cache[batch.pages, :, 0, batch.offsets] = narrow(
+            rotate(key, rotation), cache.dtype, key_scale
+        )
+        cache[batch.pages, :, 1, batch.offsets] = narrow(value, cache.dtype, value_scale)
+        query, scale = rotate(query, rotation), shape.scale * key_scale
         results = []
         for group in self._groups:
             key, value = cache[group.pages, :, :, group.offsets].to(query.dtype).unbind(3)
-            results.append(group.attend(query, key, value, shape.scale))
+            results.append(group.attend(query, key, value, scale) * value_scale)
             if sinks is not None:
-                share = torch.sigmoid(group.log_total(query, key, shape.scale) - sinks)
+                share = torch.sigmoid(group.log_total(query, key, scale) - sinks)
                 results[-1] = (results[-1] * share[..., None]).to(query.dtype)
         return torch.cat(results).flatten(1)
 
@@ -150,15 +161,17 @@ class GatherLatentAttention(_Gather[LatentShape]):
         rotation: Tensor | None,
         cache: Tensor,
         batch: Batch,
+        cache_scale: float = 1.0,
     ) -> Tensor:
         shape = self._shape
         key_rope = rotate(key_rope[:, None], rotation, shape.interleaved)
         entry = torch.cat([latent[:, None], key_rope], dim=-1)
-        cache[batch.pages, :, batch.offsets] = entry.to(cache.dtype)
+        cache[batch.pages, :, batch.offsets] = narrow(entry, cache.dtype, cache_scale)
         query = torch.cat([query, rotate(query_rope, rotation, shape.interleaved)], dim=-1)
         results = []
         for group in self._groups:
             key = cache[group.pages, :, group.offsets].to(query.dtype)
             # SDPA's fused kernels want values as wide as keys, so the rotary part is cut after.
-            results.append(group.attend(query, key, key, shape.scale)[..., : shape.rank])
+            mixed = group.attend(query, key, key, shape.scale * cache_scale)
+            results.append(mixed[..., : shape.rank] * cache_scale)
         return torch.cat(results)

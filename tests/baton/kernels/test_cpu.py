@@ -338,7 +338,7 @@ def test_windows_of_two_shapes_replay_with_drafts(cpu):
     [(16, 64, 32, True, 16, True), (3, 21, 6, False, 7, True), (100, 8, 4, True, 32, False)],
 )
 def test_latent_attention(cpu, dtype, heads, rank, rope_dim, interleaved, page_size, rotary):
-    shape = LatentShape(heads, rank, rope_dim, interleaved, rank**-0.5, page_size, dtype)
+    shape = LatentShape(heads, rank, rope_dim, interleaved, rank**-0.5, page_size, dtype, 512)
     batch, real = make_batch(ROWS, page_size)
     cache = make_cache(ROWS, batch, 1, (page_size, rank + rope_dim), dtype)
     sizes = [(heads, rank), (heads, rope_dim), (rank,), (rope_dim,)]

@@ -36,18 +36,18 @@ def assert_close(actual, expected, dtype):
     assert error <= TOLERANCE[dtype] * expected.nan_to_num().abs().max()
 
 
-def make_batch(rows, device, static=False, first_page=1):
+def make_batch(rows, device, static=False, first_page=1, page_size=PAGE):
     """rows: (cached tokens, new tokens) each. Rows own every n-th page, and slots in reverse."""
     cached, new = np.array(rows, dtype=np.int32).T
     lengths = cached + new
     count = len(rows)
-    places = np.arange(-(-lengths.max() // PAGE))
+    places = np.arange(-(-lengths.max() // page_size))
     pages = first_page + np.arange(count)[:, None] + count * places
-    pages = np.where(places * PAGE < lengths[:, None], pages, 0).astype(np.int32)
+    pages = np.where(places * page_size < lengths[:, None], pages, 0).astype(np.int32)
     positions = np.concatenate([np.arange(*span) for span in zip(cached, lengths, strict=True)])
     slots = np.arange(count, 0, -1, dtype=np.int32)
-    token_pages = pages[np.arange(count).repeat(new), positions // PAGE]
-    columns = (0 * positions, positions, token_pages, positions % PAGE, slots)
+    token_pages = pages[np.arange(count).repeat(new), positions // page_size]
+    columns = (0 * positions, positions, token_pages, positions % page_size, slots)
     return Batch(
         *(torch.tensor(column, dtype=torch.int64, device=device) for column in columns),
         rows=RowTable(np.append(0, new.cumsum()).astype(np.int32), lengths, pages, slots),
@@ -158,7 +158,7 @@ class Comparison:
             self.check("attend", qkv, rotation, cache, batch, sinks, owners=owners)
 
     def latent_attention(self, batches, heads, rank=512, interleaved=True, rotary=True):
-        shape = LatentShape(heads, rank, 64, interleaved, rank**-0.5, PAGE, self.dtype)
+        shape = LatentShape(heads, rank, 64, interleaved, rank**-0.5, PAGE, self.dtype, 2**14)
         owners = self.cuda.latent_attention(shape), self.reference.latent_attention(shape)
         for batch in batches:
             tokens = len(batch.tokens)

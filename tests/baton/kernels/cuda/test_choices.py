@@ -113,7 +113,7 @@ def test_the_fall_back_takes_a_long_prompts_queries_in_chunks(device, monkeypatc
 
 
 def test_a_step_may_be_larger_than_an_mla_plan(device, monkeypatch):
-    shape = LatentShape(128, 512, 64, True, 0.1, PAGE, torch.bfloat16)
+    shape = LatentShape(128, 512, 64, True, 0.1, PAGE, torch.bfloat16, 2**20)
     kernel = CudaKernels(device, torch.bfloat16).latent_attention(shape)
     batch = make_batch([(5, 1), (900_000, 40), (0, 33_000)], device)
     kernel.prepare(batch)

@@ -12,7 +12,12 @@ from baton.engine import device
 from baton.kernels import toolchain
 from baton.kernels.cuda import CudaKernels
 from baton.kernels.reference import ReferenceKernels
-from tests.baton.kernels.cuda.simulator import flashinfer_modules, graphs, triton_launches
+from tests.baton.kernels.cuda.simulator import (
+    flashinfer_modules,
+    graphs,
+    triton_launches,
+    trtllm_module,
+)
 
 AMPERE, HOPPER, BLACKWELL = (8, 0), (9, 0), (10, 0)
 BACK_ENDS = {"tuned": CudaKernels, "reference": ReferenceKernels}
@@ -45,6 +50,7 @@ def install(monkeypatch, capability):
     monkeypatch.setattr(toolchain, "missing_tools", lambda *args, **kwargs: [])
     triton_launches.install(monkeypatch)
     flashinfer_modules.install(monkeypatch, capability, properties)
+    trtllm_module.install(monkeypatch, capability)
     graphs.install(monkeypatch, capability)
     for name, value in dict(
         get_device_capability=lambda device=None: capability,

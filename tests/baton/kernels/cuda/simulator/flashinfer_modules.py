@@ -61,7 +61,8 @@ def _assert_loadable(*tensors):
     for tensor in tensors:
         assert tensor.stride(-1) == 1
         assert tensor.data_ptr() % 16 == 0
-        assert all(stride % 8 == 0 and stride < 2**32 for stride in tensor.stride()[:-1])
+        lanes = 16 // tensor.element_size()
+        assert all(stride % lanes == 0 and stride < 2**32 for stride in tensor.stride()[:-1])
 
 
 class PagedModule:
@@ -104,22 +105,23 @@ class LatentModule:
         return _schedule(workspace, starts, page_starts, lengths)
 
     def run(self, scratch, workspace, info, query, query_rope, latents, key_rope, *args):
-        pages, out, _, mask, heads, page_size, scale, *_ = args
+        pages, out, _, mask, heads, page_size, scale, _, latent_scale, key_scale, *_ = args
         assert (mask, heads, page_size) == (CAUSAL, query.shape[1], latents.shape[1])
         _assert_loadable(query, query_rope, latents, key_rope, out)
 
         def kernel():
             queries = torch.cat([query, query_rope], -1)
-            keys = torch.cat([latents, key_rope], -1)[:, None]
-            _attend(_scheduled(workspace, info), pages, queries, keys, latents[:, None], scale, out)
+            values = latents.float()[:, None] * latent_scale
+            keys = torch.cat([values, key_rope.float()[:, None] * key_scale], -1)
+            _attend(_scheduled(workspace, info), pages, queries, keys, values, scale, out)
 
         launch(kernel)
 
 
 def install(monkeypatch, capability, properties):
     def paged_module(backend, *options):
-        *_types, head_dim, _, _encoding, windowed, _cap, _sums, _scales = options
-        assert backend == "fa2" or (capability == (9, 0) and head_dim <= 256)
+        query, cache, *_types, head_dim, _, _encoding, windowed, _cap, _sums, _scales = options
+        assert backend == "fa2" or (capability == (9, 0) and head_dim <= 256 and query == cache)
         return PagedModule(backend, head_dim, windowed)
 
     facts = dict(
