@@ -6,6 +6,7 @@ import torch
 from tests.baton.kernels.cuda.packed import ENCODINGS, random_experts, random_weight
 from tests.baton.kernels.cuda.test_nvfp4 import (  # noqa: F401
     calls,
+    captured,
     comparison,
     test_deepseek_with_mtp_decodes_in_the_graph,
     test_dense_layers,

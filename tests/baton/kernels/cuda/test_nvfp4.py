@@ -10,7 +10,8 @@ from flashinfer.cute_dsl import availability
 from flashinfer.fused_moe import cake_w4a16
 from flashinfer.jit import blackwell_bf16_fp4, cake_program
 
-from baton.kernels.cuda import nvfp4, products
+from baton.engine.graphs import CudaGraphs
+from baton.kernels.cuda import nvfp4, products, trtllm_mla
 from baton.kernels.cuda_products import product_name
 from baton.spec_decode.ngram import Drafter
 from tests.baton.kernels.cuda.engines import gpu_engine
@@ -28,6 +29,7 @@ from tests.support.oracle import random_prompt, reference_logprobs
 
 HOPPER, BLACKWELL = (9, 0), (10, 0)
 DENSE, EXPERTS = "mm_bf16_fp4", "cake_w4a16_fused_moe"
+MLA = "trtllm_batch_decode_with_kv_cache_mla"
 TWO_ROUNDINGS = 2 * 2**-4  # Of a logit between 8 and 16, in bfloat16.
 
 
@@ -47,6 +49,7 @@ def calls(device, monkeypatch):
 
     spy(flashinfer, DENSE, DENSE)
     spy(cake_w4a16, EXPERTS, EXPERTS)
+    spy(trtllm_mla, MLA, MLA)
     spy(products, "_launch", "Triton")
     return counts
 
@@ -190,7 +193,22 @@ def test_dense_layers_fall_back_if_their_kernel_is_not_built(comparison, caplog,
     assert line.endswith("FlashInfer couldn't build its kernel: Ninja build failed.")
 
 
-def test_deepseek_with_mtp_decodes_in_the_graph(calls, monkeypatch, tmp_path):
+@pytest.fixture
+def captured(calls, monkeypatch):
+    """The calls in each graph, by its part of the step, rows and width."""
+    graphs = {}
+    capture = CudaGraphs.capture
+
+    def spy(self, key, step):
+        before = calls.copy()
+        capture(self, key, step)
+        graphs[key] = calls - before
+
+    monkeypatch.setattr(CudaGraphs, "capture", spy)
+    return graphs
+
+
+def test_deepseek_with_mtp_decodes_in_the_graph(captured, monkeypatch, tmp_path):
     """Each token takes every expert, so that rounding can't pick others than fp32 does."""
     monkeypatch.setattr(Drafter, "expect", lambda _, count: 100 * count)
     sizes = dict(hidden_size=256, moe_intermediate_size=256, num_hidden_layers=1)
@@ -206,7 +224,9 @@ def test_deepseek_with_mtp_decodes_in_the_graph(calls, monkeypatch, tmp_path):
         driver.drain()
         assert 0 < driver.stats.accepted < driver.stats.drafted
         assert engine.decode_steps.total() == engine.decode_steps["graph"] > 0
-    assert_only(calls, DENSE, EXPERTS)
+    assert {("_forward", 1, 2), ("_forward_mtp", 1, 2)} <= captured.keys()
+    for calls in captured.values():
+        assert_only(calls, DENSE, EXPERTS, MLA)
     tokens, logprobs = driver.result("0")
     table = reference_logprobs(twin, prompt, tokens)
     expected = table[range(len(tokens)), tokens]

@@ -17,6 +17,7 @@ from tests.baton.kernels.cuda.simulator import (
     graphs,
     nvfp4_modules,
     triton_launches,
+    trtllm_module,
 )
 
 AMPERE, HOPPER, BLACKWELL = (8, 0), (9, 0), (10, 0)
@@ -50,6 +51,7 @@ def install(monkeypatch, capability):
     monkeypatch.setattr(toolchain, "missing_tools", lambda *args, **kwargs: [])
     triton_launches.install(monkeypatch)
     flashinfer_modules.install(monkeypatch, capability, properties)
+    trtllm_module.install(monkeypatch, capability)
     graphs.install(monkeypatch, capability)
     nvfp4_modules.install(monkeypatch, capability)
     for name, value in dict(
