@@ -15,6 +15,7 @@ from tests.baton.kernels.cuda.test_nvfp4 import (  # noqa: F401
 )
 from tests.baton.kernels.cuda.test_quantized import (  # noqa: F401
     check_checkpoint,
+    check_replay,
     packed_bytes,
     test_an_embedding_is_its_widened_rows_to_the_bit,
     test_every_e4m3_scale_is_read,
@@ -33,7 +34,7 @@ CHECKPOINTS = [
 
 @pytest.mark.parametrize(("family", "name"), CHECKPOINTS)
 def test_a_checkpoint_is_exact_and_replays(device, packed_bytes, family, name):  # noqa: F811
-    check_checkpoint(family, name, packed_bytes)
+    check_replay(check_checkpoint(family, name, packed_bytes))
 
 
 @pytest.mark.parametrize("name", ENCODINGS)

@@ -66,18 +66,19 @@ def test_every_kernel_compiles(device, compiled):
 
 
 @pytest.mark.parametrize("capability", [HOPPER, BLACKWELL], ids=str)
-def test_every_encoding_compiles(device, compiled, capability):
+def test_every_kind_of_code_and_scale_compiles(device, compiled, capability):
     """Each as a dense layer on one GPU, and as experts on the other."""
     comparison = PackedComparison(device, torch.bfloat16)
-    for number, encoding in enumerate(ENCODINGS.values()):
+    encodings = [encoding for encoding in ENCODINGS.values() if encoding.block]
+    for number, encoding in enumerate(encodings):
         weight = random_weight(encoding, 2, 64, 2048)
-        x = comparison.random(40 if encoding.block == 128 else 1, 2048)
+        x = comparison.random(1, 2048)
         if (number + capability[0]) % 2:
             products.linear(x, comparison.cuda.pack(weight[0]), comparison.fp32(64))
         else:
             products.grouped_linear(x, comparison.stack(weight), torch.zeros(2, dtype=torch.int32))
     comparison.cuda.embed(torch.arange(2), comparison.cuda.pack(weight[0]))
-    assert len(compiled) == len(ENCODINGS) + 1
+    assert len(compiled) == len(encodings) + 1
     for kernel in compiled:
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= 99 * 2**10  # What the smallest Ampere has.

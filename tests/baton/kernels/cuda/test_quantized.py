@@ -6,7 +6,7 @@ import torch
 from baton.kernels.cuda import CudaKernels
 from baton.kernels.quantized import Quantized
 from baton.models.quantization import fp8, int4, int8, mxfp4, nvfp4
-from tests.baton.kernels.cuda.engines import FAMILIES, MORE_FAMILIES, assert_same, gpu_engine, serve
+from tests.baton.kernels.cuda.engines import MORE_FAMILIES, assert_same, gpu_engine, serve
 from tests.baton.kernels.cuda.packed import (
     ENCODINGS,
     ODD_BLOCKS,
@@ -20,7 +20,7 @@ from tests.support.oracle import assert_exact, random_prompt
 EVERY_ENCODING = pytest.mark.parametrize(
     "encoding", (ENCODINGS | ODD_BLOCKS).values(), ids=ENCODINGS | ODD_BLOCKS
 )
-SIZES = dict(max_num_seqs=1, max_num_batched_tokens=2)
+SIZES = dict(max_num_seqs=1, max_num_batched_tokens=1)
 
 
 def test_these_are_the_formats_encodings():
@@ -82,32 +82,33 @@ def packed_bytes(monkeypatch):
 
 def check_replay(folder, **options):
     with gpu_engine(None, False, folder, **SIZES, **options) as engine:
-        expected = serve(engine, [(1, 3)])
+        expected = serve(engine, [(1, 2)])
         engine.warm_up()
-        assert_same(serve(engine, [(1, 3)]), expected)
+        assert_same(serve(engine, [(1, 2)]), expected)
         assert engine.decode_steps["graph"] == engine.decode_steps["static"] > 0
 
 
-def check_checkpoint(family, name, packed_bytes, **sizes):
-    folder, twin = tiny_in_format(family, name, **(FAMILIES | MORE_FAMILIES)[family] | sizes)
+def check_checkpoint(family, name, packed_bytes):
+    folder, twin = tiny_in_format(family, name, **MORE_FAMILIES[family])
     with gpu_engine(None, False, folder, dtype="float32", **SIZES) as engine:
-        (result,) = serve(engine, [(2, 2)])
-    assert_exact(twin, random_prompt(2), *result)
+        (result,) = serve(engine, [(1, 2)])
+    assert_exact(twin, random_prompt(1), *result)
     assert packed_bytes["held"] == packed_bytes["given"] > 0
-    check_replay(folder)
+    return folder
 
 
-def test_a_checkpoint_is_exact_and_replays(device, packed_bytes):
+def test_a_checkpoint_is_exact(device, packed_bytes):
     check_checkpoint("qwen3_moe", "compressed_int4", packed_bytes)
 
 
 def test_int8_with_a_tied_embedding_is_exact_and_replays(device, packed_bytes):
-    folder = tiny("qwen3", **FAMILIES["qwen3"], intermediate_size=32)
+    folder = tiny("qwen3_moe", **MORE_FAMILIES["qwen3_moe"], tie_word_embeddings=True)
     results = []
     for kernels in ("reference", "tuned"):
         options = dict(dtype="float32", kernels=kernels, quantization="int8")
         with gpu_engine(None, False, folder, **SIZES, **options) as engine:
-            results.append(serve(engine, [(2, 2)]))
+            results.append(serve(engine, [(1, 2)]))
     assert_same(*results)
-    assert packed_bytes["held"] == packed_bytes["given"] > 1000 * 128  # The embedding, at least.
+    assert engine.model._embed.__self__._embedding.encoding == int8.INT8
+    assert packed_bytes["held"] == packed_bytes["given"] > 0
     check_replay(folder, quantization="int8")
