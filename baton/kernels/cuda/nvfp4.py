@@ -160,6 +160,8 @@ class _FusedExperts:
             self._max_tokens = max(len(x), 2 * self._max_tokens)
             size = cake_w4a16.cake_w4a16_workspace_size(self._max_tokens, *self._shape)
             self._scratch.append(torch.empty(size, dtype=torch.uint8, device=self._device))
+        assert up.scales is not None
+        assert down.scales is not None
         experts = len(up.data)
         result: Tensor = cake_w4a16.cake_w4a16_fused_moe(
             _loadable(x),
