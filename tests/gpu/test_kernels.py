@@ -28,12 +28,13 @@ from tests.baton.kernels.cuda.test_kernels import (  # noqa: F401
 )
 
 
-def long_batches(device):
+def long_batches(device, page_size=PAGE):
     """Contexts long enough to be split between SMs, and more rows than there are SMs."""
+    options = dict(device=device, page_size=page_size)
     return [
-        make_batch([(9000, 1), (1, 1)], device, static=True),
-        make_batch([(1 + 2 * row, 1) for row in range(256)], device, static=True),
-        make_batch([(3000, 1), (7, 1), (0, 700), (2500, 300), (4000, 3)], device),
+        make_batch([(9000, 1), (1, 1)], static=True, **options),
+        make_batch([(1 + 2 * row, 1) for row in range(256)], static=True, **options),
+        make_batch([(3000, 1), (7, 1), (0, 700), (2500, 300), (4000, 3)], **options),
     ]
 
 

@@ -1,5 +1,6 @@
 """Checkpoints with scales for an FP8 cache, and `transformers` with such a cache."""
 
+import functools
 import re
 import shutil
 
@@ -47,19 +48,22 @@ def with_scales(source, folder, scales=scales_of, names=("k_scale", "v_scale")):
 class _RoundingCache(DynamicCache):
     """In MLA, its keys are the latents and its values the rotary keys. One scale serves both."""
 
-    def __init__(self, config):
+    def __init__(self, config, scales):
         super().__init__(config=config)
-        self._latent = hasattr(config, "kv_lora_rank")
+        self._latent, self._scales = hasattr(config, "kv_lora_rank"), scales
 
     def update(self, keys, values, layer, *args, **kwargs):
-        scales = [max(scales_of(layer))] * 2 if self._latent else scales_of(layer)
+        scales = [max(self._scales(layer))] * 2 if self._latent else self._scales(layer)
         return super().update(*map(rounded, (keys, values), scales), layer, *args, **kwargs)
 
 
+_load = functools.lru_cache(maxsize=1)(AutoModelForCausalLM.from_pretrained)
+
+
 @torch.no_grad()
-def oracle_logprobs(folder, prompt, output):
-    """Of each output token, from the checkpoint without scales, cached with `scales_of`."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def oracle_logprobs(folder, prompt, output, scales=scales_of):
+    """Of each output token, from a checkpoint that has no scales of its own."""
+    model = _load(folder, dtype=torch.float32)
     tokens = torch.tensor([[*prompt, *output[:-1]]])
-    logits = model(tokens, cache=_RoundingCache(model.config)).logits[0, -len(output) :]
-    return logits.log_softmax(-1)[range(len(output)), output].tolist()
+    logits = model(tokens, cache=_RoundingCache(model.config, scales)).logits[0, -len(output) :]
+    return logits.log_softmax(-1)[range(len(output)), output]
