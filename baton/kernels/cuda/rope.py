@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.fp8_cache import for_triton, narrow
+from baton.kernels.cuda import fp8_cache
 from baton.kernels.interface import Batch
 
 
@@ -37,7 +37,7 @@ def _move(
         sin = tl.load(rotation + PAIRS + pair, pair < PAIRS, 0.0)
         first, second = first * cos - second * sin, second * cos + first * sin
     if target.dtype.element_ty == tl.uint8:
-        first, second = narrow(first * factor), narrow(second * factor)
+        first, second = fp8_cache.narrow(first * factor), fp8_cache.narrow(second * factor)
     tl.store(target + head * target_head + left, first, inside)
     tl.store(target + head * target_head + right, second, inside)
 
@@ -75,7 +75,7 @@ def append_keys_values(
     heads = all_heads - 2 * kv_heads
     out = qkv.new_empty(tokens, heads, dim)
     _append_keys_values[(tokens,)](
-        qkv, _dense(rotation), for_triton(cache), batch.pages, batch.offsets, out,
+        qkv, _dense(rotation), fp8_cache.for_triton(cache), batch.pages, batch.offsets, out,
         *qkv.stride()[:2], *cache.stride()[:3], *(1 / scale for scale in scales),
         heads, triton.next_power_of_2(heads), kv_heads, triton.next_power_of_2(kv_heads), dim,
         0 if rotation is None else rotation.shape[-1],
@@ -118,7 +118,7 @@ def append_latents(
     tokens, heads, dim = query_rope.shape
     out = query_rope.new_empty(tokens, heads, dim)
     _append_latents[(tokens,)](
-        query_rope, latent, key_rope, _dense(rotation), for_triton(cache), batch.pages,
+        query_rope, latent, key_rope, _dense(rotation), fp8_cache.for_triton(cache), batch.pages,
         batch.offsets, out, *query_rope.stride()[:2], latent.stride(0), key_rope.stride(0),
         cache.stride(0), 1 / scale, heads, latent.shape[1], dim, interleaved,
     )  # fmt: skip

@@ -1,6 +1,7 @@
 """Whether two runs agree, and how a check says so."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -12,6 +13,8 @@ EXACT = 2e-3
 """The most that a log-probability may differ by, with everything in fp32."""
 HALF_MEAN, HALF_MOST = 0.1, 1.0
 """Otherwise: on average, and at most. A lost state or a doubled token moves one by more."""
+FP8_MEAN, FP8_SPREAD, FP8_MOST = 0.12, 0.3, 1.5
+"""With an FP8 cache, which two runs round differently. A mean of n may be SPREAD / sqrt(n) more."""
 
 
 class CheckResult(NamedTuple):
@@ -35,10 +38,14 @@ def judge(gaps: Sequence[float], settings: Settings) -> tuple[bool, str]:
     most = max(gaps)
     mean = statistics.fmean(gaps)
     detail = f"{len(gaps)} log-probabilities within {most:.2g}"
-    if settings.dtype == "float32" and settings.kv_cache_dtype in ("auto", "float32"):
+    in_fp32 = settings.dtype == "float32" and settings.kv_cache_dtype in ("auto", "float32")
+    if in_fp32 and not settings.quantization:  # int8's products round their activations.
         return all(gap <= EXACT for gap in gaps), f"{detail} (limit {EXACT:g})"
-    detail += f", mean {mean:.2g} (limits {HALF_MOST:g}, {HALF_MEAN:g})"
-    return most <= HALF_MOST and mean <= HALF_MEAN, detail
+    most_limit, mean_limit = HALF_MOST, HALF_MEAN
+    if settings.kv_cache_dtype.startswith("fp8"):
+        most_limit, mean_limit = FP8_MOST, FP8_MEAN + FP8_SPREAD / math.sqrt(len(gaps))
+    detail += f", mean {mean:.2g} (limits {most_limit:g}, {mean_limit:.2g})"
+    return most <= most_limit and mean <= mean_limit, detail
 
 
 def rescore(subject: Subject, answers: Sequence[Answer]) -> tuple[bool, str]:
