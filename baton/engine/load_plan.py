@@ -40,9 +40,9 @@ def _precisions(
     config: EngineConfig,
 ) -> dict[str, Precision]:
     if config.quantization and formats:
-        name, form = next(iter(formats.items()))
+        name, first = next(iter(formats.items()))
         raise SetupError(
-            f"--quantization int8 is for 16-bit checkpoints, but {name} is {form.name}"
+            f"--quantization int8 is for 16-bit checkpoints, but {name} is {first.name}"
         )
     # A CPU's kernels widen 16-bit weights exactly, as they read them.
     as_stored = config.gpu is None and config.dtype == "float32"
