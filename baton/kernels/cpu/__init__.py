@@ -1,7 +1,8 @@
 """The tuned CPU back end: numba kernels with fp32 activations and sums.
 
-Weights and caches stay in the dtype that they come in, and are widened as they are read. `jit`,
-`memory` and `vectors` are the small language that the other modules write their kernels in.
+Weights and caches stay in the form that they come in, and are widened as they are read. Only int8
+weights have integer products. `jit`, `memory`, `instructions` and `vectors` are the small language
+that the other modules write their kernels in.
 """
 
 from collections.abc import Callable, Hashable
@@ -16,7 +17,7 @@ from baton.kernels.cpu.graphs import CpuGraphs
 from baton.kernels.cpu.pointwise import gated_rms_norm, rms_norm, swiglu, weighted_sum
 from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.interface import Activation, Matrix
-from baton.kernels.quantized import Quantized, Weight
+from baton.kernels.quantized import Weight
 from baton.kernels.reference import ReferenceKernels
 
 _ACTIVATIONS = {
@@ -39,7 +40,7 @@ class CpuKernels(recurrent.CpuRecurrence, ReferenceKernels):
         self._graphs.run_graph(name, shape, step)
 
     def pack(self, weight: Weight) -> Matrix:
-        return linear.pack(weight.widen() if isinstance(weight, Quantized) else weight)
+        return linear.pack(weight)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
         return linear.embed(tokens, matrix)

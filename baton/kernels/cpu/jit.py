@@ -60,6 +60,12 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(function, fastmath=fastmath, **_INNER_OPTIONS)
 
 
+def by_type(choose: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that takes types, and returns the plain function to compile for them."""
+    numba.extending.overload(choose, jit_options=_INNER_OPTIONS, strict=False)(choose)
+    return choose
+
+
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a scalar function into the loops that call it, in the order that it is written."""
     return numba.njit(function, fastmath={"contract"}, forceinline=True, **_INNER_OPTIONS)

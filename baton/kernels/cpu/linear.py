@@ -2,21 +2,23 @@
 
 A weight is [panels, inputs, PANEL]: PANEL outputs side by side, the last panel padded with zeros.
 A product then reads it once, from start to end, whether there is one token or a thousand.
+A quantized weight has the same layout, with 16 bits of a row's codes in each weight's place.
 """
 
 import math
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from baton import huge_pages
-from baton.kernels.cpu import vectors
-from baton.kernels.cpu.jit import helper, kernel
-from baton.kernels.cpu.memory import Pointer, View, at, stride
+from baton.kernels.cpu import unpacking, vectors
+from baton.kernels.cpu.jit import by_type, kernel
+from baton.kernels.cpu.memory import View, at, stride
 from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.cpu.vectors import PANEL, TILE_ROWS, WIDE_PANELS, WIDE_ROWS, ZERO, Rows
 from baton.kernels.interface import Matrix
+from baton.kernels.quantized import Quantized, Weight
 
 _BLOCK_ELEMENTS = 2**16
 """Activations that stay in a core's L2 cache while the panels pass."""
@@ -28,17 +30,34 @@ _STRIP = 512
 """A matrix with fewer inputs has more panels in a task, so that it is worth a thread's while."""
 
 
-def pack(weight: Tensor) -> Matrix:
+def pack(weight: Weight) -> Matrix:
     outputs, inputs = weight.shape
-    if outputs % PANEL:
-        weight = F.pad(weight, (0, 0, 0, -outputs % PANEL))
-    panels = weight.unflatten(0, (-1, PANEL)).mT
-    data = huge_pages.empty(panels.shape, panels.dtype, panels.device)
-    return Matrix(data.copy_(panels), outputs, inputs)
+    if not isinstance(weight, Quantized):
+        return Matrix(_panels(weight), outputs, inputs)
+    if not unpacking.takes(weight.encoding):
+        return pack(weight.widen())
+    units, row_scales = unpacking.as_units(weight)
+    scales = None if weight.scales is None else _panels(weight.scales)
+    row_scales = _panels(row_scales[:, None])
+    return Matrix(_panels(units), outputs, inputs, weight.encoding, scales, row_scales)
+
+
+def _panels(rows: Tensor) -> Tensor:
+    whole, rest = divmod(len(rows), PANEL)
+    panels = huge_pages.empty((whole + bool(rest), rows.shape[1], PANEL), rows.dtype, rows.device)
+    panels[:whole] = rows[: whole * PANEL].unflatten(0, (whole, PANEL)).mT
+    panels[whole:].view(torch.uint8).zero_()
+    panels[whole:, :, :rest] = rows[whole * PANEL :].T
+    return panels
 
 
 def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
-    return matrix.data[tokens // PANEL, :, tokens % PANEL].float()
+    rows = tokens // PANEL, slice(None), tokens % PANEL
+    if matrix.encoding is None or matrix.row_scales is None:
+        return matrix.data[rows].float()
+    codes = matrix.data[rows].view(torch.uint8)[:, : matrix.inputs]
+    scales = None if matrix.scales is None else matrix.scales[rows]
+    return Quantized(matrix.encoding, codes, scales, matrix.row_scales[rows][:, 0]).widen()
 
 
 def product(
@@ -54,8 +73,12 @@ def product(
         raise ValueError(f"The matrix takes {matrix.inputs} fp32 inputs, not {inputs} of {x.dtype}")
     panels = -(-matrix.outputs // PANEL)
     tokens = x.shape[0]
+    weights: Tensor | unpacking.Weights = matrix.data
+    if matrix.encoding:
+        x, weights = unpacking.operands(x, matrix, pool)
     if tokens >= _FEWEST_BLOCK_ROWS and x.stride(0) % _CACHE_WAY == 0:
-        x = x.new_empty(*leading, inputs + _CACHE_LINE)[..., :inputs].copy_(x)
+        width = x.shape[-1]
+        x = x.new_empty(*leading, width + _CACHE_LINE)[..., :width].copy_(x)
     result = x.new_empty(*leading, panels * PANEL)
     height = max(_BLOCK_ELEMENTS // inputs, _FEWEST_BLOCK_ROWS)
     strip_panels = WIDE_PANELS * -(-_STRIP // inputs)
@@ -64,20 +87,41 @@ def product(
     if expert_ids is None:
         blocks = -(-tokens // height)
         tasks = math.prod(leading[1:]) * blocks * strips
-        pool.run(_product, tasks, result, x, matrix.data, sizes, tokens, blocks)
+        pool.run(_product, tasks, result, x, weights, sizes, tokens, blocks)
     else:
         count = len(matrix.data)
         bounds = torch.searchsorted(expert_ids, torch.arange(count + 2))
         tasks = tokens * strips
-        pool.run(_routed, tasks, result, x, matrix.data, sizes, expert_ids, bounds, count, height)
+        pool.run(_routed, tasks, result, x, weights, sizes, expert_ids, bounds, count, height)
     return result[..., : matrix.outputs].contiguous() if matrix.outputs % PANEL else result
 
 
-@helper
-def _multiply_strip(
-    sums: Rows, x: Rows, weights: Pointer, rows: int, strip: int, sizes: tuple[int, ...]
+@by_type
+def _multiply_strip(sums: Any, x: Any, weights: Any, *place: Any) -> Any:
+    return _quantized_strip if unpacking.are_weights(weights) else _plain_strip
+
+
+def _quantized_strip(
+    sums: Rows,
+    x: Rows,
+    weights: unpacking.Weights,
+    group: int,
+    rows: int,
+    strip: int,
+    sizes: tuple[int, ...],
+) -> None:
+    _, panels, strip_panels = sizes
+    out, out_stride = sums
+    for panel in range(strip * strip_panels, min(panels, (strip + 1) * strip_panels)):
+        c = out + panel * PANEL, out_stride
+        unpacking.multiply(c, x, weights, group * panels + panel, rows)
+
+
+def _plain_strip(
+    sums: Rows, x: Rows, stack: View, group: int, rows: int, strip: int, sizes: tuple[int, ...]
 ) -> None:
     inputs, panels, strip_panels = sizes
+    weights = at(stack, group)
     out, out_stride = sums
     first = strip * strip_panels
     end = min(panels, (strip + 1) * strip_panels)
@@ -100,7 +144,7 @@ def _product(
     thread: int,
     result: View,
     x: View,
-    weights: View,
+    weights: View | unpacking.Weights,
     sizes: tuple[int, ...],
     tokens: int,
     blocks: int,
@@ -115,7 +159,7 @@ def _product(
     first = block * height
     if first < tokens:
         sums, left = (at(result, first, group), stride(result)), (at(x, first, group), stride(x))
-        _multiply_strip(sums, left, at(weights, group), min(height, tokens - first), strip, sizes)
+        _multiply_strip(sums, left, weights, group, min(height, tokens - first), strip, sizes)
 
 
 @kernel(repeatable=True)
@@ -124,7 +168,7 @@ def _routed(
     thread: int,
     result: View,
     x: View,
-    weights: View,
+    weights: View | unpacking.Weights,
     sizes: tuple[int, ...],
     expert_ids: View,
     bounds: View,
@@ -142,4 +186,4 @@ def _routed(
             at(result, token)[column] = ZERO
     elif (token - start) % height == 0:
         sums, left = (at(result, token), stride(result)), (at(x, token), stride(x))
-        _multiply_strip(sums, left, at(weights, expert), min(height, end - token), strip, sizes)
+        _multiply_strip(sums, left, weights, expert, min(height, end - token), strip, sizes)

@@ -10,14 +10,15 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.registry import cpu_target
 
+from baton.kernels.cpu.instructions import accumulate, call, fetch, shuffle, splat, vector_at
 from baton.kernels.cpu.jit import helper, inline, intrinsic, primitive
 from baton.kernels.cpu.memory import BF16, FLOAT, WORD, Pointer, widen
 
 _, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
-_AVX512 = "+avx512f" in _FEATURES.split(",")
-PANEL = 32 if _AVX512 else 16
+AVX512 = "+avx512f" in _FEATURES.split(",")
+PANEL = 32 if AVX512 else 16
 """A tile's columns."""
-TILE_ROWS = 12 if _AVX512 else 6
+TILE_ROWS = 12 if AVX512 else 6
 """A tile's most rows. Its sums take 12 of AVX2's 16 registers, or 24 of AVX-512's or NEON's 32."""
 WIDE_PANELS = 3
 WIDE_ROWS = TILE_ROWS // WIDE_PANELS
@@ -34,31 +35,6 @@ Rows = tuple[Pointer, Any]
 
 _INDEX = ir.IntType(64)
 _ROW = ir.VectorType(FLOAT, PANEL)
-
-
-def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
-    kind = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
-
-
-def _vector_at(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, lanes: int) -> ir.Value:
-    start = builder.gep(pointer, [offset])
-    return builder.bitcast(start, ir.VectorType(pointer.type.pointee, lanes).as_pointer())
-
-
-def _shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: list[int]) -> ir.Value:
-    return builder.shuffle_vector(a, b, ir.VectorType(WORD, len(lanes))(lanes))
-
-
-def _accumulate(builder: ir.IRBuilder, total: ir.Value, left: ir.Value, right: ir.Value) -> None:
-    """Add left * right to the vector that `total` points at."""
-    name = f"llvm.fmuladd.v{left.type.count}f32"
-    builder.store(_call(builder, name, left.type, left, right, builder.load(total)), total)
-
-
-def _prefetch(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, level: int = 2) -> None:
-    address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, WORD(0), WORD(4 - level), WORD(1))
 
 
 def _interleave(builder: ir.IRBuilder, index: ir.Value, count: ir.Value, runs: int) -> ir.Value:
@@ -92,7 +68,7 @@ def _load_row(
     words = ir.VectorType(WORD, PANEL // 2)
     pairs = builder.load(builder.bitcast(pointer, words.as_pointer()), align=2)
     even, odd = builder.shl(pairs, words(16)), builder.and_(pairs, words(0xFFFF0000))
-    return builder.bitcast(_shuffle(builder, even, odd, list(range(PANEL))), _ROW)
+    return builder.bitcast(shuffle(builder, even, odd, list(range(PANEL))), _ROW)
 
 
 def _emit_tile(
@@ -105,12 +81,12 @@ def _emit_tile(
     results, sums = {}, {}
     for row, panel in itertools.product(range(rows), range(panels)):
         start = builder.add(builder.mul(_INDEX(row), c_stride), _INDEX(panel * PANEL))
-        results[row, panel] = _vector_at(builder, c, start, PANEL)
+        results[row, panel] = vector_at(builder, c, start, PANEL)
         sums[row, panel] = cgutils.alloca_once_value(builder, _ROW(None))
     with builder.if_then(add):
         for place, result in results.items():
             earlier = builder.load(result, align=4)
-            builder.store(_shuffle(builder, earlier, earlier, order), sums[place])
+            builder.store(shuffle(builder, earlier, earlier, order), sums[place])
     waits_for_memory = spacing.type == _INDEX and rows <= 2 * TILE_ROWS // 3
     with cgutils.for_range(builder, depth) as loop:
         fetched = loop.index
@@ -121,19 +97,18 @@ def _emit_tile(
             # Packed panels follow each other. With a table, they are side by side.
             size = builder.mul(depth, spacing) if spacing.type == _INDEX else _INDEX(PANEL)
             start = builder.mul(_INDEX(panel), size)
-            _prefetch(builder, ahead, builder.add(start, fetched), 1 if waits_for_memory else 2)
+            fetch(builder, ahead, builder.add(start, fetched), 1 if waits_for_memory else 2)
             start = builder.add(start, _row_offset(builder, spacing, loop.index))
-            right = _vector_at(builder, b, start, PANEL)
+            right = vector_at(builder, b, start, PANEL)
             right = _load_row(context, builder, right, stored)
             for row in range(rows):
                 left = builder.gep(a, [builder.add(builder.mul(_INDEX(row), a_stride), loop.index)])
-                left = builder.insert_element(_ROW(None), builder.load(left), WORD(0))
-                left = _shuffle(builder, left, left, [0] * PANEL)
-                _accumulate(builder, sums[row, panel], left, right)
+                left = splat(builder, builder.load(left), PANEL)
+                accumulate(builder, sums[row, panel], left, right)
     back = [order.index(column) for column in range(PANEL)]
     for place, result in results.items():
         total = builder.load(sums[place])
-        builder.store(_shuffle(builder, total, total, back), result, align=4)
+        builder.store(shuffle(builder, total, total, back), result, align=4)
 
 
 def _tiler(most_rows: int, panels: int) -> Callable[..., None]:
@@ -191,22 +166,22 @@ def _emit_dots(
     starts = [_row_offset(builder, table, _INDEX(column)) for column in range(DOTS)]
     with cgutils.for_range_slice(builder, _INDEX(0), dim, _INDEX(SQUARE)) as (i, _):
         places = (builder.add(builder.mul(_INDEX(row), dim), i) for row in range(rows))
-        lefts = [builder.load(_vector_at(builder, a, place, SQUARE), align=4) for place in places]
+        lefts = [builder.load(vector_at(builder, a, place, SQUARE), align=4) for place in places]
         for column, start in enumerate(starts):
-            right = builder.load(_vector_at(builder, b, builder.add(start, i), SQUARE), align=2)
+            right = builder.load(vector_at(builder, b, builder.add(start, i), SQUARE), align=2)
             right = widen(context, builder, right, stored)
             for left, totals in zip(lefts, sums, strict=True):
-                _accumulate(builder, totals[column], left, right)
+                accumulate(builder, totals[column], left, right)
 
     def fold(x: ir.Value, y: ir.Value, first: list[int], gap: int) -> ir.Value:
         second = [lane + gap for lane in first]
-        return builder.fadd(_shuffle(builder, x, y, first), _shuffle(builder, x, y, second))
+        return builder.fadd(shuffle(builder, x, y, first), shuffle(builder, x, y, second))
 
     evens = [0, 2, 8, 10, 4, 6, 12, 14]
     for row, totals in enumerate(sums):
         w, x, y, z = map(builder.load, totals)
         halves = fold(fold(w, x, evens, 1), fold(y, z, evens, 1), evens, 1)
-        result = _vector_at(builder, c, builder.mul(_INDEX(row), c_stride), DOTS)
+        result = vector_at(builder, c, builder.mul(_INDEX(row), c_stride), DOTS)
         builder.store(fold(halves, halves, [0, 1, 2, 3], 4), result, align=4)
 
 
@@ -231,7 +206,7 @@ def dots(typing: Any, rows: Any, c: Any, a: Any, b: Any) -> Any:
 def prefetch(typing: Any, pointer: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         (address,) = values
-        _prefetch(builder, address, _INDEX(0), level=1)
+        fetch(builder, address, _INDEX(0), level=1)
 
     return types.void(pointer), emit
 
@@ -244,9 +219,9 @@ def transpose(typing: Any, panel: Any, source: Any, offsets: Any) -> Any:
         target, start, table = values
         rows, targets = [], []
         for i in range(SQUARE):
-            row = _vector_at(builder, start, _row_offset(builder, table, _INDEX(i)), SQUARE)
+            row = vector_at(builder, start, _row_offset(builder, table, _INDEX(i)), SQUARE)
             rows.append(widen(context, builder, builder.load(row, align=2), source.stored))
-            targets.append(_vector_at(builder, target, _INDEX(i * PANEL), SQUARE))
+            targets.append(vector_at(builder, target, _INDEX(i * PANEL), SQUARE))
         # Each round swaps a bit of the row's number with one of the lane's, by a shuffle that is
         # one instruction on AVX.
         for bit, low, high in (
@@ -255,7 +230,7 @@ def transpose(typing: Any, panel: Any, source: Any, offsets: Any) -> Any:
             (4, [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
         ):
             rows = [
-                _shuffle(builder, rows[row & ~bit], rows[row | bit], high if row & bit else low)
+                shuffle(builder, rows[row & ~bit], rows[row | bit], high if row & bit else low)
                 for row in range(SQUARE)
             ]
         for row, column in zip(rows, (0, 2, 1, 3, 4, 6, 5, 7), strict=True):
@@ -267,7 +242,7 @@ def transpose(typing: Any, panel: Any, source: Any, offsets: Any) -> Any:
 @primitive(types.float32(types.float32, types.float32))
 def larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     """A maximum that vectorises in a loop. If either is NaN, the result is any number."""
-    result = _call(builder, "llvm.maxnum.f32", FLOAT, a, b)
+    result = call(builder, "llvm.maxnum.f32", FLOAT, a, b)
     result.fastmath.add("nnan")
     return result
 

@@ -1,0 +1,285 @@
+"""Products on quantized weights, which are unpacked in registers.
+
+A unit is 16 bits of a row: two codes of 8 bits, or four of 4. A block's products are summed before
+they are scaled. Every tile does so in one order, so a row's result doesn't depend on other rows.
+
+int8 weights multiply int16 activations, two at a time: `vpdpwssd` with VNNI, and `vpmaddwd` and an
+addition without. Activations of 8 bits would be lost beside a row's outliers.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from llvmlite import ir
+from numba.core import cgutils, types
+from torch import Tensor
+
+from baton.kernels.cpu.instructions import accumulate, call, fetch, shuffle, splat, vector_at
+from baton.kernels.cpu.jit import WORD64, intrinsic, kernel, primitive
+from baton.kernels.cpu.memory import BF16, FLOAT, FP16, WORD, View, at, widen
+from baton.kernels.cpu.pointwise import TOKEN_GRAIN
+from baton.kernels.cpu.thread_pool import ThreadPool
+from baton.kernels.cpu.vectors import AVX512, PANEL, TILE_ROWS, ZERO, larger
+from baton.kernels.interface import Matrix
+from baton.kernels.quantized import NIBBLES, Code, Encoding, Quantized
+
+Weights = tuple[Any, ...]
+"""A scalar whose type stands for the code; the addresses of the units, the scales and the rows'
+scales; the units in a row and in a block; the scales' place in `_SCALES`, and a panel's bytes of
+them. So there is one kernel to compile for each code, whatever its scales."""
+
+_TAGS: dict[Code, Any] = {
+    "e4m3": np.uint8(0),
+    "e2m1": np.uint32(0),
+    "int4": np.uint64(0),
+    "int8": np.int8(0),
+}
+_CODES = {types.Integer(tag.dtype.name): code for code, tag in _TAGS.items()}
+_SCALES = None, torch.float32, torch.bfloat16, torch.float16
+_SCALES += torch.float8_e4m3fn, torch.float8_e8m0fnu
+_HEIGHTS = sorted({TILE_ROWS, TILE_ROWS * 2 // 3, 4, 2, 1}, reverse=True)
+"""The rows that a tile may have. Each height takes time to compile."""
+_LONGEST_BLOCK = 512
+"""An int32 holds the sum of this many products of int8 and int16."""
+_WINDOW, _RUNS, _LINE = 2**14, 4, 64
+"""A tile prefetches the next window's bytes as several runs, which memory serves faster than one."""
+_SCALES_LEAD = 1024
+_INT16_MAX, _LEAST_PEAK = np.float32(2**15 - 1), np.float32(1e-30)
+
+_BYTE, _UNIT = ir.IntType(8), ir.IntType(16)
+_BYTES, _UNITS, _WORDS, _ROW = (ir.VectorType(one, PANEL) for one in (_BYTE, _UNIT, WORD, FLOAT))
+
+
+def takes(encoding: Encoding) -> bool:
+    """Whether each block is whole units. A shard that starts within a block may break that."""
+    return (encoding.block or 0) % (2 * encoding.codes_per_byte) == 0
+
+
+def are_weights(kind: types.BaseTuple) -> bool:
+    """Whether this is the type of `Weights`, not of a `View`."""
+    return kind[0] in _CODES
+
+
+def as_units(weight: Quantized) -> tuple[Tensor, Tensor]:
+    """The codes, and the rows' scales. A tile doesn't know e4m3's NaN, so that moves to the row."""
+    outputs, size = weight.data.shape
+    codes = weight.data.new_zeros(outputs, size + size % 2)
+    codes[:, :size] = weight.data
+    row_scales = weight.row_scales
+    if weight.encoding.code == "e4m3":
+        row_scales = row_scales.masked_fill((codes & 0x7F).amax(1) == 0x7F, torch.nan)
+    return codes.view(torch.int16), row_scales
+
+
+def operands(x: Tensor, matrix: Matrix, pool: ThreadPool) -> tuple[Tensor, Weights]:
+    """What `multiply` takes. For int8, a row of x becomes pairs of int16 and then their scale."""
+    encoding, scales, row_scales = matrix.encoding, matrix.scales, matrix.row_scales
+    assert encoding is not None and row_scales is not None
+    units, per_unit = matrix.data.shape[-2], 2 * encoding.codes_per_byte
+    if missing := units * per_unit - matrix.inputs:
+        x = F.pad(x, (0, missing))
+    if encoding.code == "int8":
+        leading = x.shape[:-1]
+        pairs = x.new_empty(*leading, units + 1)
+        pool.run(_round_to_int16, math.prod(leading), pairs, x, math.prod(leading[1:]), units)
+        x = pairs
+    return x, (
+        _TAGS[encoding.code],
+        matrix.data.data_ptr(),
+        0 if scales is None else scales.data_ptr(),
+        row_scales.data_ptr(),
+        units,
+        (encoding.block or _LONGEST_BLOCK) // per_unit,
+        _SCALES.index(None if scales is None else scales.dtype),
+        0 if scales is None else scales.shape[-2] * PANEL * scales.itemsize,
+    )
+
+
+@primitive(types.float32(types.float32, types.float32))
+def _pair(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    """The bits of the two nearest int16. Added to 1.5 * 2**23, an integer is the sum's last bits."""
+    sums = (builder.fadd(value, FLOAT(1.5 * 2**23)) for value in (first, second))
+    low, high = (builder.bitcast(value, WORD) for value in sums)
+    both = builder.or_(builder.and_(low, WORD(0xFFFF)), builder.shl(high, WORD(16)))
+    return builder.bitcast(both, FLOAT)
+
+
+@kernel(TOKEN_GRAIN)
+def _round_to_int16(task: int, thread: int, result: View, x: View, groups: int, units: int) -> None:
+    token, group = task // groups, task % groups
+    source, target = at(x, token, group), at(result, token, group)
+    peak, nan_unless_finite = _LEAST_PEAK, ZERO
+    for i in range(2 * units):
+        peak = larger(peak, abs(source[i]))
+        nan_unless_finite += source[i] * ZERO
+    factor = _INT16_MAX / peak
+    for i in range(units):
+        target[i] = _pair(source[2 * i] * factor, source[2 * i + 1] * factor)
+    target[units] = peak / _INT16_MAX + nan_unless_finite
+
+
+def _small_float(context: Any, builder: ir.IRBuilder, top: ir.Value, code: Code) -> ir.Value:
+    """Widen the code in each unit's top bits as the fp16 with the same fields.
+
+    That has a larger bias, so the result is `_shortfall` times too small.
+    """
+    shift, mask = (1, 0xBF80) if code == "e4m3" else (3, 0x8E00)
+    half = builder.and_(builder.ashr(top, _UNITS(shift)), _UNITS(mask))
+    return widen(context, builder, half, FP16)
+
+
+def _shortfall(code: Code) -> float:
+    return {"e4m3": 2.0**8, "e2m1": 1.0 if AVX512 else 2.0**14}.get(code, 1.0)
+
+
+def _look_up(builder: ir.IRBuilder, indices: ir.Value, values: tuple[float, ...]) -> ir.Value:
+    """AVX-512 picks one of 16 values by each index's low bits."""
+    table = ir.VectorType(FLOAT, 16)(values)
+    halves = (shuffle(builder, indices, indices, list(range(i, i + 16))) for i in (0, 16))
+    name = "llvm.x86.avx512.permvar.sf.512"
+    low, high = (call(builder, name, table.type, table, half) for half in halves)
+    return shuffle(builder, low, high, list(range(PANEL)))
+
+
+def _unpack(context: Any, builder: ir.IRBuilder, units: ir.Value, code: Code) -> Iterator[ir.Value]:
+    """A panel's fp32 weights for each input of a unit."""
+    bits = 4 if code in NIBBLES else 8
+    for place in range(0, 16, bits):
+        if code in NIBBLES and AVX512:
+            indices = builder.lshr(builder.zext(units, _WORDS), _WORDS(place))
+            yield _look_up(builder, indices, NIBBLES[code])
+        elif code == "int4":
+            signed = builder.zext(builder.xor(units, _UNITS(0x8888)), _WORDS)
+            top = builder.shl(signed, _WORDS(28 - place))
+            yield builder.sitofp(builder.ashr(top, _WORDS(28)), _ROW)
+        else:
+            yield _small_float(
+                context, builder, builder.shl(units, _UNITS(16 - bits - place)), code
+            )
+
+
+def _pair_products(builder: ir.IRBuilder, units: ir.Value, pair: ir.Value) -> ir.Value:
+    """Each column's two int8 weights times two int16 activations, summed."""
+    lanes = 2 * PANEL
+    wide = ir.VectorType(WORD, lanes)
+    left = builder.bitcast(splat(builder, pair, PANEL), ir.VectorType(_UNIT, lanes))
+    right = builder.bitcast(units, ir.VectorType(_BYTE, lanes))
+    products = builder.mul(builder.sext(left, wide), builder.sext(right, wide))
+    even, odd = (shuffle(builder, products, products, list(range(i, lanes, 2))) for i in (0, 1))
+    return builder.add(even, odd)
+
+
+def _load_scales(
+    context: Any, builder: ir.IRBuilder, scales: ir.Value, block: ir.Value, dtype: torch.dtype
+) -> ir.Value:
+    stored = {4: _ROW, 2: _UNITS, 1: _BYTES}[dtype.itemsize]
+    pointer = builder.gep(builder.inttoptr(scales, stored.as_pointer()), [block])
+    fetch(builder, pointer, WORD64(_SCALES_LEAD // (PANEL * dtype.itemsize)), level=1)
+    value = builder.load(pointer, align=1)
+    if dtype == torch.float8_e8m0fnu:  # Its least, 2**-127, becomes 0.
+        return builder.bitcast(builder.shl(builder.zext(value, _WORDS), _WORDS(23)), _ROW)
+    if dtype == torch.float8_e4m3fn:
+        top = builder.shl(builder.zext(value, _UNITS), _UNITS(8))
+        return builder.fmul(_small_float(context, builder, top, "e4m3"), _ROW(_shortfall("e4m3")))
+    if dtype == torch.float32:
+        return value
+    return widen(context, builder, value, FP16 if dtype == torch.float16 else BF16)
+
+
+def _block_scales(
+    context: Any, builder: ir.IRBuilder, scales: ir.Value, block: ir.Value, kind: ir.Value
+) -> ir.Value:
+    result = cgutils.alloca_once_value(builder, _ROW(1.0))
+    for index, dtype in enumerate(_SCALES):
+        if dtype:
+            with builder.if_then(builder.icmp_signed("==", kind, WORD64(index))):
+                builder.store(_load_scales(context, builder, scales, block, dtype), result)
+    return builder.load(result)
+
+
+def _fetch_ahead(builder: ir.IRBuilder, pointer: ir.Value, waits_for_memory: bool) -> None:
+    address = builder.ptrtoint(pointer, WORD64)
+    if waits_for_memory:
+        line = builder.udiv(builder.urem(address, WORD64(_WINDOW)), WORD64(_LINE))
+        run = builder.mul(builder.urem(line, WORD64(_RUNS)), WORD64(_WINDOW // _RUNS))
+        within = builder.mul(builder.udiv(line, WORD64(_RUNS)), WORD64(_LINE))
+        address = builder.add(builder.and_(address, WORD64(-_WINDOW)), builder.add(run, within))
+    target = builder.inttoptr(address, cgutils.voidptr_t)
+    fetch(builder, target, WORD64(_WINDOW), level=1 if waits_for_memory else 2)
+
+
+def _block_sums(
+    context: Any, builder: ir.IRBuilder, code: Code, rows: list[ir.Value], data: ir.Value, span: Any
+) -> list[ir.Value]:
+    """For each row of activations, its unscaled products with a span of a panel's units."""
+    sums = [
+        cgutils.alloca_once_value(builder, (_WORDS if code == "int8" else _ROW)(None)) for _ in rows
+    ]
+    with cgutils.for_range_slice(builder, *span, WORD64(1)) as (unit, _):
+        pointer = builder.gep(data, [unit])
+        _fetch_ahead(builder, pointer, len(rows) <= 4)
+        units = builder.load(pointer, align=2)
+        if code == "int8":
+            for row, total in zip(rows, sums, strict=True):
+                pair = builder.bitcast(builder.load(builder.gep(row, [unit])), WORD)
+                products = _pair_products(builder, units, pair)
+                builder.store(builder.add(builder.load(total), products), total)
+        else:
+            first = builder.mul(unit, WORD64(4 if code in NIBBLES else 2))
+            for place, right in enumerate(_unpack(context, builder, units, code)):
+                for row, total in zip(rows, sums, strict=True):
+                    left = builder.load(builder.gep(builder.gep(row, [first]), [WORD64(place)]))
+                    accumulate(builder, total, splat(builder, left, PANEL), right)
+    values = [builder.load(total) for total in sums]
+    return [builder.sitofp(value, _ROW) for value in values] if code == "int8" else values
+
+
+def _emit_tile(
+    context: Any, builder: ir.IRBuilder, code: Code, rows: list[Any], values: Any
+) -> None:
+    *pairs, weights, panel = values
+    (c, c_stride), (a, a_stride) = (cgutils.unpack_tuple(builder, pair) for pair in pairs)
+    _, data, scales, row_scales, units, block_units, kind, size = cgutils.unpack_tuple(
+        builder, weights
+    )
+    data = builder.gep(builder.inttoptr(data, _UNITS.as_pointer()), [builder.mul(panel, units)])
+    scales = builder.add(scales, builder.mul(panel, size))
+    lefts = [builder.gep(a, [builder.mul(row, a_stride)]) for row in rows]
+    totals = [cgutils.alloca_once_value(builder, _ROW(None)) for _ in rows]
+    with cgutils.for_range_slice(builder, WORD64(0), units, block_units) as (first, block):
+        end = call(builder, "llvm.smin.i64", WORD64, builder.add(first, block_units), units)
+        sums = _block_sums(context, builder, code, lefts, data, (first, end))
+        scale = _block_scales(context, builder, scales, block, kind)
+        for total, value in zip(totals, sums, strict=True):
+            accumulate(builder, total, value, scale)
+    row_scales = builder.gep(builder.inttoptr(row_scales, _ROW.as_pointer()), [panel])
+    fetch(builder, row_scales, WORD64(2), level=1)
+    for row, left, total in zip(rows, lefts, totals, strict=True):
+        factor = (
+            builder.load(builder.gep(left, [units])) if code == "int8" else FLOAT(_shortfall(code))
+        )
+        value = builder.fmul(builder.load(total), splat(builder, factor, PANEL))
+        value = builder.fmul(value, builder.load(row_scales, align=4))
+        builder.store(value, vector_at(builder, c, builder.mul(row, c_stride), PANEL), align=4)
+
+
+@intrinsic
+def multiply(typing: Any, c: Any, a: Any, weights: Any, panel: Any, rows: Any) -> Any:
+    """c[rows, PANEL] = a[rows, inputs] times a panel, counted through the whole stack."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        *operands, count = values
+        done = WORD64(0)
+        for height in _HEIGHTS:
+            step = WORD64(height)
+            end = builder.sub(count, builder.urem(builder.sub(count, done), step))
+            with cgutils.for_range_slice(builder, done, end, step) as (first, _):
+                tile = [builder.add(first, WORD64(row)) for row in range(height)]
+                _emit_tile(context, builder, _CODES[weights[0]], tile, operands)
+            done = end
+
+    return types.void(c, a, weights, types.intp, types.intp), emit
