@@ -43,7 +43,7 @@ class CpuKernels(recurrent.CpuRecurrence, ReferenceKernels):
         return linear.pack(weight)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
-        return linear.embed(tokens, matrix)
+        return linear.embed(tokens, matrix, self.pool)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         result = linear.product(x, matrix, self.pool)

@@ -31,6 +31,13 @@ def accumulate(builder: ir.IRBuilder, total: ir.Value, left: ir.Value, right: ir
     builder.store(call(builder, name, left.type, left, right, builder.load(total)), total)
 
 
+def scale(builder: ir.IRBuilder, value: ir.Value, *factors: ir.Value) -> ir.Value:
+    """Multiply in this order. numba lets LLVM reorder an instruction that has no flags."""
+    for factor in factors:
+        value = builder.fmul(value, factor, flags=["contract"])
+    return value
+
+
 def fetch(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, level: int = 2) -> None:
     address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, WORD(0), WORD(4 - level), WORD(1))

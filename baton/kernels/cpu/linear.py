@@ -15,6 +15,7 @@ from baton import huge_pages
 from baton.kernels.cpu import unpacking, vectors
 from baton.kernels.cpu.jit import by_type, kernel
 from baton.kernels.cpu.memory import View, at, stride
+from baton.kernels.cpu.pointwise import TOKEN_GRAIN
 from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.cpu.vectors import PANEL, TILE_ROWS, WIDE_PANELS, WIDE_ROWS, ZERO, Rows
 from baton.kernels.interface import Matrix
@@ -51,13 +52,20 @@ def _panels(rows: Tensor) -> Tensor:
     return panels
 
 
-def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
-    rows = tokens // PANEL, slice(None), tokens % PANEL
-    if matrix.encoding is None or matrix.row_scales is None:
-        return matrix.data[rows].float()
-    codes = matrix.data[rows].view(torch.uint8)[:, : matrix.inputs]
-    scales = None if matrix.scales is None else matrix.scales[rows]
-    return Quantized(matrix.encoding, codes, scales, matrix.row_scales[rows][:, 0]).widen()
+def embed(tokens: Tensor, matrix: Matrix, pool: ThreadPool) -> Tensor:
+    if matrix.encoding is None:
+        return matrix.data[tokens // PANEL, :, tokens % PANEL].float()
+    result = torch.empty(len(tokens), unpacking.padded_inputs(matrix), dtype=torch.float32)
+    pool.run(_embed, len(tokens), result, tokens, unpacking.weights_of(matrix), matrix.outputs)
+    return result[:, : matrix.inputs].contiguous()
+
+
+@kernel(TOKEN_GRAIN)
+def _embed(
+    task: int, thread: int, result: View, tokens: View, weights: unpacking.Weights, rows: int
+) -> None:
+    """A token that has no row gets the nearest, so that nothing is read out of bounds."""
+    unpacking.widen_row(at(result, task), weights, min(max(at(tokens, task)[0], 0), rows - 1))
 
 
 def product(
@@ -75,7 +83,7 @@ def product(
     tokens = x.shape[0]
     weights: Tensor | unpacking.Weights = matrix.data
     if matrix.encoding:
-        x, weights = unpacking.operands(x, matrix, pool)
+        x, weights = unpacking.activations_for(matrix, x, pool), unpacking.weights_of(matrix)
     if tokens >= _FEWEST_BLOCK_ROWS and x.stride(0) % _CACHE_WAY == 0:
         width = x.shape[-1]
         x = x.new_empty(*leading, width + _CACHE_LINE)[..., :width].copy_(x)

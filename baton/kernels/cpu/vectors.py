@@ -14,8 +14,8 @@ from baton.kernels.cpu.instructions import accumulate, call, fetch, shuffle, spl
 from baton.kernels.cpu.jit import helper, inline, intrinsic, primitive
 from baton.kernels.cpu.memory import BF16, FLOAT, WORD, Pointer, widen
 
-_, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
-AVX512 = "+avx512f" in _FEATURES.split(",")
+FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+AVX512 = "+avx512f" in FEATURES
 PANEL = 32 if AVX512 else 16
 """A tile's columns."""
 TILE_ROWS = 12 if AVX512 else 6

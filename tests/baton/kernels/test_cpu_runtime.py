@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import llvmlite.binding
 import pytest
 import torch
 
@@ -15,6 +16,8 @@ from baton.kernels.cpu import CpuKernels
 from tests.support.models import tiny
 
 ROOT = Path(__file__).parents[3]
+QUANTIZED = Path(__file__).with_name("test_cpu_quantized.py")
+QUANTIZED_PRODUCTS = "test_products or every_code or a_row_has or dot_product"
 
 SERVE = """
 import sys
@@ -174,4 +177,20 @@ def test_the_kernels_are_right_on_the_architecture_s_oldest_cpu():
     """On x86-64 that has no AVX, FMA or F16C, and the narrow tiles."""
     tests = Path(__file__).with_name("test_cpu.py")
     chosen = "widens_exactly or ((test_attention or test_linear) and dtype1)"
-    python("-m", "pytest", tests, "-k", chosen, NUMBA_CPU_NAME="generic")
+    chosen += f" or {QUANTIZED_PRODUCTS}"
+    python("-m", "pytest", tests, QUANTIZED, "-k", chosen, NUMBA_CPU_NAME="generic")
+
+
+@pytest.mark.parametrize(
+    ("name", "features", "chosen"),
+    [
+        ("haswell", ["avx2", "fma", "f16c"], QUANTIZED_PRODUCTS),
+        ("skylake-avx512", ["avx512f", "avx512bw", "f16c"], f"int8 and ({QUANTIZED_PRODUCTS})"),
+    ],
+    ids=["AVX2", "AVX-512"],
+)
+def test_quantized_products_are_right_without_vnni(name, features, chosen):
+    if not all(map(llvmlite.binding.get_host_cpu_features().get, features)):
+        pytest.skip(f"this CPU can't run {name}'s code")
+    target = dict(NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES="+" + ",+".join(features))
+    python("-m", "pytest", "--noconftest", QUANTIZED, "-k", chosen, **target)
