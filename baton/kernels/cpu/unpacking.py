@@ -24,7 +24,7 @@ from baton.kernels.cpu.jit import WORD64, intrinsic, kernel, primitive
 from baton.kernels.cpu.memory import BF16, FLOAT, FP16, WORD, View, at, widen
 from baton.kernels.cpu.pointwise import TOKEN_GRAIN
 from baton.kernels.cpu.thread_pool import ThreadPool
-from baton.kernels.cpu.vectors import AVX512, PANEL, ZERO, larger
+from baton.kernels.cpu.vectors import AVX512, PANEL, PREFETCH_STREAMS, ZERO, larger
 from baton.kernels.interface import Matrix
 from baton.kernels.quantized import NIBBLES, Code, Encoding, Quantized
 
@@ -207,6 +207,8 @@ def _load_scales(
 
 
 def _fetch_ahead(builder: ir.IRBuilder, pointer: ir.Value, waits_for_memory: bool) -> None:
+    if waits_for_memory and not PREFETCH_STREAMS:
+        return
     address = builder.ptrtoint(pointer, WORD64)
     if waits_for_memory:
         line = builder.udiv(builder.urem(address, WORD64(_WINDOW)), WORD64(_LINE))
@@ -231,7 +233,7 @@ def _block_sums(
     ]
     with cgutils.for_range_slice(builder, *span) as (unit, _):
         pointer = builder.gep(data, [unit])
-        _fetch_ahead(builder, pointer, len(rows) <= _HEIGHTS[1])
+        _fetch_ahead(builder, pointer, waits_for_memory=len(rows) < _HEIGHTS[0])
         units = builder.load(pointer, align=2)
         if code == "int8":
             for row, total in zip(rows, sums, strict=True):

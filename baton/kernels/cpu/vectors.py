@@ -14,8 +14,11 @@ from baton.kernels.cpu.instructions import accumulate, call, fetch, shuffle, spl
 from baton.kernels.cpu.jit import helper, inline, intrinsic, primitive
 from baton.kernels.cpu.memory import BF16, FLOAT, WORD, Pointer, widen
 
-FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+_, _CPU, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = _FEATURES.split(",")
 AVX512 = "+avx512f" in FEATURES
+PREFETCH_STREAMS = _CPU != "znver4"
+"""Whether a tile that waits for memory prefetches its weights. Zen 4 reads faster without."""
 PANEL = 32 if AVX512 else 16
 """A tile's columns."""
 TILE_ROWS = 12 if AVX512 else 6
@@ -97,7 +100,8 @@ def _emit_tile(
             # Packed panels follow each other. With a table, they are side by side.
             size = builder.mul(depth, spacing) if spacing.type == _INDEX else _INDEX(PANEL)
             start = builder.mul(_INDEX(panel), size)
-            fetch(builder, ahead, builder.add(start, fetched), 1 if waits_for_memory else 2)
+            if PREFETCH_STREAMS or panels != WIDE_PANELS:
+                fetch(builder, ahead, builder.add(start, fetched), 1 if waits_for_memory else 2)
             start = builder.add(start, _row_offset(builder, spacing, loop.index))
             right = vector_at(builder, b, start, PANEL)
             right = _load_row(context, builder, right, stored)
