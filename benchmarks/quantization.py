@@ -108,7 +108,7 @@ def compare_speed(engines: dict[str, Engine], passage: list[int], rounds: int) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="by default, Python's language reference")
-    parser.add_argument("--passages", type=int, default=32, help="0 skips the quality")
+    parser.add_argument("--passages", type=int, default=16, help="0 skips the quality")
     parser.add_argument("--rounds", type=int, default=9, help="0 skips the speed")
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
