@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 from transformers.utils import logging
 
 from baton.engine.engine import Engine
@@ -22,7 +22,6 @@ from baton.sampling.params import Sample, SamplingParams
 from benchmarks.spread import spread
 from tests.support.engine import Driver, make_engine
 from tests.support.models import smollm
-from tests.support.oracle import reference_logprobs
 
 SETTINGS = {
     "16-bit": {},
@@ -41,9 +40,10 @@ def passages(text: str, count: int) -> list[list[int]]:
     return [tokens[index * spacing :][:PASSAGE] for index in range(count)]
 
 
-def fp32_scores(passage: list[int]) -> tuple[Tensor, Tensor]:
+@torch.no_grad()
+def fp32_scores(model: PreTrainedModel, passage: list[int]) -> tuple[Tensor, Tensor]:
     """For each token but the first, its log-probability and the likeliest token in its place."""
-    table = reference_logprobs(smollm(), passage[:1], passage[1:])
+    table = model(torch.tensor([passage[:-1]]), use_cache=False).logits[0].log_softmax(1)
     return table[range(len(table)), passage[1:]], table.argmax(1)
 
 
@@ -65,7 +65,8 @@ def stacked(scores: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
 
 
 def compare_quality(engines: dict[str, Engine], texts: list[list[int]]) -> None:
-    exact, likeliest = stacked(list(map(fp32_scores, texts)))
+    model = AutoModelForCausalLM.from_pretrained(smollm(), dtype=torch.float32).eval()
+    exact, likeliest = stacked([fp32_scores(model, passage) for passage in texts])
     print(f"\n{exact.numel()} tokens in {len(texts)} passages")
     print(f"{'':<12}{'perplexity':>10}  over fp32's (standard error)  same top token")
     print(f"{'fp32':<12}{(-exact.mean()).exp():>10.3f}")
