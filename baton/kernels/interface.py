@@ -13,6 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton.kernels.quantized import Encoding, Weight
+
 Activation = Literal["swiglu", "geglu", "swiglu_oai", "relu2"]
 """All but `relu2` take gate and up side by side, gate first, and return half the width.
 
@@ -22,6 +24,11 @@ g sigmoid(OAI_ALPHA g) (u + 1), with g capped above and u both ways at OAI_LIMIT
 OAI_ALPHA = 1.702
 OAI_LIMIT = 7.0
 
+E4M3 = torch.float8_e4m3fn
+E4M3_MAX = 448.0
+"""An FP8 cache holds anything larger as this, infinity too. NaN stays, to fail its request."""
+UNSCALED = (1.0, 1.0)
+
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
@@ -30,25 +37,10 @@ class Matrix:
     data: Tensor
     outputs: int
     inputs: int
+    encoding: Encoding | None = None
+    """If it is still quantized. The scales mean what `Quantized`'s do, and are stacked alike."""
     scales: Tensor | None = None
-    """For 8-bit data, as in `Quantized`."""
-    block: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Quantized:
-    """An [outputs, inputs] FP8 (e4m3) weight, with a scale for each `block` inputs of each row."""
-
-    data: Tensor
-    scales: Tensor
-    block: int
-
-    def widen(self) -> Tensor:
-        """To fp32, with no second tensor of that size."""
-        wide = self.data.float()
-        for band, factors in zip(wide.split(self.block, -1), self.scales.split(1, -1), strict=True):
-            band *= factors
-        return wide
+    row_scales: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +119,8 @@ class LatentShape:
     scale: float
     page_size: int
     cache_dtype: torch.dtype
+    max_model_len: int
+    """A row is longer only by its drafts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +154,7 @@ class AttentionBackend(Protocol):
         cache: Tensor,
         batch: Batch,
         sinks: Tensor | None = None,
+        cache_scales: tuple[float, float] = UNSCALED,
     ) -> Tensor:
         """Rotate, append to the cache and attend causally. May overwrite `qkv`.
 
@@ -171,6 +166,7 @@ class AttentionBackend(Protocol):
         sinks: [heads], fp32; each is one more logit of the softmax, unscaled and with no value
         cache: [pages, kv_heads, 2, page_size, head_dim], keys then values; the first two axes
             are strided, and any entry that no row has written may hold NaN
+        cache_scales: an FP8 cache holds the keys and the values divided by these; else both are 1
         result: [tokens, heads * head_dim]
         """
 
@@ -188,6 +184,7 @@ class LatentAttentionBackend(Protocol):
         rotation: Tensor | None,
         cache: Tensor,
         batch: Batch,
+        cache_scale: float = 1.0,
     ) -> Tensor:
         """Rotate, append to the cache and attend causally, with the latent as key and value.
 
@@ -195,6 +192,7 @@ class LatentAttentionBackend(Protocol):
         latent: [tokens, rank]; key_rope: [tokens, rope_dim]
         rotation: [tokens, 2, rope_dim / 2], fp32 cosines and sines
         cache: [pages, 1, page_size, rank + rope_dim], strided and unclean as for `AttentionBackend`
+        cache_scale: an FP8 cache holds both parts of an entry divided by this; else it is 1
         result: [tokens, heads, rank]
         """
 
@@ -208,11 +206,11 @@ class Kernels(Protocol):
     def run_graph(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
         """Run a part of a static step, or repeat what it did when it last had this shape."""
 
-    def pack(self, weight: Tensor | Quantized) -> Matrix:
-        """Copy an [outputs, inputs] host tensor to the device. Only CUDA keeps FP8 as it is."""
+    def pack(self, weight: Weight) -> Matrix:
+        """Copy an [outputs, inputs] weight from the host. `reference` widens a quantized one."""
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
-        """The matrix's rows for `tokens`: [tokens] -> [tokens, inputs]."""
+        """The matrix's rows for `tokens`: [tokens] -> [tokens, inputs]. It may be int8."""
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         """[tokens, inputs] -> [tokens, outputs]. The bias is fp32."""

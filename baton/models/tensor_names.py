@@ -18,6 +18,22 @@ _RENAMES = (
 _STACK = re.compile(r"(?P<at>.*\.experts)\.(?P<matrices>gate_up|down)_proj(?P<suffix>_scale_inv)?")
 
 
+_CACHE_SCALES = (
+    "{0}_scale", "{0}_proj.{0}_scale", "qkv_proj.{0}_scale", "attn.{0}_scale",
+    "{0}_proj.output_scale", "{0}_cache.scale", "kv_scale",
+)  # fmt: skip
+KEY_SCALES, VALUE_SCALES = ([name.format(part) for name in _CACHE_SCALES] for part in "kv")
+"""What an attention layer's scales for an FP8 cache may be called."""
+_ACTIVATION_SCALE = re.compile(
+    r"\.((input|input_global|output|activation|prob|q|k|v|kv)_|(q|k_cache|v_cache)\.)scale$"
+)
+
+
+def is_activation_scale(name: str) -> bool:
+    """Whether it is for rounding what passes between layers, not for reading a weight."""
+    return _ACTIVATION_SCALE.search(name) is not None
+
+
 def is_of_a_tower(key: str) -> bool:
     """Whether it belongs to what encodes images or sound, which Baton doesn't run."""
     return _TOWER.match(key) is not None
@@ -27,6 +43,11 @@ def plain_name(key: str) -> str:
     for pattern, replacement in _RENAMES:
         key = pattern.sub(replacement, key)
     return key
+
+
+def published_names(name: str) -> list[str]:
+    """What a config may call it, with a multimodal wrapper or without."""
+    return [name, f"language_model.{name}", re.sub(r"^model\.", "model.language_model.", name)]
 
 
 def stacked_names(name: str, experts: int) -> list[str]:

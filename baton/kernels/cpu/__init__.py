@@ -1,7 +1,8 @@
 """The tuned CPU back end: numba kernels with fp32 activations and sums.
 
-Weights and caches stay in the dtype that they come in, and are widened as they are read. `jit`,
-`memory` and `vectors` are the small language that the other modules write their kernels in.
+Weights and caches stay in the form that they come in, and are widened as they are read. Only int8
+weights have integer products. `jit`, `memory`, `instructions` and `vectors` are the small language
+that the other modules write their kernels in.
 """
 
 from collections.abc import Callable, Hashable
@@ -15,7 +16,8 @@ from baton.kernels.cpu.attention import PagedAttention, PagedLatentAttention
 from baton.kernels.cpu.graphs import CpuGraphs
 from baton.kernels.cpu.pointwise import gated_rms_norm, rms_norm, swiglu, weighted_sum
 from baton.kernels.cpu.thread_pool import ThreadPool
-from baton.kernels.interface import Activation, Matrix, Quantized
+from baton.kernels.interface import Activation, Matrix
+from baton.kernels.quantized import Weight
 from baton.kernels.reference import ReferenceKernels
 
 _ACTIVATIONS = {
@@ -37,11 +39,11 @@ class CpuKernels(recurrent.CpuRecurrence, ReferenceKernels):
     def run_graph(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
         self._graphs.run_graph(name, shape, step)
 
-    def pack(self, weight: Tensor | Quantized) -> Matrix:
-        return linear.pack(weight.widen() if isinstance(weight, Quantized) else weight)
+    def pack(self, weight: Weight) -> Matrix:
+        return linear.pack(weight)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
-        return linear.embed(tokens, matrix)
+        return linear.embed(tokens, matrix, self.pool)
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         result = linear.product(x, matrix, self.pool)
