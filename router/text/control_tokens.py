@@ -15,6 +15,8 @@ from router.protocol.errors import InvalidRequest
 from router.text.tokenizer import Tokenizer
 
 _BRACKETED = re.compile(r"[<\[].+[>\]]")
+_DEEPSEEK_BAR = "\uff5c"
+"""DeepSeek spells its control tokens with this, and marks few of them special."""
 # As in '<|' + message.role + '|>'. A role is one of a few words, so no client can abuse that.
 _BEFORE_A_ROLE = r"""<\|(?=(?:['"]\s*[+~]|\{\{-?)\s*[\w.\['"]*\brole\b)"""
 
@@ -31,6 +33,7 @@ class ControlTokens:
             token: text
             for text, token in tokenizer.added.items()
             if token in tokenizer.special
+            or (_DEEPSEEK_BAR in text and text not in model_tags)
             or (_BRACKETED.fullmatch(text) and text in template and text not in model_tags)
         }
         self._pattern = re.compile(_any_of(self._spellings.values()))
@@ -50,11 +53,13 @@ class ControlTokens:
         """Where a client has spelled none, these are the tokenizer's own ids."""
         trusted: Counter[str] = Counter()
         cuts = []  # The tokenizer sees no spelling that is cut after its first character.
-        for match in self._pattern.finditer(marked):
+        searched = 0
+        while match := self._pattern.search(marked, searched):
             if marked.endswith(self._prefix, 0, match.start()):
                 trusted[match.group()] += 1
+                searched = match.end()
             else:
-                cuts.append(match.start() + 1)
+                cuts.append(searched := match.start() + 1)  # Another can start inside this one.
         bounds = itertools.pairwise([0, *cuts, len(marked)])
         pieces = (self.unmark(marked[start:end]) for start, end in bounds)
         tokens = self._tokenizer.encode(next(pieces))

@@ -11,6 +11,8 @@ MAX_GRAMMAR_BYTES = 256 * 2**10
 
 TAG = re.compile(r"(<[^<>]+>)")
 """A tokenizer may have one token for such a piece of a format."""
+_INNER = re.compile("(\uff5c\\w+\uff5c)")
+"""Or it has one for such a piece of a tag."""
 PLACEHOLDER = re.compile("(NAME|NUMBER|ARGUMENTS)")
 ANYTHING = "(?s:.*)"
 _KEY = r"""[^\s"':<>{}\[\],]+( [^\s"':<>{}\[\],]+)*"""
@@ -85,14 +87,22 @@ class Rules:
 
     def literal(self, text: str) -> str:
         """llguidance keeps added tokens apart from the text that spells them."""
-        pieces, plain = [], ""
-        for piece in TAG.split(text):
-            if piece in self._tokens:
-                pieces += [json.dumps(plain), f"<[{self._tokens[piece]}]>"]
-                plain = ""
-            else:
-                plain += piece
-        return " ".join(piece for piece in [*pieces, json.dumps(plain)] if piece != '""')
+        return " ".join(
+            f"<[{self._tokens[piece]}]>" if index % 2 else json.dumps(piece)
+            for index, piece in enumerate(self._split(text))
+            if piece
+        )
+
+    def _split(self, text: str) -> list[str]:
+        """Plain text and added tokens by turns, with plain text first and last."""
+        pieces = [""]
+        for tag in TAG.split(text):
+            for piece in [tag] if tag in self._tokens else _INNER.split(tag):
+                if piece in self._tokens:
+                    pieces += [piece, ""]
+                else:
+                    pieces[-1] += piece
+        return pieces
 
     def call(self, form: str, name: str, arguments: str) -> str:
         """A form with its placeholders filled in. `arguments` is an expression."""
@@ -105,12 +115,18 @@ class Rules:
             for part in parts
         )
 
+    def key(self, form: str, key: str) -> str:
+        """The form, with this KEY."""
+        return self.literal(form.replace("KEY", key))
+
     def other_key(self, form: str, keys: Iterable[str]) -> str:
         """The form, with a KEY that is none of these."""
-        before, _, after = map(json.dumps, form.partition("KEY"))
+        plain = next(piece for piece in self._split(form) if "KEY" in piece)
+        first, _, last = map(self.literal, form.partition(plain))
+        before, _, after = map(self.literal, plain.partition("KEY"))
         taken = " | ".join(map(json.dumps, keys))
         key = f"(/{_KEY}/ & ~({taken}))" if taken else f"/{_KEY}/"
-        return self.lexeme(f"{before} {key} {after}")
+        return f"{first} {self.lexeme(f'{before} {key} {after}')} {last}"
 
     def without(self, marker: str) -> str:
         """Free text that doesn't spell the marker."""
@@ -130,9 +146,13 @@ class Rules:
                 return json.dumps(text)
             return f"/{_CHARACTER}{text}/" if isinstance(text, Length) else f"({text.expression})"
 
-        if marker in self._tokens:
-            values = f"({' | '.join(map(value, texts))}) {self.literal(padding)}"
-            return f"{self.lexeme(values)} {self.literal(marker)}"
+        before, *tokens = self._split(marker)
+        if tokens:
+            # A token that isn't special reads the same when it is spelled.
+            free = self.without(marker)
+            each = (free if text == Length(0, None) else value(text) for text in texts)
+            values = f"({' | '.join(each)}) {self.literal(padding + before)}"
+            return f"{self.lexeme(values)} {self.literal(''.join(tokens))}"
         # llguidance runs out of fuel where a long count meets a negation. So this is lazy instead.
         end = (f"({json.dumps(padding)[1:-1]})?" if padding else "") + _escape(marker)
 
@@ -151,9 +171,13 @@ class Rules:
 
     def text_then(self, marker: str, rest: str) -> str:
         """Free text, in which the marker can only be followed by `rest`."""
+        free, (before, *tokens) = self.without(marker), self._split(marker)
         if marker in self._tokens:
-            return f"{self.without(marker)} ({self.literal(marker)} {rest})?"
-        return f"({self.without(marker)} | {self.through(marker)} {rest})"
+            return f"{free} ({self.literal(marker)} {rest})?"
+        if tokens:
+            lead = self.lexeme(f"{free} {self.literal(before)}")
+            return f"({free} | {lead} {self.literal(''.join(tokens))} {rest})"
+        return f"({free} | {self.through(marker)} {rest})"
 
 
 def _escape(marker: str) -> str:

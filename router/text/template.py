@@ -1,5 +1,6 @@
 """A conversation, written as the model's prompt. transformers runs the template in a sandbox."""
 
+import contextlib
 import inspect
 import secrets
 from collections.abc import Mapping, Sequence
@@ -48,7 +49,7 @@ class Template:
         }
         self._needs = template_probes.find_adaptations(self._probe)
         self._model_tags = {THINK, END_THINK, *tool_format.model_tags()}
-        self._efforts = [effort for effort in tool_format.efforts if self._takes(effort)]
+        self._efforts = self._find_efforts()
         self._leaves_answer_open = self._after_answer(prompting=True) == ""
         self.end_tokens = self._find_end_tokens(tokenizer)
         self._find_control_tokens(tokenizer, source)
@@ -223,13 +224,17 @@ class Template:
         except Exception:
             return ""
 
-    def _takes(self, effort: Effort) -> bool:
-        try:
-            greeting = TemplateInputs([{"role": "user", "content": "Hello"}], [], [])
-            self._apply(greeting, {"reasoning_effort": effort})
-        except Exception:
-            return False
-        return True
+    def _find_efforts(self) -> list[Effort]:
+        """A template can refuse a level that it doesn't know, or take it for its highest."""
+        greeting = TemplateInputs([{"role": "user", "content": "Hello"}], [], [])
+        prompts: dict[Effort, str] = {}
+        for effort in self._tool_format.efforts:
+            with contextlib.suppress(Exception):
+                prompts[effort] = self._apply(greeting, {"reasoning_effort": effort})
+        if len(set(prompts.values())) < 2:
+            return list(prompts)
+        *lower, highest = prompts
+        return [*(effort for effort in lower if prompts[effort] != prompts[highest]), highest]
 
     def _after_answer(self, prompting: bool) -> str | None:
         """What the template writes after a last message that is the assistant's."""

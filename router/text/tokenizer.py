@@ -11,6 +11,9 @@ from baton.errors import SetupError
 from baton.model_config import ModelConfig
 from baton.vocabulary import Vocabulary
 
+_OWN_TEMPLATES = Path(__file__).with_name("templates")
+"""By `model_type`, for families that are published with none."""
+
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -86,12 +89,18 @@ def load_tokenizer(
     vocabulary = Vocabulary(folder, trust_remote_code)
     if chat_template is not None:
         vocabulary.loaded.chat_template = _read_template(chat_template, vocabulary)
-    elif (
-        not vocabulary.loaded.chat_template
-    ):  # A multimodal model's may be in its processor's file.
-        processor = ModelConfig.optional(folder / "chat_template.json")
-        vocabulary.loaded.chat_template = processor.text("chat_template", "") or None
+    elif not vocabulary.loaded.chat_template:
+        vocabulary.loaded.chat_template = _other_template(folder)
     return Tokenizer(vocabulary)
+
+
+def _other_template(folder: Path) -> str | None:
+    """The one in a multimodal model's processor file, or else Baton's own."""
+    if template := ModelConfig.optional(folder / "chat_template.json").text("chat_template", ""):
+        return template
+    own = {file.stem: file for file in _OWN_TEMPLATES.iterdir()}
+    file = own.get(ModelConfig.optional(folder / "config.json").text("model_type", ""))
+    return file.read_text(encoding="utf-8") if file else None
 
 
 def _read_template(file: Path, vocabulary: Vocabulary) -> str:

@@ -1,15 +1,16 @@
 """How each family of models writes tool calls and reasoning."""
 
 from baton.errors import SetupError
-from router.text.formats import gemma
+from router.text.formats import gemma, glm
 from router.text.formats.base import ToolFormat
 from router.text.formats.channels import AtemFormat, HarmonyFormat
+from router.text.formats.dsml import dsml_format
 from router.text.formats.inline import InlineFormat
 from router.text.formats.notations import Notation, TaggedNotation
 
 REASONING_PARSERS = (
-    "deepseek_r1", "gemma4", "kimi_k2", "minimax_m2", "muse_glimmer", "nemotron_v3",
-    "openai_gptoss", "qwen3",
+    "deepseek_r1", "deepseek_v3", "deepseek_v4", "gemma4", "glm45", "glm47", "kimi_k2",
+    "minimax_m2", "muse_glimmer", "nemotron_v3", "openai_gptoss", "qwen3",
 )  # fmt: skip
 """vLLM's names. Each turns the parsing on, and the tool format has the markers."""
 
@@ -44,6 +45,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
         after_name=">",
         notation=TaggedNotation("<parameter=KEY>", "</parameter>", "</function>", padding="\n"),
     ),
+    "glm47": glm.GLM,
     "hermes": InlineFormat(
         template_markers=("<tool_call>",),
         opening="<tool_call>",
@@ -67,6 +69,8 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
         closing="<|eom_id|>",
         bare=True,
     ),
+    "deepseek_v32": dsml_format("function_calls"),
+    "deepseek_v4": dsml_format("tool_calls"),
     "deepseek_v3": InlineFormat(
         template_markers=(_CALLS, "```json"),
         opening=_CALLS,

@@ -79,7 +79,7 @@ class InlineFormat(ToolFormat):
                 yield from scanner.up_to(ends, answer.reasoning.write)
 
     def read_content(self, scanner: Scanner, answer: AnswerParts) -> Step[None]:
-        starts = [self.opening, *self._leads] if answer.format.functions else []
+        starts = self._starts(answer) if answer.format.functions else []
         if starts and (self.bare or answer.format.calls_first):
             first = yield from scanner.peek([self.opening, "{"] if self.bare else [self.opening])
             if first == "{":
@@ -97,11 +97,15 @@ class InlineFormat(ToolFormat):
     def read_misplaced(self, scanner: Scanner, answer: AnswerParts, part: TextBuffer) -> Step[None]:
         """Text that should have no calls in it."""
         free = answer.format.functions and not answer.format.calls_first
-        starts = [self.opening, *self._leads] if free else []
+        starts = self._starts(answer) if free else []
         while not answer.over and (yield from scanner.up_to(starts, part.write)):
             if (yield from self._are_calls(scanner, answer, part)):
                 yield from self._section(scanner, answer)
                 part.resume()
+
+    def _starts(self, answer: AnswerParts) -> list[str]:
+        """What calls can start with."""
+        return [self.opening, *self._leads]
 
     @property
     def _leads(self) -> list[str]:

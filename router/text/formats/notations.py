@@ -1,5 +1,6 @@
 """How a call's arguments are written: as JSON, or with a pair of tags around each."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -60,6 +61,7 @@ class TaggedNotation(Notation):
     """What follows the last argument."""
     padding: str = ""
     """On both sides of a value."""
+    after_each: str = "\n"
 
     @property
     def _start(self) -> str:
@@ -87,18 +89,15 @@ class TaggedNotation(Notation):
 
         add("{")
         while (yield from scanner.accept([self._start])):
-            text, mark = yield from scanner.text_up_to([">", "\n"])
-            key = text.strip(SPACE + QUOTES)
+            text, opened = yield from self._read_opening(scanner, answer.forced, ends)
+            key = self._key(text)
             lead = f'{comma}"{escaped(key)}'
             repeated = key in given and not answer.forced
-            if mark not in (">", self.padding) or repeated or not _KEY.fullmatch(key):
+            if not opened or repeated or not _KEY.fullmatch(key):
                 add(lead)
                 return False
-            scanner.take(mark == ">")
             given.add(key)
-            if not answer.forced:
-                yield from scanner.skip_all(f"{self._start}{text}>")
-            types, pieces = parameters.types(key), list[str]()
+            types, pieces = self._types(text, parameters.types(key)), list[str]()
             if types == {"string"}:
                 add(f'{lead}": "')
                 if not (yield from read_text(lambda text: add(escaped(text)))):
@@ -113,11 +112,37 @@ class TaggedNotation(Notation):
             else:
                 continue
             comma = ", "
-        whole = (yield from scanner.accept([self.end])) or (
+        find = scanner.peek if self.end == ends[0] else scanner.accept
+        whole = (yield from find([self.end])) or (
             (given or not parameters.required) and (yield from scanner.peek(ends))
         )
         add("}" if whole else "")
         return bool(whole)
+
+    def _read_opening(
+        self, scanner: Scanner, forced: bool, ends: Sequence[str]
+    ) -> Step[tuple[str, bool]]:
+        """The rest of an argument's opening: the text in it, and whether it is whole."""
+        text, mark = yield from scanner.text_up_to([">", "\n"])
+        if mark not in (">", self.padding):
+            return text, False
+        scanner.take(mark == ">")
+        if not forced:
+            yield from scanner.skip_all(f"{self._start}{text}>")
+        return text, True
+
+    def _key(self, text: str) -> str:
+        """From the text in its opening."""
+        return text.strip(SPACE + QUOTES)
+
+    def _types(self, text: str, allowed: frozenset[str]) -> frozenset[str]:
+        """Those that a value is read as, by the text in its opening and by its schema."""
+        return allowed
+
+    def _opens(self, scanner: Scanner, starts_line: bool) -> Step[bool]:
+        """Whether the opener that comes next stands as an argument's would."""
+        yield from ()
+        return starts_line
 
     def _free_text(
         self, scanner: Scanner, sink: Sink, wanted: Callable[[str], bool], ends: Sequence[str]
@@ -129,10 +154,10 @@ class TaggedNotation(Notation):
         yield from self._skip_padding(scanner)
         markers = [self.padding + closing, closing, start, self.end, *ends]
         markers += ["\n" + tag for tag in (start, *last)]
-        quotes, depth = False, 0  # The depth counts the quoted openers that start a line.
+        quotes, depth = False, 0  # The depth counts the quoted arguments that are open.
         while marker := (yield from scanner.up_to(markers, sink)):
             tag, starts_line = marker.lstrip("\n"), marker[0] == "\n"
-            if tag == start and starts_line:
+            if tag == start and (yield from self._opens(scanner, starts_line)):
                 if not quotes and wanted((yield from self._next_key(scanner))):
                     return True
                 depth += 1
@@ -151,7 +176,7 @@ class TaggedNotation(Notation):
                 if following == start and quotes:
                     closes = wanted((yield from self._next_key(scanner)))
                 elif following == self.end and not (starts_line or scanner.unread[0] in SPACE):
-                    closes = (yield from scanner.ahead([closing, start]))[1] != closing
+                    closes = (yield from scanner.ahead([closing, start, *ends[1:2]]))[1] != closing
                 else:
                     closes = bool(following) or scanner.cut
                 if closes:
@@ -162,7 +187,7 @@ class TaggedNotation(Notation):
 
     def _next_key(self, scanner: Scanner) -> Step[str]:
         text, _ = yield from scanner.ahead([">", self.closing])
-        return text.partition(self._start)[2].partition("\n")[0].strip(SPACE + QUOTES)
+        return self._key(scanner.spelled(text).partition(self._start)[2].partition("\n")[0])
 
     def _skip_padding(self, scanner: Scanner) -> Step[None]:
         if (yield from scanner.next_character()) == self.padding:
@@ -170,15 +195,21 @@ class TaggedNotation(Notation):
 
     def _own_rule(self, rules: Rules, schema: Json) -> str:
         members, others = schemas.members(schema, schema)
-        form, parts = self.opening + self.padding, []
+        after, parts = rules.literal(self.after_each), []
         for key, value, required in members:
-            opening = rules.literal(form.replace("KEY", key))
-            member = rules.rule(f'{opening} {self._value_rule(rules, value, schema)} "\\n"')
+            opening = functools.partial(rules.key, key=key)
+            member = rules.rule(f"{self._member_rule(rules, opening, value, schema)} {after}")
             parts.append(member if required else f"{member}?")
         if others is not None:
-            opening = rules.other_key(form, [member.key for member in members])
-            parts.append(f'({opening} {self._value_rule(rules, others, schema)} "\\n")*')
+            opening = functools.partial(rules.other_key, keys=[member.key for member in members])
+            parts.append(f"({self._member_rule(rules, opening, others, schema)} {after})*")
         return " ".join(parts)
+
+    def _member_rule(
+        self, rules: Rules, opening: Callable[[str], str], schema: Json, root: Json
+    ) -> str:
+        """`opening` puts its key in a form."""
+        return f"{opening(self.opening + self.padding)} {self._value_rule(rules, schema, root)}"
 
     def _value_rule(self, rules: Rules, schema: Json, root: Json) -> str:
         """Whatever it allows, `_typed` must read as a value that fits the schema."""
