@@ -79,9 +79,10 @@ choices:
   speculative: [ngram, mtp]
   tool_call_parser:
     [auto, hermes, qwen3_coder, nemotron_json, llama3_json, deepseek_v3, deepseek_v31, kimi_k2,
-     minimax_m2, gemma4, openai, muse_glimmer]
+     minimax_m2, gemma4, openai, muse_glimmer, glm47, deepseek_v32, deepseek_v4]
   reasoning_parser:
-    [auto, none, deepseek_r1, kimi_k2, nemotron_v3, qwen3, gemma4, minimax_m2, muse_glimmer, openai_gptoss]
+    [auto, none, deepseek_r1, kimi_k2, nemotron_v3, qwen3, gemma4, minimax_m2, muse_glimmer, openai_gptoss,
+     glm45, glm47, deepseek_v3, deepseek_v4]
 model_types:
   [llama, qwen3, deepseek_v2, deepseek_v3, kimi_k2, nemotron_h, granitemoehybrid, kimi_linear,
    qwen2, qwen3_moe, qwen3_5, qwen3_5_moe, qwen3_5_text, qwen3_5_moe_text, qwen3_next, minimax_m2, gpt_oss,

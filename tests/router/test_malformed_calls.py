@@ -23,9 +23,10 @@ SCHEMA = {
     "required": ["port"],
 }
 TIDE = {"port": "Brest", "days": 2}
-TAGGED = ["qwen3_coder", "minimax_m2", "muse_glimmer"]
+DSML = ["deepseek_v32", "deepseek_v4"]
+TAGGED = ["qwen3_coder", "minimax_m2", "muse_glimmer", "glm47", *DSML]
 IN_JSON = sorted(set(TOOL_FORMATS) - {*TAGGED, "gemma4"})
-MARKER = re.compile(r"<[^<>\s]+(?: name=\"\w+\")?>|```(?:json)?")
+MARKER = re.compile(r"<[^<>\s]+(?: \w+=\"\w+\")*>|```(?:json)?")
 
 
 def body_of(name):
@@ -36,15 +37,17 @@ def written(name, *calls):
     """Calls of `tide`, as the family's template writes them. A string is arguments as they are."""
     notation = TOOL_FORMATS[name].notation
 
+    def member(key, value):
+        opening, pad = notation.opening, notation.padding
+        if name in DSML and not isinstance(value, str):
+            opening, value = opening.replace("true", "false"), json.dumps(value)
+        return f"{opening.replace('KEY', key)}{pad}{value}{pad}{notation.closing}"
+
     def spell(arguments):
         if isinstance(arguments, str):
             return arguments
         if name in TAGGED:
-            pad = notation.padding
-            return "".join(
-                f"{notation.opening.replace('KEY', key)}{pad}{value}{pad}{notation.closing}\n"
-                for key, value in arguments.items()
-            )
+            return "".join(member(*each) + notation.after_each for each in arguments.items())
         if name == "gemma4":
             quoted = {k: f'<|"|>{v}<|"|>' if type(v) is str else v for k, v in arguments.items()}
             return "{" + ",".join(f"{key}:{value}" for key, value in quoted.items()) + "}"
@@ -136,7 +139,8 @@ def test_calls_without_their_opener(read, name):
     call = written(name, TIDE).partition(opening)[2]
     assert read(name, f"One moment.\n\n{call}") == ("", "One moment.", [TIDE])
     both = body_of(name).write([("tide", "{}")] * 2).replace(opening, "", 1)
-    assert read(name, both) == ("", "", [{}, {}])
+    if name != "glm47":  # There only a key shows that a name starts a call.
+        assert read(name, both) == ("", "", [{}, {}])
     example = call.replace(body_of(name).closing, "") + " is how it looks."
     for output, options in [
         (call, {"strict": True}),
@@ -156,7 +160,7 @@ def test_json_with_no_tag_on_either_side_is_an_example(read):
 @pytest.mark.parametrize("name", sorted(set(TOOL_FORMATS) - {"llama3_json"}))
 def test_any_tag_can_be_doubled_and_most_can_be_missing(read, name):
     output = written(name, TIDE)
-    needed = re.compile(r'<\|"\||<(function=|(atem:)?(parameter|invoke)\b)')
+    needed = re.compile(r'<\|"\||<(function=|(atem:|.DSML.)?(parameter|invoke|arg_key)\b)')
     for tag in MARKER.finditer(output):
         before, after = output[: tag.start()], output[tag.end() :]
         rest = after.removeprefix("\n") if before.endswith("\n") else after
@@ -166,7 +170,7 @@ def test_any_tag_can_be_doubled_and_most_can_be_missing(read, name):
         if calls == [TIDE]:
             assert text == "", tag
         elif calls:  # With no opener, the second value can't be told from the end of the first.
-            assert ("days" in tag[0], calls[0]["port"][-1]) == (True, "2")
+            assert ("days" in tag[0] + after[:4], calls[0]["port"][-1]) == (True, "2")
         else:
             assert needed.match(tag[0]) or (name, tag[0][6:9]) == ("deepseek_v3", "\u2581se"), tag
             assert "Brest" in text
@@ -179,22 +183,21 @@ def test_a_value_left_open_ends_at_the_next_argument_or_with_the_call(read, name
     for arguments in (TIDE, {"days": 2, "port": "Brest"}, {"port": "", "days": 2}):
         output = written(name, arguments, arguments).replace(closer, "")
         assert read(name, output) == ("", "", [arguments] * 2)
-    output = written(name, TIDE).replace(f"2{closer}\n{notation.end}", "2")
+    output = written(name, TIDE).replace(f"2{closer}{notation.after_each}{notation.end}", "2")
     assert read(name, output) == ("", "", [TIDE])
     unknown = written(name, {"port": "Brest", "depth": 2}).replace(closer, "", 1)
     _, text, calls = read(name, unknown)
     assert (calls, "Brest" in text, "depth" in text) == ([], True, True)
 
 
-@pytest.mark.parametrize(
-    "name", sorted(set(TOOL_FORMATS) - {"openai", "muse_glimmer"}) + TAGGED[2:]
-)
+@pytest.mark.parametrize("name", sorted(set(TOOL_FORMATS) - {"openai"}))
 def test_a_value_can_quote_the_formats_tags(read, name):
     inner = body_of(name).write([("other", "{}")])
     if name in TAGGED:
         inner = written(name, {"a": 1, "days": 3}).rpartition("<|message|>")[2]
     tags = [tag for tag in MARKER.findall(inner) if tag != '<|"|>']
     values = [f"use {tag} here" for tag in tags] + [f"So:\n{inner}\nSee?", "".join(tags[-3:]) + "."]
+    values[-1] = values[-1].removeprefix("<arg_value>")  # It would be the opener, doubled.
     for value in values:
         for arguments in ({"port": value, "days": 2}, {"days": 2, "port": value}):
             assert read(name, written(name, arguments)) == ("", "", [arguments])
@@ -220,7 +223,7 @@ def test_an_optional_number_that_is_empty_is_left_out(read, name):
         assert read(name, output) == ("", "", [{"port": "Brest"}])
 
 
-@pytest.mark.parametrize("name", TAGGED)
+@pytest.mark.parametrize("name", [name for name in TAGGED if name not in DSML])
 @pytest.mark.parametrize(
     ("schema", "text", "expected"),
     [
@@ -255,6 +258,45 @@ def test_a_bare_values_type_is_found_behind_references_and_unions(
     }
     output = written(name, {"v": text, "code": 1, "other": 2})
     assert read(name, output, schema=root)[2] == [{"v": expected, "code": "1", "other": "2"}]
+
+
+@pytest.mark.parametrize(
+    ("kind", "flag", "text", "expected"),
+    [
+        (["string", "integer"], "true", "12", "12"),
+        (["string", "integer"], "false", "12", 12),
+        (["string", "integer"], None, "12", 12),
+        (["string", "null"], "true", "null", "null"),
+        ("integer", "true", "12", 12),
+        ("string", "false", "12", "12"),
+        ("string", "false", "null", None),
+        ("string", "false", '"a\\n"', "a\n"),
+        ("string", "false", "two words", "two words"),
+        (None, "true", "[1]", "[1]"),
+        (None, "false", "[1]", [1]),
+    ],
+)
+def test_dsmls_flag_decides_among_the_types_that_a_schema_allows(read, kind, flag, text, expected):
+    output = written("deepseek_v4", {"v": text})
+    output = output.replace(' string="true"', f' string="{flag}"' if flag else "")
+    schema = {"properties": {"v": {"type": kind}}}
+    assert read("deepseek_v4", output, schema=schema)[2] == [{"v": expected}]
+
+
+@pytest.mark.parametrize(
+    ("inside", "calls"),
+    [
+        ("tide\n<arg_key>port</arg_key>\n<arg_value> a\n</arg_value>\n", [{"port": " a\n"}]),
+        ('tide{"port": "Brest"}', [{"port": "Brest"}]),
+        ('{"name": "tide", "arguments": {"port": "Brest"}}', [{"port": "Brest"}]),
+        ("other<arg_key>a</arg_key><arg_value>1</arg_value>", [{"a": 1}]),
+        ("other", []),
+        ("tide is a tool", []),
+    ],
+)
+def test_glms_calls_as_they_are_also_written(read, inside, calls):
+    output = f"<tool_call>{inside}</tool_call>"
+    assert read("glm47", output) == ("", "" if calls else output, calls)
 
 
 @pytest.mark.parametrize("name", IN_JSON)

@@ -9,10 +9,12 @@ from baton.sampling.grammar import Grammars
 from router.protocol.conversation import Function
 from router.protocol.errors import InvalidRequest
 from router.text.constraints import build_grammar
+from router.text.formats.dsml import DSML
 from tests.baton.test_grammar import allowed
 from tests.router.test_output_parser import END, accepts, format_of, parsed, read
 from tests.support.chat_templates import tokenizer_for
 
+TOKENS = f"{DSML}<arg_key></arg_key><arg_value></arg_value>"
 TEXT = {"type": "string", "maxLength": 3}
 SMALL = {"type": "integer", "minimum": 0, "maximum": 9}
 DEFINITIONS = {
@@ -49,7 +51,7 @@ VALUES = {
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("notations")
-    tokenizer = tokenizer_for('<|tool_call><|"|><tool_call|>', folder, special=True)
+    tokenizer = tokenizer_for('<|tool_call><|"|><tool_call|>' + TOKENS, folder, special=True)
     return tokenizer, Grammars(folder, tokenizer.size, trust_remote_code=False)
 
 
@@ -65,7 +67,7 @@ def forcing(name, function, tokenizer):
 
 
 @pytest.mark.parametrize("value", VALUES)
-@pytest.mark.parametrize("name", ["qwen3_coder", "minimax_m2", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen3_coder", "minimax_m2", "gemma4", "glm47", "deepseek_v4"])
 def test_whatever_the_grammar_allows_fits_the_schema(checkpoint, name, value):
     tokenizer, grammars = checkpoint
     function, rng = function_of(VALUES[value]), random.Random(value)

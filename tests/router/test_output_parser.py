@@ -51,6 +51,18 @@ def deepseek(text):
     return text.replace("|", "\uff5c").replace("~", "\u2581")
 
 
+def dsml(section, no_arguments):
+    parameters = [("city", "true", ARGUMENTS["city"]), ("zip", "true", "123")]
+    parameters += [("days", "false", "[1, 2]"), ("hourly", "false", "true")]
+    lines = '<|DSML|parameter name="{}" string="{}">{}</|DSML|parameter>\n'
+    return deepseek(
+        f'<|DSML|{section}>\n<|DSML|invoke name="weather">\n'
+        + "".join(lines.format(*each) for each in parameters)
+        + f'</|DSML|invoke>\n<|DSML|invoke name="weather_now">\n{no_arguments}</|DSML|invoke>\n'
+        f"</|DSML|{section}>"
+    )
+
+
 # As each family's chat template writes the two calls.
 WRITTEN = {
     "hermes": f'<tool_call>\n{{"name": "weather", "arguments": {JSON}}}\n</tool_call>\n'
@@ -68,6 +80,12 @@ WRITTEN = {
         f"<|tool~calls~begin|><|tool~call~begin|>weather<|tool~sep|>{JSON}<|tool~call~end|>"
         "<|tool~call~begin|>weather_now<|tool~sep|>{}<|tool~call~end|><|tool~calls~end|>"
     ),
+    "deepseek_v32": dsml("function_calls", "\n"),
+    "deepseek_v4": dsml("tool_calls", ""),
+    "glm47": f"<tool_call>weather<arg_key>city</arg_key><arg_value>{ARGUMENTS['city']}</arg_value>"
+    "<arg_key>zip</arg_key><arg_value>123</arg_value><arg_key>days</arg_key>"
+    "<arg_value>[1, 2]</arg_value><arg_key>hourly</arg_key><arg_value>true</arg_value></tool_call>"
+    "<tool_call>weather_now</tool_call>",
     "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0"
     f"<|tool_call_argument_begin|>{JSON}<|tool_call_end|><|tool_call_begin|>functions.weather_now:1"
     "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
@@ -99,7 +117,7 @@ def save_tokenizer_with_tags(folder):
     """SmolLM2's, with a token for each marker. As in real ones, only some are special."""
     loaded = Vocabulary(smollm(), trust_remote_code=False).loaded
     tags = {tag for name in INLINE for tag in TOOL_FORMATS[name].tags(format_of(name))}
-    for tag in sorted(tag for tag in tags if not re.search("=|function>|invoke>", tag)):
+    for tag in sorted(tag for tag in tags if not re.search("=|function>|invoke>|DSML.+>", tag)):
         loaded.add_tokens(AddedToken(tag, special="|" in tag, normalized=False))
     loaded.save_pretrained(folder)
     return folder

@@ -13,7 +13,7 @@ from router.text.constraints import build_grammar
 from router.text.formats.base import OutputFormat
 from router.text.tool_formats import TOOL_FORMATS
 from tests.baton.test_grammar import allowed
-from tests.router.test_malformed_calls import TAGGED, written
+from tests.router.test_malformed_calls import DSML, TAGGED, written
 from tests.router.test_output_parser import END, accepts, parsed, read
 from tests.support.chat_templates import tokenizer_for
 
@@ -70,6 +70,8 @@ def call(name, arguments):
             return f'<|"|>{value}<|"|>' if name == "gemma4" else value
         return json.dumps(value)
 
+    if name in DSML:
+        return written(name, arguments)
     if name in TAGGED:
         return written(name, {key: nested(value) for key, value in arguments.items()})
     return written(name, nested(arguments) if name == "gemma4" else arguments)
@@ -154,6 +156,9 @@ def test_a_string_that_is_too_costly_between_tags_is_forced_as_json(checkpoint, 
     tokenizer, grammars = checkpoint
     _, grammar = compiled(checkpoint, name, [tool(TEXT | {"minLength": 2000})], True)
     outputs = [written(name, json.dumps({"format": "a" * length})) for length in (2000, 1999)]
+    if name in DSML:  # Only the value has to be JSON.
+        quoted = [written(name, {"format": f'"{"a" * length}"'}) for length in (2000, 1999)]
+        outputs = [each.replace("true", "false") for each in quoted]
     assert [accepts(grammars, tokenizer, grammar, each) for each in outputs] == [True, False]
 
 

@@ -15,7 +15,7 @@ PUBLISHED = [
 ]  # fmt: skip
 _TOKEN = re.compile(
     r"""<\|"\|>|<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>|<\w+_of_\w+>|\[gMASK\]|<sop>"""
-    r"|</?(?:think|tool_call|tool_response|arg_key|arg_value)>"
+    r"|</?(?:think|tool_call|tool_response|arg_key|arg_value)>|\uff5cDSML\uff5c"
 )
 
 
