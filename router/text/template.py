@@ -74,8 +74,8 @@ class Template:
         """None if the answer is all content."""
         functions = {tool.function.name: tool.function for tool in chat.tools}
         earlier = sum(len(message.tool_calls) for message in chat.messages)
-        constrained |= bool(chat.required)
         reasoning = self._reasoning_mode(chat, prompt)
+        constrained |= bool(chat.required)
         output_format = OutputFormat(
             reasoning, self._tool_format, functions, chat.parallel_calls, constrained, earlier
         )
