@@ -57,14 +57,14 @@ def prepare(request: GenerationRequest, assets: ModelAssets, limits: Limits) -> 
     if not isinstance(chat := request.prompts[0], Chat):
         if len(request.prompts) > 1:  # The suffix is tokenized again with each.
             bounded(request.suffix, "suffix", MAX_PROMPT_CHARS // len(request.prompts))
-        grammar = build_grammar(request.constraint, None, [], tokenizer.added)
+        grammar = build_grammar(request.constraint, None, [], tokenizer.markers)
         return Prepared(jobs(map(encode, request.prompts), grammar))
 
     rendered = template.render(chat)
     text = fitting(rendered.text)
     output_format = template.output_format(chat, text, bool(request.constraint))
     required = [tool.function for tool in chat.required]
-    grammar = build_grammar(request.constraint, output_format, required, tokenizer.added)
+    grammar = build_grammar(request.constraint, output_format, required, tokenizer.markers)
     lead = template.lead(chat, text, bool(grammar))
     # Under a constraint, every space is one that it asked for.
     starts_text = not (request.constraint or template.is_prefilled(chat))

@@ -30,7 +30,7 @@ def build_grammar(
     required: Sequence[Function],
     tokens: Mapping[str, int],
 ) -> str:
-    """Empty if the output is free. `tokens` are the tokenizer's added ones. Blocks."""
+    """Empty if the output is free. `tokens` are the tokenizer's `markers`. Blocks."""
     functions = list(output_format.functions.values()) if output_format else []
     if not (constraint or required or any(function.strict for function in functions)):
         return ""

@@ -47,7 +47,7 @@ class Rules:
     def __init__(
         self, tokens: Mapping[str, int], field: str, max_bytes: int = MAX_GRAMMAR_BYTES
     ) -> None:
-        """`tokens` are the tokenizer's added ones. `field` is at fault if the rules get too big."""
+        """`tokens` are the tokenizer's `markers`. `field` is at fault if the rules get too big."""
         self.schemas: list[Mapping[str, Any]] = []
         self.costly: list[str] | None = []
         """Lexemes that llguidance may give up on. With None, their schemas raise OnlyJson."""
@@ -88,7 +88,7 @@ class Rules:
         return name
 
     def literal(self, text: str) -> str:
-        """llguidance keeps added tokens apart from the text that spells them."""
+        """With a token for each of the markers that it spells."""
         return " ".join(
             f"<[{self._tokens[piece]}]>" if index % 2 else json.dumps(piece)
             for index, piece in enumerate(self._split(text))
@@ -96,7 +96,7 @@ class Rules:
         )
 
     def _split(self, text: str) -> list[str]:
-        """Plain text and added tokens by turns, with plain text first and last."""
+        """Plain text and tokens by turns, with plain text first and last."""
         pieces = [""]
         for tag in TAG.split(text):
             for piece in [tag] if tag in self._tokens else _INNER.split(tag):

@@ -136,12 +136,15 @@ class Scanner:
         marker = yield from self.up_to(markers, pieces.append)
         return "".join(pieces), marker
 
-    def ahead(self, markers: Sequence[str]) -> Step[tuple[str, str | None]]:
-        """Likewise, but nothing is read. The marker can be END."""
-        record, self.record = self.record, None
+    def ahead(self, markers: Sequence[str], past: str = "") -> Step[tuple[str, str | None]]:
+        """Likewise, but nothing is read. The marker can be END. `past` is skipped first."""
+        record, read = self.record, list[str]()
+        self.record = read
+        if past:
+            yield from self.accept([past])
         text, marker = yield from self.text_up_to(markers)
         marker = marker or (None if self.cut else END)
-        self.push_back(text)
+        self.push_back("".join(read))
         self.record = record
         return text, marker
 

@@ -22,6 +22,12 @@ class Tokenizer:
         """The transformers object, which renders chat templates."""
         self.added = vocabulary.added
         self.special = frozenset(vocabulary.special)
+        self.markers = {
+            text: token
+            for text, token in self.added.items()
+            if token in self.special or (text.startswith("<") and text.endswith(">"))
+        }
+        """The added tokens that llguidance keeps apart from the text that spells them."""
         self.encode = vocabulary.encode
         self.spell = functools.cache(vocabulary.spell)
         self.label = functools.cache(self._label)

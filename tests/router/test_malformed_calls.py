@@ -139,8 +139,6 @@ def test_calls_without_their_opener(read, name):
     call = written(name, TIDE).partition(opening)[2]
     assert read(name, f"One moment.\n\n{call}") == ("", "One moment.", [TIDE])
     both = body_of(name).write([("tide", "{}")] * 2).replace(opening, "", 1)
-    if name != "glm47":  # There only a key shows that a name starts a call.
-        assert read(name, both) == ("", "", [{}, {}])
     example = call.replace(body_of(name).closing, "") + " is how it looks."
     for output, options in [
         (call, {"strict": True}),
@@ -149,7 +147,9 @@ def test_calls_without_their_opener(read, name):
     ]:
         _, text, calls = read(name, output, **options)
         assert (words(text), calls) == (words(output), [])
-    assert read(name, example + written(name, TIDE))[2] == [TIDE]
+    if name != "glm47":  # There only a key starts such a call, and only the closing ends it.
+        assert read(name, both) == ("", "", [{}, {}])
+        assert read(name, example + written(name, TIDE))[2] == [TIDE]
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,8 @@ def test_a_value_left_open_ends_at_the_next_argument_or_with_the_call(read, name
     for arguments in (TIDE, {"days": 2, "port": "Brest"}, {"port": "", "days": 2}):
         output = written(name, arguments, arguments).replace(closer, "")
         assert read(name, output) == ("", "", [arguments] * 2)
-    output = written(name, TIDE).replace(f"2{closer}{notation.after_each}{notation.end}", "2")
+    end = "" if notation.end == body_of(name).closing else notation.after_each + notation.end
+    output = written(name, TIDE).replace(f"2{closer}{end}", "2")
     assert read(name, output) == ("", "", [TIDE])
     unknown = written(name, {"port": "Brest", "depth": 2}).replace(closer, "", 1)
     _, text, calls = read(name, unknown)

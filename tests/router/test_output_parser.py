@@ -313,7 +313,7 @@ def accepts(grammars, tokenizer, grammar, text):
 def test_whatever_a_forced_call_allows_is_read_as_valid_calls(tokenizer, grammars, name):
     output_format = format_of(name, reasoning="begun")
     rng = random.Random(name)
-    grammar = build_grammar(None, output_format, list(FUNCTIONS.values()), tokenizer.added)
+    grammar = build_grammar(None, output_format, list(FUNCTIONS.values()), tokenizer.markers)
     for _ in range(3):
         matcher = grammars.matcher(grammar, [END])
         tokens = tokenizer.encode("Hm" + output_format.tool_format.thought[1])
@@ -333,7 +333,7 @@ def test_a_bare_string_is_held_to_its_length(tokenizer, grammars, name, least, m
     city = {"type": "string", "minLength": least} | ({"maxLength": most} if most else {})
     schema = SCHEMA | {"properties": SCHEMA["properties"] | {"city": city}}
     functions = [Function(name="weather", parameters=schema), FUNCTIONS["weather_now"]]
-    grammar = build_grammar(None, format_of(name), functions, tokenizer.added)
+    grammar = build_grammar(None, format_of(name), functions, tokenizer.markers)
     for value in ("", "<", "Some <b>bold</b> text."):
         matcher = grammars.matcher(grammar, [END])
         tokens = [*tokenizer.encode(WRITTEN[name].replace(ARGUMENTS["city"], value)), END]
@@ -352,7 +352,7 @@ def test_a_grammar_allows_the_models_own_way_and_no_wrong_arguments(tokenizer, g
     bad = good.replace("2]", "7]")
 
     def verdicts(output_format, required, *texts, constraint=None):
-        grammar = build_grammar(constraint, output_format, required, tokenizer.added)
+        grammar = build_grammar(constraint, output_format, required, tokenizer.markers)
         return [accepts(grammars, tokenizer, grammar, text) for text in texts]
 
     hm = thought(name, "Hm.")

@@ -31,9 +31,8 @@ class GlmNotation(TaggedNotation):
 
     def _next_key(self, scanner: Scanner) -> Step[str]:
         """Empty if no tag ends it."""
-        text, mark = yield from scanner.ahead([_END_KEY, _VALUE, _END_VALUE])
-        key = scanner.spelled(text).partition(_KEY)[2]
-        return self._key(key) if mark in (_END_KEY, _VALUE) else ""
+        text, mark = yield from scanner.ahead(_TAGS, past=_KEY)
+        return self._key(text) if mark in (_END_KEY, _VALUE) else ""
 
     def _opens(self, scanner: Scanner, starts_line: bool) -> Step[bool]:
         return bool((yield from self._next_key(scanner)))
@@ -52,7 +51,7 @@ class GlmFormat(InlineFormat):
         ends, completed = [self.closing, self.opening, END], answer.completed
         yield from scanner.skip(SPACE)
         name, _ = yield from scanner.text_up_to([*_TAGS, *ends, "{", *SPACE])
-        following = yield from scanner.peek([_KEY, "{", *ends])
+        following = yield from scanner.peek([_KEY, "{", self.closing, self.opening])
         # With no key after it, a word that names no tool is more likely prose.
         if not (following and answer.open_call(name.strip(QUOTES), known=following != _KEY)):
             return None

@@ -177,6 +177,7 @@ class TaggedNotation(Notation):
                 following = yield from scanner.peek([start, self.end, *ends])
                 if following == start and quotes:
                     closes = wanted((yield from self._next_key(scanner)))
+                    closes = closes or (yield from scanner.ahead([closing]))[1] is None
                 elif following == self.end and not (starts_line or scanner.unread[0] in SPACE):
                     # Templates put the two on two lines. On one, they may both be quoted.
                     closes = (yield from scanner.ahead([closing, start, *ends[1:2]]))[1] != closing
@@ -189,8 +190,8 @@ class TaggedNotation(Notation):
         return False
 
     def _next_key(self, scanner: Scanner) -> Step[str]:
-        text, _ = yield from scanner.ahead([">", self.closing])
-        return self._key(scanner.spelled(text).partition(self._start)[2].partition("\n")[0])
+        text, _ = yield from scanner.ahead([">", self.closing], past=self._start)
+        return self._key(text.partition("\n")[0])
 
     def _skip_padding(self, scanner: Scanner) -> Step[None]:
         if (yield from scanner.next_character()) == self.padding:
