@@ -23,7 +23,9 @@ from tests.support.tokenizer import write_tokenizer
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|user|>", "<|assistant|>", "<|system|>"]
 AROUND_TURNS = ["<Human>", "<Model>", "<tool_response>", "</tool_response>"]  # Not special.
 INSIDE_TURNS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-MODEL_TAG = re.compile(r"</?(think|tool_call|arg_key|arg_value)>|<.(python_tag|tool\u2581(call.*|sep)).>")
+MODEL_TAG = re.compile(
+    r"</?(think|tool_call|arg_key|arg_value)>|<.(python_tag|tool\u2581(call.*|sep)).>"
+)
 """A model writes these inside its turn."""
 CALLS = (
     "{% for c in m.tool_calls %}<tool_call>{{ c.id }}{{ c.function | tojson }}</tool_call>"

@@ -12,6 +12,8 @@ from router.text.scanner import END, SPACE, Scanner, Step
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 _KEY, _END_KEY, _VALUE, _END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 _TAGS = (_KEY, _END_KEY, _VALUE, _END_VALUE)
+_MAX_NAMES = 64
+"""A call with no opening is found by its name, and each name is a search for every token."""
 
 
 class GlmNotation(TaggedNotation):
@@ -43,7 +45,8 @@ class GlmFormat(InlineFormat):
     """Each call has its own `opening` and `closing`, and no marker of its own around its name."""
 
     def _starts(self, answer: AnswerParts) -> list[str]:
-        return [self.opening, *(name + _KEY for name in answer.format.functions)]
+        names = list(answer.format.functions)[:_MAX_NAMES]
+        return [self.opening, *(name + _KEY for name in names)]
 
     def _calls(self, scanner: Scanner, answer: AnswerParts, record: list[str]) -> Step[str | None]:
         if (yield from scanner.peek(["{"])):  # As most other models write a call.
