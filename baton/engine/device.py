@@ -3,10 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from baton.engine.cores import Cores
 from baton.engine_config import EngineConfig
@@ -34,12 +31,6 @@ def make_kernels(config: EngineConfig, dtype: torch.dtype, cores: Cores) -> Kern
     from baton.kernels.cuda import CudaKernels
 
     return CudaKernels(device, dtype)
-
-
-def to_device(array: NDArray[np.generic], device: torch.device) -> Tensor:
-    """A copy that doesn't wait for the step before."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def fence(device: torch.device) -> Callable[[], None]:

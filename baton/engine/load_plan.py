@@ -30,6 +30,7 @@ _DTYPES = _HALVES | {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
 }
+_QUANTIZABLE = ("linear", "transposed", "matrix")
 
 
 def _precisions(
@@ -50,6 +51,8 @@ def _precisions(
     for name, (_, use) in manifest.tensors.items():
         if use == "fp32":
             precisions[name] = torch.float32
+        elif use == "indices":
+            precisions[name] = torch.int64
         elif form := formats.get(name):
             precisions[name] = stored[name] if precision.stays_packed(form, use) else matrix_dtype
         elif config.quantization and use != "matrix":
@@ -113,7 +116,7 @@ class LoadPlan:
             stored = {name: checkpoint.stored_as(name) for name in manifest.tensors}
         else:
             uses = {name: use for name, (_, use) in manifest.tensors.items()}
-            formats = declared.expected(n for n in uses if uses[n] not in ("fp32", "embedding"))
+            formats = declared.expected(n for n in uses if uses[n] in _QUANTIZABLE)
             stored = dict.fromkeys(uses, published or torch.float32)
             stored |= {name: form.encoding for name, form in formats.items()}
         precisions = _precisions(manifest, stored, formats, matrix_dtype, config)

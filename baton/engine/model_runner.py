@@ -12,10 +12,10 @@ from torch import Tensor
 from baton.cache.pools import Pools, copy_entries
 from baton.engine.batch import HostBatch
 from baton.engine.buckets import Buckets
-from baton.engine.device import to_device
 from baton.engine.graphs import CudaGraphs
 from baton.engine.model_input import Indices, LogitsReader, ModelInput
 from baton.kernels.interface import Batch
+from baton.kernels.upload import to_device
 from baton.layers.causal_lm import CausalLM
 from baton.scheduler.plan import Copy
 

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from baton.engine.device import to_device
 from baton.kernels.interface import Kernels, SamplingBatch
+from baton.kernels.upload import to_device
 from baton.sampling.logits_processor import LogitsProcessor
 from baton.sampling.params import Fault, Sample, SamplingParams
 

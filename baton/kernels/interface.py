@@ -14,15 +14,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.kernels.quantized import Encoding, Weight
+from baton.kernels.sparse import SparseKernels
 
-Activation = Literal["swiglu", "geglu", "swiglu_oai", "relu2"]
+Activation = Literal["swiglu", "geglu", "swiglu_oai", "swiglu_limited", "relu2"]
 """All but `relu2` take gate and up side by side, gate first, and return half the width.
 
 `geglu` has GELU's tanh form. `swiglu_oai` is gpt-oss's:
 g sigmoid(OAI_ALPHA g) (u + 1), with g capped above and u both ways at OAI_LIMIT.
+`swiglu_limited` is `swiglu` with such caps at SWIGLU_LIMIT.
 """
 OAI_ALPHA = 1.702
 OAI_LIMIT = 7.0
+SWIGLU_LIMIT = 10.0
 
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
@@ -197,7 +200,7 @@ class LatentAttentionBackend(Protocol):
         """
 
 
-class Kernels(Protocol):
+class Kernels(SparseKernels, Protocol):
     device: torch.device
     dtype: torch.dtype
     capturable: bool

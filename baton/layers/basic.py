@@ -1,9 +1,9 @@
 """Linear layers, norms and MLPs, and the context that every layer is passed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from torch import Tensor
 from baton.kernels.interface import Activation, Batch
 from baton.layers.builder import Builder
 from baton.parallel import Shard, Size, held
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,15 +24,20 @@ class ForwardContext:
     """RoPE's cosines and sines for the batch's positions, if the model has RoPE."""
     recurrences: list[Callable[[], object]] = field(default_factory=list)
     """For a batch with drafts: call these again, once it is known how many were accepted."""
-    _rotations: dict[Callable[[Tensor], Tensor], Tensor] = field(default_factory=dict)
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """What several layers need. The first to ask in a step computes it."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        result: T = self._shared[key]
+        return result
 
     def rotation_for(self, rope: Callable[[Tensor], Tensor] | bool) -> Tensor | None:
-        """The model's rotation, or none, or that of another RoPE, computed once a step."""
+        """The model's rotation, or none, or that of another RoPE."""
         if isinstance(rope, bool):
             return self.rotation if rope else None
-        if rope not in self._rotations:
-            self._rotations[rope] = rope(self.batch.positions)
-        return self._rotations[rope]
+        return self.once(rope, partial(rope, self.batch.positions))
 
     def recur(self, kernel: Callable[..., Tensor], *arguments: Tensor | None) -> Tensor:
         """Run a kernel that has a state. Its arguments mustn't be overwritten afterwards."""

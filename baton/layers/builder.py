@@ -12,12 +12,14 @@ from torch import Tensor
 
 from baton import huge_pages
 from baton.cache.layout import Layout
+from baton.errors import SetupError
 from baton.kernels import interface
 from baton.kernels.interface import Kernels, Matrix
 from baton.kernels.quantized import Quantized, Weight
+from baton.layers.page_table import PageTablePlanner
 from baton.parallel import Group, Shard, Size
 
-Use = Literal["linear", "transposed", "embedding", "matrix", "fp32"]
+Use = Literal["linear", "transposed", "embedding", "matrix", "fp32", "indices"]
 """The first three may be quantized. A `transposed` one is asked for as [..., inputs, outputs],
 as checkpoints have it, and comes as [..., outputs, inputs]."""
 Source = Callable[[str, tuple[Size, ...], Use], Weight]
@@ -27,8 +29,8 @@ KvScales = Callable[[str, int], tuple[float, float]]
 Rule = Callable[[int], bool]
 """Whether a number of ranks will do."""
 
-_Planned = interface.AttentionBackend | interface.LatentAttentionBackend
-_Backend = TypeVar("_Backend", interface.AttentionBackend, interface.LatentAttentionBackend)
+_Planned = interface.AttentionBackend | interface.LatentAttentionBackend | PageTablePlanner
+_Backend = TypeVar("_Backend", bound=_Planned)
 _ALIGNMENT = 128  # Ranks divide a width at quantization's blocks, if they can.
 
 
@@ -71,6 +73,8 @@ class Builder:
         self.rules: list[Rule] = []
         self.attention = cache(lambda shape: self._plan(kernels.attention(shape), shape.window))
         self.latent_attention = cache(lambda shape: self._plan(kernels.latent_attention(shape)))
+        paging = page_size, max_model_len, kernels.device
+        self.page_table = cache(lambda windowed: self._plan(PageTablePlanner(windowed, *paging)))
         self._source, self._kv_scales = source, kv_scales
         self._prefix = ""
 
@@ -96,6 +100,13 @@ class Builder:
     def fp32(self, name: str, *shape: Size) -> Tensor:
         """A small tensor that keeps full precision: a norm's weight, a bias, a router."""
         return self._tensor(name, shape, "fp32").to(self.kernels.device)
+
+    def indices(self, name: str, *shape: Size, below: int) -> Tensor:
+        """A table of whole numbers, in int64."""
+        table = self._tensor(name, shape, "indices")
+        if table.min() < 0 or table.max() >= below:
+            raise SetupError(f"{self._prefix}{name} has a number outside 0 to {below - 1}")
+        return table.to(self.kernels.device)
 
     def weight(self, name: str, *shape: Size) -> Tensor:
         """Weights on the host, to be cut up or padded."""

@@ -90,8 +90,8 @@ class Stack:
         self._first_norm, *later_norms = [*(block.norm for block in blocks), norm]
         self._stages = list(zip(blocks, later_norms, strict=True))
 
-    def __call__(self, stream: Tensor, context: ForwardContext) -> Tensor:
-        x = self._first_norm(stream)
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        stream, x = x, self._first_norm(x)
         for block, next_norm in self._stages:
             x = self._sum(block.mixer(x, context))
             if block.post_norm:
@@ -121,14 +121,16 @@ class CausalLM:
         self,
         build: Builder,
         embedding: EmbeddingAndHead,
-        stack: Stack,
+        stack: Mixer,
         rope: Rope | None,
-        mtp: MtpLayer | None = None,
+        mtp: Callable[[Tensor, Tensor, ForwardContext], Tensor] | None = None,
+        carried: int = 0,
     ) -> None:
+        """After what the head reads, `stack` may give `carried` more numbers for the MTP layer."""
         self.kernels, self.layout, self.group = build.kernels, build.layout, build.group
         self.rules, self._planned = build.rules, build.planned
-        self.vocab_size, self.hidden_size = embedding.size, embedding.hidden
-        self._embed, self.logits = embedding.embed, embedding.logits
+        self.vocab_size, self.hidden_size = embedding.size, embedding.hidden + carried
+        self._embed, self._embedding = embedding.embed, embedding
         self._stack, self.mtp = stack, mtp
         self._rope = rope and rope.to(self.kernels.device)
 
@@ -143,6 +145,9 @@ class CausalLM:
     def forward(self, context: ForwardContext) -> Tensor:
         """[tokens, hidden], ready for `logits`."""
         return self._stack(self._embed(context.batch.tokens), context)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._embedding.logits(hidden[:, : self._embedding.hidden])
 
     def forward_mtp(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         """Likewise, one token further. Here the batch has the token after each position's own."""

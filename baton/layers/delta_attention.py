@@ -13,8 +13,16 @@ from baton.parallel import Size
 
 class DeltaAttention:
     def __init__(
-        self, build: Builder, hidden: int, heads: int, dim: int, taps: int, eps: float
+        self,
+        build: Builder,
+        hidden: int,
+        heads: int,
+        dim: int,
+        taps: int,
+        eps: float,
+        lowest_decay: float | None = None,
     ) -> None:
+        """With `lowest_decay`, as in GLM, a sigmoid keeps the decay's logarithm above that."""
         own = build.heads(heads)
         self.kernels = build.kernels
         self.shape = own.size, dim
@@ -26,7 +34,10 @@ class DeltaAttention:
         self.conv = CausalConv(build, width + width + width, torch.cat(filters))
         self.forget = Linear(build, {"f_b_proj": width}, dim)
         self.dt_bias = build.fp32("dt_bias", width)
-        self.a = -build.fp32("A_log", 1, 1, own, 1)[0].exp()
+        self.lowest_decay = lowest_decay
+        shape = (1, 1, own, 1) if lowest_decay is None else (own,)  # As each is published.
+        self.rate = build.fp32("A_log", *shape).view(-1, 1).exp()
+        self.negative_rate = -self.rate
         self.gate = Linear(build, {"g_b_proj": width}, dim)
         self.norm = RMSNorm(build / "o_norm", dim, eps)
         self.out = Linear(build, {"o_proj": hidden}, width)
@@ -35,11 +46,15 @@ class DeltaAttention:
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         tokens = x.shape[0]
         qkv, forget, gate, beta = self.project(x).split_with_sizes(self.sizes, -1)
-        dt = F.softplus(self.forget(forget) + self.dt_bias)
+        forget = (self.forget(forget) + self.dt_bias).view(tokens, *self.shape)
+        if self.lowest_decay is None:
+            decay = F.softplus(forget) * self.negative_rate
+        else:
+            decay = (self.rate * forget).sigmoid_().mul_(self.lowest_decay)
         y = context.recur(
             self.kernels.delta_scan,
             self.conv(qkv, context).view(tokens, 3, *self.shape),
-            self.a * dt.view(tokens, *self.shape),
+            decay,
             beta.float().sigmoid(),
             context.cache[self.state],
         )

@@ -1,6 +1,6 @@
 """Mixtures of experts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -15,11 +15,21 @@ from baton.layers.basic import MLP, SWIGLU, ForwardContext, Linear, Mixer, MlpFo
 from baton.layers.builder import Builder
 from baton.parallel import Shard, Size
 
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+_SCORES: dict[Scoring, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: F.softplus(logits).sqrt(),
+}
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Routing:
-    scoring: Literal["softmax", "sigmoid"]
-    """Sigmoid scores are DeepSeek-V3's: a bias balances them, and a group counts its best two."""
+    scoring: Scoring
+    """Sigmoid scores are DeepSeek-V3's: a bias balances them, and a group counts its best two.
+
+    DeepSeek-V4 has the root of a softplus in place of the sigmoid.
+    """
     experts: int
     per_token: int
     groups: int = 1
@@ -44,31 +54,43 @@ class MoEGate:
         self.weight = build.fp32("weight", routing.experts, hidden)
         self.bias = build.fp32("bias", routing.experts) if bias else None
         self.correction_bias = None
-        if routing.scoring == "sigmoid":
+        if routing.scoring != "softmax":
             place = correction_at or build
             self.correction_bias = place.fp32("e_score_correction_bias", routing.experts)
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, per_token]."""
         routing = self.routing
-        logits = F.linear(x.float(), self.weight, self.bias)
-        if self.correction_bias is None:
-            choice_scores = scores = logits.softmax(-1)
-        else:
-            scores = logits.sigmoid()
-            # The bias picks experts, but doesn't weigh them.
-            choice_scores = scores + self.correction_bias
-        if routing.kept_groups < routing.groups:
-            grouped = choice_scores.unflatten(1, (routing.groups, -1))
-            group_scores = grouped.topk(1 if self.correction_bias is None else 2).values.sum(-1)
-            kept = group_scores.topk(routing.kept_groups).indices
-            group_mask = torch.full_like(group_scores, -torch.inf).scatter_(1, kept, 0.0)
-            choice_scores = (grouped + group_mask[..., None]).flatten(1)
-        chosen = choice_scores.topk(routing.per_token, sorted=False).indices
+        scores = _SCORES[routing.scoring](F.linear(x.float(), self.weight, self.bias))
+        chosen = self._choose(scores, context)
         weights = scores.gather(1, chosen)
         if routing.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return chosen, weights * routing.scale
+
+    def _choose(self, scores: Tensor, context: ForwardContext) -> Tensor:
+        routing = self.routing
+        if self.correction_bias is not None:  # It picks experts, but doesn't weigh them.
+            scores = scores + self.correction_bias
+        if routing.kept_groups < routing.groups:
+            grouped = scores.unflatten(1, (routing.groups, -1))
+            group_scores = grouped.topk(1 if self.correction_bias is None else 2).values.sum(-1)
+            kept = group_scores.topk(routing.kept_groups).indices
+            group_mask = torch.full_like(group_scores, -torch.inf).scatter_(1, kept, 0.0)
+            scores = (grouped + group_mask[..., None]).flatten(1)
+        return scores.topk(routing.per_token, sorted=False).indices
+
+
+class HashGate(MoEGate):
+    """A table gives each token id its experts. The scores only weigh them."""
+
+    def __init__(self, build: Builder, hidden: int, routing: Routing, vocab_size: int) -> None:
+        self.routing, self.bias = routing, None
+        self.weight = build.fp32("weight", routing.experts, hidden)
+        self.table = build.indices("tid2eid", vocab_size, routing.per_token, below=routing.experts)
+
+    def _choose(self, scores: Tensor, context: ForwardContext) -> Tensor:
+        return self.table[context.batch.tokens]
 
 
 class Experts:
@@ -138,7 +160,7 @@ class MoE:
     """The way into and out of a narrower space that the routed experts work in."""
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        chosen, weights = self.gate(x)
+        chosen, weights = self.gate(x, context)
         if self.latent is None:
             routed = self.experts(x, chosen, weights)
         else:
@@ -188,7 +210,7 @@ class DenseAndExperts:
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         """[tokens, 2 * hidden], for `join`."""
-        chosen, weights = self.gate(x)
+        chosen, weights = self.gate(x, context)
         routed = self.experts(x * self.routed_scale, chosen, weights * self.expert_scales[chosen])
         return torch.cat([self.dense(x * self.dense_scale, context), routed], dim=-1)
 

@@ -5,7 +5,7 @@ import mmap
 import os
 import re
 import zlib
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain
@@ -15,9 +15,18 @@ import torch
 
 from baton.errors import SetupError
 from baton.kernels.quantized import Encoding, Weight
+from baton.layers.builder import Use
 from baton.model_config import ModelConfig
 from baton.models.quantization.weight_format import WeightFormat
-from baton.models.tensor_files import FLOATS, Entry, Shape, entries_of, mismatch, weight_files
+from baton.models.tensor_files import (
+    FLOATS,
+    INTEGERS,
+    Entry,
+    Shape,
+    entries_of,
+    mismatch,
+    weight_files,
+)
 from baton.models.tensor_names import (
     KEY_SCALES,
     VALUE_SCALES,
@@ -83,12 +92,16 @@ def _some(names: list[str]) -> str:
 
 class Checkpoint:
     def __init__(
-        self, folder: Path, candidates: Sequence[WeightFormat], wanted: Container[str]
+        self,
+        folder: Path,
+        candidates: Sequence[WeightFormat],
+        wanted: Mapping[str, tuple[object, Use]],
     ) -> None:
         """Stacked experts are seen one by one, unless the stack itself is `wanted`."""
         self.formats: dict[str, WeightFormat] = {}
         """Of the quantized matrices, once they are checked."""
         self._candidates = candidates
+        self._dtypes = {name: INTEGERS for name, (_, use) in wanted.items() if use == "indices"}
         self._entries: dict[str, Entry] = {}
         self._versions = {file: _version(file) for file in weight_files(folder)}
         block_rows = max(form.block_rows for form in candidates)
@@ -177,7 +190,7 @@ class Checkpoint:
                 used.update(form.parts(name, shape), [name + (form.shape_record or form.codes)])
             elif name not in self._entries:
                 missing.append(name)
-            elif fault := mismatch(self._entries, name, FLOATS, [shape]):
+            elif fault := mismatch(self._entries, name, self._dtypes.get(name, FLOATS), [shape]):
                 raise SetupError(fault)
             else:
                 used.add(name)

@@ -18,18 +18,21 @@ from baton.layers.builder import Builder, KvScales, Rule, Source, Use
 from baton.layers.causal_lm import CausalLM
 from baton.model_config import ModelConfig
 from baton.models.checkpoint import Checkpoint
-from baton.models.deepseek import deepseek_v2, deepseek_v3
-from baton.models.gemma4 import gemma4
-from baton.models.gpt_oss import gpt_oss
-from baton.models.granite import granite
-from baton.models.kimi_linear import kimi_linear
-from baton.models.llama import llama
-from baton.models.minimax_m2 import minimax_m2
-from baton.models.muse_glimmer import muse_glimmer
-from baton.models.nemotron_h import nemotron_h
+from baton.models.families.deepseek import deepseek_v2, deepseek_v3
+from baton.models.families.deepseek_v4 import deepseek_v4
+from baton.models.families.deepseek_v32 import deepseek_v32, glm_moe_dsa
+from baton.models.families.gemma4 import gemma4
+from baton.models.families.glm5_next import glm5_next
+from baton.models.families.gpt_oss import gpt_oss
+from baton.models.families.granite import granite
+from baton.models.families.kimi_linear import kimi_linear
+from baton.models.families.llama import llama
+from baton.models.families.minimax_m2 import minimax_m2
+from baton.models.families.muse_glimmer import muse_glimmer
+from baton.models.families.nemotron_h import nemotron_h
+from baton.models.families.qwen import qwen2, qwen3, qwen3_moe
+from baton.models.families.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_next
 from baton.models.quantization.precision import Precision, convert
-from baton.models.qwen import qwen2, qwen3, qwen3_moe
-from baton.models.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_next
 from baton.models.rope import RopeSettings
 from baton.parallel import Group, Size, held, whole
 
@@ -42,8 +45,12 @@ Family = Callable[[Builder, ModelConfig, int], CausalLM]
 FAMILIES: dict[str, Family] = {
     "deepseek_v2": deepseek_v2,
     "deepseek_v3": deepseek_v3,
+    "deepseek_v32": deepseek_v32,
+    "deepseek_v4": deepseek_v4,
     "gemma4": gemma4,
     "gemma4_text": gemma4,
+    "glm5_next": glm5_next,
+    "glm_moe_dsa": glm_moe_dsa,
     "gpt_oss": gpt_oss,
     "granitemoehybrid": granite,
     "kimi_k2": deepseek_v3,
@@ -64,6 +71,7 @@ FAMILIES: dict[str, Family] = {
 }
 WRAPPERS = {
     "gemma4": ["gemma4_text"],
+    "glm5_next": ["glm5_next_text"],
     "kimi_k25": ["kimi_k2", "deepseek_v3"],
     "muse_glimmer": ["muse_glimmer_text"],
     "qwen3_5": ["qwen3_5_text"],
@@ -157,7 +165,7 @@ class ModelSpec:
         model = self.family(builder, self.config, self.max_model_len)
         if self.with_mtp and model.mtp is None:
             raise SetupError(
-                "--speculative mtp needs a DeepSeek-V3, Nemotron or Qwen3.5 checkpoint whose "
+                "--speculative mtp needs a DeepSeek, GLM, Nemotron or Qwen3.5 checkpoint whose "
                 "config.json has num_nextn_predict_layers or mtp_num_hidden_layers above 0; "
                 "--speculative ngram works with any model"
             )
@@ -168,6 +176,8 @@ class ModelSpec:
 
         def note(name: str, shape: tuple[Size, ...], use: Use) -> Tensor:
             tensors[name] = shape, use
+            if use == "indices":
+                return torch.zeros(1, dtype=torch.int64)
             # Layers do arithmetic on the fp32 ones, which on meta imports a compiler.
             tensor = torch.empty(*map(held, shape), device="cpu" if use == "fp32" else "meta")
             return tensor.mT if use == "transposed" else tensor

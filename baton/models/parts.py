@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from baton.layers.attention import Attention, AttentionConfig
 from baton.layers.basic import MLP, SWIGLU, Linear, Mixer, MlpFormat, RMSNorm
 from baton.layers.builder import Builder
 from baton.layers.causal_lm import Block, CausalLM, EmbeddingAndHead, MtpLayer, Rope, Stack
 from baton.layers.latent_attention import LatentSizes
-from baton.layers.moe import Experts, MoE, MoEGate, Routing
+from baton.layers.moe import Experts, MoE, MoEGate, Routing, Scoring
 from baton.model_config import ModelConfig, T
 
 MakeMixer = Callable[[Builder, int], Mixer]
@@ -125,21 +124,27 @@ def dense_mlp(config: ModelConfig, bias: bool = False) -> MakeMixer:
     return lambda layer, _: MLP(layer / "mlp", hidden, width, bias=bias)
 
 
-def latent_sizes(config: ModelConfig) -> LatentSizes:
+def dense_layers(config: ModelConfig, default: int) -> list[bool]:
+    """Which layers have an MLP in place of experts."""
+    if "mlp_layer_types" in config:
+        return layer_types(config, "mlp_layer_types", {"dense": True, "sparse": False})
+    dense = config.size("first_k_dense_replace", default, least=0)
+    return [index < dense for index in range(config.size("num_hidden_layers"))]
+
+
+def latent_sizes(config: ModelConfig, rotary: bool = True) -> LatentSizes:
     return LatentSizes(
         hidden=config.size("hidden_size"),
         heads=config.size("num_attention_heads"),
         query_rank=config.optional_size("q_lora_rank"),
         rank=config.size("kv_lora_rank"),
         nope_dim=config.size("qk_nope_head_dim"),
-        rope_dim=config.size("qk_rope_head_dim"),
+        rope_dim=config.size("qk_rope_head_dim") if rotary else 0,
         value_dim=config.size("v_head_dim"),
     )
 
 
-def routing(
-    config: ModelConfig, scoring: Literal["softmax", "sigmoid"], grouped: bool = True
-) -> Routing:
+def routing(config: ModelConfig, scoring: Scoring, grouped: bool = True) -> Routing:
     experts = config.size(config.spelling("n_routed_experts", "num_experts"))
     groups = kept_groups = 1
     if grouped:
@@ -157,14 +162,12 @@ def routing(
         per_token=config.size(per_token),
         groups=groups,
         kept_groups=kept_groups,
-        normalize=config.flag(normalize, default=scoring == "sigmoid"),
+        normalize=config.flag(normalize, default=scoring != "softmax"),
         scale=config.number("routed_scaling_factor"),
     )
 
 
-def plain_routing(
-    config: ModelConfig, scoring: Literal["softmax", "sigmoid"], normalize: bool
-) -> Routing:
+def plain_routing(config: ModelConfig, scoring: Scoring, normalize: bool) -> Routing:
     """With no groups and no scale."""
     experts = config.size(config.spelling("num_local_experts", "num_experts"))
     key = config.spelling("num_experts_per_tok", "top_k_experts")
@@ -173,7 +176,13 @@ def plain_routing(
     return Routing(scoring=scoring, experts=experts, per_token=per_token, normalize=normalize)
 
 
-def mixture(build: Builder, config: ModelConfig, routing: Routing, form: MlpFormat = SWIGLU) -> MoE:
+def mixture(
+    build: Builder,
+    config: ModelConfig,
+    routing: Routing,
+    form: MlpFormat = SWIGLU,
+    shared_form: MlpFormat = SWIGLU,
+) -> MoE:
     """DeepSeek's arrangement: routed experts, and shared ones of the same width as one MLP."""
     config.choice("moe_layer_freq", 1)
     hidden, width = config.size("hidden_size"), config.size("moe_intermediate_size")
@@ -181,7 +190,7 @@ def mixture(build: Builder, config: ModelConfig, routing: Routing, form: MlpForm
     return MoE(
         MoEGate(build / "gate", hidden, routing),
         Experts.numbered(build / "experts", routing.experts, hidden, width, form),
-        MLP(build / "shared_experts", hidden, shared * width) if shared else None,
+        MLP(build / "shared_experts", hidden, shared * width, shared_form) if shared else None,
     )
 
 

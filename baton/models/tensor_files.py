@@ -23,8 +23,11 @@ _DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
     "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
 }
 FLOATS = ("BF16", "F16", "F32")
+INTEGERS = ("I32", "I64")
 
 Shape = tuple[int, ...]
 

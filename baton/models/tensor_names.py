@@ -14,6 +14,15 @@ _RENAMES = (
     (re.compile(r"^model\.blocks\."), "model.layers."),
     # and Kimi-Linear's dense MLP under the name of its mixtures.
     (re.compile(r"block_sparse_moe(?=\.(gate|up|down)_proj\.)"), "mlp"),
+    # DeepSeek-V4 is published under the names of its maker's own code.
+    (re.compile(r"^(?=layers\.|norm\.|hc_head_)"), "model."),
+    (re.compile(r"^(model\.)?embed\."), "model.embed_tokens."),
+    (re.compile(r"^head\."), "lm_head."),
+    (re.compile(r"(\.(w[123]|w[qo]_[ab]|wkv|wgate|[eh]_proj))\.scale$"), r"\1.weight_scale_inv"),
+    (re.compile(r"\.ffn\.gate\.bias$"), ".ffn.gate.e_score_correction_bias"),
+    # transformers 5 saves two of its parts under other names.
+    (re.compile(r"\.attn\.norm\."), ".attn.kv_norm."),
+    (re.compile(r"\.hc_head\.hc_"), ".hc_head_"),
 )
 _STACK = re.compile(r"(?P<at>.*\.experts)\.(?P<matrices>gate_up|down)_proj(?P<suffix>_scale_inv)?")
 

@@ -14,6 +14,8 @@ from baton.kernels.cpu import linear, pointwise, recurrent, sampling
 from baton.kernels.cpu.attention import PagedAttention, PagedLatentAttention
 from baton.kernels.cpu.graphs import CpuGraphs
 from baton.kernels.cpu.pointwise import gated_rms_norm, rms_norm, swiglu, weighted_sum
+from baton.kernels.cpu.sparse import CpuSparse
+from baton.kernels.cpu.streams import CpuStreams
 from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.interface import Activation, Matrix
 from baton.kernels.quantized import Quantized, Weight
@@ -22,11 +24,12 @@ from baton.kernels.reference import ReferenceKernels
 _ACTIVATIONS = {
     "geglu": pointwise.geglu,
     "swiglu_oai": pointwise.swiglu_oai,
+    "swiglu_limited": pointwise.swiglu_limited,
     "relu2": pointwise.relu2,
 }
 
 
-class CpuKernels(recurrent.CpuRecurrence, ReferenceKernels):
+class CpuKernels(recurrent.CpuRecurrence, CpuSparse, CpuStreams, ReferenceKernels):
     def __init__(self, threads: int, allowed: Callable[[], int] | None = None) -> None:
         """`allowed` says how many of the threads may be used just now."""
         if threads < 1:
@@ -34,6 +37,7 @@ class CpuKernels(recurrent.CpuRecurrence, ReferenceKernels):
         super().__init__(torch.device("cpu"), torch.float32)
         self.pool = ThreadPool(threads, allowed or (lambda: threads))
         self._graphs = CpuGraphs(self.pool)
+        self.allocate_sparse_scratch()
 
     def run_graph(self, name: str, shape: Hashable, step: Callable[[], None]) -> None:
         self._graphs.run_graph(name, shape, step)

@@ -16,29 +16,26 @@ from torch import Tensor
 from baton.kernels.cpu import vectors
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present, view
-from baton.kernels.cpu.pointwise import copy
 from baton.kernels.cpu.rope import Rotary, append_keys_values, append_latents, load_query
+from baton.kernels.cpu.softmax import (
+    CHUNK,
+    LOWEST,
+    PEAK,
+    TOTAL,
+    mix_values,
+    score_keys,
+    update_softmax,
+)
 from baton.kernels.cpu.thread_pool import ThreadPool
-from baton.kernels.cpu.vectors import DOTS, FEW_ROWS, ONE, PANEL, SQUARE, ZERO, Rows, exp
+from baton.kernels.cpu.vectors import ONE, PANEL, ZERO
 from baton.kernels.interface import UNSCALED, AttentionShape, Batch, LatentShape
 
 _QUERIES = 96
 """The most in a task."""
-_CHUNK = 128
-"""Keys between updates of the softmax."""
-_FEW_QUERIES = 3 * FEW_ROWS
-"""For so few, transposing the keys would cost more than it saves."""
-_RUN = 8
-"""Values that few queries mix at a time, so that memory is read nearly in order."""
-_LINE = 32
-"""16-bit numbers in a cache line."""
-_LOWEST = np.finfo(np.float32).min
 _NO_WINDOW = 2**62
 _ROW, _FIRST, _COUNT, _SKIPPED, _LENGTH, _SHIFT = range(6)
 """A block's words: its row, first query, queries, keys skipped and keys read. Token t's own key
 is number t + shift of those read."""
-_PEAK, _TOTAL = range(2)
-"""A query's running softmax: its highest score, and the sum of its weights."""
 
 
 class _Paged:
@@ -58,14 +55,14 @@ class _Paged:
         scratch = {
             "queries": (_QUERIES, key_dim),
             "mixed values": (_QUERIES, value_dim + -value_dim % PANEL),
-            "scores": (_QUERIES, _CHUNK),
+            "scores": (_QUERIES, CHUNK),
             "peak score and total weight": (_QUERIES, 2),
-            "panel": (max(key_dim, _CHUNK), PANEL),
+            "panel": (max(key_dim, CHUNK), PANEL),
         }
         self._scratch = [
             torch.zeros(pool.size, *size, dtype=torch.float32) for size in scratch.values()
         ]
-        self._offsets = torch.zeros(pool.size, 2, _CHUNK, dtype=torch.int64)
+        self._offsets = torch.zeros(pool.size, 2, CHUNK, dtype=torch.int64)
         self._scratch_views = tuple(map(view, self._scratch))
         # A replay has its arguments fixed, so it finds each step's tables through this.
         self._table_pointers = torch.zeros(2, 2, dtype=torch.int64)
@@ -173,7 +170,7 @@ def _locate(offsets: Pointer, paging: tuple[Any, ...], task: int, first: int) ->
     block = at(blocks, task // kv_heads)
     page, place = divmod(block[_SKIPPED] + first, page_size)
     done = 0
-    count = min(_CHUNK, block[_LENGTH] - first)
+    count = min(CHUNK, block[_LENGTH] - first)
     while done < count:
         start = at(pages, block[_ROW])[page] * page_stride + task % kv_heads * head_stride
         # The pages' addresses are then translated side by side.
@@ -184,116 +181,8 @@ def _locate(offsets: Pointer, paging: tuple[Any, ...], task: int, first: int) ->
         done += run
         page += 1
         place = 0
-    for i in range(count, _CHUNK):
+    for i in range(count, CHUNK):
         offsets[i] = offsets[count - 1]
-
-
-@helper
-def _fetch(cache: Pointer, offsets: Pointer, depth: int, dim: int, done: int, count: int) -> None:
-    """Prefetch `count` more of a chunk's entries, far apart: memory serves one run more slowly."""
-    for run in range(count):
-        entry = cache + offsets[(run * depth + done) // count]
-        for i in range(0, dim, _LINE):
-            vectors.prefetch(entry + i)
-
-
-@helper
-def _pack_keys(panel: Pointer, cache: Pointer, keys: Pointer, dim: int) -> None:
-    """Turn PANEL keys into columns."""
-    whole = dim - dim % SQUARE
-    for first in range(0, PANEL, SQUARE):
-        for i in range(0, whole, SQUARE):
-            vectors.transpose(panel + i * PANEL + first, cache + i, keys + first)
-    for i in range(whole, dim):
-        for key in range(PANEL):
-            panel[i * PANEL + key] = cache[keys[key] + i]
-
-
-@helper
-def _score_keys(
-    scores: Pointer,
-    queries: Pointer,
-    keys: Rows,
-    upcoming: Pointer,
-    panel: Pointer,
-    sizes: tuple[int, ...],
-) -> None:
-    """scores = queries keys, while the upcoming keys are fetched."""
-    cache, offsets = keys
-    count, depth, dim = sizes
-    if count <= _FEW_QUERIES and dim % SQUARE == 0:
-        for key in range(0, depth, DOTS):
-            _fetch(cache, upcoming, depth, dim, key, DOTS)
-            for q in range(0, count, FEW_ROWS):
-                target, left = (scores + q * _CHUNK + key, _CHUNK), (queries + q * dim, dim)
-                vectors.dots(min(FEW_ROWS, count - q), target, left, (cache, offsets + key))
-        return
-    for key in range(0, depth, PANEL):
-        _pack_keys(panel, cache, offsets + key, dim)
-        target, ahead = (scores + key, _CHUNK), (cache + upcoming[key], PANEL)
-        vectors.multiply(target, (queries, dim), (panel, PANEL), count, dim, False, ahead, 0)
-
-
-@helper
-def _update_softmax(
-    scores: Pointer, visible: tuple[int, int], running: Pointer, mixed: Pointer, dim: int
-) -> None:
-    """Turn a query's scores for a chunk into weights, and rescale its sums so far to match."""
-    first, end = visible
-    for i in range(min(first, _CHUNK)):
-        scores[i] = -np.inf
-    for i in range(max(end, 0), _CHUNK):
-        scores[i] = -np.inf
-    peak, total = running[_PEAK], running[_TOTAL]
-    highest = peak
-    for i in range(_CHUNK):
-        highest = vectors.larger(highest, scores[i])
-    if highest > peak:
-        shrink = exp(peak - highest)
-        total *= shrink
-        for i in range(dim):
-            mixed[i] *= shrink
-    for i in range(_CHUNK):
-        scores[i] = exp(scores[i] - highest)
-        total += scores[i]
-    running[_PEAK], running[_TOTAL] = highest, total
-
-
-@helper
-def _mix_values(
-    mixed: Rows,
-    weights: Pointer,
-    values: Rows,
-    upcoming: Pointer,
-    panel: Pointer,
-    sizes: tuple[int, ...],
-) -> None:
-    """mixed += weights values, while the upcoming values are fetched."""
-    (sums, width), (cache, offsets) = mixed, values
-    count, depth, dim = sizes
-    whole = dim - dim % PANEL
-    paired = dim - dim % (2 * PANEL) if count <= FEW_ROWS else 0
-    few = count <= _FEW_QUERIES
-    step = _RUN if few else depth
-    for key in range(0, depth, step):
-        left = weights + key, _CHUNK
-        run = min(step, depth - key)
-        if few:
-            _fetch(cache, upcoming, depth, dim, key, _RUN)
-        for i in range(0, whole, PANEL):
-            # Or each pass fetches a share of the values whole. Memory is slow to give parts.
-            ahead = (cache, 0) if few else (cache + upcoming[i * run // dim], PANEL)
-            target, right = (sums + i, width), (cache + i, offsets + key)
-            if i >= paired:
-                vectors.multiply(target, left, right, count, run, True, ahead, 0)
-            elif i % (2 * PANEL) == 0:
-                vectors.paired_tile(count, target, left, right, ahead, run, True)
-    if whole < dim:
-        # A whole panel would read past the end of each value.
-        for key in range(depth):
-            copy(panel + key * PANEL, cache + offsets[key] + whole, dim - whole)
-        left, packed = (weights, _CHUNK), (panel, PANEL)
-        vectors.multiply((sums + whole, width), left, packed, count, depth, True, packed, 0)
 
 
 @kernel(repeatable=True)
@@ -334,14 +223,14 @@ def _attend(
         token = (first + q) // group
         head = kv_head * group + (first + q) % group
         load_query(queries + q * key_dim, query, rope, token, head, key_dim, scale)
-        running[2 * q + _PEAK], running[2 * q + _TOTAL] = _LOWEST, ZERO
+        running[2 * q + PEAK], running[2 * q + TOTAL] = LOWEST, ZERO
         if present(sinks):
-            running[2 * q + _PEAK], running[2 * q + _TOTAL] = at(sinks, head)[0], ONE
+            running[2 * q + PEAK], running[2 * q + TOTAL] = at(sinks, head)[0], ONE
     for i in range(count * width):
         mixed[i] = ZERO
 
     # Chunks are of one size, so that each has the time to fetch the next.
-    chunks = (length + _CHUNK - 1) // _CHUNK
+    chunks = (length + CHUNK - 1) // CHUNK
     size = (length + chunks * PANEL - 1) // (chunks * PANEL) * PANEL
     for start in range(0, length, size):
         depth = min(size, length - start)
@@ -349,18 +238,18 @@ def _attend(
             _locate(upcoming, paging, task, start + size)
         else:
             _locate(upcoming, paging, min(task + 1, tasks - 1), 0)
-        _score_keys(scores, queries, (keys, here), upcoming, panel, (count, depth, key_dim))
+        score_keys(scores, queries, (keys, here), upcoming, panel, (count, depth, key_dim))
         for q in range(count):
             end = (first + q) // group + shift + 1 - start
             visible = end - window, min(depth, end)
             sums = mixed + q * width
-            _update_softmax(scores + q * _CHUNK, visible, running + 2 * q, sums, value_dim)
+            update_softmax(scores + q * CHUNK, visible, running + 2 * q, sums, value_dim)
         shape = count, depth, value_dim
-        _mix_values((mixed, width), scores, (values, here), upcoming, panel, shape)
+        mix_values((mixed, width), scores, (values, here), upcoming, panel, shape)
         here, upcoming = upcoming, here
 
     for q in range(count):
         output = at(result, (first + q) // group, kv_head * group + (first + q) % group)
-        share = value_scale / running[2 * q + _TOTAL]
+        share = value_scale / running[2 * q + TOTAL]
         for i in range(value_dim):
             output[i] = mixed[q * width + i] * share

@@ -5,11 +5,12 @@ import numpy as np
 from baton.kernels.cpu.jit import helper, inline, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present
 from baton.kernels.cpu.vectors import ONE, ZERO, exp, silu
-from baton.kernels.interface import OAI_ALPHA, OAI_LIMIT
+from baton.kernels.interface import OAI_ALPHA, OAI_LIMIT, SWIGLU_LIMIT
 
 TOKEN_GRAIN = 8
 """Fewer tokens aren't worth waking a thread for."""
 _OAI_ALPHA, _OAI_LIMIT = np.float32(OAI_ALPHA), np.float32(OAI_LIMIT)
+_SWIGLU_LIMIT = np.float32(SWIGLU_LIMIT)
 _GELU_SCALE, _GELU_CUBIC = np.float32(2 * np.sqrt(2 / np.pi)), np.float32(0.044715)
 
 
@@ -86,17 +87,25 @@ def geglu(token: int, thread: int, result: View, x: View, width: int) -> None:
 
 
 @inline
-def _capped(x: np.float32) -> np.float32:
+def _capped(gate: np.float32, up: np.float32, limit: np.float32) -> tuple[np.float32, np.float32]:
     """NaN stays."""
-    return _OAI_LIMIT if x > _OAI_LIMIT else x
+    return limit if gate > limit else gate, limit if up > limit else -limit if up < -limit else up
 
 
 @kernel(TOKEN_GRAIN)
 def swiglu_oai(token: int, thread: int, result: View, x: View, width: int) -> None:
     target, gates, ups = at(result, token), at(x, token), at(x, token, width)
     for i in range(width):
-        gate, up = _capped(gates[i]), -_capped(-_capped(ups[i]))
+        gate, up = _capped(gates[i], ups[i], _OAI_LIMIT)
         target[i] = gate / (ONE + exp(-_OAI_ALPHA * gate)) * (up + ONE)
+
+
+@kernel(TOKEN_GRAIN)
+def swiglu_limited(token: int, thread: int, result: View, x: View, width: int) -> None:
+    target, gates, ups = at(result, token), at(x, token), at(x, token, width)
+    for i in range(width):
+        gate, up = _capped(gates[i], ups[i], _SWIGLU_LIMIT)
+        target[i] = silu(gate) * up
 
 
 @kernel(TOKEN_GRAIN)

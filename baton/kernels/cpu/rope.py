@@ -5,6 +5,7 @@ import numpy as np
 from baton.kernels.cpu.jit import helper, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present
 from baton.kernels.cpu.pointwise import TOKEN_GRAIN
+from baton.kernels.cpu.vectors import ONE
 
 Rotary = tuple[View, View, int, int, bool]
 """The query's rotary dimensions, the rotation, their place and number, and if they interleave."""
@@ -92,3 +93,11 @@ def load_query(
     _scale(target, source, start, scale)
     _rotate(target + start, at(rotary, token, head), rotation, token, rope_dim, interleaved, scale)
     _scale(target + end, source + end, dim - end, scale)
+
+
+@kernel(TOKEN_GRAIN)
+def rotate_in_place(
+    token: int, thread: int, x: View, rotation: View, heads: int, dim: int, interleaved: bool
+) -> None:
+    for head in range(heads):
+        _rotate(at(x, token, head), at(x, token, head), rotation, token, dim, interleaved, ONE)

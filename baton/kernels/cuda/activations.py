@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.interface import OAI_ALPHA, OAI_LIMIT, Activation
+from baton.kernels.interface import OAI_ALPHA, OAI_LIMIT, SWIGLU_LIMIT, Activation
 
 _ALPHA, _LIMIT = tl.constexpr(OAI_ALPHA), tl.constexpr(OAI_LIMIT)
+_SWIGLU_LIMIT = tl.constexpr(SWIGLU_LIMIT)
 _GELU_SCALE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
@@ -21,6 +22,13 @@ def _biased(x, biases, expert, experts, column, inside, WIDTH: tl.constexpr):
     if biases is not None:
         value += tl.load(biases + expert * WIDTH + column, inside & (expert < experts), 0.0)
     return value
+
+
+@triton.jit
+def _capped(gate, up, LIMIT: tl.constexpr):
+    """`minimum` would drop a NaN."""
+    up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    return tl.where(gate > LIMIT, LIMIT, gate), up
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -44,9 +52,11 @@ def _activate(
             result = gate * tl.sigmoid(gate) * up
         elif KIND == "geglu":  # (1 + tanh(z)) / 2 is sigmoid(2 z).
             result = gate * tl.sigmoid((gate + 0.044715 * gate * gate * gate) * _GELU_SCALE) * up
-        else:  # `minimum` would drop a NaN.
-            gate = tl.where(gate > _LIMIT, _LIMIT, gate)
-            up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up))
+        elif KIND == "swiglu_limited":
+            gate, up = _capped(gate, up, _SWIGLU_LIMIT)
+            result = gate * tl.sigmoid(gate) * up
+        else:
+            gate, up = _capped(gate, up, _LIMIT)
             result = gate * tl.sigmoid(gate * _ALPHA) * (up + 1)
     tl.store(out + token * WIDTH + column, result, inside)
 

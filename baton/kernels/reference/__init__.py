@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels import interface
-from baton.kernels.interface import OAI_ALPHA, OAI_LIMIT, Activation, Matrix
+from baton.kernels.interface import OAI_ALPHA, OAI_LIMIT, SWIGLU_LIMIT, Activation, Matrix
 from baton.kernels.quantized import Quantized, Weight
 from baton.kernels.reference import recurrent, sampling
 from baton.kernels.reference.attention import GatherAttention, GatherLatentAttention
+from baton.kernels.reference.sparse import ReferenceSparse
 
 
-class ReferenceKernels:
+class ReferenceKernels(ReferenceSparse):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
@@ -44,7 +45,9 @@ class ReferenceKernels:
         if activation == "swiglu_oai":
             gate, up = gate.clamp(max=OAI_LIMIT), up.clamp(-OAI_LIMIT, OAI_LIMIT)
             return gate * torch.sigmoid(OAI_ALPHA * gate) * (up + 1)
-        return (F.silu(gate) if activation == "swiglu" else F.gelu(gate, approximate="tanh")) * up
+        if activation == "swiglu_limited":
+            gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+        return (F.gelu(gate, approximate="tanh") if activation == "geglu" else F.silu(gate)) * up
 
     def experts(
         self,

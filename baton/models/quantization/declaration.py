@@ -14,12 +14,12 @@ from baton.errors import SetupError
 from baton.model_config import ModelConfig
 from baton.models.quantization.fp8 import FP8, block_fp8
 from baton.models.quantization.int4 import ROW_INT4, group_int4
-from baton.models.quantization.mxfp4 import MXFP4
+from baton.models.quantization.mxfp4 import DEEPSEEK_MXFP4, MXFP4
 from baton.models.quantization.nvfp4 import COMPRESSED_NVFP4, MODELOPT_NVFP4
 from baton.models.quantization.weight_format import WeightFormat
 from baton.models.tensor_names import published_names
 
-_SELF_DESCRIBING = (FP8, MODELOPT_NVFP4, COMPRESSED_NVFP4, MXFP4)
+_SELF_DESCRIBING = (FP8, MODELOPT_NVFP4, COMPRESSED_NVFP4, MXFP4, DEEPSEEK_MXFP4)
 _MODELOPT = {
     "FP8": FP8,
     "FP8_PER_CHANNEL_PER_TOKEN": FP8,
@@ -61,6 +61,7 @@ def read_declaration(folder: Path, config: ModelConfig) -> Declaration:
         own = ModelConfig.optional(folder / "hf_quant_config.json")
         return _modelopt(own.section("quantization")) if own.values else Declaration()
     section = levels[0].section("quantization_config")
+    section = section.with_defaults(expert_dtype=config.values.get("expert_dtype"))
     if "quant_algo" in section:
         return _modelopt(section)
     section.text("quant_method")
@@ -106,7 +107,10 @@ def _fp8(section: ModelConfig) -> Declaration:
     section.choice("fmt", "e4m3", "float8_e4m3fn")
     has_blocks = "weight_block_size" in section
     form = _block(section, "weight_block_size", "_scale_inv") if has_blocks else FP8
-    return Declaration((_skipped(section), (_modules([_ALL_BUT_THE_HEAD]), form)))
+    # DeepSeek-V4 lists nothing, though its compressors have 16 bits and its experts may have 4.
+    experts = DEEPSEEK_MXFP4 if section.choice("expert_dtype", "fp8", "fp4") == "fp4" else form
+    targets = {"compressor": None, "experts": experts, _ALL_BUT_THE_HEAD: form}
+    return Declaration((_skipped(section), *((_modules([n]), f) for n, f in targets.items())))
 
 
 def _mxfp4(section: ModelConfig) -> Declaration:

@@ -1,4 +1,6 @@
-"""gpt-oss's MXFP4: e2m1 codes, and a power of two for each 32 inputs."""
+"""MXFP4: e2m1 codes, and a power of two for each 32 inputs."""
+
+from dataclasses import replace
 
 import torch
 
@@ -14,4 +16,8 @@ MXFP4 = WeightFormat(
     scales_dtypes=("U8", "F8_E8M0"),
     block_axis=True,
     transposed=True,
+)
+"""As gpt-oss has it."""
+DEEPSEEK_MXFP4 = replace(
+    MXFP4, codes="", codes_dtype="I8", scales="_scale_inv", block_axis=False, transposed=False
 )

@@ -17,7 +17,7 @@ Part = tuple[Sequence[str], Sequence[Shape]]
 """The dtypes and the shapes that a tensor may have."""
 
 _Axis = TypeVar("_Axis", bound=Size)
-_CODE_BYTES = {"U8": 1, "F8_E4M3": 1, "I32": 4}
+_CODE_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "I32": 4}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -9,7 +9,7 @@ from baton.layers.causal_lm import Block, CausalLM, MtpLayer, Stack
 from baton.layers.delta_net import DeltaNetConfig, GatedDeltaNet
 from baton.model_config import ModelConfig
 from baton.models import parts
-from baton.models.qwen import sparse_mlp
+from baton.models.families.qwen import sparse_mlp
 from baton.models.rope import RopeSettings
 
 

@@ -21,20 +21,13 @@ def _recurrent_layers(config: ModelConfig) -> list[bool]:
     return [number in kda for number in numbers]
 
 
-def _dense_layers(config: ModelConfig) -> list[bool]:
-    if "mlp_layer_types" in config:
-        return parts.layer_types(config, "mlp_layer_types", {"dense": True, "sparse": False})
-    dense = config.size("first_k_dense_replace", 1, least=0)
-    return [index < dense for index in range(config.size("num_hidden_layers"))]
-
-
 def kimi_linear(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM:
     config.choice("mla_use_nope", True)
     config.choice("moe_router_activation_func", "sigmoid")
     config.choice("use_grouped_topk", True)
     sizes = parts.latent_sizes(config)
     linear = config.section("linear_attn_config")
-    recurrent, dense = _recurrent_layers(config), _dense_layers(config)
+    recurrent, dense = _recurrent_layers(config), parts.dense_layers(config, default=1)
 
     def size(published: str, saved: str) -> int:
         return linear.size(published) if published in linear else config.size(saved)

@@ -1,0 +1,38 @@
+"""A batch's page tables, for the kernels that read them on the device."""
+
+import numpy as np
+import torch
+
+from baton.kernels.interface import Batch
+from baton.kernels.sparse import PageTable
+from baton.kernels.upload import to_device
+
+_MOST_STATIC_PAGES = 2**24
+"""Summed over a static batch's rows: 256 rows of a million tokens, at 16 to a page."""
+
+
+class PageTablePlanner:
+    table: PageTable
+    """That of the latest batch."""
+
+    def __init__(
+        self, windowed: bool, page_size: int, max_model_len: int, device: torch.device
+    ) -> None:
+        self._windowed, self._page_size, self._longest = windowed, page_size, max_model_len
+        self._pages = torch.empty(_MOST_STATIC_PAGES, dtype=torch.int32, device=device)
+        self._starts: dict[int, torch.Tensor] = {}
+
+    def prepare(self, batch: Batch) -> None:
+        size, device = self._page_size, self._pages.device
+        rows = batch.window.rows if self._windowed and batch.window else batch.rows
+        counts = -(-rows.lengths // size)
+        left_behind = (batch.rows.lengths - rows.lengths) // size
+        firsts = (counts.cumsum() - counts - left_behind).astype(np.int32)
+        starts = to_device(firsts.repeat(np.diff(rows.starts)), device)
+        pages = to_device(rows.pages[np.arange(rows.pages.shape[1]) < counts[:, None]], device)
+        longest = min(self._longest, int(batch.rows.lengths.max()))
+        if batch.static:
+            starts = self._starts.setdefault(len(starts), starts).copy_(starts)
+            self._pages[: len(pages)] = pages
+            pages, longest = self._pages, self._longest
+        self.table = PageTable(pages, starts, batch.positions, size, longest)
