@@ -164,3 +164,27 @@ def _mxfp4(shard):
         shard[f"{name}_scales"] = (exponents + 127).to(torch.uint8).contiguous()
         values[name] = rounded.mT.contiguous()
     return values
+
+
+def write_deepseek_v4(folder, twin):
+    """As published: FP4 experts typed int8, FP8 blocks elsewhere, and e8m0 scales for both."""
+
+    def quantize(shard):
+        values = {}
+        for name in [name for name in shard if re.search(r"(?<!compressor)\.w[qo123k]", name)]:
+            weight = shard[name].float()
+            if ".experts." in name:
+                scales = 2 ** _scales(weight, 32, 6).log2().round()
+                codes, values[name] = _e2m1(weight, scales)
+                shard[name] = codes.view(torch.int8)
+            else:
+                rows, columns = (torch.arange(size) // 128 for size in weight.shape)
+                scales = 2.0 ** torch.randint(-7, -3, (rows[-1] + 1, columns[-1] + 1))
+                shard[name] = (weight / scales[rows[:, None], columns]).to(E4M3)
+                values[name] = shard[name].float() * scales[rows[:, None], columns]
+            shard[name.replace(".weight", ".scale")] = scales.to(torch.float8_e8m0fnu)
+        return values
+
+    _twin(folder, twin, quantize)
+    fp8 = dict(quant_method="fp8", fmt="e4m3", scale_fmt="ue8m0", weight_block_size=[128, 128])
+    edit_config(folder, quantization_config=fp8, expert_dtype="fp4")

@@ -167,7 +167,7 @@ def test_experts_with_biases(cpu, tokens):
     assert_close(result, expected, **CLOSE)
 
 
-@pytest.mark.parametrize("activation", ["geglu", "swiglu_oai"])
+@pytest.mark.parametrize("activation", ["geglu", "swiglu_oai", "swiglu_limited"])
 def test_gelu_and_capped_gates(cpu, activation):
     """In fp64, since 1 + tanh cancels for a negative gate."""
     x = strided(70, 154).mul_(torch.logspace(-3, 3, 70)[:, None])
