@@ -51,7 +51,7 @@ async def test_leaving_any_part_of_the_cache_behind_shows(family, monkeypatch):
             for pool in pools.values():
                 pool.zero_()
             with pytest.raises(AssertionError, match="off by"):
-                await service.exact(prompt)
+                await service.exact(prompt, 24)  # One wrong index key changes few choices.
 
 
 async def test_parts_of_unlike_sizes_arrive_equal_in_scattered_pages():
