@@ -10,6 +10,7 @@ from baton.engine import device, sampler
 from baton.engine.batch import Batcher, HostBatch, PerToken, is_decode
 from baton.engine.model_input import ModelInput
 from baton.engine.model_runner import ModelRunner
+from baton.kernels.upload import to_device
 from baton.sampling.params import Sample, SamplingParams
 from baton.scheduler.plan import Plan, Row
 from baton.spec_decode.ngram import Drafter
@@ -125,7 +126,7 @@ class Step:
 
     def score(self, span: int, logits: Tensor) -> None:
         wanted = self._spans[span]
-        tokens = device.to_device(np.array(wanted.tokens), logits.device)
+        tokens = to_device(np.array(wanted.tokens), logits.device)
         wanted.report = sampler.report(logits, tokens, [wanted.alternatives] * len(tokens), {})
 
     def complete(self) -> StepOutput:
