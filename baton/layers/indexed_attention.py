@@ -1,7 +1,5 @@
 """DeepSeek sparse attention: MLA over only the tokens that an indexer chooses."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -14,7 +12,7 @@ from baton.layers.latent_attention import LatentProjections, LatentSizes
 
 
 class IndexedAttention:
-    """Layers that are given the same indexer share the choice that it makes for the first."""
+    """Consecutive layers that are given one indexer share the choice that it makes for the first."""
 
     def __init__(
         self,
@@ -40,8 +38,11 @@ class IndexedAttention:
             query = self.rope(torch.cat([query, query_rope], dim=-1), context)
             latent = self.rope(torch.cat([latent, key_rope], dim=-1), context)
         keys = self.cache.write(latent, context)
-        choices = context.once(self.indexer, partial(self._choose, x, query_latent, context))
-        selections = [(keys, choice) for choice in choices]
+        latest: dict[Indexer, list[KeyChoice]] = context.once("latest choice", dict)
+        if self.indexer not in latest:
+            latest.clear()  # A chunk's choice takes tens of megabytes.
+            latest[self.indexer] = self._choose(x, query_latent, context)
+        selections = [(keys, choice) for choice in latest[self.indexer]]
         mixed = self.kernels.attend_keys(query, selections, self.scale, self.sizes.rank)
         return self.project.output(mixed)
 

@@ -7,8 +7,7 @@ from baton.kernels.interface import Batch
 from baton.kernels.sparse import PageTable
 from baton.kernels.upload import to_device
 
-_MOST_STATIC_PAGES = 2**24
-"""Summed over a static batch's rows: 256 rows of a million tokens, at 16 to a page."""
+_MOST_DRAFTS = 64
 
 
 class PageTablePlanner:
@@ -19,11 +18,12 @@ class PageTablePlanner:
         self, windowed: bool, page_size: int, max_model_len: int, device: torch.device
     ) -> None:
         self._windowed, self._page_size, self._longest = windowed, page_size, max_model_len
-        self._pages = torch.empty(_MOST_STATIC_PAGES, dtype=torch.int32, device=device)
+        self._device = device
+        self._pages: dict[int, torch.Tensor] = {}
         self._starts: dict[int, torch.Tensor] = {}
 
     def prepare(self, batch: Batch) -> None:
-        size, device = self._page_size, self._pages.device
+        size, device = self._page_size, self._device
         rows = batch.window.rows if self._windowed and batch.window else batch.rows
         counts = -(-rows.lengths // size)
         left_behind = (batch.rows.lengths - rows.lengths) // size
@@ -33,6 +33,17 @@ class PageTablePlanner:
         longest = min(self._longest, int(batch.rows.lengths.max()))
         if batch.static:
             starts = self._starts.setdefault(len(starts), starts).copy_(starts)
-            self._pages[: len(pages)] = pages
-            pages, longest = self._pages, self._longest
+            buffer = self._static_pages(len(counts))
+            buffer[: len(pages)] = pages
+            pages, longest = buffer, self._longest
         self.table = PageTable(pages, starts, batch.positions, size, longest)
+
+    def _static_pages(self, rows: int) -> torch.Tensor:
+        """Always the same for so many rows, since a graph holds its address."""
+        if rows not in self._pages:
+            size = rows * (1 + (self._longest + _MOST_DRAFTS) // self._page_size)
+            larger = [buffer for buffer in self._pages.values() if len(buffer) >= size]
+            self._pages[rows] = (
+                larger[0] if larger else torch.empty(size, dtype=torch.int32, device=self._device)
+            )
+        return self._pages[rows]

@@ -15,6 +15,7 @@ from tests.support.checkpoints import SPARSE_FAMILIES, TOP_K
 from tests.support.fleet import cluster, job
 from tests.support.models import tiny
 from tests.support.oracle import assert_exact, random_prompt
+from tests.support.sparse_mtp import with_sparse_mtp
 
 pytestmark = pytest.mark.anyio
 
@@ -117,3 +118,17 @@ async def test_a_stream_outlives_its_worker(family):
         (answer,) = await service.run(job(prompt, 120), after_output=kill_once)
         assert service.fleet.retries["migration"] == 1
     assert_exact(tiny(family), prompt, answer.tokens, answer.logprobs)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next"])
+async def test_the_mtp_layers_cache_is_handed_off_too(family, monkeypatch):
+    monkeypatch.setattr(Drafter, "expect", lambda _, count: 100 * count)
+    prompt, hidden = random_prompt(50), []
+    for prefill in (1, 0):
+        async with cluster(with_sparse_mtp(family), prefill, speculative="mtp") as service:
+            fill_with_nan(service)
+            (answer,) = await service.run(job(prompt, 1))
+            hidden.append(engines(service)[-1].runner._draft_hidden[1:].sum(0))
+        assert_exact(tiny(family), prompt, answer.tokens, answer.logprobs)
+    assert hidden[0].any()
+    torch.testing.assert_close(*hidden, rtol=0, atol=1e-3)

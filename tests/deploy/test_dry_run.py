@@ -78,6 +78,28 @@ def test_a_published_model_has_its_published_count(family, published, sizes, con
     assert found["Parameters"] == f"{published:,}"
 
 
+@pytest.mark.parametrize(
+    ("family", "billions", "token_bytes", "sizes"),
+    [
+        ("deepseek_v4", 284, 2 * (21 * (512 + 128) // 4 + 20 * 512 // 128), dict(
+            vocab_size=129280, hidden_size=4096, moe_intermediate_size=2048, num_hidden_layers=43,
+            num_attention_heads=64, q_lora_rank=1024, o_groups=8, o_lora_rank=1024,
+            index_n_heads=64, n_routed_experts=256, num_experts_per_tok=6, num_hash_layers=3,
+            compress_ratios=[0, 0, *[4, 128] * 20, 4], compress_rate_hca=128)),
+        ("glm_moe_dsa", 744, 2 * (78 * (512 + 64) + 21 * 128), dict(
+            vocab_size=154880, hidden_size=6144, moe_intermediate_size=2048, num_hidden_layers=78,
+            intermediate_size=12288, first_k_dense_replace=3, num_attention_heads=64,
+            q_lora_rank=2048, n_routed_experts=256, indexer_types=None, index_topk_freq=4,
+            index_skip_topk_offset=3)),
+    ],
+)  # fmt: skip
+def test_v4_flash_and_glm_5_3(family, billions, token_bytes, sizes, config_only):
+    settings = Settings(model=config_only(family, **sizes), device="cpu", prefill=0, block_size=128)
+    found = rows(report(settings))
+    assert int(found["Parameters"].replace(",", "")) / 1e9 == pytest.approx(billions, abs=1)
+    assert found["KV per token"].startswith(f"{token_bytes:,} bytes")
+
+
 def test_window_layers_count_by_their_window(config_only):
     model = config_only("gpt_oss", sliding_window=128)
     found = rows(report(Settings(model=model, device="cpu", dtype="float32")))

@@ -65,7 +65,7 @@ class ReferenceKernels(ReferenceSparse):
             up_bias, down_bias = [b[expert].to(x.dtype) for b in biases] if biases else (None, None)
             hidden = self.activate(F.linear(x[tokens], up.data[expert], up_bias), activation)
             output = F.linear(hidden, down.data[expert], down_bias)
-            total[tokens] += output * weights[tokens, ranks, None]
+            total.index_add_(0, tokens, output * weights[tokens, ranks, None])
         return total.to(x.dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
