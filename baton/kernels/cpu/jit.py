@@ -62,7 +62,8 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def by_type(choose: Callable[..., Any]) -> Callable[..., Any]:
     """For a function that takes types, and returns the plain function to compile for them."""
-    numba.extending.overload(choose, jit_options=_INNER_OPTIONS, strict=False)(choose)
+    options: Any = _INNER_OPTIONS
+    numba.extending.overload(choose, jit_options=options, strict=False)(choose)
     return choose
 
 

@@ -43,8 +43,8 @@ _TAGS: dict[Code, Any] = {
     "int8": np.int8(0),
 }
 _CODES = {types.Integer(tag.dtype.name): code for code, tag in _TAGS.items()}
-_SCALES = None, torch.float32, torch.bfloat16, torch.float16
-_SCALES += torch.float8_e4m3fn, torch.float8_e8m0fnu
+_E4M3, _E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
+_SCALES = None, torch.float32, torch.bfloat16, torch.float16, _E4M3, _E8M0
 _HEIGHTS = (8, 4, 2, 1) if AVX512 else (4, 2, 1)
 """The rows that a tile may have. Its sums take half the registers, and unpacking needs the rest."""
 _LONGEST_BLOCK = 512
@@ -63,7 +63,7 @@ def takes(encoding: Encoding) -> bool:
     return (encoding.block or 0) % (2 * encoding.codes_per_byte) == 0
 
 
-def are_weights(kind: types.BaseTuple) -> bool:
+def are_weights(kind: Any) -> bool:
     """Whether this is the type of `Weights`, not of a `View`."""
     return kind[0] in _CODES
 
@@ -196,9 +196,9 @@ def _load_scales(
     pointer = builder.gep(builder.inttoptr(scales, stored.as_pointer()), [block])
     fetch(builder, pointer, WORD64(_SCALES_LEAD // (PANEL * dtype.itemsize)), level=1)
     value = builder.load(pointer, align=1)
-    if dtype == torch.float8_e8m0fnu:  # Its least, 2**-127, becomes 0.
+    if dtype == _E8M0:  # Its least, 2**-127, becomes 0.
         return builder.bitcast(builder.shl(builder.zext(value, _WORDS), _WORDS(23)), _ROW)
-    if dtype == torch.float8_e4m3fn:
+    if dtype == _E4M3:
         top = builder.shl(builder.zext(value, _UNITS), _UNITS(8))
         return scale(builder, _small_float(context, builder, top, "e4m3"), _ROW(_shortfall("e4m3")))
     if dtype == torch.float32:
