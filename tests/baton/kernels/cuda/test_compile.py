@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from triton.runtime.jit import JITFunction
 
-from baton.kernels.cuda import activations, experts, norms, recurrent, rope
-from baton.kernels.interface import Matrix, Quantized
+from baton.kernels.cuda import activations, experts, norms, products, recurrent, rope
 from tests.baton.kernels.cuda.comparisons import Comparison, make_batch
-from tests.baton.kernels.cuda.simulator import HOPPER, triton_launches
+from tests.baton.kernels.cuda.packed import ENCODINGS, PackedComparison, random_weight
+from tests.baton.kernels.cuda.simulator import BLACKWELL, HOPPER, triton_launches
 
 pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 
@@ -52,14 +52,6 @@ def test_every_kernel_compiles(device, compiled):
     launches.mamba_scan(drafts, 64, 8, 64, 128)
     launches.delta_scan(drafts, 32, 128)
     launches.gated_delta_scan(drafts, 16, 48, 128)
-    weight = Quantized(torch.zeros(256, 256).to(torch.float8_e4m3fn), torch.ones(256, 2), 128)
-    launches.cuda.linear(launches.random(3, 256), launches.cuda.pack(weight))
-    stack = Matrix(
-        torch.zeros(2, 256, 256, dtype=torch.uint8), 256, 256, torch.ones(2, 256, 2), 128
-    )
-    chosen = torch.zeros(3, 1, dtype=torch.int64)
-    weights = torch.ones(3, 1)
-    launches.cuda.experts(launches.random(3, 256), stack, stack, "relu2", chosen, weights)
 
     assert all(kernel.asm["cubin"] for kernel in compiled)
     ours = {
@@ -68,9 +60,28 @@ def test_every_kernel_compiles(device, compiled):
         for name, value in vars(module).items()
         if isinstance(value, JITFunction)
     }
-    inlined = {"_move", "_conv_inputs", "_from_e4m3", "_biased"}
+    inlined = {"_move", "_conv_inputs", "_biased"}
     flas = {"chunk_fwd_kernel_o", "chunk_kda_fwd_kernel_h_o"}
     assert {kernel.name for kernel in compiled} >= (ours - inlined) | flas
+
+
+@pytest.mark.parametrize("capability", [HOPPER, BLACKWELL], ids=str)
+def test_every_kind_of_code_and_scale_compiles(device, compiled, capability):
+    """Each as a dense layer on one GPU, and as experts on the other."""
+    comparison = PackedComparison(device, torch.bfloat16)
+    encodings = [encoding for encoding in ENCODINGS.values() if encoding.block]
+    for number, encoding in enumerate(encodings):
+        weight = random_weight(encoding, 2, 64, 2048)
+        x = comparison.random(1, 2048)
+        if (number + capability[0]) % 2:
+            products.linear(x, comparison.cuda.pack(weight[0]), comparison.fp32(64))
+        else:
+            products.grouped_linear(x, comparison.stack(weight), torch.zeros(2, dtype=torch.int32))
+    comparison.cuda.embed(torch.arange(2), comparison.cuda.pack(weight[0]))
+    assert len(compiled) == len(encodings) + 1
+    for kernel in compiled:
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= 99 * 2**10  # What the smallest Ampere has.
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from baton.kernels.reference import ReferenceKernels
 from tests.baton.kernels.cuda.simulator import (
     flashinfer_modules,
     graphs,
+    nvfp4_modules,
     triton_launches,
     trtllm_module,
 )
@@ -52,6 +53,7 @@ def install(monkeypatch, capability):
     flashinfer_modules.install(monkeypatch, capability, properties)
     trtllm_module.install(monkeypatch, capability)
     graphs.install(monkeypatch, capability)
+    nvfp4_modules.install(monkeypatch, capability)
     for name, value in dict(
         get_device_capability=lambda device=None: capability,
         get_device_properties=lambda device: properties,
