@@ -13,13 +13,18 @@ from baton.kernels.cuda_products import flashinfer_takes
 from baton.kernels.interface import Activation, Matrix
 from baton.kernels.quantized import Quantized, Weight
 from baton.kernels.reference import ReferenceKernels
+from baton.kernels.sparse import KeyChoice, PagedKeys
 
 try:
     import fla  # noqa: F401  Its kernels take seconds to import, so they wait for their layer.
 
     from baton.kernels.cuda import activations, attention, experts, norms, products, recurrent
+    from baton.kernels.cuda.indexer import choose_keys
+    from baton.kernels.cuda.keys import pool_keys, rotate, write_keys
     from baton.kernels.cuda.latent_attention import for_any_rows
     from baton.kernels.cuda.nvfp4 import Nvfp4Products
+    from baton.kernels.cuda.sparse_attention import attend_keys
+    from baton.kernels.cuda.streams import read_streams, write_streams
     from baton.kernels.cuda.trtllm_mla import TRTLLM_CARDS, with_trtllm
 except ModuleNotFoundError as error:
     raise SetupError(
@@ -118,6 +123,16 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
         if self._capability in TRTLLM_CARDS:
             return with_trtllm(kernel, shape, self.dtype, self._scratch)
         return kernel
+
+    def choose_keys(self, query: Tensor, weights: Tensor, keys: PagedKeys, count: int) -> KeyChoice:
+        return choose_keys(query, weights, keys, count, self._scratch)
+
+    rotate = staticmethod(rotate)
+    write_keys = staticmethod(write_keys)
+    pool_keys = staticmethod(pool_keys)
+    attend_keys = staticmethod(attend_keys)
+    read_streams = staticmethod(read_streams)
+    write_streams = staticmethod(write_streams)
 
     @functools.cached_property
     def _scratch(self) -> Tensor:

@@ -54,6 +54,29 @@ MORE_FAMILIES = {
     "muse_glimmer": dict(_WINDOWED, layer_rope_theta=(5e5, 0)),
     "kimi_k25": dict(num_hidden_layers=1),
 }
+# A few tokens pass their top-k, their window and several groups.
+_INDEXED = dict(
+    num_attention_heads=2, num_key_value_heads=2, n_routed_experts=4, num_experts_per_tok=2,
+    n_group=1, topk_group=1, index_topk=4,
+)  # fmt: skip
+SPARSE_FAMILIES = {
+    "deepseek_v32": dict(_INDEXED, num_hidden_layers=1),
+    "glm_moe_dsa": dict(
+        _INDEXED, num_hidden_layers=2, first_k_dense_replace=2, indexer_types=("full", "shared")
+    ),
+    "deepseek_v4": dict(
+        num_hidden_layers=2, compress_ratios=(4, 128), compress_rate_csa=2, compress_rate_hca=3,
+        sliding_window=3, index_topk=2, num_attention_heads=2, o_groups=2, n_routed_experts=4,
+        num_experts_per_tok=2, hc_sinkhorn_iters=2,
+    ),
+    "glm5_next": dict(
+        _INDEXED, num_hidden_layers=2, mlp_layer_types=("dense", "dense"), index_kpool=2,
+        layer_types=("linear_attention", "deepseek_sparse_attention"), hc_sinkhorn_iters=2,
+        linear_attn_config=dict(
+            num_heads=1, head_dim=32, short_conv_kernel_size=4, gate_lower_bound=-5.0
+        ),
+    ),
+}  # fmt: skip
 # (prompt tokens, output tokens). Rows cross a page, and leave one by one, so that the batch goes
 # from a padded bucket down to the smallest, past rows that the buffers still hold.
 REQUESTS = [(14, 6), (3, 4), (1, 3)]
@@ -61,7 +84,7 @@ REQUESTS = [(14, 6), (3, 4), (1, 3)]
 
 @functools.cache
 def checkpoint(family):
-    sizes = (FAMILIES | MORE_FAMILIES)[family]
+    sizes = (FAMILIES | MORE_FAMILIES | SPARSE_FAMILIES)[family]
     return tiny.__wrapped__(family, **sizes)  # Its own cache can't hash a dict.
 
 
