@@ -7,6 +7,7 @@ keys are split between several programs, and a second kernel merges their result
 # Triton reads annotations as its own types, so kernels have only `constexpr` ones.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -30,6 +31,12 @@ SPLIT_KEYS = 64
 def _arguments(selection: Selection) -> tuple[Tensor | int, ...]:
     keys, choice = selection
     return *paging(keys), choice.numbers, choice.numbers.stride(0), choice.counts
+
+
+def _alignment(selection: Selection) -> int:
+    """Of every key, in bytes."""
+    cache = selection[0].cache
+    return math.gcd(16, cache.data_ptr(), *(step * cache.itemsize for step in cache.stride()[:2]))
 
 
 def attend_keys(
@@ -57,7 +64,7 @@ def attend_keys(
         *_arguments(selections[0]), *_arguments(selections[-1]), query, *query.stride()[:2],
         sinks, out, parts, log_totals, scale * stored, stored,
         len(selections) == 2, heads, dim, value_dim, dot_size(value_dim),
-        dot_size(dim - value_dim), head_tile, tile,
+        dot_size(dim - value_dim), head_tile, tile, min(map(_alignment, selections)),
         num_warps=8, num_stages=2,
     )  # fmt: skip
     if splits > 1:
@@ -77,7 +84,7 @@ def _attend_to_keys(
     query, query_token, query_head, sinks, out, parts, log_totals, score_scale, value_scale,
     MORE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, VALUE: tl.constexpr,
     VALUE_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr, HEAD_TILE: tl.constexpr,
-    TILE: tl.constexpr,
+    TILE: tl.constexpr, ALIGNMENT: tl.constexpr,
 ):  # fmt: skip
     """With MORE, a second selection's keys follow the first's, as one list."""
     head_tiles: tl.constexpr = (HEADS + HEAD_TILE - 1) // HEAD_TILE
@@ -115,7 +122,8 @@ def _attend_to_keys(
             other = locate(
                 more_cache, more_cache_page, more_pages, number, late, MORE_PAGE, MORE_EVERY, DIM
             )
-            entry = tl.where(early, entry, other)
+            # The compiler forgets alignment across `where`, and would load a number at a time.
+            entry = tl.multiple_of(tl.where(early, entry, other), ALIGNMENT)
         values = load_rows(entry, inside, VALUE, VALUE_BLOCK).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(values))
         if DIM > VALUE:

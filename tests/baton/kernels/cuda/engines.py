@@ -66,7 +66,7 @@ SPARSE_FAMILIES = {
     ),
     "deepseek_v4": dict(
         num_hidden_layers=2, compress_ratios=(4, 128), compress_rate_csa=2, compress_rate_hca=3,
-        sliding_window=3, index_topk=2, num_attention_heads=2, o_groups=2, n_routed_experts=4,
+        sliding_window=3, index_topk=2, num_attention_heads=2, o_groups=2,
         num_experts_per_tok=2, hc_sinkhorn_iters=2,
     ),
     "glm5_next": dict(
