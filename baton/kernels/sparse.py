@@ -70,7 +70,7 @@ class SparseKernels(Protocol):
     def pool_keys(self, raw: PagedKeys, bias: Tensor, dim: int) -> Tensor:
         """For a group's last token, a sum over the group; for any other, 0. -> [tokens, dim]
 
-        raw: each position's [width] values, then its [width] gates
+        raw: each position's [width] values, then its [width] gates; never FP8
         bias: [group, width], fp32
         Each channel's values are weighted by a softmax of its gates plus their biases. If width is
         2 * dim, that spans the group's second half of channels, and the previous group's first.

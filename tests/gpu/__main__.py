@@ -21,6 +21,7 @@ GROUPS = [
     Group("kernels", ("tests/gpu/test_kernels.py",), share=2),
     Group("families", ("tests/gpu/test_families.py",), share=2),
     Group("formats", ("tests/gpu/test_formats.py",), share=2),
+    Group("sparse", ("tests/gpu/test_sparse.py", "tests/gpu/test_sparse_cases.py"), share=2),
     Group("bench", ("tests/gpu/test_bench.py",), share=1),
     Group("variants", ("tests/gpu/test_variants.py", "tests/gpu/test_fp8_cache.py"), share=1),
 ]

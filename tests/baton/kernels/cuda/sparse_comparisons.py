@@ -46,8 +46,8 @@ def chosen(choice):
 
 
 class SparseComparison(Comparison):
-    def __init__(self, device, dtype, cache_dtype=None, layers=3, longest=2**20):
-        super().__init__(device, dtype, layers)
+    def __init__(self, device, dtype, cache_dtype=None, longest=2**20):
+        super().__init__(device, dtype)
         self.cache_dtype = cache_dtype or dtype
         self.planner = PageTablePlanner(False, PAGE, longest, device)
 

@@ -97,6 +97,14 @@ def test_attention_of_many_heads_to_a_list_that_tokens_share(device):
     assert_close(comparison.cuda.attend_keys(query, *inputs), expected, BF16)
 
 
+def test_a_page_past_32_bits(device):
+    """Only the page that is used is ever touched."""
+    comparison = SparseComparison(device, FP16, E4M3)
+    whole = torch.empty(2**31 + 2**12, dtype=E4M3, device=device)
+    comparison.pool = lambda *shape, dtype: whole.as_strided(shape, (2**30, 0, shape[-1], 1))
+    comparison.attend_keys(make_batch([(3, 1)], device, first_page=2), 2, 32, 32, [(1, 4)])
+
+
 @DTYPES
 @pytest.mark.parametrize("sizes", [(4, 2100, 3), (3, 40, 1)], ids=str)
 def test_streams(device, dtype, sizes):

@@ -10,7 +10,7 @@ from tests.baton.kernels.cuda.engines import SPARSE_FAMILIES, checkpoint, gpu_en
 from tests.support.oracle import assert_exact, random_prompt
 
 # The first prompt has two chunks, and passes the top-k. The second never does.
-REQUESTS = [(6, 4), (1, 2)]
+REQUESTS = [(5, 4), (1, 2)]
 SIZES = dict(block_size=2, max_model_len=16, max_num_seqs=2, max_num_batched_tokens=4)
 EACH = pytest.mark.parametrize("family", SPARSE_FAMILIES)
 
@@ -26,7 +26,7 @@ def test_a_replay_is_exact(device, family):
         assert_exact(checkpoint(family), random_prompt(length, index), *result)
 
 
-@EACH
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
 def test_bfloat16_with_an_fp8_cache_is_captured(device, family):
     sizes = dict(max_num_seqs=1, max_num_batched_tokens=1)
     with gpu_engine(family, kv_cache_dtype="fp8", **sizes) as engine:
