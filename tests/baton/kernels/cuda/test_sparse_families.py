@@ -10,7 +10,7 @@ from tests.baton.kernels.cuda.engines import SPARSE_FAMILIES, checkpoint, gpu_en
 from tests.support.oracle import assert_exact, random_prompt
 
 # The first prompt has two chunks, and passes the top-k. The second never does.
-REQUESTS = [(5, 4), (1, 2)]
+REQUESTS = [(6, 4), (1, 2)]
 SIZES = dict(block_size=2, max_model_len=16, max_num_seqs=2, max_num_batched_tokens=4)
 EACH = pytest.mark.parametrize("family", SPARSE_FAMILIES)
 
