@@ -93,7 +93,7 @@ def _lowest_kept(ranks, seen, COUNT: tl.constexpr, BLOCK: tl.constexpr):
         found = tl.zeros([256], tl.int32)
         for first in range(0, seen, BLOCK):
             number = first + tl.arange(0, BLOCK)
-            top = _load_ranks(ranks, number, seen) >> (24 - 8 * done).to(tl.uint32)
+            top = _load_ranks(ranks, number, seen) >> tl.cast(24 - 8 * done, tl.uint32)
             candidate = (number < seen) & (top >> 8 == lowest)
             found += tl.histogram((top & 255).to(tl.int32), 256, candidate)
         enough = tl.sum(found) - tl.cumsum(found) + found >= wanted
