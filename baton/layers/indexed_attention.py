@@ -12,7 +12,7 @@ from baton.layers.latent_attention import LatentProjections, LatentSizes
 
 
 class IndexedAttention:
-    """Consecutive layers that are given one indexer share the choice that it makes for the first."""
+    """Consecutive layers with one indexer share the choice that it makes for the first."""
 
     def __init__(
         self,

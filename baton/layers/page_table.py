@@ -7,7 +7,7 @@ from baton.kernels.interface import Batch
 from baton.kernels.sparse import PageTable
 from baton.kernels.upload import to_device
 
-_MOST_DRAFTS = 64
+_MOST_DRAFTS = 16
 
 
 class PageTablePlanner:

@@ -222,7 +222,7 @@ def _score(
 
 
 @helper
-def _count_from(ranks: Pointer, length: int, least: np.int32) -> int:
+def _count_from(ranks: Pointer, length: int, least: np.int32) -> np.int32:
     total = np.int32(0)
     for i in range(length):
         total += np.int32(ranks[i] >= least)
