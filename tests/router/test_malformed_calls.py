@@ -201,6 +201,7 @@ def test_a_value_can_quote_the_formats_tags(read, name):
         inner = written(name, {"a": 1, "days": 3}).rpartition("<|message|>")[2]
     tags = [tag for tag in MARKER.findall(inner) if tag != '<|"|>']
     values = [f"use {tag} here" for tag in tags] + [f"So:\n{inner}\nSee?", "".join(tags[-3:]) + "."]
+    values += [f"tags = {list(pair)}" for pair in itertools.permutations(dict.fromkeys(tags), 2)]
     for value in values:
         for arguments in ({"port": value, "days": 2}, {"days": 2, "port": value}):
             assert read(name, written(name, arguments)) == ("", "", [arguments])

@@ -138,8 +138,7 @@ class TaggedNotation(Notation):
                 if not quotes and wanted((yield from self._next_key(scanner))):
                     return True
                 depth += 1
-            may_end = tag in last and not quotes
-            if may_end and (yield from scanner.ahead([closing, start]))[1] in (start, END):
+            if tag in last and not quotes and (yield from self._ends_call(scanner, ends)):
                 return True
             yield from scanner.until([marker], discard)
             if tag == closing and depth:
@@ -162,6 +161,14 @@ class TaggedNotation(Notation):
             sink(marker)
             quotes = True
         return False
+
+    def _ends_call(self, scanner: Scanner, ends: Sequence[str]) -> Step[bool]:
+        """Whether the tag that comes next does: no value's tag follows before another call."""
+        text, following = yield from scanner.ahead([self.closing, self._start])
+        if following != self._start:
+            return following == END
+        text = scanner.spelled(text)
+        return any(tag in text for tag in ends if not tag.startswith("</"))
 
     def _next_key(self, scanner: Scanner) -> Step[str]:
         text, _ = yield from scanner.ahead([">", self.closing])
