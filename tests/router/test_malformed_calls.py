@@ -11,6 +11,7 @@ from router.protocol.conversation import Function
 from router.protocol.request import Delta
 from router.protocol.schema import check_object
 from router.text.formats.base import HELD_CHARS, OutputFormat
+from router.text.formats.value_types import Parameters
 from router.text.output_parser import OutputParser
 from router.text.scanner import Scanner
 from router.text.tool_formats import TOOL_FORMATS
@@ -262,6 +263,23 @@ def test_a_bare_values_type_is_found_behind_references_and_unions(
     }
     output = written(name, {"v": text, "code": 1, "other": 2})
     assert read(name, output, schema=root)[2] == [{"v": expected, "code": "1", "other": "2"}]
+
+
+def test_a_part_of_a_schema_is_read_once_however_many_refer_to_it():
+    """This runs on the event loop."""
+    passes = []
+
+    class Options(list):
+        def __iter__(self):
+            passes.append(self)
+            return super().__iter__()
+
+    pointers = ["#/$defs/berth", "#/$defs/berth/anyOf/0"] * 50
+    root = {
+        "anyOf": [{"properties": {"v": {"$ref": pointer}}} for pointer in pointers],
+        "$defs": {"berth": {"anyOf": Options([{"type": "string"}])}},
+    }
+    assert (Parameters(root).types("v"), len(passes)) == ({"string"}, 1)
 
 
 @pytest.mark.parametrize("name", IN_JSON)

@@ -1,5 +1,6 @@
 """Which of JSON's types an argument can have, by a schema that nothing has checked."""
 
+import re
 from typing import Any
 from urllib.parse import unquote
 
@@ -9,6 +10,7 @@ TYPES = {str: "string", bool: "boolean", type(None): "null", list: "array", dict
 _NUMBERS = frozenset({"integer", "number"})
 _ALL = _NUMBERS.union(TYPES.values())
 _MAX_DEPTH = 64
+_INDEX = re.compile("0|[1-9][0-9]{0,8}")
 
 
 class Parameters:
@@ -18,6 +20,7 @@ class Parameters:
         self.declared: dict[str, list[Any]] = {}
         self.required: list[Any] = []
         self._root, self._others = root, list[Any]()
+        self._known: dict[int, frozenset[str]] = {}
         unseen, seen = [root], set[int]()
         while unseen:
             if not isinstance(node := unseen.pop(), dict) or id(node) in seen:
@@ -33,13 +36,18 @@ class Parameters:
                 unseen += _part(node, keyword, list)
 
     def types(self, key: str) -> frozenset[str]:
-        found = {types_of(each, self._root) for each in self.declared.get(key, self._others)}
+        schemas = self.declared.get(key, self._others)
+        found = {_types_of(each, self._root, self._known) for each in schemas}
         return frozenset[str]().union(*found - {_ALL}) or _ALL
 
 
 def types_of(schema: Any, root: Json) -> frozenset[str]:
     """All of them, if the schema doesn't say."""
-    known: dict[int, frozenset[str]] = {}
+    return _types_of(schema, root, {})
+
+
+def _types_of(schema: Any, root: Json, known: dict[int, frozenset[str]]) -> frozenset[str]:
+    """`known` holds the parts of `root` that have been read, by identity."""
 
     def find(node: Any, depth: int) -> frozenset[str]:
         if not isinstance(node, dict) or depth > _MAX_DEPTH:
@@ -72,9 +80,12 @@ def resolve(pointer: str, root: Json) -> Any:
     start, *keys = unquote(pointer).split("/")
     node: Any = root if start == "#" else None
     for key in keys:
-        if isinstance(node, list):
-            node = {str(index): each for index, each in enumerate(node)}
-        node = node.get(key.replace("~1", "/").replace("~0", "~")) if type(node) is dict else None
+        if isinstance(node, list) and _INDEX.fullmatch(key) and int(key) < len(node):
+            node = node[int(key)]
+        elif isinstance(node, dict):
+            node = node.get(key.replace("~1", "/").replace("~0", "~"))
+        else:
+            return None
     return node
 
 
