@@ -82,7 +82,8 @@ class Pipeline:
             jobs = prepared.jobs
             lengths = [len(job.message.prompt) for job in jobs for _ in job.seeds]
             count_out = self.queue.enter(request_id, lengths)
-            processor = _OutputProcessor(request, request_id, prepared, assets.tokenizer)
+            parts = request, request_id, prepared, assets.tokenizer
+            processor = await offload(len(prepared.lead) * n, _OutputProcessor, *parts)
             dispatcher = Dispatcher(self.fleet, request_id, jobs, assets.tokenizer_hash)
             dispatcher.on_first_token = count_out
             async with contextlib.aclosing(dispatcher.outputs()) as outputs:

@@ -7,13 +7,15 @@ from router.assets import ModelAssets
 from router.dispatch.fleet import Limits
 from router.dispatch.jobs import Job, build_jobs, context_note
 from router.protocol.conversation import Chat
-from router.protocol.errors import ContextLengthExceeded
+from router.protocol.errors import ContextLengthExceeded, InvalidRequest
 from router.protocol.request import GenerationRequest, Prompt
 from router.text.constraints import build_grammar
 from router.text.formats.base import OutputFormat
 
 MAX_PROMPT_CHARS = 2**23
 """The tokenizer can take hundreds of bytes of memory for each."""
+MAX_LEAD_CHARS = 2**18
+"""Of a call that a prefill begins, times `n`: each choice's parser reads it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +68,9 @@ def prepare(request: GenerationRequest, assets: ModelAssets, limits: Limits) -> 
     required = [tool.function for tool in chat.required]
     grammar = build_grammar(request.constraint, output_format, required, tokenizer.added)
     lead = template.lead(chat, text, bool(grammar))
+    if len(lead) * request.sampling.n > MAX_LEAD_CHARS:
+        problem = f"the call that the last one begins, times n, exceeds {MAX_LEAD_CHARS} characters"
+        raise InvalidRequest(request.prompt_field, problem)
     # Under a constraint, every space is one that it asked for.
     starts_text = not (request.constraint or template.is_prefilled(chat))
     return Prepared(jobs([template.encode(rendered)], grammar), output_format, lead, starts_text)

@@ -157,8 +157,7 @@ class ChatReply(Reply):
         if delta.index not in self._begun:  # Clients join the chunks field by field.
             self._begun.add(delta.index)
             message["role"] = "assistant"
-            if body.echo and body.messages[-1].role == "assistant":
-                text = (body.messages[-1].content or "") + text
+            text = body.echoed + text
         message["content"] = text or (None if delta.calls or delta.reasoning else "")
         if delta.reasoning and body.include_reasoning:
             # Some clients read vLLM's name, and some DeepSeek's.

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from router.protocol.conversation import Chat, ChatFields, Messages
 from router.protocol.errors import InvalidRequest
 from router.protocol.request import (
+    MAX_ANSWER_VALUES,
     MAX_CHOICES,
     CandidateCount,
     Constraint,
@@ -245,9 +246,19 @@ class ChatBody(GenerationBody, ChatFields):
     top_logprobs: CandidateCount = 0
     include_reasoning: bool = True
 
+    @property
+    def echoed(self) -> str:
+        """What each choice's content starts with."""
+        if self.echo and self.messages and self.messages[-1].role == "assistant":
+            return self.messages[-1].content or ""
+        return ""
+
     def to_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs", "needs logprobs to be true")
+        if len(self.echoed) * self.n > MAX_ANSWER_VALUES:
+            problem = f"the last message, times n, exceeds {MAX_ANSWER_VALUES} characters"
+            raise InvalidRequest("echo", problem)
         limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         return self._request(
             prompts=[self.to_chat()],

@@ -270,6 +270,17 @@ def test_a_call_that_a_prefill_begins_is_returned_whole(assets_of):
         prompt_of(assets_of("qwen3"), messages, tools=TOOLS, tool_choice="required")
 
 
+@pytest.mark.parametrize(("fields", "start"), [({}, "messages"), ({"echo": True}, "echo")])
+def test_a_prefill_that_each_choice_repeats_is_bounded(assets_of, fields, start):
+    """Truncation lets a text of any length past the context's limit."""
+    opening = "" if fields else '<tool_call>\n{"name": "get_tide", "arguments": {"port": "'
+    messages = answered(opening + "a " * 20_000, prefix=True)
+    fields = fields | {"tools": TOOLS, "truncate_prompt_tokens": 4}
+    assert prompt_of(assets_of("qwen3"), messages, **fields).endswith(" a ")
+    with pytest.raises(InvalidRequest, match=f"^{start}: .*times n"):
+        prompt_of(assets_of("qwen3"), messages, n=128, **fields)
+
+
 def test_echo_and_include_reasoning_shape_the_message(assets_of):
     assets, output = assets_of("qwen3"), "<think>Hm.</think>High."
     assert (
