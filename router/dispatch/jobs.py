@@ -25,7 +25,7 @@ class Job:
     """Without a seed."""
     seeds: Sequence[int]
     open_ended: bool = False
-    """The client left `max_tokens` to us."""
+    """Its `max_tokens` is the room in the largest context, and not a length that was asked for."""
     scores: list[pb.Logprobs] = field(default_factory=list)
     """If they were asked for, one for each prompt token after the first, as they come."""
 
@@ -47,7 +47,6 @@ def build_jobs(
         problem = f"the schema and biases, once for each prompt, exceed {MAX_REQUEST_BYTES} bytes"
         raise InvalidRequest(request.prompt_field, problem)
     sampling = request.sampling
-    open_ended = sampling.max_tokens is None and request.default_max_tokens is None
     jobs, tokens = [], 0
     for whole in prompts:
         prompt = _truncated(request, whole, limits.max_model_len)
@@ -57,6 +56,7 @@ def build_jobs(
         check_token_ids(prompt, limits.vocab_size, request.prompt_field)
         message = pb.Generate(prompt=prompt, max_tokens=max_tokens)
         message.MergeFrom(shared)
+        open_ended = sampling.max_tokens is None and max_tokens != request.default_max_tokens
         jobs.append(Job(message, _seeds(sampling.seed, sampling.n), open_ended))
     return jobs
 
@@ -65,7 +65,10 @@ def _truncated(request: GenerationRequest, prompt: Sequence[int], context: int) 
     kept = request.sampling.truncate_prompt_tokens
     if kept == -1:
         kept = context - (request.sampling.max_tokens or request.default_max_tokens or 1)
-    return prompt[-max(kept, 1) :] if kept is not None else prompt
+        if kept < 1:
+            problem = f"leaves no room for a prompt: {context_note(context)}"
+            raise ContextLengthExceeded(request.sampling_prefix + request.max_tokens_field, problem)
+    return prompt if kept is None else prompt[-kept:]
 
 
 def _seeds(given: int | None, count: int) -> list[int]:

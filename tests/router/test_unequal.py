@@ -1,5 +1,7 @@
 """Workers of different sizes, and workers that another router keeps busy."""
 
+import json
+
 import pytest
 
 from baton.v1.inference_pb2 import GenerateRequest
@@ -45,6 +47,15 @@ def test_a_request_goes_to_a_worker_that_fits_or_moves_to_one(new_service, new_w
     answer = service.client.generate(PROMPT, cache_salt="cold", **GREEDY)
     assert finish(folder, [answer]) == (88, "length")
     assert (small.computed(), service.total("baton_migrations_total")) == (40, 1)
+
+
+def test_an_agents_limit_beyond_every_context_keeps_no_worker_idle(new_service, new_worker):
+    small, large = new_worker("decode", max_model_len=64), new_worker("decode", max_model_len=128)
+    service = new_service(small, prefill=0)  # The first to join wins a tie.
+    service.set_workers(small, large)
+    body = {"input": "Hi", "max_output_tokens": 32_000, "ignore_eos": True}
+    assert json.loads(service.http("/v1/responses", body).text)["usage"]["total_tokens"] == 128
+    assert small.computed() > 0
 
 
 def test_a_prefill_worker_that_is_too_small_is_skipped_and_named(
