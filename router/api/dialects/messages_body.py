@@ -6,7 +6,7 @@ import json
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from router.api.dialects.base import Json
 from router.api.dialects.parts import (
@@ -172,6 +172,12 @@ class _ContextManagement(Schema):
     edits: list[_KeepThinking] = Field([], fail_fast=True)
 
 
+def _check_parallel(given: object) -> object:
+    if given is not True:
+        raise ValueError("here it is tool_choice.disable_parallel_tool_use")
+    return given
+
+
 class MessagesBody(AgentBody):
     messages: list[_Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Annotated[list[Annotated[_TextBlock, types("text")]], FAIL_FAST, text_as("text")] = (
@@ -190,6 +196,7 @@ class MessagesBody(AgentBody):
 
     container: Annotated[Any, refused(_NOT_HOSTED)] = None
     mcp_servers: Annotated[Any, refused(_NOT_HOSTED)] = None
+    parallel_tool_calls: Annotated[Any, AfterValidator(_check_parallel)] = True
 
     cache_control: Ignored = None
     diagnostics: Ignored = None

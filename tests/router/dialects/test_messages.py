@@ -142,6 +142,7 @@ def test_results_tell_of_errors_and_load_deferred_tools(service, script):
         ({"tool_choice": {"type": "tool", "name": "a"}}, "tool_choice", "among the tools"),
         ({"context_management": {"edits": [{"type": "compact"}]}}, "context_management", "type"),
         ({"truncate_prompt_tokens": -1, "max_tokens": 10**6}, "prompt is too long", "max_tokens"),
+        ({"parallel_tool_calls": False}, "parallel_tool_calls", "disable_parallel_tool_use"),
         ({"stop_sequences": [""]}, "stop_sequences.0", "at least 1"),
     ],
     ids=lambda value: json.dumps(value)[:30],
