@@ -11,6 +11,7 @@ from router.protocol.conversation import Function
 from router.protocol.request import Delta
 from router.protocol.schema import check_object
 from router.text.formats.base import HELD_CHARS, OutputFormat
+from router.text.formats.value_types import Parameters
 from router.text.output_parser import OutputParser
 from router.text.scanner import Scanner
 from router.text.tool_formats import TOOL_FORMATS
@@ -205,6 +206,7 @@ def test_a_value_can_quote_the_formats_tags(read, name):
     tags = [tag for tag in MARKER.findall(inner) if tag != '<|"|>']
     values = [f"use {tag} here" for tag in tags] + [f"So:\n{inner}\nSee?", "".join(tags[-3:]) + "."]
     values[-1] = values[-1].removeprefix("<arg_value>")  # It would be the opener, doubled.
+    values += [f"tags = {list(pair)}" for pair in itertools.permutations(dict.fromkeys(tags), 2)]
     for value in values:
         for arguments in ({"port": value, "days": 2}, {"days": 2, "port": value}):
             assert read(name, written(name, arguments)) == ("", "", [arguments])
@@ -304,6 +306,23 @@ def test_dsmls_flag_decides_among_the_types_that_a_schema_allows(read, kind, fla
 def test_glms_calls_as_they_are_also_written(read, inside, calls):
     output = f"<tool_call>{inside}</tool_call>"
     assert read("glm47", output) == ("", "" if calls else output, calls)
+
+
+def test_a_part_of_a_schema_is_read_once_however_many_refer_to_it():
+    """This runs on the event loop."""
+    passes = []
+
+    class Options(list):
+        def __iter__(self):
+            passes.append(self)
+            return super().__iter__()
+
+    pointers = ["#/$defs/berth", "#/$defs/berth/anyOf/0"] * 50
+    root = {
+        "anyOf": [{"properties": {"v": {"$ref": pointer}}} for pointer in pointers],
+        "$defs": {"berth": {"anyOf": Options([{"type": "string"}])}},
+    }
+    assert (Parameters(root).types("v"), len(passes)) == ({"string"}, 1)
 
 
 @pytest.mark.parametrize("name", IN_JSON)
