@@ -12,7 +12,7 @@ from pathlib import Path
 
 from baton.errors import SetupError
 from baton.model_config import ModelConfig
-from baton.models.quantization.fp8 import FP8, block_fp8
+from baton.models.quantization.fp8 import FP8, MODELOPT_BLOCK_FP8, block_fp8
 from baton.models.quantization.int4 import ROW_INT4, group_int4
 from baton.models.quantization.mxfp4 import MXFP4
 from baton.models.quantization.nvfp4 import COMPRESSED_NVFP4, MODELOPT_NVFP4
@@ -23,6 +23,7 @@ _SELF_DESCRIBING = (FP8, MODELOPT_NVFP4, COMPRESSED_NVFP4, MXFP4)
 _MODELOPT = {
     "FP8": FP8,
     "FP8_PER_CHANNEL_PER_TOKEN": FP8,
+    **dict.fromkeys(["FP8_PB_WO", "FP8_BLOCK_SCALES"], MODELOPT_BLOCK_FP8[0]),
     "NVFP4": MODELOPT_NVFP4,
     "W4A16_NVFP4": MODELOPT_NVFP4,
 }
@@ -36,12 +37,14 @@ class Declaration:
     """The first that matches a module gives its format."""
     cache_format: str = "FP8"
     """What the checkpoint's scales for keys and values are meant for."""
+    unlisted: tuple[WeightFormat, ...] = ()
+    """What else its maker's checkpoints may hold."""
 
     @property
     def formats(self) -> list[WeightFormat]:
         """Those that a matrix may be in, the likeliest first."""
         named = [form for _, form in self.targets if form]
-        return list(dict.fromkeys([*named, *_SELF_DESCRIBING]))
+        return list(dict.fromkeys([*named, *_SELF_DESCRIBING, *self.unlisted]))
 
     def expected(self, names: Iterable[str]) -> dict[str, WeightFormat]:
         @functools.cache
@@ -127,7 +130,7 @@ def _modelopt(section: ModelConfig) -> Declaration:
     elif algorithm:  # Without one, only the cache has scales.
         modules[_MODELOPT[algorithm]] = [_ALL_BUT_THE_HEAD]
     targets = [(_modules(names), form) for form, names in modules.items()]
-    return Declaration((_skipped(section), *targets), _cache_format(section))
+    return Declaration((_skipped(section), *targets), _cache_format(section), MODELOPT_BLOCK_FP8)
 
 
 def _compressed_tensors(section: ModelConfig) -> Declaration:

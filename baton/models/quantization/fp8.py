@@ -22,3 +22,7 @@ def block_fp8(rows: int, columns: int, scales: str) -> WeightFormat:
         scales_dtypes=(*FLOATS, "F8_E8M0", "U8"),
         block_rows=rows,
     )
+
+
+MODELOPT_BLOCK_FP8 = block_fp8(128, 128, "_scale"), block_fp8(128, 128, "_scale_inv")
+"""As ModelOpt writes it, and as it leaves the layers that were FP8 in its source."""

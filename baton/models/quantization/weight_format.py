@@ -52,7 +52,10 @@ class WeightFormat:
         parts: dict[str, Part] = {name + self.codes: ([self.codes_dtype], [(*experts, rows, *row)])}
         if self.scales:
             bands = -(-rows // self.block_rows)
-            parts[name + self.scales] = self.scales_dtypes, [(*experts, bands, blocks)]
+            shapes = [(*experts, bands, blocks)]
+            if self.block_rows > 1:  # ModelOpt keeps an axis for each side of a block.
+                shapes.append((*experts, bands, 1, blocks, 1))
+            parts[name + self.scales] = self.scales_dtypes, shapes
         if self.row_scales:
             each_row = (*experts, rows)
             parts[name + self.row_scales] = FLOATS, [(), (1,), (1, 1), each_row, (*each_row, 1)]
@@ -107,6 +110,8 @@ class WeightFormat:
         self, entry: Entry, leading: Sequence[Size], span: range, block: int
     ) -> Tensor:
         *experts, rows = leading
+        if len(entry.shape) > len(leading) + 1:
+            entry = replace(entry, shape=(*entry.shape[:-3], entry.shape[-2]))
         if entry.dtype == "U8":
             entry = replace(entry, dtype="F8_E8M0")
         blocks = Shard(entry.shape[-1], (range(span.start // block, -(-span.stop // block)),))

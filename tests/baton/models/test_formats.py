@@ -21,7 +21,7 @@ from baton.models import tensor_files
 from tests.baton.models.test_loader import MEASURE, PROMPT, refusal, run
 from tests.baton.models.test_ranks import assert_exact_on, logits_on_each_rank
 from tests.support import formats, makers
-from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint
+from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint, quantize
 from tests.support.engine import generate, make_engine
 from tests.support.formats import CONFIGS, WRITERS, write_mixed
 from tests.support.models import tiny, tiny_in_format
@@ -105,6 +105,23 @@ def test_each_matrix_has_the_format_of_its_tensors_whatever_the_config_lists(cop
     assert plan.identity()["weights' formats"] == "FP8, NVFP4, bfloat16, float32"
     assert plan.label("lm_head.weight") == "NVFP4"
     assert_exact(twin, PROMPT, *run(folder))
+    assert_exact_on(2, folder, twin)
+
+
+@pytest.mark.parametrize("algorithm", ["FP8_PB_WO", "FP8_BLOCK_SCALES", "NVFP4"])
+def test_modelopt_may_hold_block_fp8_in_two_spellings_listed_or_not(algorithm, copy_of, tmp_path):
+    folder, twin = copy_of(tiny("llama")), tmp_path / "twin"
+    quantize(folder, twin)
+
+    def respell(shard):
+        for name in [name for name in shard if re.search(r"layers\.1\..*_scale_inv", name)]:
+            shard[name.removesuffix("_inv")] = shard.pop(name)[:, None, :, None]
+        return shard
+
+    edit_tensors(folder, respell)
+    mixed = dict(quant_algo="MIXED_PRECISION", quantized_layers={"mlp": {"quant_algo": algorithm}})
+    edit_config(folder, quantization_config=mixed)
+    assert LoadPlan.read(folder, EngineConfig()).label(UP) == "block FP8"
     assert_exact_on(2, folder, twin)
 
 
