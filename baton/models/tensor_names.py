@@ -10,6 +10,8 @@ _RENAMES = (
     # A multimodal wrapper has its text model one level down.
     (re.compile(r"^model\.language_model\."), "model."),
     (re.compile(r"^language_model\."), ""),
+    # Some quantized releases of Gemma 4 have its experts there too.
+    (re.compile(r"(?<=\d)\.moe(?=\.experts\.\d)"), ""),
     # transformers 5 saves Kimi-K2.5's layers under the name of its tower's,
     (re.compile(r"^model\.blocks\."), "model.layers."),
     # and Kimi-Linear's dense MLP under the name of its mixtures.

@@ -64,6 +64,13 @@ def test_a_format_is_exact_on_one_rank_and_two(family, name):
     assert_exact_on(2, folder, twin)
 
 
+def test_gemmas_experts_may_be_under_moe(copy_of):
+    source, twin = tiny_in_format("gemma4", "compressed_nvfp4")
+    folder = copy_of(source)
+    edit_tensors(folder, lambda s: {key.replace(".experts.", ".moe.experts."): s[key] for key in s})
+    assert_exact_on(2, folder, twin)
+
+
 def test_the_twin_is_far_from_the_model_that_it_rounds():
     folder, _ = tiny_in_format("qwen3_moe", "compressed_fp8")
     with pytest.raises(AssertionError, match="off by"):
