@@ -99,7 +99,8 @@ def _block(section: ModelConfig, key: str, scales: str) -> WeightFormat:
 
 def _cache_format(section: ModelConfig) -> str:
     if not isinstance(section.values.get("kv_cache_scheme"), dict):
-        return section.text(section.spelling("kv_cache_quant_algo", "kv_cache_scheme"), "FP8")
+        named = section.text(section.spelling("kv_cache_quant_algo", "kv_cache_scheme"), "none")
+        return "FP8" if named.lower() == "none" else named
     scheme = section.section("kv_cache_scheme")
     kind = "FP" if scheme.text("type", "float") == "float" else "INT"
     return f"{kind}{scheme.size('num_bits', 8)}"

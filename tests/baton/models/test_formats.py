@@ -252,6 +252,12 @@ def test_int8_and_an_fp8_cache_refuse_checkpoints_that_they_do_not_suit(copy_of)
         LoadPlan.read(folder, EngineConfig(kv_cache_dtype="fp8"))
 
 
+def test_a_checkpoint_whose_cache_format_is_none_takes_an_fp8_cache(copy_of):
+    folder = copy_of(tiny_in_format("llama", "modelopt_nvfp4")[0])
+    edit_config(folder, quantization_config=dict(quant_algo="NVFP4", kv_cache_quant_algo="none"))
+    assert LoadPlan.read(folder, EngineConfig(kv_cache_dtype="fp8")).spec.kv_dtype == formats.E4M3
+
+
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "gpt_oss", "granitemoehybrid"])
 def test_int8_rounds_every_large_matrix_and_loses_what_rounding_must(family, copy_of):
     plan = LoadPlan.read(tiny(family), EngineConfig(quantization="int8"))
