@@ -55,6 +55,8 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
         outputs, inputs = weight.shape
         scales = None if weight.scales is None else upload(weight.scales)
         data, row_scales = upload(weight.data), upload(weight.row_scales)
+        if weight.encoding.code == "e4m3":  # A tile would read NaN as 480, so it moves to the row.
+            row_scales.masked_fill_((data & 0x7F).amax(1) == 0x7F, torch.nan)
         return Matrix(data, outputs, inputs, weight.encoding, scales, row_scales)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:

@@ -57,6 +57,14 @@ def test_every_e4m3_scale_is_read(device):
     assert torch.equal(result.cpu().float(), weight.widen())
 
 
+def test_a_weight_that_is_nan_makes_its_output_nan(device):
+    weight = random_weight(ENCODINGS["FP8"], 3, 32)
+    weight.data[0, 5], weight.data[2, 31] = 0x7F, 0xFF
+    kernels = CudaKernels(device, torch.float32)
+    result = kernels.linear(torch.ones(1, 32, device=device), kernels.pack(weight), None)
+    assert result.isnan().tolist() == [[True, False, True]]
+
+
 @pytest.mark.parametrize("encoding", ENCODINGS.values(), ids=ENCODINGS)
 def test_experts(device, encoding):
     comparison = PackedComparison(device, torch.bfloat16)
