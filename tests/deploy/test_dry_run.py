@@ -109,7 +109,9 @@ def test_each_format_has_its_packed_bytes_and_its_kernel(config_only, tmp_path):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(own))
     found = rows(report(Settings(model=model), "80GiB"))
     row = 1024 // 2 + 1024 // 16 + 4
-    assert found["Experts in NVFP4"].startswith(f"{64 * 3 * 1024 * row / 2**20:.1f} MiB, Triton; on B")
+    assert found["Experts in NVFP4"].startswith(
+        f"{64 * 3 * 1024 * row / 2**20:.1f} MiB, Triton; on B"
+    )
     assert "Triton; on Blackwell, FlashInfer" in found["Dense layers in NVFP4"]
     assert found["Dense layers in FP8"].endswith(", Triton")
     found = rows(report(Settings(model=model, device="cpu")))
