@@ -59,10 +59,10 @@ def context_of(model, tokens):
     return model.context(batch, Pools(model.layout, dict(kv=2, window=2, state=2), CPU).views)
 
 
-def logits_on_each_rank(folder, ranks, speculative=None):
+def logits_on_each_rank(folder, ranks, speculative=None, **changes):
     """After each token of PROMPT. With MTP, that layer's."""
-    config = EngineConfig(dtype="float32", block_size=PAGE, ranks=ranks, speculative=speculative)
-    plan = LoadPlan.read(folder, config)
+    changes |= dict(ranks=ranks, speculative=speculative)
+    plan = LoadPlan.read(folder, EngineConfig(dtype="float32", block_size=PAGE, **changes))
     places, barrier = [None] * ranks, threading.Barrier(ranks, timeout=30)
 
     def run(rank):
@@ -106,6 +106,16 @@ def test_fp8_scales_follow_their_rows(family, tmp_path):
     folder = tiny.__wrapped__(family)
     quantize(folder, tmp_path / "wide", (32, 80))
     assert_exact_on(2, folder, tmp_path / "wide")
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt_oss", "granitemoehybrid"])
+def test_int8_loses_as_much_on_two_ranks_as_on_one(family):
+    expected = reference_logits(tiny(family), TOKENS[:1], TOKENS[1:])
+    one, two = (
+        (logits_on_each_rank(tiny(family), ranks, quantization="int8") - expected).abs().median()
+        for ranks in (1, 2)
+    )
+    assert TOLERANCE < two < 1.25 * one
 
 
 def test_ranks_add_up_to_the_mtp_layer():
