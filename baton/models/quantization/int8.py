@@ -23,7 +23,8 @@ def quantize(weight: Tensor) -> Quantized:
         some = slice(first, first + _ROWS_AT_ONCE)
         values = F.pad(rows[some].float(), (0, -inputs % _BLOCK)).unflatten(1, (blocks, _BLOCK))
         steps = values.abs().amax(2) / 127
-        row_scales[some] = steps.amax(1).clamp(min=1e-30)
+        # A power of two, so that a block rounds alike in a whole row and in a rank's share of it.
+        row_scales[some] = steps.amax(1).clamp(min=1e-30).log2().ceil().exp2()
         scales[some] = (steps / row_scales[some, None]).clamp(min=2**-14)
         values /= (scales[some] * row_scales[some, None])[..., None]
         codes[some] = values.round().clamp(-127, 127).flatten(1)[:, :inputs]

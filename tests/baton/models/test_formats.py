@@ -18,10 +18,11 @@ from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.kernels.quantized import Encoding
 from baton.models import tensor_files
+from baton.models.quantization.int8 import quantize
 from tests.baton.models.test_loader import MEASURE, PROMPT, refusal, run
 from tests.baton.models.test_ranks import assert_exact_on, logits_on_each_rank
 from tests.support import formats, makers
-from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint
+from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint, quantize
 from tests.support.engine import generate, make_engine
 from tests.support.formats import CONFIGS, WRITERS, write_mixed
 from tests.support.models import tiny, tiny_in_format
@@ -61,6 +62,13 @@ def copy_of(tmp_path):
 def test_a_format_is_exact_on_one_rank_and_two(family, name):
     folder, twin = tiny_in_format(family, name)
     assert_exact(twin, PROMPT, *run(folder))
+    assert_exact_on(2, folder, twin)
+
+
+def test_gemmas_experts_may_be_under_moe(copy_of):
+    source, twin = tiny_in_format("gemma4", "compressed_nvfp4")
+    folder = copy_of(source)
+    edit_tensors(folder, lambda s: {key.replace(".experts.", ".moe.experts."): s[key] for key in s})
     assert_exact_on(2, folder, twin)
 
 
@@ -105,6 +113,23 @@ def test_each_matrix_has_the_format_of_its_tensors_whatever_the_config_lists(cop
     assert plan.identity()["weights' formats"] == "FP8, NVFP4, bfloat16, float32"
     assert plan.label("lm_head.weight") == "NVFP4"
     assert_exact(twin, PROMPT, *run(folder))
+    assert_exact_on(2, folder, twin)
+
+
+@pytest.mark.parametrize("algorithm", ["FP8_PB_WO", "FP8_BLOCK_SCALES", "NVFP4"])
+def test_modelopt_may_hold_block_fp8_in_two_spellings_listed_or_not(algorithm, copy_of, tmp_path):
+    folder, twin = copy_of(tiny("llama")), tmp_path / "twin"
+    quantize(folder, twin)
+
+    def respell(shard):
+        for name in [name for name in shard if re.search(r"layers\.1\..*_scale_inv", name)]:
+            shard[name.removesuffix("_inv")] = shard.pop(name)[:, None, :, None]
+        return shard
+
+    edit_tensors(folder, respell)
+    mixed = dict(quant_algo="MIXED_PRECISION", quantized_layers={"mlp": {"quant_algo": algorithm}})
+    edit_config(folder, quantization_config=mixed)
+    assert LoadPlan.read(folder, EngineConfig()).label(UP) == "block FP8"
     assert_exact_on(2, folder, twin)
 
 
@@ -228,6 +253,12 @@ def test_int8_and_an_fp8_cache_refuse_checkpoints_that_they_do_not_suit(copy_of)
         LoadPlan.read(folder, EngineConfig(kv_cache_dtype="fp8"))
 
 
+def test_a_checkpoint_whose_cache_format_is_none_takes_an_fp8_cache(copy_of):
+    folder = copy_of(tiny_in_format("llama", "modelopt_nvfp4")[0])
+    edit_config(folder, quantization_config=dict(quant_algo="NVFP4", kv_cache_quant_algo="none"))
+    assert LoadPlan.read(folder, EngineConfig(kv_cache_dtype="fp8")).spec.kv_dtype == formats.E4M3
+
+
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "gpt_oss", "granitemoehybrid"])
 def test_int8_rounds_every_large_matrix_and_loses_what_rounding_must(family, copy_of):
     plan = LoadPlan.read(tiny(family), EngineConfig(quantization="int8"))
@@ -254,6 +285,11 @@ def test_int8_rounds_every_large_matrix_and_loses_what_rounding_must(family, cop
     ours = torch.tensor([logprob for _, (logprob,) in answers])
     # Rounding the inputs too makes the error 1.4 times as large.
     assert TOLERANCE < (ours - exact).abs().median() < 2.5 * (rounded - exact).abs().median()
+
+
+def test_int8_rounds_a_ranks_share_as_it_does_the_whole():
+    weight = torch.randn(20, 128) * torch.logspace(-1, 1, 128)
+    assert torch.equal(quantize(weight).widen()[:, :64], quantize(weight[:, :64]).widen())
 
 
 def test_format_and_cache_type_are_part_of_the_identity():
