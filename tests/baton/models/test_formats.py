@@ -18,7 +18,7 @@ from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.kernels.quantized import Encoding
 from baton.models import tensor_files
-from baton.models.quantization.int8 import quantize
+from baton.models.quantization import int8
 from tests.baton.models.test_loader import MEASURE, PROMPT, refusal, run
 from tests.baton.models.test_ranks import assert_exact_on, logits_on_each_rank
 from tests.support import formats, makers
@@ -289,7 +289,7 @@ def test_int8_rounds_every_large_matrix_and_loses_what_rounding_must(family, cop
 
 def test_int8_rounds_a_ranks_share_as_it_does_the_whole():
     weight = torch.randn(20, 128) * torch.logspace(-1, 1, 128)
-    assert torch.equal(quantize(weight).widen()[:, :64], quantize(weight[:, :64]).widen())
+    assert torch.equal(int8.quantize(weight).widen()[:, :64], int8.quantize(weight[:, :64]).widen())
 
 
 def test_format_and_cache_type_are_part_of_the_identity():
