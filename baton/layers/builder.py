@@ -73,8 +73,11 @@ class Builder:
         self.rules: list[Rule] = []
         self.attention = cache(lambda shape: self._plan(kernels.attention(shape), shape.window))
         self.latent_attention = cache(lambda shape: self._plan(kernels.latent_attention(shape)))
-        paging = page_size, max_model_len, kernels.device
-        self.page_table = cache(lambda windowed: self._plan(PageTablePlanner(windowed, *paging)))
+        self.page_table = cache(
+            lambda windowed: self._plan(
+                PageTablePlanner(windowed, page_size, max_model_len, kernels.device)
+            )
+        )
         self._source, self._kv_scales = source, kv_scales
         self._prefix = ""
 

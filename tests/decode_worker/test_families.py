@@ -14,6 +14,7 @@ PAGE, CHUNK = 16, 40
 # The prefill worker stops a token short, so each edge matters for the next length too.
 EDGES = [1, PAGE, WINDOW, CHUNK, 3 * PAGE]
 LENGTHS = [edge + shift for edge in EDGES for shift in range(3)] + [2 * CHUNK + 2]
+OPTIONS = dict(max_num_batched_tokens=CHUNK, checksum_transfers=True)
 OTHERS = [name for name in EVERY_FAMILY if name not in FAMILIES and not name.endswith("_text")]
 
 
@@ -25,11 +26,18 @@ async def check_cold_and_warm(service, salt):
 
 
 @pytest.mark.parametrize("family", OTHERS)
-async def test_exact_around_pages_chunks_and_windows_with_one_rank_and_two(family):
-    options = dict(max_num_batched_tokens=CHUNK, checksum_transfers=True)
-    async with cluster(tiny(family), **options) as service:
-        prefill_1, decode_1 = service.servers
+async def test_exact_around_pages_chunks_and_windows(family):
+    async with cluster(tiny(family), **OPTIONS) as service:
         await check_cold_and_warm(service, "one rank")
+        assert service.metric("kv_transfer_checked_bytes_total") > 0
+        assert not service.fleet.retries
+
+
+@pytest.mark.parametrize("family", OTHERS)
+@pytest.mark.sampled("deepseek_v4|qwen3_5_moe")
+async def test_exact_with_two_ranks(family):
+    async with cluster(tiny(family), **OPTIONS) as service:
+        prefill_1, decode_1 = service.servers
         prefill_2, decode_2 = [
             await service.add(role, tensor_parallel_size=2) for role in ("prefill", "decode")
         ]

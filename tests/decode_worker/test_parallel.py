@@ -38,6 +38,7 @@ async def check_a_conversation(service, requests):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled("deepseek_v3|nemotron_h")
 async def test_two_to_one_one_to_two_and_two_to_two_are_exact(family):
     async with cluster(tiny(family), prefill=0, decode=1, checksum_transfers=True) as service:
         (decode_1,) = service.servers
@@ -64,6 +65,7 @@ async def test_two_to_one_one_to_two_and_two_to_two_are_exact(family):
         ("nemotron_h", (1, 4), dict(moe_latent_size=48, mlp_bias=True)),
     ],
 )
+@pytest.mark.sampled("granite|deepseek_v2")
 async def test_heads_that_ranks_share_and_sizes_that_do_not_divide(family, sizes, changes):
     options = dict(prefill_tp=sizes[0], decode_tp=sizes[1])
     async with cluster(tiny(family, **changes), **options) as service:

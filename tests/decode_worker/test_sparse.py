@@ -92,6 +92,7 @@ async def test_with_drafts_near_a_pages_end_both_workers_count_the_same_pages(fa
 
 
 @EACH_FAMILY
+@pytest.mark.sampled("glm|deepseek_v4")
 async def test_a_follow_up_turn_comes_back_from_the_host_with_its_index_keys(family):
     history = random_prompt(40)
     async with cluster(tiny(family), host_blocks=100) as service:
@@ -107,6 +108,7 @@ async def test_a_follow_up_turn_comes_back_from_the_host_with_its_index_keys(fam
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next"])
+@pytest.mark.sampled("deepseek_v4")
 async def test_a_stream_outlives_its_worker(family):
     prompt = random_prompt(20)
     async with cluster(tiny(family), decode=2) as service:
@@ -121,6 +123,7 @@ async def test_a_stream_outlives_its_worker(family):
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next"])
+@pytest.mark.sampled("deepseek_v4")
 async def test_the_mtp_layers_cache_is_handed_off_too(family, monkeypatch):
     monkeypatch.setattr(Drafter, "expect", lambda _, count: 100 * count)
     prompt, hidden = random_prompt(50), []

@@ -90,6 +90,7 @@ async def test_a_stream_with_drafts_outlives_its_worker():
 
 
 @pytest.mark.parametrize("speculative", ["ngram", "mtp"])
+@pytest.mark.sampled("ngram")
 async def test_drafts_under_a_grammar(speculative, always_drafting):
     # Words that repeat for the look-up, and free text for the MTP layer.
     item = (

@@ -47,6 +47,7 @@ def joined(chunks):
     return "".join(chunk.text for chunk in chunks), tokens, chunks[-1].finish_reason
 
 
+@pytest.mark.sampled("recurrent")
 def test_a_kill_changes_nothing_about_seed_schema_choices_or_a_half_matched_stop(rig):
     prefill, victim, spare = rig.use_workers("prefill", "decode", "decode")
     rig.list(prefill, victim)

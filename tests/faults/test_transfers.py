@@ -40,6 +40,7 @@ def shorten_leases():
         worker.call(host.set_lease_seconds, 600)
 
 
+@pytest.mark.sampled("recurrent")
 def test_bytes_that_arrive_after_a_cancel_harm_nobody(rig):
     prefill, decode = rig.use_workers("prefill", "decode")
     rig.exact()
@@ -59,6 +60,7 @@ def test_bytes_that_arrive_after_a_cancel_harm_nobody(rig):
     assert kept or rig.platform.transports != "tcp"
 
 
+@pytest.mark.sampled("mla")
 def test_a_reader_that_outslept_its_lease_uses_no_foreign_pages(rig, pool, shorten_leases):
     prefill, sleeper, other = rig.use_workers("prefill", "decode", "decode")
     rig.list(prefill, sleeper)
@@ -123,6 +125,7 @@ def test_cancels_at_every_stage_leave_nothing_behind(rig):
 
 
 @pytest.mark.parametrize("fault", ["killed", "cut off"])
+@pytest.mark.sampled("mla-cut off|recurrent")
 def test_losing_prefill_under_load_costs_no_token_and_transfers_resume(rig, pool, fault):
     prefill, decode = rig.use_workers("prefill", "decode")
     answers = []
@@ -181,6 +184,7 @@ def test_a_deadline_that_passes_during_a_transfer_is_an_error(rig):
 
 
 @pytest.mark.parametrize("reader", ["decode", "prefill"])
+@pytest.mark.sampled("mla-decode|tcp-prefill")
 def test_a_read_that_never_ends_holds_up_no_request(rig, reader):
     """Both workers still answer the router. Prefill reads a follow-up turn's history."""
     rig.use_workers(*{"prefill", "decode"} - {reader})
@@ -205,6 +209,7 @@ def test_prompts_up_to_the_limit_are_served_and_a_longer_one_is_refused(rig):
     assert prefill.computed() - computed == (limit - 2) + (limit - 1)
 
 
+@pytest.mark.sampled("recurrent")
 def test_a_dead_peers_link_is_closed_but_not_under_a_read(rig, pool):
     idle, busy = rig.use_workers("prefill", "prefill")
     decode = rig.add("decode", max_num_seqs=2)  # A new one has no other links.

@@ -35,6 +35,7 @@ def busy(service, role):
 
 @pytest.mark.parametrize("fate", ["killed", "killed and replaced", "drained"])
 @BOTH
+@pytest.mark.sampled("v3-killed and|nemotron_h")
 async def test_streams_go_on_as_if_undisturbed(family, fate):
     jobs = [job(random_prompt(40), 300, seed=seed, **PENALIZED) for seed in range(2)]
     async with cluster(tiny(family), decode=1 if "replaced" in fate else 2) as service:

@@ -34,15 +34,24 @@ def exact_settings(folder, **changes):
     return Settings(model=str(folder), **defaults | changes)
 
 
+def _follow(ucx, *arguments):
+    """The fork server has the environment of the test that started it."""
+    for name in [name for name in os.environ if name.startswith("UCX_")]:
+        del os.environ[name]
+    os.environ.update(ucx)
+    follow(*arguments)
+
+
 async def start_worker(role, folder, settings):
     """Returns a WorkerServer; the caller awaits its `stop()`. Further ranks are its `followers`."""
     name = f"{role}-{next(_numbers)}"
     spec = WorkerSpec(worker_id=name, ip="127.0.0.1", secret=SECRET, resources=Resources(sharers=2))
     rendezvous = Rendezvous(spec.ip, SECRET) if settings.ranks(role) > 1 else None
     followers = []
+    ucx = {name: value for name, value in os.environ.items() if name.startswith("UCX_")}
     for rank in range(1, settings.ranks(role)):
         arguments = role, folder, settings, spec, rank, rendezvous.address
-        followers.append(forks.Process(target=follow, args=arguments, daemon=True))
+        followers.append(forks.Process(target=_follow, args=(ucx, *arguments), daemon=True))
         await asyncio.to_thread(followers[-1].start)
     server = await WorkerServer.start(ROLES[role], folder, settings, spec, rendezvous)
     server.followers = followers

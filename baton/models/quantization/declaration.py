@@ -19,7 +19,7 @@ from baton.models.quantization.nvfp4 import COMPRESSED_NVFP4, MODELOPT_NVFP4
 from baton.models.quantization.weight_format import WeightFormat
 from baton.models.tensor_names import published_names
 
-_SELF_DESCRIBING = (FP8, MODELOPT_NVFP4, COMPRESSED_NVFP4, MXFP4, DEEPSEEK_MXFP4)
+_SELF_DESCRIBING = (FP8, MODELOPT_NVFP4, COMPRESSED_NVFP4, MXFP4)
 _MODELOPT = {
     "FP8": FP8,
     "FP8_PER_CHANNEL_PER_TOKEN": FP8,

@@ -189,6 +189,7 @@ def test_the_kernels_are_right_on_the_architecture_s_oldest_cpu():
     ],
     ids=["AVX2", "AVX-512"],
 )
+@pytest.mark.sampled("AVX2")
 def test_quantized_products_are_right_without_vnni(name, features, chosen):
     if not all(map(llvmlite.binding.get_host_cpu_features().get, features)):
         pytest.skip(f"this CPU can't run {name}'s code")

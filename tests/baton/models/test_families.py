@@ -115,6 +115,7 @@ def test_an_absent_key_means_what_it_does_in_transformers(family, tmp_path):
 @pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])
 @pytest.mark.parametrize("new_config", [False, True], ids=["published", "saved"])
 @pytest.mark.parametrize("family", EVERY_FAMILY)
+@pytest.mark.sampled("published-whole|saved-sharded")
 def test_each_form_of_a_checkpoint_is_exact(family, new_config, sharded, tmp_path):
     seed = 1 + new_config + 2 * sharded
     make_checkpoint(family, tmp_path, seed, new_config, tokenizer=None, sharded=sharded)

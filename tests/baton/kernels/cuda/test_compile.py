@@ -60,7 +60,7 @@ def test_every_kernel_compiles(device, compiled):
         for name, value in vars(module).items()
         if isinstance(value, JITFunction)
     }
-    inlined = {"_move", "_conv_inputs", "_biased"}
+    inlined = {"_move", "_conv_inputs", "_biased", "_capped"}
     flas = {"chunk_fwd_kernel_o", "chunk_kda_fwd_kernel_h_o"}
     assert {kernel.name for kernel in compiled} >= (ours - inlined) | flas
 

@@ -31,6 +31,7 @@ def flashinfer_in_fp32(device, monkeypatch):
 
 
 @pytest.mark.parametrize("family", MORE_FAMILIES)
+@pytest.mark.sampled("minimax_m2|qwen3_5_moe|gpt_oss|gemma4")
 def test_a_replay_is_exact(flashinfer_in_fp32, family):
     with gpu_engine(family, dtype="float32", **SIZES) as engine:
         for pool in engine.pools.tensors.values():

@@ -11,6 +11,7 @@ from tests.support.oracle import random_prompt
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled("llama|deepseek_v3|nemotron_h")
 def test_a_replay_equals_the_static_step(device, family):
     with gpu_engine(family, warm=False) as engine:
         expected = serve(engine)
@@ -23,6 +24,7 @@ def test_a_replay_equals_the_static_step(device, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled("qwen3|deepseek_v2|kimi_linear")
 def test_float32_is_exact(device, family):
     """FlashInfer has no fp32, so this is also the engine's way when it can't capture."""
     with gpu_engine(family, dtype="float32", kernels="reference") as engine:
@@ -34,6 +36,7 @@ def test_float32_is_exact(device, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "nemotron_h", "kimi_linear"])
+@pytest.mark.sampled("llama|nemotron_h")
 def test_a_captured_verify_step_keeps_only_the_accepted_tokens(device, family):
     sizes = dict(max_num_seqs=1, max_num_batched_tokens=3)
     options = dict(speculative="ngram", num_speculative_tokens=2, **sizes)
