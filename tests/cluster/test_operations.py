@@ -62,7 +62,10 @@ def test_status_shows_the_workers_and_their_link(service, folder):
     (prefill,), (decode,) = ids(service, "prefill"), ids(service, "decode")
     table = run(service, "status")
     assert "1 prefill (auto, 1 to 2)" in table
-    assert re.search(rf"^{decode} +decode +ready +127.0.0.1 +\d+ +0 +0 +0% ", table, re.M)
+    hashes = r"[0-9a-f]{12} +[0-9a-f]+"
+    assert re.search(
+        rf"^{decode} +decode +ready +127.0.0.1 +\d+ +{hashes} +\d+ +0 +0 +0% ", table, re.M
+    )
     assert re.search(rf"^{prefill} +{decode} +\w+ +[\d.]+ MB +[\d,]+ MB/s$", table, re.M)
     assert KEY not in service.output + service.get("/admin/status")
 

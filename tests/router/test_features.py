@@ -277,7 +277,7 @@ def test_a_stop_string_inside_a_tool_call_streams_as_it_reads_whole(service):
 def test_required_calls_follow_the_reasoning_as_indexed_deltas(reasoning_service):
     service, end_of_thought = reasoning_service
     bias = {end_of_thought: 11, END: -100}
-    options = dict(tools=TOOLS, tool_choice="required", seed=2, max_tokens=150, logit_bias=bias)
+    options = dict(tools=TOOLS, tool_choice="required", seed=1, max_tokens=150, logit_bias=bias)
     (whole,) = chat(service, **options).choices
     (streamed,) = chat_streamed(service, **options).choices
     assert whole.message.reasoning == whole.message.reasoning_content == streamed.message.reasoning
@@ -291,7 +291,7 @@ def test_required_calls_follow_the_reasoning_as_indexed_deltas(reasoning_service
         tools=[{"name": "weather", "parameters": json.dumps(SCHEMA)}, {"name": "clock"}],
         tool_choice="required",
         parallel_tool_calls=False,
-        sampling={"seed": 2, "logit_bias": bias},
+        sampling={"seed": 1, "logit_bias": bias},
     )
     responses = list(InferenceStub(service.channel).Generate(request))
     pieces = [piece for response in responses for piece in response.tool_calls]
