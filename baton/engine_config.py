@@ -27,7 +27,10 @@ class EngineConfig(Resources):
     kernels: Literal["tuned", "reference"] = "tuned"
     prefill_only: bool = False
     ranks: int = 1
-    """How many processes, each with a device, divide the model."""
+    """How many processes, each with a device, make an attention group."""
+    groups: int = 1
+    group: int = 0
+    """The worker's attention groups, and which of them this engine is."""
 
     # These are `baton serve`'s settings of the same names, which take their defaults from here.
     dtype: DtypeName = "auto"

@@ -1,4 +1,4 @@
-"""Tensor parallelism's two notions: a rank's shard of an axis, and the group of ranks."""
+"""A rank's shard of an axis, a group of ranks, and the mesh of groups that is a worker."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +56,7 @@ def whole(size: Size) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """The ranks that run one model. Every rank makes the same calls in the same order."""
+    """Ranks that work together. Every rank makes the same calls in the same order."""
 
     rank: int = 0
     size: int = 1
@@ -78,6 +78,18 @@ class Group:
         self.backend.allgather([list(shards.unbind())], [x.contiguous()]).wait()
         return torch.cat(shards.unbind(), dim=1)
 
+    def gather_tokens(self, x: Tensor) -> Tensor:
+        """[tokens, width] -> [ranks * tokens, width]."""
+        every = x.new_empty(self.size * len(x), x.shape[1])
+        self.backend._allgather_base(every, x.contiguous()).wait()
+        return every
+
+    def scatter_sums(self, x: Tensor) -> Tensor:
+        """[ranks * tokens, width] -> the sum, over the ranks, of this rank's tokens."""
+        own = x.new_empty(len(x) // self.size, x.shape[1])
+        self.backend._reduce_scatter_base(own, x.contiguous()).wait()
+        return own
+
     def broadcast(self, x: Tensor) -> None:
         """From rank 0, in place."""
         if self.size > 1:
@@ -86,3 +98,25 @@ class Group:
     def abort(self) -> None:
         if self.backend is not None:
             self.backend.abort()
+
+
+@dataclass(frozen=True, slots=True)
+class Mesh:
+    """One rank's place on a worker's two axes."""
+
+    attention: Group = Group()
+    """The ranks that have the same requests, and divide everything but the experts."""
+    data: Group = Group()
+    """One rank of each attention group. They exchange tokens around the experts."""
+
+    @property
+    def rank(self) -> int:
+        return self.data.rank * self.attention.size + self.attention.rank
+
+    @property
+    def size(self) -> int:
+        return self.data.size * self.attention.size
+
+    def abort(self) -> None:
+        self.attention.abort()
+        self.data.abort()

@@ -108,6 +108,14 @@ class Settings(BaseModel):
     tensor_parallel_size: int = Field(1, ge=1, description="Devices that divide a worker's model.")
     prefill_tp: int | None = Field(None, ge=1, description="The same, for prefill workers alone.")
     decode_tp: int | None = Field(None, ge=1, description="The same, for decode workers alone.")
+    data_parallel_size: int = Field(
+        1, ge=1, description="A worker's attention groups, each with its own requests."
+    )
+    prefill_dp: int | None = Field(None, ge=1, description="The same, for prefill workers alone.")
+    decode_dp: int | None = Field(None, ge=1, description="The same, for decode workers alone.")
+    enable_expert_parallel: bool = Field(
+        True, description="Always so: a worker's experts are spread over all of its ranks."
+    )
 
     max_model_len: int | None = Field(
         None, ge=2, description="The most tokens in a request. By default, as many as fit."
@@ -187,6 +195,10 @@ class Settings(BaseModel):
             raise ValueError("--detach needs --address, a Ray cluster to leave the service on")
         if self.address == "local" or "://" in (self.address or ""):
             raise ValueError("--address must be auto, or the HOST:PORT of a Ray cluster's head")
+        if not self.enable_expert_parallel:
+            raise ValueError(
+                "--enable-expert-parallel can't be turned off: a rank holds whole experts"
+            )
         if self.num_speculative_tokens and not self.speculative:
             raise ValueError("--num-speculative-tokens needs --speculative")
         return self
@@ -220,10 +232,18 @@ class Settings(BaseModel):
                     raise ValueError(f"--{flag} is {count}, but --max-{role} is {most}")
         return self
 
-    def ranks(self, role: RoleName) -> int:
-        """How many processes a worker has."""
+    def tensor_ranks(self, role: RoleName) -> int:
+        """How many processes an attention group has."""
         own = self.prefill_tp if role == "prefill" else self.decode_tp
         return own or self.tensor_parallel_size
+
+    def groups(self, role: RoleName) -> int:
+        own = self.prefill_dp if role == "prefill" else self.decode_dp
+        return own or self.data_parallel_size
+
+    def ranks(self, role: RoleName) -> int:
+        """How many processes a worker has."""
+        return self.groups(role) * self.tensor_ranks(role)
 
     def worker_counts(self) -> dict[RoleName, int]:
         """The roles that have workers, and how many each starts with."""

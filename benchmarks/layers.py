@@ -39,7 +39,7 @@ from baton.layers.latent_attention import LatentAttention
 from baton.layers.mamba import Mamba2, MambaConfig
 from baton.model_config import ModelConfig
 from baton.models import parts
-from baton.parallel import Group, Size
+from baton.parallel import Mesh, Size
 from baton.scheduler.kinds import Kind
 
 BATCHES = (1, 8)
@@ -225,7 +225,7 @@ class Baton:
 
         kernels = CpuKernels(threads)
         cache = layer.pages * PAGE_SIZE, PAGE_SIZE, torch.float16
-        build = Builder(source, lambda *_: (1, 1), kernels, *cache, Group(), False)
+        build = Builder(source, lambda *_: (1, 1), kernels, *cache, Mesh(), False)
         self.mixer = layer.make(build)
         self.planned = build.planned
         self.rope, self.pages = layer.rope, layer.pages

@@ -24,7 +24,7 @@ from baton.layers.indexed_attention import IndexedAttention
 from baton.layers.indexer import Indexer, IndexerSizes, IndexKey, PooledIndexKey
 from baton.layers.keys import PartialRope
 from baton.layers.latent_attention import LatentAttention, LatentSizes
-from baton.parallel import Group, Size, held
+from baton.parallel import Mesh, Size, held
 from benchmarks.layers import EVICTION_BYTES, PAGE_SIZE, make_batch, timed
 
 CONTEXTS, BATCHES, CHUNK, ROUNDS = (4_000, 40_000), (1, 8), 256, 7
@@ -84,7 +84,7 @@ class Layer:
         longest = max(CONTEXTS)
         kernels, self.pages = CpuKernels(threads), 1 + longest // PAGE_SIZE
         build = Builder(
-            _random, lambda *_: (1, 1), kernels, longest, PAGE_SIZE, torch.float16, Group(), False
+            _random, lambda *_: (1, 1), kernels, longest, PAGE_SIZE, torch.float16, Mesh(), False
         )
         self.mixer, self.planned, self.layout = make(build), build.planned, build.layout
         pages = 1 + max(BATCHES) * self.pages

@@ -1,7 +1,7 @@
 """From the scheduler's rows to the arrays that a step needs. All of this is host work."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +51,29 @@ class HostBatch:
     decodes: int
     static: bool
     width: int
+    most_tokens: int
+    plan: Sequence[Row]
+    """The rows that it was made from."""
+
+
+@dataclass(frozen=True, slots=True)
+class BatchRecipe:
+    """What another rank needs to make the same batch. Its size doesn't depend on the contexts."""
+
+    rows: Sequence[Row]
+    bucket: int | None
+    width: int
+    most_tokens: int
+    per_token: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, batch: HostBatch) -> "BatchRecipe":
+        bucket = batch.decodes if batch.static else None
+        return cls(batch.plan, bucket, batch.width, batch.most_tokens, batch.per_token)
+
+    def make(self, batcher: "Batcher") -> HostBatch:
+        batch = batcher.batch(self.rows, self.bucket, self.width, self.most_tokens)
+        return replace(batch, per_token=self.per_token)
 
 
 class Batcher:
@@ -63,11 +86,18 @@ class Batcher:
         self._tables = np.zeros((1 + max_rows, 1 + most_tokens // page_size), np.int32)
         self._window_tables = np.zeros(self._tables.shape, np.int32)
 
-    def batch(self, rows: Sequence[Row], bucket: int | None, width: int = 1) -> HostBatch:
+    def batch(
+        self,
+        rows: Sequence[Row],
+        bucket: int | None,
+        width: int = 1,
+        most_tokens: int | None = None,
+    ) -> HostBatch:
         """With a bucket, the rows are padded to it, for the static path.
 
         Above width 1, each row has that many tokens. Otherwise a row has only its known ones.
         """
+        plan = rows
         if bucket is not None:
             rows = [*rows, *[PADDING] * (bucket - len(rows))]
         tokens: list[int] = []
@@ -111,6 +141,8 @@ class Batcher:
             decodes=len(rows) if bucket else sum(map(is_decode, rows)),
             static=bucket is not None,
             width=width,
+            most_tokens=most_tokens or len(tokens),
+            plan=plan,
         )
 
     def _window_rows(

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,11 +13,13 @@ import torch
 
 from baton.cache.pools import Pools
 from baton.engine import sizing
-from baton.engine.batch import PADDING, Batcher
-from baton.engine.executor import Executor, Rendezvous, results
+from baton.engine.batch import PADDING
+from baton.engine.executor import Executor, RankLost, Rendezvous, results
+from baton.engine.lockstep import Lockstep
 from baton.engine.model_runner import ModelRunner
 from baton.engine.rank import Rank
 from baton.engine.step import RequestState, Step, StepOutput
+from baton.engine.step_shape import StepOffer, StepShape
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.sampling.params import SamplingParams
@@ -29,20 +32,31 @@ Mode = Literal["graph", "static", "eager"]
 
 _DEPTH = 2  # One step runs while the next is prepared and queued behind it.
 _HEAD_START_SECONDS = 0.002
+_IDLE = RequestState(SamplingParams())
 _DUMMY = RequestState(SamplingParams(temperature=1.0, top_k=50, top_p=0.9, logprobs=1))
 
 
 class Engine:
     def __init__(
-        self, folder: Path, config: EngineConfig, rendezvous: Rendezvous | None = None
+        self,
+        folder: Path,
+        config: EngineConfig,
+        rendezvous: Rendezvous | None = None,
+        lockstep: Lockstep | None = None,
     ) -> None:
-        """With several ranks, this process is the first. The others come to `rendezvous`."""
-        self.config = config
+        """One attention group, of which this process is the first rank.
+
+        Its other ranks come to `rendezvous`. `lockstep` leads to the worker's other groups.
+        """
+        self.config, self.lockstep = config, lockstep
         device_type = "cpu" if config.gpu is None else "cuda"
         self._spec = SpecConfig(config.speculative, config.width, config.drafting_rows, device_type)
         self.decode_steps = Counter[Mode]()
-        self._rank = Rank(folder, config, ip=rendezvous.ip if rendezvous else "")
+        place = rendezvous or lockstep
+        self._rank = Rank(folder, config, ip=place.ip if place else "")
         self.executor = Executor(self._rank, rendezvous)
+        if lockstep:
+            lockstep.lost.add_done_callback(self._give_up_if_failed)
         self._latest: Future[StepOutput] = self._rank.lanes["completion"].submit(StepOutput)
         self._latest_is_wide = False
         try:
@@ -98,13 +112,17 @@ class Engine:
 
     def launch(self, plan: Plan, requests: Mapping[str, RequestState]) -> Future[StepOutput]:
         """Queue a step. The future is done when the device has finished it."""
-        step = self._prepare(plan, requests)
         if self.config.width > 1:
             self._latest_is_wide = any(row.length > row.known for row in plan.rows)
-        if (batch := step.inputs.batch) and batch.decodes and not self.config.prefill_only:
-            static: Mode = "static" if self.runner.graphs is None else "graph"
-            self.decode_steps[static if batch.static else "eager"] += 1
-        return self._launch(step)
+        return self._launch(plan, requests, counted=not self.config.prefill_only)
+
+    def keep_in_step(self) -> None:
+        """Join, on scratch, the steps that the other attention groups have begun."""
+        while self.lockstep and self.lockstep.is_behind:
+            produces = int(not self.config.prefill_only)
+            row = replace(PADDING, offset=1, length=self.config.width, produces=produces)
+            step = self._launch(Plan(0, [row]), {PADDING.request_id: _IDLE})
+            step.add_done_callback(self._give_up_if_failed)
 
     def copy(self, copies: Sequence[Copy]) -> Future[Any]:
         """Copy between the tiers, after the steps launched so far, and beside later ones."""
@@ -125,6 +143,11 @@ class Engine:
     def step_thread_seconds(self) -> float:
         return self._rank.step_thread_seconds()
 
+    @property
+    def expert_load(self) -> int:
+        """As of the latest step that is done."""
+        return int(self._expert_load)
+
     def warm_up(self) -> None:
         """Compile every kernel and capture the graphs, on scratch, before any request."""
         length = min(self.config.token_budget, self.sizes.max_model_len, 80)
@@ -132,19 +155,44 @@ class Engine:
         self._dummy_run(decodes=1, length=0)
         shapes = self.runner.buckets.shapes
         if self.config.gpu is not None and shapes and self.model.kernels.capturable:
-            padding = [self._batcher.batch([], rows, width) for rows, width in shapes]
+            padding = [self._rank.batcher.batch([], rows, width) for rows, width in shapes]
             self.executor.everywhere("step", Rank.capture, padding)
 
     def close(self) -> None:
+        if self.lockstep:  # First, or a step might wait for ever for the other groups.
+            self.lockstep.close()
         self._rank.close()
         self.executor.close()
 
-    def _prepare(self, plan: Plan, requests: Mapping[str, RequestState]) -> Step:
-        return Step(self._spec, self.runner, self._batcher, plan, requests, self._latest.result)
+    def _give_up_if_failed(self, future: Future[Any]) -> None:
+        if error := future.exception():
+            self.executor.give_up(error if isinstance(error, RankLost) else RankLost(repr(error)))
 
-    def _launch(self, step: Step) -> Future[StepOutput]:
+    def _launch(
+        self, plan: Plan, requests: Mapping[str, RequestState], counted: bool = False
+    ) -> Future[StepOutput]:
+        step = Step(self._spec, self.runner, plan, requests, self._latest.result)
+        offers = None
+
+        def arrange(agreed: Sequence[StepOffer]) -> None:
+            step.arrange(self._rank.batcher, StepShape.of(agreed))
+            if counted and (batch := step.inputs.batch) and batch.decodes:
+                static: Mode = "static" if self.runner.graphs is None else "graph"
+                self.decode_steps[static if batch.static else "eager"] += 1
+
+        if plan.rows and self.lockstep and self.model.expert_counts:
+            offers = self.lockstep.gather(step.offer())
+        elif plan.rows:
+            arrange([step.offer()])
+
         def feed() -> tuple[Callable[[], None], list[Future[None]]]:
-            others = self.executor.tell_others("step", Rank.feed_and_complete, step.inputs)
+            if offers:
+                arrange(offers.result())
+                self._expert_load.copy_(self.model.expert_load, non_blocking=True)
+            others = []
+            if self.config.ranks > 1:
+                message = step.inputs.without_tables()
+                others = self.executor.tell_others("step", Rank.feed_and_complete, message)
             return self._rank.feed(step.inputs, step), others
 
         def complete() -> StepOutput:
@@ -165,17 +213,22 @@ class Engine:
 
     def _load(self, rendezvous: Rendezvous | None) -> None:
         config, executor = self.config, self.executor
-        if rendezvous:
-            executor.everywhere("step", Rank.join, rendezvous.store_address)
-        identities, checksums, spares = zip(*executor.everywhere("step", Rank.load), strict=True)
+        lockstep = self.lockstep
+        stores = rendezvous and rendezvous.store_address, lockstep and lockstep.hub.store
+        executor.everywhere("step", Rank.join, *stores)
+        loaded = executor.everywhere("step", Rank.load)
+        if lockstep:
+            loaded = list(chain.from_iterable(lockstep.gather(loaded).result()))
+        identities, checksums, spares = zip(*loaded, strict=True)
         self.model = self._rank.model
+        self._expert_load = torch.zeros(
+            1, dtype=torch.int64, pin_memory=bool(lockstep) and config.gpu is not None
+        )
         self.identity = identities[0] | {"weights' checksum": f"{sum(checksums) % 2**64:016x}"}
         for name, value in identities[0].items():
             if any(other[name] != value for other in identities):
                 raise SetupError(f"the ranks of one worker differ in their {name}")
         context = self._rank.load_plan.spec.max_model_len
-        window = sizing.window_of(config, self.model.layout)
-        self._batcher = Batcher(config.max_rows, config.block_size, context + config.width, window)
         if config.gpu is not None:  # Run the largest step on scratch alone, and see what is left.
             executor.everywhere("step", Rank.allocate, sizing.PoolSizes(1, 1, context))
             decodes = config.max_rows - 1
@@ -194,4 +247,4 @@ class Engine:
         if length:
             prompt = replace(PADDING, kind=RowKind.PREFILL, produces=produces)
             rows += [replace(prompt, length=length, known=length, tokens=[0] * length)] * prompts
-        self._launch(self._prepare(Plan(0, rows), {PADDING.request_id: _DUMMY})).result()
+        self._launch(Plan(0, rows), {PADDING.request_id: _DUMMY}).result()

@@ -96,8 +96,7 @@ class Executor:
     def close(self) -> None:
         """The other ranks leave."""
         for connection in self._others:
-            with contextlib.suppress(OSError), _as_socket(connection) as each:
-                each.shutdown(socket.SHUT_RDWR)
+            hang_up(connection)
 
     def give_up(self, cause: RankLost) -> None:
         """Without one of the ranks, the rest are of no use. Every call fails, now and later."""
@@ -130,7 +129,7 @@ def results(futures: Iterable[Future[T]]) -> list[T]:
 
 def serve_rank(rank: Rank, address: tuple[str, int], secret: str) -> None:
     """Serve as one of the other ranks, until the first is gone or a step fails here."""
-    connection = _without_delay(_connect(address, secret))
+    connection = connect(address, secret)
     lock = threading.Lock()
 
     def answer(number: int, lane: Lane, future: Future[Any]) -> None:
@@ -141,8 +140,7 @@ def serve_rank(rank: Rank, address: tuple[str, int], secret: str) -> None:
         with lock, contextlib.suppress(OSError):
             connection.send((number, error, None if error else future.result()))
             if error and lane == "step":  # The others may be waiting for it in a collective.
-                with _as_socket(connection) as each:
-                    each.shutdown(socket.SHUT_RDWR)
+                hang_up(connection)
 
     with contextlib.suppress(EOFError, OSError):
         connection.send(rank.number)
@@ -153,12 +151,18 @@ def serve_rank(rank: Rank, address: tuple[str, int], secret: str) -> None:
     rank.abort().join(_ABORT_SECONDS)
 
 
-def _connect(address: tuple[str, int], secret: str) -> Connection:
+def connect(address: tuple[str, int], secret: str) -> Connection:
     """The standard library's `Client` takes every address for IPv4."""
     connection = Connection(socket.create_connection(address).detach())
     answer_challenge(connection, secret.encode())
     deliver_challenge(connection, secret.encode())
-    return connection
+    return _without_delay(connection)
+
+
+def hang_up(connection: Connection) -> None:
+    """Unlike closing it, this also ends another thread's read."""
+    with contextlib.suppress(OSError), _as_socket(connection) as each:
+        each.shutdown(socket.SHUT_RDWR)
 
 
 def _as_socket(connection: Connection) -> socket.socket:

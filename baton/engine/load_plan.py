@@ -22,7 +22,7 @@ from baton.models.quantization.int8 import INT8
 from baton.models.quantization.precision import Precision
 from baton.models.quantization.weight_format import WeightFormat
 from baton.models.rope import RopeSettings
-from baton.parallel import Group
+from baton.parallel import Group, Mesh
 
 _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _DTYPES = _HALVES | {
@@ -100,10 +100,11 @@ class LoadPlan:
         length = context_length(model, config.max_model_len)
         with_mtp = config.speculative == "mtp"
         spec = ModelSpec(family, model, length, config.block_size, kv_dtype, with_mtp)
-        manifest = shard = spec.manifest(activation_dtype, Group())
-        if config.ranks > 1:
-            manifest.check_ranks(config.ranks)
-            shard = spec.manifest(activation_dtype, Group(config.ranks - 1, config.ranks))
+        manifest = shard = spec.manifest(activation_dtype, Mesh())
+        if config.ranks * config.groups > 1:
+            manifest.check_layout(config.ranks, config.groups)
+            last = Mesh(*(Group(size - 1, size) for size in (config.ranks, config.groups)))
+            shard = spec.manifest(activation_dtype, last)
         checkpoint = None
         stored: dict[str, Precision]
         if weights:
@@ -148,7 +149,7 @@ class LoadPlan:
             "RoPE's frequencies": "long" if self.spec.max_model_len > short_context else "short",
         }
 
-    def load(self, kernels: Kernels, group: Group) -> CausalLM:
+    def load(self, kernels: Kernels, mesh: Mesh) -> CausalLM:
         assert self.checkpoint is not None
         parameters = self.shard.parameters
-        return self.spec.load(self.checkpoint, self.precisions, kernels, group, parameters)
+        return self.spec.load(self.checkpoint, self.precisions, kernels, mesh, parameters)

@@ -1,14 +1,14 @@
 """A step as every rank gets it. It is all host data, with no sampling parameters."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.engine.batch import HostBatch
+from baton.engine.batch import Batcher, BatchRecipe, HostBatch
 from baton.scheduler.plan import Copy
 
 Indices = NDArray[np.int64]
@@ -35,6 +35,17 @@ class ModelInput:
     """For the MTP layer: the token after each, where that isn't still to be sampled."""
     draft_batches: list[HostBatch] = field(default_factory=list)
     """For the MTP layer to make each draft after the first."""
+    recipes: Sequence[BatchRecipe] = ()
+
+    def without_tables(self) -> "ModelInput":
+        """To send. Each rank keeps the page tables for itself."""
+        batches = [self.batch, *self.draft_batches] if self.batch else []
+        recipes = list(map(BatchRecipe.of, batches))
+        return replace(self, batch=None, draft_batches=[], recipes=recipes)
+
+    def with_tables(self, batcher: Batcher) -> "ModelInput":
+        batches = [recipe.make(batcher) for recipe in self.recipes]
+        return replace(self, batch=batches[0], draft_batches=batches[1:]) if batches else self
 
 
 class LogitsReader(Protocol):

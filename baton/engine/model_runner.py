@@ -129,6 +129,7 @@ class ModelRunner:
             host.static,
             host.width,
             kept,
+            host.most_tokens,
         )
         if host.window_rows is not None:
             batch = replace(batch, window=replace(batch, pages=window_pages, rows=host.window_rows))
@@ -179,7 +180,7 @@ class ModelRunner:
     def _run_part(self, part: Callable[[Batch], None], batch: Batch) -> None:
         if batch.static and self.graphs is not None:
             self.graphs.replay((part.__name__, len(batch.slots), batch.width))
-        elif batch.static and self.model.group.size == 1:  # A CPU can't replay a collective.
+        elif batch.static and self.model.mesh.size == 1:  # A CPU can't replay a collective.
             shape = len(batch.slots), batch.width
             self.model.kernels.run_graph(part.__name__, shape, partial(part, batch))
         else:

@@ -15,16 +15,17 @@ import torch.distributed as dist
 
 from baton.cache.pools import Pools
 from baton.engine import device, sizing
-from baton.engine.batch import HostBatch
+from baton.engine.batch import Batcher, HostBatch
 from baton.engine.buckets import Buckets
 from baton.engine.cores import Cores
 from baton.engine.load_plan import LoadPlan
 from baton.engine.model_input import LogitsReader, ModelInput
 from baton.engine.model_runner import ModelRunner
 from baton.engine_config import EngineConfig
-from baton.parallel import Group
+from baton.parallel import Group, Mesh
 from baton.scheduler.plan import Copy
 
+Address = tuple[str, int]
 Lane = Literal["step", "completion", "copy", "any"]
 """One thread feeds the device and another waits for it, so that the caller does neither."""
 _THREADS: dict[Lane, int] = {"step": 1, "completion": 1, "copy": 1, "any": 64}
@@ -39,19 +40,28 @@ class Rank:
             for lane, count in _THREADS.items()
         }
         self.cores = Cores(config.threads, config.cores)
-        self.group = Group()
+        self.mesh = Mesh()
         self.agent: Any = None
         """For `kv_transfer`, which this package may not import."""
 
-    def join(self, store_address: tuple[str, int]) -> None:
-        store = dist.TCPStore(*store_address, timeout=_PATIENCE)
+    def join(self, group_store: Address | None, worker_store: Address | None) -> None:
+        """An axis of one rank has no store."""
+        config = self.config
+        self.mesh = Mesh(
+            self._join(group_store, "attention", self.number, config.ranks),
+            self._join(worker_store, f"data {self.number}", config.group, config.groups),
+        )
+
+    def _join(self, store_address: Address | None, name: str, rank: int, size: int) -> Group:
+        if store_address is None:
+            return Group()
+        store = dist.PrefixStore(name, dist.TCPStore(*store_address, timeout=_PATIENCE))
         kind = getattr(dist, "ProcessGroupGloo" if self.config.gpu is None else "ProcessGroupNCCL")
         options = kind._Options() if self.config.gpu is None else kind.Options()
         options._timeout = _PATIENCE
         if self.config.gpu is None:  # Left to itself, gloo goes by the host's name.
             options._devices = [kind.create_device(hostname=self._ip)]
-        backend = kind(store, self.number, self.config.ranks, options)
-        self.group = Group(self.number, self.config.ranks, backend)
+        return Group(rank, size, kind(store, rank, size, options))
 
     def load(self) -> tuple[dict[str, str], int, int]:
         """Returns the model's identity, our part of its checksum, and the memory left for pools."""
@@ -61,9 +71,9 @@ class Rank:
         spare = sizing.spare_memory(self.config, load_plan.weight_bytes)
         identity = load_plan.identity()
         # First, since its parallel reads also bring the files into the page cache.
-        checksum = load_plan.checkpoint.checksum(self.number, self.config.ranks)
+        checksum = load_plan.checkpoint.checksum(self.mesh.rank, self.mesh.size)
         kernels = device.make_kernels(self.config, load_plan.activation_dtype, self.cores)
-        self.model = load_plan.load(kernels, self.group)
+        self.model = load_plan.load(kernels, self.mesh)
         load_plan.checkpoint.check_unchanged()
         with contextlib.suppress(AttributeError):  # glibc keeps what loading has freed.
             ctypes.CDLL(None).malloc_trim(0)
@@ -74,7 +84,11 @@ class Rank:
         pools = Pools(layout, sizes.on_device, where)
         pinned = where.type == "cuda" and sizes.host_pages > 0
         host = Pools(layout, sizes.on_host, torch.device("cpu"), pinned)
-        buckets = Buckets.of(self.config)
+        buckets, config = Buckets.of(self.config), self.config
+        longest = self.load_plan.spec.max_model_len + config.width
+        self.batcher = Batcher(
+            config.max_rows, config.block_size, longest, sizing.window_of(config, layout)
+        )
         self.runner = ModelRunner(self.model, pools, host, self.config.max_rows, buckets)
         if self.config.gpu is not None:
             torch.cuda.empty_cache()
@@ -95,7 +109,8 @@ class Rank:
         return device.fence(self.model.kernels.device)
 
     def feed_and_complete(self, inputs: ModelInput) -> Future[None]:
-        return self.lanes["completion"].submit(self.feed(inputs))
+        """For a rank that is sent `inputs.without_tables()`."""
+        return self.lanes["completion"].submit(self.feed(inputs.with_tables(self.batcher)))
 
     def copy(self, copies: Sequence[Copy]) -> None:
         with device.beside_the_steps(self.model.kernels.device):
@@ -111,7 +126,7 @@ class Rank:
         The thread may never end: NCCL then waits until every graph with a collective is freed.
         One of those may still be running, so they are left to the end of the process.
         """
-        thread = threading.Thread(target=self.group.abort, name="baton-abort", daemon=True)
+        thread = threading.Thread(target=self.mesh.abort, name="baton-abort", daemon=True)
         thread.start()
         return thread
 

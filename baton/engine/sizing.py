@@ -77,8 +77,8 @@ def spare_memory(config: EngineConfig, weight_bytes: int) -> int:
     device = "this machine" if config.gpu is None else "the GPU"
     take = f"the weights take {format_bytes(weight_bytes)}"
     can = f"can have {format_bytes(share)}"
-    if config.ranks > 1:
-        raise SetupError(f"{take} on each of {config.ranks} ranks, but a rank {can} of {device}")
+    if (ranks := config.ranks * config.groups) > 1:
+        raise SetupError(f"{take} on each of {ranks} ranks, but a rank {can} of {device}")
     if config.sharers == 1:
         raise SetupError(f"{take}, but a worker {can} of {device}")
     raise SetupError(

@@ -10,6 +10,7 @@ from baton.engine import device, sampler
 from baton.engine.batch import Batcher, HostBatch, PerToken, is_decode
 from baton.engine.model_input import ModelInput
 from baton.engine.model_runner import ModelRunner
+from baton.engine.step_shape import StepOffer, StepShape
 from baton.kernels.upload import to_device
 from baton.sampling.params import Sample, SamplingParams
 from baton.scheduler.plan import Plan, Row
@@ -60,35 +61,45 @@ class Step:
         self,
         spec: SpecConfig,
         runner: ModelRunner,
-        batcher: Batcher,
         plan: Plan,
         requests: Mapping[str, RequestState],
         await_earlier_steps: Callable[[], object],
     ) -> None:
-        self._kernels, self._await_earlier_steps = runner.model.kernels, await_earlier_steps
+        """It has no batch until it is `arrange`d."""
+        self._runner, self._await_earlier_steps = runner, await_earlier_steps
         rows = plan.rows if spec.width == 1 else sorted(plan.rows, key=is_decode, reverse=True)
+        self._rows = rows
         self._sampling = [(row, requests[row.request_id]) for row in rows if row.produces]
+        self._scored = {
+            index: requests[row.request_id]
+            for index, row in enumerate(rows)
+            if _is_scored(row, requests[row.request_id])
+        }
         self._proposal = Proposal()
         if spec.width > 1:
             drafters = [(row, request.drafter) for row, request in self._sampling]
             self._proposal = propose(spec, rows, drafters)
-        self._width = width = self._proposal.width
+        self._width = 1
         self._spans: list[_Span] = []
         self._sampled: sampler.Sampled | None = None
         self._mtp_drafts: Tensor | None = None
         self._counts: Tensor | None = None
-        self.inputs = inputs = ModelInput(plan.before, plan.after)
-        if not rows:
-            return
+        self.inputs = ModelInput(plan.before, plan.after)
 
-        scored = [i for i, row in enumerate(rows) if _is_scored(row, requests[row.request_id])]
-        bucket = runner.buckets.fit(len(rows)) if all(map(is_decode, rows)) and not scored else None
-        inputs.batch = batch = batcher.batch(rows, bucket, width)
+    def offer(self) -> StepOffer:
+        rows, proposal = self._rows, self._proposal
+        static = all(map(is_decode, rows)) and not self._scored
+        bucket = self._runner.buckets.fit(len(rows)) if static else None
+        tokens = sum(row.known for row in rows)
+        return StepOffer(len(rows), tokens, bucket, proposal.width, proposal.takes_drafts)
+
+    def arrange(self, batcher: Batcher, shape: StepShape) -> None:
+        runner, rows, inputs, bucket = self._runner, self._rows, self.inputs, shape.bucket
+        self._width = width = shape.width
+        inputs.batch = batch = batcher.batch(rows, bucket, width, shape.most_tokens)
         per_token = PerToken(*batch.per_token)
-        for index in scored:
-            self._add_spans(
-                rows[index], requests[rows[index].request_id], int(batch.rows.starts[index])
-            )
+        for index, request in self._scored.items():
+            self._add_spans(rows[index], request, int(batch.rows.starts[index]))
         ends = batch.rows.starts[1:][[i for i, row in enumerate(rows) if row.produces]]
         inputs.sampled = (ends[:, None] + np.arange(-width, 0)).ravel()
         inputs.req_indices = np.array([row.req_index for row, _ in self._sampling], np.int64)
@@ -103,7 +114,7 @@ class Step:
                 inputs.successors[start : start + len(row.successors)] = row.successors
             for ahead in range(width - 2):
                 later = [replace(row, offset=row.offset + ahead) for row in rows]
-                inputs.draft_batches.append(batcher.batch(later, bucket))
+                inputs.draft_batches.append(batcher.batch(later, bucket, 1, shape.most_rows))
 
     def choose(self, logits: Tensor, mtp_drafts: Tensor | None) -> Tensor:
         params = [request.params for _, request in self._sampling]
@@ -118,7 +129,9 @@ class Step:
             drafts = self._drafts() if processed else [[]] * len(params)
             pairs = zip(params, drafts, strict=True)
             params = [each for one, own in pairs for each in at_each_draft(one, own, self._width)]
-        tokens, self._sampled = sampler.sample(self._kernels, logits, params, self._sampling_batch)
+        tokens, self._sampled = sampler.sample(
+            self._runner.model.kernels, logits, params, self._sampling_batch
+        )
         return tokens
 
     def accept(self, counts: Tensor) -> None:

@@ -92,6 +92,8 @@ class Batch:
 
     With 0 it leaves the state as it is, and gives results. With more, its results mean nothing.
     """
+    most_tokens: int = 0
+    """The most that any of the worker's attention groups has in this pass."""
     window: "Batch | None" = None
     """The same tokens in the window layers' pages. Each row starts at the first page still held."""
 

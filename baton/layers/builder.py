@@ -17,7 +17,7 @@ from baton.kernels import interface
 from baton.kernels.interface import Kernels, Matrix
 from baton.kernels.quantized import Quantized, Weight
 from baton.layers.page_table import PageTablePlanner
-from baton.parallel import Group, Shard, Size
+from baton.parallel import Mesh, Shard, Size
 
 Use = Literal["linear", "transposed", "embedding", "matrix", "fp32", "indices"]
 """The first three may be quantized. A `transposed` one is asked for as [..., inputs, outputs],
@@ -27,7 +27,7 @@ Source = Callable[[str, tuple[Size, ...], Use], Weight]
 KvScales = Callable[[str, int], tuple[float, float]]
 """What a layer's cached keys and values are to be multiplied by, given its prefix and KV heads."""
 Rule = Callable[[int], bool]
-"""Whether a number of ranks will do."""
+"""Whether a number of ranks will do for an attention group."""
 
 _Planned = interface.AttentionBackend | interface.LatentAttentionBackend | PageTablePlanner
 _Backend = TypeVar("_Backend", bound=_Planned)
@@ -59,10 +59,10 @@ class Builder:
         max_model_len: int,
         page_size: int,
         kv_dtype: torch.dtype,
-        group: Group,
+        mesh: Mesh,
         with_mtp: bool,
     ) -> None:
-        self.kernels, self.group = kernels, group
+        self.kernels, self.mesh, self.group = kernels, mesh, mesh.attention
         self.max_model_len, self.page_size = max_model_len, page_size
         self.kv_dtype = kv_dtype
         self.with_mtp = with_mtp
@@ -71,6 +71,9 @@ class Builder:
         self.planned: dict[_Planned, int | None] = {}
         """The kernels that have host work to do before each step, and their windows."""
         self.rules: list[Rule] = []
+        self.expert_counts: list[int] = []
+        self.expert_load = cache(lambda: torch.zeros(1, dtype=torch.int64, device=kernels.device))
+        """How many times any layer has sent a token to one of this attention group's experts."""
         self.attention = cache(lambda shape: self._plan(kernels.attention(shape), shape.window))
         self.latent_attention = cache(lambda shape: self._plan(kernels.latent_attention(shape)))
         self.page_table = cache(
@@ -92,13 +95,19 @@ class Builder:
         first = self.group.rank * count // self.group.size
         return Shard(count, (range(first, first + max(1, count // self.group.size)),))
 
-    def spread(self, count: int, alignment: int = _ALIGNMENT) -> Shard:
+    def spread(self, count: int) -> Shard:
         """This rank's shard of an axis that needn't divide evenly."""
         self.rules.append(lambda ranks: ranks <= count)
         rank, ranks = self.group.rank, self.group.size
-        unit = alignment if count % alignment == 0 and count >= alignment * ranks else 1
+        unit = _ALIGNMENT if count % _ALIGNMENT == 0 and count >= _ALIGNMENT * ranks else 1
         units = count // unit
         return Shard(units, (range(rank * units // ranks, (rank + 1) * units // ranks),)) * unit
+
+    def experts(self, count: int) -> Shard:
+        """This rank's, of those that are spread over the whole worker."""
+        self.expert_counts.append(count)
+        rank, ranks = self.mesh.rank, self.mesh.size
+        return Shard(count, (range(rank * count // ranks, (rank + 1) * count // ranks),))
 
     def fp32(self, name: str, *shape: Size) -> Tensor:
         """A small tensor that keeps full precision: a norm's weight, a bias, a router."""

@@ -128,7 +128,8 @@ class CausalLM:
     ) -> None:
         """After what the head reads, `stack` may give `carried` more numbers for the MTP layer."""
         self.kernels, self.layout, self.group = build.kernels, build.layout, build.group
-        self.rules, self._planned = build.rules, build.planned
+        self.mesh, self.rules, self._planned = build.mesh, build.rules, build.planned
+        self.expert_counts, self.expert_load = build.expert_counts, build.expert_load()
         self.vocab_size, self.hidden_size = embedding.size, embedding.hidden + carried
         self._embed, self._embedding = embedding.embed, embedding
         self._stack, self.mtp = stack, mtp

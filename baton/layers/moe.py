@@ -13,6 +13,7 @@ from baton.kernels.interface import Activation, Matrix
 from baton.kernels.quantized import Weight
 from baton.layers.basic import MLP, SWIGLU, ForwardContext, Linear, Mixer, MlpFormat, RMSNorm
 from baton.layers.builder import Builder
+from baton.layers.token_exchange import TokenExchange
 from baton.parallel import Shard, Size
 
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
@@ -106,6 +107,7 @@ class Experts:
         biases: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         self.kernels, self.own = build.kernels, own
+        self._exchange = TokenExchange(build, own.total) if build.mesh.data.size > 1 else None
         self.up, self.down, self.activation, self.biases = up, down, activation, biases
 
     @classmethod
@@ -113,7 +115,7 @@ class Experts:
         cls, build: Builder, count: int, hidden: int, width: int, form: MlpFormat = SWIGLU
     ) -> "Experts":
         """From a checkpoint that has a tensor for each matrix of each expert, or is read as if."""
-        own = build.spread(count, alignment=1)
+        own = build.experts(count)
         ups = form.up_outputs(Shard.of(width))
         (numbers,) = own.ranges
 
@@ -130,7 +132,7 @@ class Experts:
         cls, build: Builder, count: int, hidden: int, width: int, form: MlpFormat
     ) -> "Experts":
         """From a checkpoint that has one tensor for all the experts' ups, and one for downs."""
-        own = build.spread(count, alignment=1)
+        own = build.experts(count)
 
         def stack(name: str, outputs: Size, inputs: int) -> Matrix:
             weights = build.linear(f"{name}.weight", own, outputs, inputs)
@@ -140,7 +142,15 @@ class Experts:
         up, down = stack(name, outputs, hidden), stack(form.down, hidden, width)
         return cls(build, own, up, down, form.activation)
 
-    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    def __call__(
+        self, x: Tensor, chosen: Tensor, weights: Tensor, context: ForwardContext
+    ) -> Tensor:
+        if self._exchange is None:
+            return self._apply(x, chosen, weights)
+        every = self._exchange.gather(x, chosen, weights, context.batch.most_tokens)
+        return self._exchange.scatter(self._apply(*every), len(x))
+
+    def _apply(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         if (count := self.own.size) < self.own.total:
             chosen = chosen - self.own.start
             elsewhere = (chosen < 0) | (chosen >= count)
@@ -162,10 +172,10 @@ class MoE:
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         chosen, weights = self.gate(x, context)
         if self.latent is None:
-            routed = self.experts(x, chosen, weights)
+            routed = self.experts(x, chosen, weights, context)
         else:
             narrow, widen = self.latent
-            routed = widen(self.experts(narrow(x), chosen, weights))
+            routed = widen(self.experts(narrow(x), chosen, weights, context))
         return routed if self.shared is None else routed + self.shared(x, context)
 
 
@@ -211,7 +221,9 @@ class DenseAndExperts:
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         """[tokens, 2 * hidden], for `join`."""
         chosen, weights = self.gate(x, context)
-        routed = self.experts(x * self.routed_scale, chosen, weights * self.expert_scales[chosen])
+        routed = self.experts(
+            x * self.routed_scale, chosen, weights * self.expert_scales[chosen], context
+        )
         return torch.cat([self.dense(x * self.dense_scale, context), routed], dim=-1)
 
     def join(self, both: Tensor) -> Tensor:

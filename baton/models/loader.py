@@ -34,7 +34,7 @@ from baton.models.families.qwen import qwen2, qwen3, qwen3_moe
 from baton.models.families.qwen3_5 import qwen3_5, qwen3_5_moe, qwen3_next
 from baton.models.quantization.precision import Precision, convert
 from baton.models.rope import RopeSettings
-from baton.parallel import Group, Size, held, whole
+from baton.parallel import Mesh, Size, held, whole
 
 logger = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
@@ -125,6 +125,7 @@ class WeightManifest:
     tensors: dict[str, tuple[tuple[Size, ...], Use]]
     layout: Layout
     rules: list[Rule]
+    expert_counts: list[int]
     kv_heads: dict[str, int]
     """Of each attention layer, by its prefix."""
 
@@ -137,12 +138,20 @@ class WeightManifest:
     def parameters(self) -> int:
         return sum(math.prod(map(held, shape)) for shape, _ in self.tensors.values())
 
-    def check_ranks(self, ranks: int) -> None:
+    def check_layout(self, ranks: int, groups: int) -> None:
+        """Of so many attention groups, each of so many ranks."""
+        most = min(self.expert_counts, default=max(64, ranks) * groups)
         sizes = [n for n in range(1, max(64, ranks) + 1) if all(rule(n) for rule in self.rules)]
+        sizes = [size for size in sizes if size <= most]
         if ranks not in sizes:
             raise SetupError(
                 f"this model's heads can't be divided among {ranks} ranks; "
                 f"the tensor-parallel sizes that it takes are {', '.join(map(str, sizes))}"
+            )
+        if ranks * groups > most:
+            raise SetupError(
+                f"this model's {most} experts can't be spread over {ranks * groups} ranks; at "
+                f"tensor-parallel size {ranks}, it takes data-parallel sizes 1 to {most // ranks}"
             )
 
 
@@ -157,11 +166,9 @@ class ModelSpec:
     kv_dtype: torch.dtype
     with_mtp: bool
 
-    def build(
-        self, source: Source, kv_scales: KvScales, kernels: Kernels, group: Group
-    ) -> CausalLM:
+    def build(self, source: Source, kv_scales: KvScales, kernels: Kernels, mesh: Mesh) -> CausalLM:
         cache = self.max_model_len, self.page_size, self.kv_dtype
-        builder = Builder(source, kv_scales, kernels, *cache, group, self.with_mtp)
+        builder = Builder(source, kv_scales, kernels, *cache, mesh, self.with_mtp)
         model = self.family(builder, self.config, self.max_model_len)
         if self.with_mtp and model.mtp is None:
             raise SetupError(
@@ -171,7 +178,7 @@ class ModelSpec:
             )
         return model
 
-    def manifest(self, activation_dtype: torch.dtype, group: Group) -> WeightManifest:
+    def manifest(self, activation_dtype: torch.dtype, mesh: Mesh) -> WeightManifest:
         tensors, kv_heads = {}, {}
 
         def note(name: str, shape: tuple[Size, ...], use: Use) -> Tensor:
@@ -187,15 +194,15 @@ class ModelSpec:
             return UNSCALED
 
         kernels = _Weightless(torch.device("cpu"), activation_dtype)
-        model = self.build(note, note_attention, kernels, group)
-        return WeightManifest(tensors, model.layout, model.rules, kv_heads)
+        model = self.build(note, note_attention, kernels, mesh)
+        return WeightManifest(tensors, model.layout, model.rules, model.expert_counts, kv_heads)
 
     def load(
         self,
         checkpoint: Checkpoint,
         precisions: Mapping[str, Precision],
         kernels: Kernels,
-        group: Group,
+        mesh: Mesh,
         parameters: int,
     ) -> CausalLM:
         """Reads a tensor at a time, and logs how far it is while that takes long."""
@@ -205,7 +212,7 @@ class ModelSpec:
 
         def read(name: str, shape: tuple[Size, ...], use: Use) -> Weight:
             nonlocal done, reported_at
-            if time.monotonic() - reported_at >= _PROGRESS_SECONDS and group.rank == 0:
+            if time.monotonic() - reported_at >= _PROGRESS_SECONDS and mesh.rank == 0:
                 logger.info("Loaded %d%% of the weights", 100 * done // parameters)
                 reported_at = time.monotonic()
             done += math.prod(map(held, shape))
@@ -218,8 +225,8 @@ class ModelSpec:
                 unscaled.append(prefix)
             return scales or UNSCALED
 
-        model = self.build(read, kv_scales, kernels, group)
-        if unscaled and group.rank == 0:
+        model = self.build(read, kv_scales, kernels, mesh)
+        if unscaled and mesh.rank == 0:
             logger.warning(
                 "The checkpoint has no FP8 cache scales for %d layers, so their scales are 1.",
                 len(unscaled),

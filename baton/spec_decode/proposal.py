@@ -30,6 +30,8 @@ class Proposal:
     counts: Sequence[int] = ()
     """How many drafts the row may accept."""
     width: int = 1
+    takes_drafts: bool = False
+    """Whether the rows could have drafts, though that may not pay."""
 
 
 def propose(
@@ -54,7 +56,7 @@ def propose(
     cost = _OVERHEAD * (free + len(rows) * width) / (free + len(rows))
     pays = expected and 1 + expected / len(rows) > cost
     uniform = len(rows) <= config.max_rows and can_replay(rows, width)
-    return Proposal(ngram_drafts, counts, width if pays and uniform else 1)
+    return Proposal(ngram_drafts, counts, width if pays and uniform else 1, uniform)
 
 
 def at_each_draft(

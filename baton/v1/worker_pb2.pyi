@@ -21,7 +21,7 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("id", "role", "node", "pid", "max_model_len", "vocab_size", "page_size", "page_bytes", "slot_bytes", "seats", "pages", "identity", "tokenizer", "window_pages", "pages_in_window", "window_bytes")
+    __slots__ = ("id", "role", "node", "pid", "max_model_len", "vocab_size", "page_size", "page_bytes", "slot_bytes", "seats", "pages", "identity", "tokenizer", "window_pages", "pages_in_window", "window_bytes", "groups")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +38,7 @@ class Description(_message.Message):
     WINDOW_PAGES_FIELD_NUMBER: _ClassVar[int]
     PAGES_IN_WINDOW_FIELD_NUMBER: _ClassVar[int]
     WINDOW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     node: str
@@ -54,7 +55,8 @@ class Description(_message.Message):
     window_pages: int
     pages_in_window: int
     window_bytes: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., page_size: _Optional[int] = ..., page_bytes: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., seats: _Optional[int] = ..., pages: _Optional[int] = ..., identity: _Optional[str] = ..., tokenizer: _Optional[str] = ..., window_pages: _Optional[int] = ..., pages_in_window: _Optional[int] = ..., window_bytes: _Optional[int] = ...) -> None: ...
+    groups: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., page_size: _Optional[int] = ..., page_bytes: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., seats: _Optional[int] = ..., pages: _Optional[int] = ..., identity: _Optional[str] = ..., tokenizer: _Optional[str] = ..., window_pages: _Optional[int] = ..., pages_in_window: _Optional[int] = ..., window_bytes: _Optional[int] = ..., groups: _Optional[int] = ...) -> None: ...
 
 class Metrics(_message.Message):
     __slots__ = ("text",)

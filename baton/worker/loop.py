@@ -79,6 +79,11 @@ class StepLoop:
         self._wake.set()
 
     async def run(self, host: Host) -> None:
+        if lockstep := self.engine.lockstep:
+            lockstep.on_round = partial(
+                asyncio.get_running_loop().call_soon_threadsafe, self._wake.set
+            )
+            self._wake.set()
         while True:
             await self._wake.wait()
             while self.in_flight and self.in_flight[0].output.done():
@@ -91,6 +96,8 @@ class StepLoop:
         while width := self.engine.next_width(self.scheduler.running, len(self.in_flight)):
             if not self._launch_plan(host, self.scheduler.plan(width)):
                 break
+        if not self.in_flight:  # Or that step's tokens may yet give us rows of our own.
+            self.engine.keep_in_step()
         self.engine.set_busy(bool(self.in_flight))
         host.announce_cache()
 

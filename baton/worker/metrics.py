@@ -46,6 +46,11 @@ class WorkerMetrics(Collector):
             ("num_preemptions", "Requests evicted for lack of pages.", now.preemptions),
             ("retractions", "Evictions that kept the cache on the host.", now.retractions),
             ("prompt_tokens_computed", "Prompt tokens run through the model.", stats.prompt_tokens),
+            (
+                "expert_tokens",
+                "Tokens sent to this attention group's experts.",
+                self._role.loop.engine.expert_load,
+            ),
             ("kv_transfer_late_bytes", "Bytes left when prefill ended.", traffic.late_bytes),
             ("kv_transfer_checked_bytes", "Bytes whose checksums agreed.", traffic.checked_bytes),
             ("kv_transfer_seconds", "Time spent reading from other workers.", traffic.seconds),

@@ -11,6 +11,7 @@ import grpc
 
 from baton.engine.engine import Engine
 from baton.engine.executor import RankLost, Rendezvous, serve_rank
+from baton.engine.lockstep import HubAddress, Lockstep
 from baton.engine.rank import Rank
 from baton.network import endpoint
 from baton.settings import RoleName, Settings
@@ -21,7 +22,7 @@ from baton.worker.loop import StepLoop
 from baton.worker.role import Role, WorkerContext
 from baton.worker.service import RequireSecret, WorkerService
 from baton.worker.spec import WorkerSpec, engine_config
-from baton.worker.watchdog import Stuck, watch, watch_ranks
+from baton.worker.watchdog import Stuck, watch, watch_groups, watch_ranks
 from baton.worker.wire import HEARTBEAT_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class WorkerServer:
         self.role, self.address = role, role.context.address
         self._server = server
         self._fault: str | None = None
+        self._arrivals_over = False
         self._stepping = asyncio.create_task(self._step())
 
     @classmethod
@@ -49,14 +51,17 @@ class WorkerServer:
         settings: Settings,
         spec: WorkerSpec,
         rendezvous: Rendezvous | None = None,
+        hub: HubAddress | None = None,
     ) -> "WorkerServer":
+        """Each attention group of a worker is served by itself, and keeps in step at `hub`."""
         server = grpc.aio.server(options=_OPTIONS, interceptors=[RequireSecret(spec.secret)])
         address = endpoint(spec.ip, server.add_insecure_port(endpoint(spec.ip, 0)))
 
         def load() -> Role:
-            config = engine_config(settings, role_class.name, spec.resources)
+            config = engine_config(settings, role_class.name, spec.resources, spec.group)
             tokenizer = vocabulary_hash(folder)
-            engine = Engine(folder, config, rendezvous)
+            lockstep = hub and Lockstep(hub, spec.ip, spec.secret, spec.group)
+            engine = Engine(folder, config, rendezvous, lockstep)
             engine.warm_up()
             own_settings = settings.for_role(role_class.name)
             context = WorkerContext(
@@ -88,8 +93,18 @@ class WorkerServer:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await asyncio.sleep(HEARTBEAT_SECONDS)  # For requests that are on their way.
-                while self.role.links and not self._fault:
+                self._arrivals_over = True
+                while not (self._fault or self._are_all_drained()):
                     await asyncio.sleep(0.05)
+
+    def _is_drained(self) -> bool:
+        return self._arrivals_over and not self.role.links
+
+    def _are_all_drained(self) -> bool:
+        """The other attention groups need this one's experts for as long as they have requests."""
+        lockstep = self.role.loop.engine.lockstep
+        others = lockstep.beats if lockstep and not lockstep.lost.done() else []
+        return self._is_drained() and all(beat.drained for beat in others)
 
     async def stop(self) -> None:
         await self._server.stop(grace=None)
@@ -106,9 +121,10 @@ class WorkerServer:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(loop.run(self.role))
                 tasks.create_task(watch_ranks(executor, context.settings.hang_seconds))
+                tasks.create_task(watch_groups(loop.engine, self._is_drained))
                 tasks.create_task(watch(loop, context.settings.hang_seconds))
         except ExceptionGroup as errors:
-            if loop.engine.config.ranks > 1:  # A collective may fail before its cause is known.
+            if loop.engine.model.mesh.size > 1:  # A collective may fail before its cause is known.
                 await asyncio.to_thread(futures.wait, [executor.lost], HEARTBEAT_SECONDS)
             cause = executor.lost.exception() if executor.lost.done() else None
             error = cause if isinstance(cause, RankLost) else errors.exceptions[0]
@@ -118,6 +134,8 @@ class WorkerServer:
             # The cache can't be trusted now. Closing the links tells the routers at once.
             await self._server.stop(grace=None)
             executor.close()
+            if loop.engine.lockstep:
+                loop.engine.lockstep.close()
 
 
 def follow(
@@ -129,5 +147,5 @@ def follow(
     first: tuple[str, int],
 ) -> None:
     """Be a rank with no scheduler, until the worker ends. `first` is rank 0's `Rendezvous`."""
-    config = engine_config(settings, role, spec.resources)
+    config = engine_config(settings, role, spec.resources, spec.group)
     serve_rank(Rank(folder, config, rank, spec.ip), first, spec.secret)

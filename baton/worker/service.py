@@ -65,6 +65,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             slot_bytes=engine.model.layout.entry_bytes("state"),
             seats=min(rows, sizes.slots - 1) if sizes.slots else rows,
             pages=sizes.pages - 1,
+            groups=engine.config.groups,
             window_pages=sizes.window_pages - 1,
             pages_in_window=pages_in_window,
             window_bytes=pages_in_window * engine.model.layout.entry_bytes("window"),

@@ -13,13 +13,19 @@ class WorkerSpec:
     secret: str = field(repr=False)
     """What callers of this worker must know. A worker without one refuses to start."""
     resources: Resources
+    group: int = 0
+    """Which of the worker's attention groups this process is in."""
 
 
-def engine_config(settings: Settings, role: RoleName, resources: Resources) -> EngineConfig:
+def engine_config(
+    settings: Settings, role: RoleName, resources: Resources, group: int = 0
+) -> EngineConfig:
     names = {each.name for each in fields(EngineConfig)}
     return EngineConfig(
         prefill_only=role == "prefill",
-        ranks=settings.ranks(role),
+        ranks=settings.tensor_ranks(role),
+        groups=settings.groups(role),
+        group=group,
         **asdict(resources),
         **settings.for_role(role).model_dump(include=names),
     )

@@ -2,10 +2,13 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 
 import psutil
 
+from baton.engine.engine import Engine
 from baton.engine.executor import Executor, RankLost
+from baton.engine.lockstep import Heartbeat
 from baton.worker.loop import StepLoop
 from baton.worker.wire import HEARTBEAT_SECONDS
 
@@ -17,6 +20,12 @@ class Stuck(RuntimeError):
     pass
 
 
+def _step_seconds(engine: Engine) -> list[float]:
+    """A group's step waits while another group computes."""
+    beats = engine.lockstep.beats if engine.lockstep else []
+    return [engine.step_thread_seconds(), *(beat.step_thread_seconds for beat in beats)]
+
+
 async def watch(loop: StepLoop, patience_seconds: float) -> None:
     """Raises Stuck. Time is counted in beats, so that a pause of the whole process isn't blamed."""
     in_step = motionless = barred = 0.0
@@ -24,11 +33,11 @@ async def watch(loop: StepLoop, patience_seconds: float) -> None:
     step_patience = patience_seconds * (1 if loop.engine.config.gpu is None else 6)
     while True:
         steps = loop.stats.steps
-        worked = loop.engine.step_thread_seconds()
+        worked = _step_seconds(loop.engine)
         await asyncio.sleep(HEARTBEAT_SECONDS)
         same_step = steps == loop.stats.steps
         in_step = in_step + HEARTBEAT_SECONDS if loop.in_flight and same_step else 0
-        computed = worked != loop.engine.step_thread_seconds()
+        computed = worked != _step_seconds(loop.engine)
         motionless = motionless + HEARTBEAT_SECONDS if in_step and not computed else 0
         if motionless > step_patience and psutil.Process().children():  # It is compiling.
             motionless = 0
@@ -55,3 +64,12 @@ async def watch_ranks(executor: Executor, patience_seconds: float) -> None:
         else:
             executor.give_up(RankLost(f"a rank has been silent for {patience_seconds:g} s"))
         await asking
+
+
+async def watch_groups(engine: Engine, is_drained: Callable[[], bool]) -> None:
+    """Raises RankLost when another attention group has ended, unless this one is done too."""
+    while engine.lockstep:
+        engine.lockstep.beat(Heartbeat(engine.step_thread_seconds(), is_drained()))
+        await asyncio.sleep(HEARTBEAT_SECONDS / 2)
+        if engine.executor.lost.done() and not is_drained():
+            engine.executor.lost.result()

@@ -21,3 +21,11 @@ def open_channel(address: str) -> grpc.aio.Channel:
 def credentials(secret: str) -> tuple[tuple[str, str]]:
     """The metadata that every call to a worker needs."""
     return ((SECRET_HEADER, secret),)
+
+
+def group_id(worker: str, group: int) -> str:
+    return f"{worker}.{group}" if group else worker
+
+
+def worker_of(group_id: str) -> str:
+    return group_id.partition(".")[0]

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from baton.cache.layout import Layout
 from baton.engine import sizing
 from baton.engine.load_plan import LoadPlan
 from baton.engine.sizing import format_bytes
@@ -43,11 +44,18 @@ def report(settings: Settings, gpu_memory: str | None = None) -> str:
         plan = LoadPlan.read(folder, config, weights=False)
         if role == "decode":
             rows = _model_rows(settings, plan) | _format_rows(plan, config) | rows
-        holder = f"{role} rank" if config.ranks > 1 else f"{role} worker"
-        each = f" on each of {config.ranks}" if config.ranks > 1 else ""
+        ranks = settings.ranks(role)
+        holder = f"{role} rank" if ranks > 1 else f"{role} worker"
+        each = f" on each of {ranks}" if ranks > 1 else ""
         rows[f"Weights of a {holder}"] = format_bytes(plan.weight_bytes) + each
         try:
-            rows[f"Pools of a {holder}"] = _pools(plan, config)
+            spare = sizing.spare_memory(config, plan.weight_bytes)
+            sizes = sizing.size_pools(config, plan.shard.layout, plan.spec.max_model_len, spare)
+            rows[f"Pools of a {holder}"] = _pools(plan.shard.layout, sizes)
+            if ranks > 1:
+                tokens = (sizes.pages - 1) * config.block_size
+                groups = f", {tokens:,} in each attention group" if config.groups > 1 else ""
+                rows[f"Tokens of a {role} worker"] = f"{tokens * config.groups:,}{groups}"
         except SetupError as error:
             rows[f"Pools of a {holder}"] = "no room"
             verdict = f"no: {error}"
@@ -117,10 +125,7 @@ def _exactly(count: int) -> str:
     return f"{count:,} bytes ({format_bytes(count)})" if count else "none"
 
 
-def _pools(plan: LoadPlan, config: EngineConfig) -> str:
-    layout = plan.shard.layout
-    spare = sizing.spare_memory(config, plan.weight_bytes)
-    sizes = sizing.size_pools(config, layout, plan.spec.max_model_len, spare)
+def _pools(layout: Layout, sizes: sizing.PoolSizes) -> str:
     text = f"{sizes.pages:,} pages ({format_bytes(sizes.pages * layout.entry_bytes('kv'))})"
     if layout.window:
         window_bytes = sizes.window_pages * layout.entry_bytes("window")

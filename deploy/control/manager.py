@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from baton.settings import RoleName, Settings
+from baton.worker.wire import worker_of
 from deploy.control import autoscale, rollout
 from deploy.control.meter import Meter, load_of
 from deploy.ray_compat.controller import Controller, Deployment, can_place
@@ -100,6 +101,10 @@ class Manager:
         await self.store.put(f"{self._generation}/auto/{role}", allowed)
         await self.store.delete(f"{self._generation}/pinned/{role}")
 
+    def meters_of(self, worker: str) -> list[Meter]:
+        """One for each attention group."""
+        return [meter for group, meter in self.meters.items() if worker_of(group) == worker]
+
     def _is_steady(self) -> bool:
         """While this holds, we spare the workers' cores the cost of asking again and again."""
         met = self._snapshot is not None and self._snapshot.is_met_by(self.fleet.serving)
@@ -143,7 +148,10 @@ class Manager:
         alive = {replica.id for role in snapshot.roles.values() for replica in role.replicas}
         for key in self._stored:
             folder, _, worker = key.partition("/")
-            if folder in ("worker", "gang", "rendezvous", "replace") and worker not in alive:
+            if (
+                folder in ("worker", "gang", "rendezvous", "replace")
+                and worker_of(worker) not in alive
+            ):
                 await self.store.delete(key)
         for role in snapshot.roles:
             await self._reconcile(role, snapshot)
@@ -182,7 +190,7 @@ class Manager:
             await self.store.put(f"{self._generation}/auto/{role}", decided)
 
     def _load(self, role: RoleName) -> autoscale.RoleLoad:
-        meters = [self.meters[worker] for worker in self.fleet.serving(role) & self.meters.keys()]
+        meters = list(filter(None, map(self.meters_of, self.fleet.serving(role))))
         prefill = self._load("prefill") if role == "decode" else None
         return load_of(meters, starved=bool(prefill and prefill.requests > prefill.workers))
 

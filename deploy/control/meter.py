@@ -1,7 +1,9 @@
 """A worker's rates, from the totals that it sends."""
 
+import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from statistics import fmean
 
 from baton.v1 import worker_pb2 as pb
 from deploy.control.autoscale import RoleLoad
@@ -30,13 +32,18 @@ class Meter:
         return (getattr(last, total) - getattr(first, total)) / (end - start) if end > start else 0
 
 
-def load_of(meters: Sequence[Meter], starved: bool) -> RoleLoad:
+def load_of(workers: Sequence[Sequence[Meter]], starved: bool) -> RoleLoad:
+    """Each worker has a meter for each attention group, and is as loaded as their mean."""
+
+    def total(figure: Callable[[Meter], float]) -> float:
+        return sum(fmean(map(figure, groups)) for groups in workers)
+
     return RoleLoad(
-        workers=len(meters),
-        requests=sum(meter.status.waiting + meter.status.running for meter in meters),
-        busy=sum(meter.rate("busy_seconds") for meter in meters),
-        queued_seconds=sum(meter.status.queued_tokens * meter.token_seconds for meter in meters),
-        cache_usage=sum(meter.status.cache_usage for meter in meters),
-        step_seconds=sum(meter.step_seconds for meter in meters) / max(1, len(meters)),
+        workers=len(workers),
+        requests=math.ceil(total(lambda meter: meter.status.waiting + meter.status.running)),
+        busy=total(lambda meter: meter.rate("busy_seconds")),
+        queued_seconds=total(lambda meter: meter.status.queued_tokens * meter.token_seconds),
+        cache_usage=total(lambda meter: meter.status.cache_usage),
+        step_seconds=total(lambda meter: meter.step_seconds) / max(1, len(workers)),
         starved=starved,
     )

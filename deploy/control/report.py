@@ -3,6 +3,7 @@
 from typing import Any
 
 from baton.network import endpoint
+from baton.worker.wire import worker_of
 from deploy.control.manager import Manager, Snapshot
 from deploy.control.meter import Meter
 from deploy.ray_compat.controller import ReplicaInfo
@@ -19,7 +20,7 @@ def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
         roles[role] = {"wanted": snapshot.wanted[role], "pinned": pinned, "min": least, "max": most}
         serving = manager.fleet.serving(role)
         for replica in deployment.replicas:
-            meter = manager.meters.get(replica.id)
+            meters = manager.meters_of(replica.id)
             worker = described.get(replica.id)
             row = {
                 "id": replica.id,
@@ -30,8 +31,8 @@ def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
                 "identity": worker and worker.identity,
                 "tokenizer": worker and worker.tokenizer,
                 "max_model_len": worker and worker.max_model_len,
-                "load": meter and _load(meter),
-                "links": _links(meter) if meter else [],
+                "load": _load(meters) if meters else None,
+                "links": [link for meter in meters for link in _links(meter)],
             }
             workers.append(row)
     deployments = [snapshot.routers, *snapshot.roles.values()]
@@ -74,21 +75,21 @@ def _state(replica: ReplicaInfo, serving: bool, replace: str | None) -> str:
     return replica.state
 
 
-def _load(meter: Meter) -> dict[str, float]:
+def _load(groups: list[Meter]) -> dict[str, float]:
     return {
-        "waiting": meter.status.waiting,
-        "running": meter.status.running,
-        "cache_usage": meter.status.cache_usage,
-        "prompt_tokens_per_second": meter.rate("prompt_tokens"),
-        "generated_tokens_per_second": meter.rate("generated_tokens"),
-        "step_seconds": meter.step_seconds,
+        "waiting": sum(meter.status.waiting for meter in groups),
+        "running": sum(meter.status.running for meter in groups),
+        "cache_usage": max(meter.status.cache_usage for meter in groups),
+        "prompt_tokens_per_second": sum(meter.rate("prompt_tokens") for meter in groups),
+        "generated_tokens_per_second": sum(meter.rate("generated_tokens") for meter in groups),
+        "step_seconds": max(meter.step_seconds for meter in groups),
     }
 
 
 def _links(meter: Meter) -> list[dict[str, Any]]:
     return [
         {
-            "source": peer.source_id,
+            "source": worker_of(peer.source_id),
             "transport": peer.transport or None,
             "bytes": peer.bytes,
             "bytes_per_second": peer.bytes / peer.seconds if peer.seconds else 0,

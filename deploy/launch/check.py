@@ -23,12 +23,12 @@ def check(settings: Settings) -> tuple[int, Resources]:
     folder = Path(settings.model)
     gpus = count_gpus(settings)
     resources = divide(settings, usable_cores(), gpus)
-    plans: dict[int, LoadPlan] = {}  # By the number of ranks: reading one is slow.
+    plans: dict[tuple[int, int], LoadPlan] = {}  # By layout: reading one is slow.
     for role in settings.worker_counts():
         config = engine_config(settings, role, resources)
-        if config.ranks not in plans:
-            plans[config.ranks] = LoadPlan.read(folder, config)
-        plan = plans[config.ranks]
+        if (layout := (config.ranks, config.groups)) not in plans:
+            plans[layout] = LoadPlan.read(folder, config)
+        plan = plans[layout]
         spare = sizing.spare_memory(config, plan.weight_bytes)
         sizing.size_pools(config, plan.shard.layout, plan.spec.max_model_len, spare)
     server.check(folder, settings)

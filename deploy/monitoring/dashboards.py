@@ -12,6 +12,7 @@ STAGES = {
 }
 MET = rate("slo_requests_total", 'met="true"', by="slo")
 MOVED = rate("kv_transfer_bytes_total", by="worker")
+EXPERTS = rate("expert_tokens_total", by="role, worker")
 
 # fmt: off
 OVERVIEW = {
@@ -95,6 +96,14 @@ WORKERS = {
                "accepted": rate("accepted_draft_tokens_total")}),
         chart("Preemptions", "cps", "Requests evicted for lack of pages.",
               {"{worker}": rate("num_preemptions_total", DECODE, by="worker")}),
+    ],
+    "Attention groups": [
+        chart("Requests by group", "short", "A worker's later groups add .1, .2 and so on to its id.",
+              {"{worker}": series("num_requests_running")}),
+        chart("Tokens sent to experts", "cps", "0 unless a worker has several attention groups.",
+              {"{worker}": rate("expert_tokens_total", by="worker")}),
+        chart("Expert imbalance", "short", "The busiest group's experts, over the role's mean.",
+              {"{role}": f"max by (role) ({EXPERTS}) / avg by (role) ({EXPERTS})"}),
     ],
     "Cache": [
         chart("KV pages in use", "percentunit", "Held by requests or transfers.",

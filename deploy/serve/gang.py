@@ -1,6 +1,7 @@
 """A worker of several ranks is a Serve gang: a replica for each rank, started and ended together.
 
-The worker has its first rank's name. Only that rank registers, and only it counts as a worker.
+The worker has its first rank's name. Only it counts as a worker, though the first rank of
+each attention group registers.
 """
 
 import asyncio
@@ -33,20 +34,22 @@ class Gang:
         await store.put(f"gang/{members[0]}", " ".join(members))
         return cls(store, members[0], gang.rank)
 
-    async def publish(self, address: tuple[str, int], folder: Path) -> None:
-        """Tell the other ranks where the first waits for them, and which folder it loads."""
-        await self.store.put(f"rendezvous/{self.worker}", json.dumps([*address, str(folder)]))
+    async def publish(self, group: str, ports: list[int], ip: str, folder: Path) -> None:
+        """Tell other ranks where this one waits for them, and which folder it loads."""
+        await self.store.put(f"rendezvous/{group}", json.dumps([ip, ports, str(folder)]))
 
-    async def find_first(self, ip: str, folder: Path) -> tuple[tuple[str, int], Path]:
-        """The first rank's address, and the folder for a rank at `ip` that has found `folder`.
+    async def find(self, group: str, ip: str, folder: Path) -> tuple[list[tuple[str, int]], Path]:
+        """What a rank has published, and the folder for a rank at `ip` that has found `folder`.
 
         A symlink may have changed between two ranks' starts, so one node's ranks take the first's.
         Another node's may lead to another path: the engine compares what the ranks have loaded.
         """
-        while not (entry := await self.store.get(f"rendezvous/{self.worker}")):
+        while not (entry := await self.store.get(f"rendezvous/{group}")):
             await asyncio.sleep(POLL_SECONDS)
-        first_ip, port, first_folder = json.loads(entry)
-        return (first_ip, port), Path(first_folder) if first_ip == ip else folder
+        first_ip, ports, first_folder = json.loads(entry)
+        return [(first_ip, port) for port in ports], Path(
+            first_folder
+        ) if first_ip == ip else folder
 
     async def follow(self, work: Callable[[], None], report_seconds: float) -> asyncio.Task[None]:
         """Returns once the worker serves, with a task that ends when the worker does.

@@ -7,7 +7,7 @@ import logging
 import os
 import pkgutil
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,6 +19,7 @@ from baton.errors import SetupError
 from baton.hub import fetch_model, fetch_tokenizer
 from baton.settings import RoleName, Settings
 from baton.worker.spec import WorkerSpec
+from baton.worker.wire import group_id
 from deploy.control.manager import Manager, worker_entry
 from deploy.control.routes import control_routes
 from deploy.failures import describe
@@ -70,10 +71,15 @@ class WorkerReplica(Replica):
             os.environ.update(dict.fromkeys(THREAD_POOLS, str(resources.threads)))
             ip = ray.util.get_node_ip_address()
             secret = await self._store.secret()
-            spec = WorkerSpec(worker_id=self._id, ip=ip, secret=secret, resources=resources)
+            self._worker = gang.worker if gang else self._id
+            group, rank = divmod(gang.rank if gang else 0, settings.tensor_ranks(role))
+            name = group_id(self._worker, group)
+            spec = WorkerSpec(
+                worker_id=name, ip=ip, secret=secret, resources=resources, group=group
+            )
             folder = await asyncio.to_thread(fetch_model, settings)
-            if gang and gang.rank:
-                await self._follow(role, folder, spec, gang)
+            if gang and rank:
+                await self._follow(role, folder, spec, gang, rank)
             else:
                 await self._serve(role, folder, spec, gang)
 
@@ -91,27 +97,38 @@ class WorkerReplica(Replica):
     ) -> None:
         # Imported here, so that the driver, the controller and the router load no model code.
         from baton.engine.executor import Rendezvous
+        from baton.engine.lockstep import Hub, HubAddress
         from baton.worker.server import WorkerServer
 
         settings = self._settings
-        rendezvous = None
-        if gang:
+        rendezvous = hub = None
+        if gang and (groups := settings.groups(role)) > 1:
+            name = f"{gang.worker}.hub"
+            if spec.group == 0:
+                self._hub = Hub(spec.ip, spec.secret, groups)
+                ports = [port for _, port in astuple(self._hub.address)]
+                await gang.publish(name, ports, spec.ip, folder)
+            addresses, folder = await gang.find(name, spec.ip, folder)
+            hub = HubAddress(*addresses)
+        if gang and settings.tensor_ranks(role) > 1:
             rendezvous = Rendezvous(spec.ip, spec.secret)
-            await gang.publish(rendezvous.address, folder)
+            await gang.publish(spec.worker_id, [rendezvous.address[1]], spec.ip, folder)
         role_class = pkgutil.resolve_name(ROLES[role])
-        server = await WorkerServer.start(role_class, folder, settings, spec, rendezvous)
+        server = await WorkerServer.start(role_class, folder, settings, spec, rendezvous, hub)
         self._server = server
-        await self._store.put(f"worker/{self._id}", worker_entry(settings, server.address))
+        await self._store.put(f"worker/{spec.worker_id}", worker_entry(settings, server.address))
         logger.info("Serving at %s, with %d CPU threads", server.address, spec.resources.threads)
         self._watchdog = asyncio.create_task(watch(settings.hang_seconds, server.check_health))
         self._replacement = asyncio.create_task(self._exit_when_replaced())
 
-    async def _follow(self, role: RoleName, folder: Path, spec: WorkerSpec, gang: Gang) -> None:
+    async def _follow(
+        self, role: RoleName, folder: Path, spec: WorkerSpec, gang: Gang, rank: int
+    ) -> None:
         from baton.worker.server import follow
 
         settings = self._settings
-        first, folder = await gang.find_first(spec.ip, folder)
-        work = functools.partial(follow, role, folder, settings, spec, gang.rank, first)
+        (first,), folder = await gang.find(spec.worker_id, spec.ip, folder)
+        work = functools.partial(follow, role, folder, settings, spec, rank, first)
         self._following = await gang.follow(work, settings.hang_seconds)
         threads = spec.resources.threads
         logger.info("Rank %d of %s, with %d CPU threads", gang.rank, gang.worker, threads)
@@ -123,7 +140,7 @@ class WorkerReplica(Replica):
         while when != "now":
             await asyncio.sleep(REPLACE_POLL_SECONDS)
             with contextlib.suppress(ray.exceptions.RayError):
-                when = await self._store.get(f"replace/{self._id}")
+                when = await self._store.get(f"replace/{self._worker}")
         await self._server.drain(self._settings.drain_seconds)
         os._exit(0)  # Serve can't be asked to remove one replica, but it replaces one that ends.
 

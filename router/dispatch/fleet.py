@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
 from baton.settings import RoleName, Settings
-from baton.worker.wire import HEARTBEAT_SECONDS
+from baton.worker.wire import HEARTBEAT_SECONDS, worker_of
 from router.dispatch import placement, selection
 from router.dispatch.link import WorkerLink
 from router.protocol.errors import Unavailable
@@ -67,11 +67,14 @@ class Fleet:
         ]
 
     def serving(self, role: RoleName) -> set[str]:
-        return {link.worker.id for link in self.in_service(role)}
+        """The workers that have all of their attention groups in service."""
+        workers = [link.worker for link in self.in_service(role)]
+        groups = Counter(worker_of(worker.id) for worker in workers)
+        return {worker.id for worker in workers if groups[worker.id] >= max(1, worker.groups)}
 
     def is_whole(self, role: RoleName) -> bool:
         """Whether there is no worker to wait for."""
-        return len(self.in_service(role)) >= self.counts.get(role, 0)
+        return len(self.serving(role)) >= self.counts.get(role, 0)
 
     def limits(self, tokenizer: str) -> Limits:
         """For a new request: the longest that a decode worker takes, and the ids that all take."""

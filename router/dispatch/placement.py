@@ -15,6 +15,8 @@ MOVE_COST = 0.1
 """Of moving as many bytes as one token's KV has."""
 STREAM_COST = 512
 """Of each request that a decode worker already has."""
+CONTEXT_COST = 0.25
+"""Of each prompt token that an attention group has. The fullest group sets its worker's pace."""
 WAIT_COST = 2**18
 """Of waiting on a decode worker for a seat or for pages, and again for each batch ahead."""
 RECOMPUTE_COST = 16
@@ -121,6 +123,8 @@ def pick_decode(
         kv, usable = view.cached(prompt)
         total: float = prompt.to_cover - max(usable, elsewhere or 0)
         total += STREAM_COST * view.all_requests
+        if view.worker.groups > 1:
+            total += CONTEXT_COST * view.tokens
         if overload := view.overload(prompt.to_cover, kv):
             total += WAIT_COST * (1 + overload)
         if elsewhere is not None and usable < prompt.to_cover:

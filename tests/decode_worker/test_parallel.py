@@ -13,7 +13,7 @@ from baton.engine_config import EngineConfig
 from baton.errors import SetupError
 from baton.kernels.cpu import CpuKernels
 from baton.models.checkpoint import Checkpoint
-from baton.parallel import Group
+from baton.parallel import Group, Mesh
 from tests.support.checkpoints import quantize
 from tests.support.fleet import cluster, job, until
 from tests.support.models import tiny
@@ -160,6 +160,6 @@ def test_a_rank_of_two_reads_and_holds_only_its_share(family, monkeypatch):
     load_plan = LoadPlan.read(tiny(family), EngineConfig(ranks=2))
     for group in (Group(), Group(0, 2), Group(1, 2)):
         sizes[group] = torch.zeros(2)
-        load_plan.load(CpuKernels(1), group)
+        load_plan.load(CpuKernels(1), Mesh(group))
     whole, *halves = sizes.values()
     assert all((half <= 0.6 * whole).all() for half in halves)

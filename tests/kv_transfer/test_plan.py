@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from baton.cache.layout import FULL, STATE, Field, Layout
 from baton.cache.pools import Pools
 from baton.layers.builder import Builder
-from baton.parallel import Group, Shard
+from baton.parallel import Group, Mesh, Shard
 from baton.scheduler.plan import Extent
 from kv_transfer.handshake import regions_of
 from kv_transfer.plan import Route
@@ -22,7 +22,7 @@ def pools_of(ranks, heads, groups, layers):
     """Each rank's, with keys that ranks may share, a latent, a state and a convolution's window."""
     result = []
     for rank in range(ranks):
-        build = Builder(None, None, None, 64, 2, None, Group(rank, ranks), False)
+        build = Builder(None, None, None, 64, 2, None, Mesh(Group(rank, ranks)), False)
         layout = Layout()
         own, shared = build.heads(heads), build.heads(groups, shared=True)
         for _ in range(layers):

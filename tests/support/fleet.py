@@ -76,8 +76,11 @@ class Cluster:
     async def add(self, role, folder=None, **changes):
         settings = exact_settings(self.folder, **self._changes | changes)
         self.servers.append(server := await start_worker(role, folder or self.folder, settings))
-        await self.fleet.set_workers(each.address for each in self.servers)
+        await self.use(*self.servers)
         return server
+
+    async def use(self, *servers):
+        await self.fleet.set_workers(address for each in servers for address in each.addresses)
 
     async def kill(self, server):
         self.servers.remove(server)
@@ -140,3 +143,5 @@ async def cluster(folder, prefill=1, decode=1, **changes):
         await started.fleet.close()
         for server in started.servers:
             await server.stop()
+            for process in server.followers if server.pipes else ():
+                process.kill()

@@ -10,13 +10,14 @@ import grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.engine.executor import Rendezvous
+from baton.engine.lockstep import Hub
 from baton.engine_config import Resources
 from baton.settings import Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
 from baton.worker.server import WorkerServer, follow
 from baton.worker.spec import WorkerSpec
-from baton.worker.wire import credentials
+from baton.worker.wire import credentials, group_id
 from decode_worker.role import DecodeRole
 from prefill_worker.role import PrefillRole
 from tests.support.forks import forks
@@ -34,27 +35,78 @@ def exact_settings(folder, **changes):
     return Settings(model=str(folder), **defaults | changes)
 
 
-def _follow(ucx, *arguments):
+def _run(ucx, target, *arguments):
     """The fork server has the environment of the test that started it."""
     for name in [name for name in os.environ if name.startswith("UCX_")]:
         del os.environ[name]
     os.environ.update(ucx)
-    follow(*arguments)
+    target(*arguments)
+
+
+def _spec(name, group):
+    resources = Resources(sharers=2)
+    return WorkerSpec(
+        worker_id=group_id(name, group),
+        ip="127.0.0.1",
+        secret=SECRET,
+        resources=resources,
+        group=group,
+    )
+
+
+async def _spawn(target, *arguments):
+    ucx = {name: value for name, value in os.environ.items() if name.startswith("UCX_")}
+    process = forks.Process(target=_run, args=(ucx, target, *arguments), daemon=True)
+    await asyncio.to_thread(process.start)
+    return process
+
+
+def _serve_group(role, folder, settings, spec, hub, parent):
+    """An attention group after the first. It drains and stops when its parent says so."""
+
+    async def serve():
+        rendezvous = Rendezvous(spec.ip, SECRET) if settings.tensor_ranks(role) > 1 else None
+        parent.send(rendezvous and rendezvous.address)
+        server = await WorkerServer.start(ROLES[role], folder, settings, spec, rendezvous, hub)
+        parent.send(server.address)
+        await server.drain(await asyncio.to_thread(parent.recv))
+        os._exit(0)
+
+    asyncio.run(serve())
 
 
 async def start_worker(role, folder, settings):
-    """Returns a WorkerServer; the caller awaits its `stop()`. Further ranks are its `followers`."""
-    name = f"{role}-{next(_numbers)}"
-    spec = WorkerSpec(worker_id=name, ip="127.0.0.1", secret=SECRET, resources=Resources(sharers=2))
-    rendezvous = Rendezvous(spec.ip, SECRET) if settings.ranks(role) > 1 else None
-    followers = []
-    ucx = {name: value for name, value in os.environ.items() if name.startswith("UCX_")}
-    for rank in range(1, settings.ranks(role)):
-        arguments = role, folder, settings, spec, rank, rendezvous.address
-        followers.append(forks.Process(target=_follow, args=(ucx, *arguments), daemon=True))
-        await asyncio.to_thread(followers[-1].start)
-    server = await WorkerServer.start(ROLES[role], folder, settings, spec, rendezvous)
-    server.followers = followers
+    """Returns the first attention group's WorkerServer; the caller awaits its `stop()`.
+
+    Every further rank is a process among its `followers`, in order. `addresses` has each group's,
+    and `pipes` lead to those after the first.
+    """
+    name, ranks, groups = (
+        f"{role}-{next(_numbers)}",
+        settings.tensor_ranks(role),
+        settings.groups(role),
+    )
+    own = _spec(name, 0)
+    hub = Hub(own.ip, SECRET, groups) if groups > 1 else None
+    rendezvous = Rendezvous(own.ip, SECRET) if ranks > 1 else None
+    followers, pipes, first = [], [], rendezvous and rendezvous.address
+    for group in range(groups):
+        spec = _spec(name, group)
+        if group:
+            ours, theirs = forks.Pipe()
+            followers.append(
+                await _spawn(_serve_group, role, folder, settings, spec, hub.address, theirs)
+            )
+            theirs.close()
+            pipes.append(ours)
+            first = await asyncio.to_thread(ours.recv)
+        for rank in range(1, ranks):
+            followers.append(await _spawn(follow, role, folder, settings, spec, rank, first))
+    server = await WorkerServer.start(
+        ROLES[role], folder, settings, own, rendezvous, hub and hub.address
+    )
+    server.followers, server.pipes, server.hub = followers, pipes, hub
+    server.addresses = [server.address, *[await asyncio.to_thread(pipe.recv) for pipe in pipes]]
     return server
 
 

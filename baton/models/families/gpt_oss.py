@@ -19,7 +19,7 @@ _YARN = dict(rope_type="yarn", factor=32, original_max_position_embeddings=4096,
 
 def _experts(build: Builder, count: int, hidden: int, width: int) -> Experts:
     """The checkpoint stacks them, with gates and ups alternating."""
-    own = build.spread(count, alignment=1)
+    own = build.experts(count)
     numbers = range(own.size)
     gates_first = torch.arange(2 * width).view(width, 2).T.flatten()
     weights = build.linear("gate_up_proj", own, hidden, 2 * width, use="transposed")

@@ -13,7 +13,7 @@ from baton.engine.load_plan import LoadPlan
 from baton.engine_config import EngineConfig
 from baton.kernels.interface import Batch, RowTable
 from baton.kernels.reference import ReferenceKernels
-from baton.parallel import Group
+from baton.parallel import Group, Mesh
 from tests.support.checkpoints import EVERY_FAMILY, FAMILIES, quantize
 from tests.support.models import tiny
 from tests.support.mtp import reference_draft_logits, with_mtp
@@ -66,7 +66,7 @@ def logits_on_each_rank(folder, ranks, speculative=None, **changes):
     places, barrier = [None] * ranks, threading.Barrier(ranks, timeout=30)
 
     def run(rank):
-        group = Group(rank, ranks, Threads(rank, places, barrier))
+        group = Mesh(Group(rank, ranks, Threads(rank, places, barrier)))
         model = plan.load(ReferenceKernels(CPU, torch.float32), group)
         hidden = model.forward(context_of(model, PROMPT))
         if speculative:
