@@ -59,7 +59,7 @@ def _check_whole_gpus(settings: Settings, gpus: int) -> None:
     """NCCL refuses two ranks on one GPU, and Ray would pack parts of a GPU onto the same one."""
     if (settings.gpus_per_worker or 1) < 1:
         raise SetupError(
-            "--gpus-per-worker can't be under 1 with several ranks in a worker: each rank takes a GPU."
+            "--gpus-per-worker can't be under 1 in a worker of several ranks: each takes a GPU."
         )
     if settings.most_ranks() > gpus:
         terms = " and ".join(

@@ -98,7 +98,7 @@ WORKERS = {
               {"{worker}": rate("num_preemptions_total", DECODE, by="worker")}),
     ],
     "Attention groups": [
-        chart("Requests by group", "short", "A worker's later groups add .1, .2 and so on to its id.",
+        chart("Requests by group", "short", "A group after the first adds .N to its worker's id.",
               {"{worker}": series("num_requests_running")}),
         chart("Tokens sent to experts", "cps", "0 unless a worker has several attention groups.",
               {"{worker}": rate("expert_tokens_total", by="worker")}),

@@ -90,7 +90,7 @@ def test_queued_work_is_timed_by_the_speed_last_seen():
     assert (meter.rate("prompt_tokens"), meter.step_seconds) == (500, 0.05)
     for now in range(3, 20):
         meter.read(now, pb.Status(prompt_tokens=1000, busy_seconds=0.5, queued_tokens=6000))
-    assert load_of([meter], starved=False).queued_seconds == 3
+    assert load_of([[meter]], starved=False).queued_seconds == 3
 
 
 @pytest.mark.parametrize(

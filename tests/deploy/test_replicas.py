@@ -26,10 +26,10 @@ class MemoryStore:
 
 def test_a_nodes_ranks_load_the_first_ranks_folder_though_a_link_has_changed():
     store, first = MemoryStore(), ("10.0.0.1", 7)
-    asyncio.run(Gang(store, "worker", 0).publish(first, Path("/old")))
+    asyncio.run(Gang(store, "worker", 0).publish("worker", [first[1]], first[0], Path("/old")))
     second = Gang(store, "worker", 1)
-    assert asyncio.run(second.find_first("10.0.0.1", Path("/new"))) == (first, Path("/old"))
-    assert asyncio.run(second.find_first("10.0.0.2", Path("/own"))) == (first, Path("/own"))
+    assert asyncio.run(second.find("worker", "10.0.0.1", Path("/new"))) == ([first], Path("/old"))
+    assert asyncio.run(second.find("worker", "10.0.0.2", Path("/own"))) == ([first], Path("/own"))
 
 
 @pytest.mark.anyio
