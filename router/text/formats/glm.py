@@ -37,7 +37,7 @@ class GlmNotation(TaggedNotation):
         return self._key(text) if mark in (_END_KEY, _VALUE) else ""
 
     def _opens(self, scanner: Scanner, starts_line: bool) -> Step[bool]:
-        return bool((yield from self._next_key(scanner)))
+        return any(map(str.isalnum, (yield from self._next_key(scanner))))
 
 
 @dataclass(frozen=True, kw_only=True)
