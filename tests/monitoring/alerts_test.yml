@@ -54,6 +54,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'baton_pages_in_use{service="s", worker="w"}', values: 5x8 0x2 5 0}
+      - {series: 'baton_window_pages_in_use{service="s", worker="w"}', values: 0x12}
       - {series: 'baton_state_slots_in_use{service="s", worker="w"}', values: 0x8 1x2 0 0}
       - {series: 'baton_num_requests_running{service="s", worker="w"}', values: 1x2 0x10}
       - {series: 'baton_num_requests_waiting{service="s", worker="w"}', values: 0x2 1x2 0x7}
