@@ -29,6 +29,8 @@ class HubAddress:
 
 @dataclass(frozen=True, slots=True)
 class Heartbeat:
+    number: int
+    """0 until the group serves."""
     step_thread_seconds: float
     drained: bool
 
@@ -50,7 +52,7 @@ class Hub:
 
     def _relay(self, members: list[Connection]) -> None:
         given: dict[Any, deque[object]] = {member: deque() for member in members}
-        beats: dict[Any, Heartbeat] = {member: Heartbeat(0, False) for member in members}
+        beats: dict[Any, Heartbeat] = {member: Heartbeat(0, 0, False) for member in members}
         while True:
             sender: Any
             for sender in wait(members):

@@ -121,7 +121,9 @@ class WorkerServer:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(loop.run(self.role))
                 tasks.create_task(watch_ranks(executor, context.settings.hang_seconds))
-                tasks.create_task(watch_groups(loop.engine, self._is_drained))
+                tasks.create_task(
+                    watch_groups(loop.engine, context.settings.hang_seconds, self._is_drained)
+                )
                 tasks.create_task(watch(loop, context.settings.hang_seconds))
         except ExceptionGroup as errors:
             if loop.engine.model.mesh.size > 1:  # A collective may fail before its cause is known.

@@ -1,6 +1,7 @@
 """Telling a worker that is stuck from one that is only busy. Routers notice one that is silent."""
 
 import asyncio
+import itertools
 import math
 from collections.abc import Callable
 
@@ -66,10 +67,22 @@ async def watch_ranks(executor: Executor, patience_seconds: float) -> None:
         await asking
 
 
-async def watch_groups(engine: Engine, is_drained: Callable[[], bool]) -> None:
-    """Raises RankLost when another attention group has ended, unless this one is done too."""
-    while engine.lockstep:
-        engine.lockstep.beat(Heartbeat(engine.step_thread_seconds(), is_drained()))
-        await asyncio.sleep(HEARTBEAT_SECONDS / 2)
+async def watch_groups(
+    engine: Engine, patience_seconds: float, is_drained: Callable[[], bool]
+) -> None:
+    """Raises RankLost when another attention group ends or falls silent, unless this one is done."""
+    if (lockstep := engine.lockstep) is None:
+        return
+    heard: dict[int, tuple[int, int]] = {}  # Each group's latest beat, and ours when it came.
+    for number in itertools.count(1):
+        lockstep.beat(Heartbeat(number, engine.step_thread_seconds(), is_drained()))
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+        for group, beat in enumerate(lockstep.beats):
+            theirs, ours = heard.get(group, (0, number))
+            if beat.number > theirs:
+                heard[group] = beat.number, number
+            elif (number - ours) * HEARTBEAT_SECONDS > patience_seconds:
+                silence = f"attention group {group} has been silent for {patience_seconds:g} s"
+                engine.executor.give_up(RankLost(silence))
         if engine.executor.lost.done() and not is_drained():
             engine.executor.lost.result()

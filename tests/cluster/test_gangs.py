@@ -4,9 +4,10 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
-from tests.support.exactness import EXACT, Exactness
+from tests.support.exactness import EXACT, Exactness, assert_exact_and_split
 from tests.support.models import tiny
 from tests.support.operations import (
     assert_on_loopback,
@@ -60,6 +61,25 @@ class TestKimiLinearOnGangs(Exactness):
         assert [each["id"] for each in listed] == [each["id"] for each in service.workers()]
 
     def test_sigterm_finishes_a_stream_and_leaves_nothing(self, service):
+        with ThreadPoolExecutor() as pool:
+            answer = long_request(service, pool, 200)
+            assert_stops_cleanly(service, signal.SIGTERM)
+        assert answer.result()["usage"]["completion_tokens"] == 200
+
+
+def test_attention_groups_serve_are_replaced_and_drain_as_one_worker():
+    folder = tiny("deepseek_v3", text=True)
+    with Service(folder, *EXACT, "--decode-dp", 2, "--enable-expert-parallel") as service:
+        assert_exact_and_split(service.wait_ready(), folder, recurrent=False)
+        assert_on_loopback(service)
+        _, first, second = service.workers()
+        assert second["id"] == first["id"] + ".1"
+        assert len(json.loads(service.get("/admin/status"))["workers"]) == 2
+        with Traffic(service, clients=2, max_tokens=40) as traffic:
+            psutil.Process(second["pid"]).kill()
+            wait_until(lambda: len(ids(service, "decode") - {first["id"], second["id"]}) == 2, 240)
+        traffic.assert_exact(folder)
+        assert service.metric("baton_migrations_total") > 0
         with ThreadPoolExecutor() as pool:
             answer = long_request(service, pool, 200)
             assert_stops_cleanly(service, signal.SIGTERM)

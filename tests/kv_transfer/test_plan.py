@@ -16,13 +16,14 @@ from kv_transfer.handshake import regions_of
 from kv_transfer.plan import Route
 
 SOURCE, TARGET = Extent(0, (3, 1, 4, 2), 2), Extent(0, (2, 4, 1, 3), 1)
+ONE = Group()
 
 
-def pools_of(ranks, heads, groups, layers):
-    """Each rank's, with keys that ranks may share, a latent, a state and a convolution's window."""
+def pools_of(ranks, heads, groups, layers, data=ONE):
+    """Each rank's in one attention group, with shared keys, a latent, a state and a convolution."""
     result = []
     for rank in range(ranks):
-        build = Builder(None, None, None, 64, 2, None, Mesh(Group(rank, ranks)), False)
+        build = Builder(None, None, None, 64, 2, None, Mesh(Group(rank, ranks), data), False)
         layout = Layout()
         own, shared = build.heads(heads), build.heads(groups, shared=True)
         for _ in range(layers):
@@ -50,12 +51,20 @@ def as_bytes(pools):
     return [pool.flatten(1).numpy().view(np.uint8) for pool in pools.tensors.values()]
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=80, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from([1, 2, 3, 4, 6, 8, 24]), st.integers(1, 3), st.data())
 def test_each_byte_of_each_rank_is_filled_once_with_its_own_value(groups, layers, data):
-    sizes = st.sampled_from([n for n in range(1, 9) if pools_of(n, 24, groups, 1)])
-    sources, targets = (pools_of(data.draw(sizes), 24, groups, layers) for _ in range(2))
-    (whole,) = pools_of(1, 24, groups, layers)
+    sizes = st.sampled_from([n for n in range(1, 17) if pools_of(n, 48, groups, 1)])
+
+    def of_any_group():
+        ranks = data.draw(sizes)
+        count = data.draw(st.integers(1, 16 // ranks))
+        return pools_of(
+            ranks, 48, groups, layers, Group(data.draw(st.integers(0, count - 1)), count)
+        )
+
+    sources, targets = of_any_group(), of_any_group()
+    (whole,) = pools_of(1, 48, groups, layers)
     wholes = [torch.randint_like(pool, 2**31 - 1) for pool in whole.tensors.values()]
     for pools in sources:
         for (field, pool), values in zip(pools.tensors.items(), wholes, strict=True):
