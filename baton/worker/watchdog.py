@@ -70,7 +70,7 @@ async def watch_ranks(executor: Executor, patience_seconds: float) -> None:
 async def watch_groups(
     engine: Engine, patience_seconds: float, is_drained: Callable[[], bool]
 ) -> None:
-    """Raises RankLost when another attention group ends or falls silent, unless this one is done."""
+    """Raises RankLost when another attention group ends or falls silent, unless ours is done."""
     if (lockstep := engine.lockstep) is None:
         return
     heard: dict[int, tuple[int, int]] = {}  # Each group's latest beat, and ours when it came.
