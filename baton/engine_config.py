@@ -72,5 +72,6 @@ class EngineConfig(Resources):
 
     @property
     def token_budget(self) -> int:
-        usual = 512 if self.gpu is None else 8192
+        # A rank's experts see every attention group's tokens, and need memory for them all.
+        usual = 512 if self.gpu is None else max(512, 8192 // self.groups)
         return self.max_num_batched_tokens or max(usual, self.max_num_seqs or 0)

@@ -60,7 +60,7 @@ class WorkerServer:
         def load() -> Role:
             config = engine_config(settings, role_class.name, spec.resources, spec.group)
             tokenizer = vocabulary_hash(folder)
-            lockstep = hub and Lockstep(hub, spec.ip, spec.secret, spec.group)
+            lockstep = Lockstep(hub, spec.ip, spec.secret, spec.group) if hub else None
             engine = Engine(folder, config, rendezvous, lockstep)
             engine.warm_up()
             own_settings = settings.for_role(role_class.name)
@@ -120,7 +120,9 @@ class WorkerServer:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(loop.run(self.role))
-                tasks.create_task(watch_ranks(executor, context.settings.hang_seconds))
+                tasks.create_task(
+                    watch_ranks(executor, context.settings.hang_seconds, self._is_drained)
+                )
                 tasks.create_task(
                     watch_groups(loop.engine, context.settings.hang_seconds, self._is_drained)
                 )

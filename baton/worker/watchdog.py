@@ -23,7 +23,7 @@ class Stuck(RuntimeError):
 
 def _step_seconds(engine: Engine) -> list[float]:
     """A group's step waits while another group computes."""
-    beats = engine.lockstep.beats if engine.lockstep else []
+    beats = engine.lockstep.beats if engine.lockstep and engine.model.expert_counts else []
     return [engine.step_thread_seconds(), *(beat.step_thread_seconds for beat in beats)]
 
 
@@ -53,9 +53,11 @@ async def watch(loop: StepLoop, patience_seconds: float) -> None:
             raise Stuck(f"requests wait, and none has been admitted for {barred:.0f} s")
 
 
-async def watch_ranks(executor: Executor, patience_seconds: float) -> None:
+async def watch_ranks(
+    executor: Executor, patience_seconds: float, is_drained: Callable[[], bool]
+) -> None:
     """Raises RankLost when another rank of this worker has died, or has stopped answering."""
-    while executor.first.config.ranks > 1:
+    while executor.first.config.ranks > 1 and not is_drained():
         asking = asyncio.ensure_future(asyncio.to_thread(executor.everywhere, "any", id))
         asking.add_done_callback(lambda done: done.cancelled() or done.exception())  # If we end.
         for _ in range(math.ceil(patience_seconds / HEARTBEAT_SECONDS)):
@@ -64,7 +66,8 @@ async def watch_ranks(executor: Executor, patience_seconds: float) -> None:
                 break
         else:
             executor.give_up(RankLost(f"a rank has been silent for {patience_seconds:g} s"))
-        await asking
+        if not is_drained():
+            await asking
 
 
 async def watch_groups(

@@ -32,7 +32,7 @@ def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
                 "tokenizer": worker and worker.tokenizer,
                 "max_model_len": worker and worker.max_model_len,
                 "load": _load(meters) if meters else None,
-                "links": [link for meter in meters for link in _links(meter)],
+                "links": _links(meters),
             }
             workers.append(row)
     deployments = [snapshot.routers, *snapshot.roles.values()]
@@ -86,13 +86,18 @@ def _load(groups: list[Meter]) -> dict[str, float]:
     }
 
 
-def _links(meter: Meter) -> list[dict[str, Any]]:
+def _links(groups: list[Meter]) -> list[dict[str, Any]]:
+    """One for each source and transport, whichever attention groups were at its ends."""
+    totals: dict[tuple[str, str], tuple[int, float]] = {}
+    for peer in (peer for meter in groups for peer in meter.status.peers):
+        count, seconds = totals.get(key := (worker_of(peer.source_id), peer.transport), (0, 0))
+        totals[key] = count + peer.bytes, seconds + peer.seconds
     return [
         {
-            "source": worker_of(peer.source_id),
-            "transport": peer.transport or None,
-            "bytes": peer.bytes,
-            "bytes_per_second": peer.bytes / peer.seconds if peer.seconds else 0,
+            "source": source,
+            "transport": transport or None,
+            "bytes": count,
+            "bytes_per_second": count / seconds if seconds else 0,
         }
-        for peer in meter.status.peers
+        for (source, transport), (count, seconds) in sorted(totals.items())
     ]

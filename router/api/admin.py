@@ -4,6 +4,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from baton.worker.wire import worker_of
 from router.dispatch.fleet import Fleet
 
 
@@ -21,6 +22,7 @@ def worker_routes(fleet: Fleet) -> list[Route]:
                 "max_model_len": link.worker.max_model_len,
             }
             for link in fleet.links.values()
+            if link.worker.id == worker_of(link.worker.id)  # Its first attention group.
         ]
         return JSONResponse(sorted(rows, key=lambda row: (row["role"] != "prefill", row["id"])))
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
@@ -67,10 +67,7 @@ class Fleet:
         ]
 
     def serving(self, role: RoleName) -> set[str]:
-        """The workers that have all of their attention groups in service."""
-        workers = [link.worker for link in self.in_service(role)]
-        groups = Counter(worker_of(worker.id) for worker in workers)
-        return {worker.id for worker in workers if groups[worker.id] >= max(1, worker.groups)}
+        return {worker_of(link.worker.id) for link in self.in_service(role)}
 
     def is_whole(self, role: RoleName) -> bool:
         """Whether there is no worker to wait for."""
@@ -199,6 +196,10 @@ class Fleet:
         self._notify()  # Now, since a hung worker may hold up the others' joining.
 
     def _notify(self) -> None:
+        workers = defaultdict[str, list[WorkerLink]](list)
+        for link in self.links.values():
+            link.groups = workers[worker_of(link.worker.id)]
+            link.groups.append(link)
         self.changed.set()
         self.changed = asyncio.Event()
         for watcher in self.watchers:
@@ -209,5 +210,5 @@ class Fleet:
 
     def _listed_decoders(self) -> list[WorkerLink]:
         return [
-            link for link in self.links.values() if link.listed and link.worker.role == "decode"
+            link for link in self.links.values() if link.usable and link.worker.role == "decode"
         ]

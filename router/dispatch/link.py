@@ -43,6 +43,8 @@ class WorkerLink:
         self.status = pb.Status()
         """The latest that the worker sent."""
         self.listed = True
+        self.groups = [self]
+        """The links to its worker's attention groups, this one included."""
         self.last_message_at = time.monotonic()
         self._channel, self._flow = channel, flow
         self._metadata = credentials(secret)
@@ -74,8 +76,13 @@ class WorkerLink:
         return len(self._listeners)
 
     @property
+    def usable(self) -> bool:
+        """A group can't step without the others."""
+        return self.listed and len(self.groups) >= self.worker.groups
+
+    @property
     def in_service(self) -> bool:
-        return self.listed and not self.status.draining
+        return self.usable and not any(link.status.draining for link in self.groups)
 
     @property
     def unresponsive(self) -> bool:
@@ -141,8 +148,9 @@ class WorkerLink:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _announce_crash(self) -> None:
-        requests = {attempt_id.rpartition(".")[0] for attempt_id in self._listeners}
-        alone = len(requests) == 1 and not self.status.foreign_requests
+        attempts = [attempt_id for link in self.groups for attempt_id in link._listeners]
+        requests = {attempt_id.rpartition(".")[0] for attempt_id in attempts}
+        alone = len(requests) == 1 and not any(link.status.foreign_requests for link in self.groups)
         for place, request_id in enumerate(list(self._listeners)):
             self._tell(request_id, Crash(alone, seated=place < self.worker.seats))
 

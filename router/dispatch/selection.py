@@ -32,7 +32,7 @@ def of_model(links: Iterable[WorkerLink], need: Need) -> list[WorkerLink]:
     return [
         link
         for link in links
-        if link.listed
+        if link.usable
         and link.worker.role == "decode"
         and link.worker.tokenizer in ("", need.tokenizer)
         and need.identity in (None, link.worker.identity)

@@ -4,7 +4,6 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from tests.support.exactness import EXACT, Exactness, assert_exact_and_split
@@ -72,12 +71,14 @@ def test_attention_groups_serve_are_replaced_and_drain_as_one_worker():
     with Service(folder, *EXACT, "--decode-dp", 2, "--enable-expert-parallel") as service:
         assert_exact_and_split(service.wait_ready(), folder, recurrent=False)
         assert_on_loopback(service)
-        _, first, second = service.workers()
-        assert second["id"] == first["id"] + ".1"
-        assert len(json.loads(service.get("/admin/status"))["workers"]) == 2
+        _, worker = service.workers()
+        (second,) = (
+            process for process in ranks(service, "decode") if process.pid != worker["pid"]
+        )
+        assert f'worker="{worker["id"]}.1"' in service.get("/metrics")
         with Traffic(service, clients=2, max_tokens=40) as traffic:
-            psutil.Process(second["pid"]).kill()
-            wait_until(lambda: len(ids(service, "decode") - {first["id"], second["id"]}) == 2, 240)
+            second.kill()
+            wait_until(lambda: ids(service, "decode") - {worker["id"]}, 240)
         traffic.assert_exact(folder)
         assert service.metric("baton_migrations_total") > 0
         with ThreadPoolExecutor() as pool:

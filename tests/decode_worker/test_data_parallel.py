@@ -121,7 +121,7 @@ async def test_an_idle_worker_spins_no_core_and_drains_as_one():
         assert worker.role.loop.engine.lockstep._joined == rounds
         assert sum(other.cpu_times()[:2]) - seconds < 0.5
 
-        await service.fleet.set_workers(worker.addresses[1:])
+        service.fleet.links[worker.address].view.tokens += 10**6  # So the other group gets it.
         stream = asyncio.create_task(service.run(job(prompt, 400)))
         await until(lambda: service.fleet.links[worker.addresses[1]].requests)
         worker.pipes[0].send(60)
@@ -130,18 +130,22 @@ async def test_an_idle_worker_spins_no_core_and_drains_as_one():
         assert_exact(service.folder, prompt, answer.tokens, answer.logprobs)
 
 
+@pytest.mark.parametrize("group", [0, 1])
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
-async def test_a_lost_group_fails_its_worker_and_the_stream_moves(blow):
+@pytest.mark.sampled("9-1|19-0")
+async def test_a_lost_group_fails_its_worker_and_the_stream_moves(blow, group):
+    """The second group is lost. The stream is in that one, or in the first."""
     prompt = random_prompt(20)
     async with cluster(tiny("nemotron_h"), prefill=0) as service:
         (spare,) = service.servers
         gang = await service.add("decode", decode_dp=2, hang_seconds=2)
-        await service.fleet.set_workers([gang.address])
+        await service.use(gang)
+        service.fleet.links[gang.addresses[1 - group]].view.tokens += 100
 
         async def inject_fault(answers):
             if len(answers[0].tokens) == 5:
                 os.kill(gang.followers[0].pid, blow)
-                await service.fleet.set_workers([gang.address, spare.address])
+                await service.use(gang, spare)
 
         try:
             (answer,) = await service.run(job(prompt, 200), after_output=inject_fault)
@@ -149,6 +153,7 @@ async def test_a_lost_group_fails_its_worker_and_the_stream_moves(blow):
             gang.followers[0].kill()
         assert_exact(service.folder, prompt, answer.tokens, answer.logprobs)
         assert service.fleet.retries["migration"] == 1
+        await until(lambda: gang.address not in service.fleet.links)
         with pytest.raises(RuntimeError, match="has stopped"):
             gang.check_health()
 

@@ -10,7 +10,7 @@ import pytest
 from baton.engine.executor import Executor, RankLost, Rendezvous, serve_rank
 from baton.engine.rank import Rank
 from baton.engine_config import EngineConfig
-from baton.parallel import Group
+from baton.parallel import Group, Mesh
 
 SECONDS = 20
 
@@ -35,7 +35,7 @@ def test_calls_fail_and_followers_leave_though_the_abort_hangs():
 
     first, second = (Rank(Path(), EngineConfig(ranks=2), number) for number in range(2))
     for rank in (first, second):
-        rank.group = Group(rank.number, 2, SimpleNamespace(abort=abort))
+        rank.mesh = Mesh(Group(rank.number, 2, SimpleNamespace(abort=abort)))
     rendezvous = Rendezvous("127.0.0.1", "secret")
     following = in_thread(serve_rank, second, rendezvous.address, "secret")
     executor = Executor(first, rendezvous)
