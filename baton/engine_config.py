@@ -25,7 +25,6 @@ class Resources:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineConfig(Resources):
     kernels: Literal["tuned", "reference"] = "tuned"
-    prefill_only: bool = False
     ranks: int = 1
     """How many processes, each with a device, make an attention group."""
     groups: int = 1
@@ -54,7 +53,7 @@ class EngineConfig(Resources):
     @property
     def width(self) -> int:
         """Tokens in a decode row that has drafts."""
-        if self.speculative is None or self.prefill_only:
+        if self.speculative is None:
             return 1
         drafts = self.num_speculative_tokens or (3 if self.speculative == "mtp" else 5)
         return min(1 + drafts, self.token_budget)

@@ -74,7 +74,10 @@ def pin_revision(settings: Settings) -> Settings:
 
 def _pinned(settings: Settings, **changes: str) -> Settings:
     name = settings.served_model_name or settings.model
-    return settings.model_copy(update=changes | {"served_model_name": name})
+    given = settings.model_dump(include={"model", "revision", "served_model_name"})
+    if _is_folder(settings.model):
+        given["model"] = str(_absolute(settings.model))
+    return settings.model_copy(update=changes | {"served_model_name": name, "unpinned": given})
 
 
 def _is_folder(model: str) -> bool:

@@ -164,6 +164,11 @@ class Settings(BaseModel):
     max_decode: int | None = Field(None, ge=1, description="The most decode workers.")
     ttft_slo_ms: float = Field(2000.0, gt=0, description="The target time to a first token.")
     itl_slo_ms: float = Field(100.0, gt=0, description="The target time between tokens.")
+    flip_roles: bool = Field(False, description="Move workers to the role that misses its target.")
+
+    model_aliases: tuple[str, ...] = ()
+    unpinned: dict[str, str | None] | None = None
+    """Not a setting: the model, revision and name as they were given, once those are resolved."""
 
     prefill_overrides: dict[str, Any] = Field(default_factory=dict)
     decode_overrides: dict[str, Any] = Field(default_factory=dict)
@@ -224,6 +229,8 @@ class Settings(BaseModel):
     def _check_bounds(self) -> Self:
         if not self.prefill and (self.min_prefill or self.max_prefill):
             raise ValueError("--min-prefill and --max-prefill can't be combined with --prefill 0")
+        if not self.prefill and self.flip_roles:
+            raise ValueError("--flip-roles can't be combined with --prefill 0")
         for role in self.worker_counts():
             for name in (role, f"min_{role}"):
                 count, most = getattr(self, name), getattr(self, f"max_{role}")

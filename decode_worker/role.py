@@ -23,7 +23,7 @@ from baton.worker.link import RouterLink
 from baton.worker.loop import StepLoop
 from baton.worker.messages import handoff_message, handoff_of
 from baton.worker.metrics import labelled_counter
-from baton.worker.role import Role, WorkerContext
+from baton.worker.role import Role, WorkerContext, WrongRole
 from decode_worker.stages import Progress, Stages
 from decode_worker.stream import Stream, sampling_of
 from kv_transfer.endpoint import Endpoint
@@ -46,10 +46,10 @@ class _Job:
 class DecodeRole(Role):
     name = "decode"
     transfers: Endpoint
+    endpoint_class = Endpoint
 
-    def __init__(self, loop: StepLoop, context: WorkerContext) -> None:
-        super().__init__(loop, context)
-        self.transfers = Endpoint(context.worker_id, loop.engine, context.dial, context.settings)
+    def __init__(self, loop: StepLoop, context: WorkerContext, earlier: Role | None) -> None:
+        super().__init__(loop, context, earlier)
         vocab_size, trusted = loop.engine.model.vocab_size, context.settings.trust_remote_code
         self._grammars = Grammars(context.folder, vocab_size, trusted, context.tokenizer)
         self._jobs: dict[str, _Job] = {}
@@ -68,7 +68,7 @@ class DecodeRole(Role):
                     job.progress.handoff = command.pull
                     job.progress.prefilled_at = time.monotonic()
             case other:
-                raise Refused(f"a decode worker doesn't take {other}")
+                raise WrongRole(f"a decode worker doesn't take {other}")
 
     def abort(self, request_id: str, tainted: bool = False) -> None:
         job = self._forget(request_id)

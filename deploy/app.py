@@ -32,7 +32,7 @@ def build(arguments: dict[str, Any]) -> serve.Application:
 def assemble(settings: Settings, resources: Resources, generation: str) -> serve.Application:
     settings = settings.model_copy(update=dict.fromkeys(KEYS))  # Serve logs and shows arguments.
     workers = [
-        _workers(role, settings, resources).bind(role, settings, resources)
+        _workers(role, settings, resources).bind(role, settings, resources, generation)
         for role in settings.worker_counts()
     ]
     return _routers(settings).bind(settings, generation, *workers)

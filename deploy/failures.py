@@ -2,6 +2,12 @@
 
 import traceback
 
+from baton.errors import SetupError
+
+
+def one_line(error: BaseException) -> str:
+    return str(error) if isinstance(error, SetupError) else describe(error)
+
 
 def describe(error: BaseException) -> str:
     """An unexpected error and where it came from."""

@@ -9,12 +9,11 @@ from baton.cache.handoff import Handoff
 from baton.sampling.params import SamplingParams
 from baton.scheduler.events import Abort, LeaseEnded, TransferDone
 from baton.scheduler.plan import Publish, Receive
-from baton.scheduler.scheduler import Refused
 from baton.v1 import worker_pb2 as pb
 from baton.worker.link import RouterLink
 from baton.worker.loop import StepLoop
 from baton.worker.messages import handoff_message, handoff_of
-from baton.worker.role import Role, WorkerContext
+from baton.worker.role import Role, WorkerContext, WrongRole
 from kv_transfer.endpoint import Endpoint
 from kv_transfer.pull import Pull
 
@@ -35,15 +34,15 @@ class _Job:
 class PrefillRole(Role):
     name = "prefill"
     transfers: Endpoint
+    endpoint_class = Endpoint
 
-    def __init__(self, loop: StepLoop, context: WorkerContext) -> None:
-        super().__init__(loop, context)
-        self.transfers = Endpoint(context.worker_id, loop.engine, context.dial, context.settings)
+    def __init__(self, loop: StepLoop, context: WorkerContext, earlier: Role | None) -> None:
+        super().__init__(loop, context, earlier)
         self._jobs: dict[str, _Job] = {}
 
     def command(self, command: pb.Command, link: RouterLink) -> None:
         if not command.HasField("prefill"):
-            raise Refused(f"a prefill worker doesn't take {command.WhichOneof('kind')}")
+            raise WrongRole(f"a prefill worker doesn't take {command.WhichOneof('kind')}")
         request_id, request = command.request_id, command.prefill
         scored = request.prompt_logprobs if request.HasField("prompt_logprobs") else None
         params = SamplingParams(prompt_logprobs=scored, prompt_length=len(request.prompt))

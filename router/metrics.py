@@ -8,7 +8,7 @@ import re
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import get_args
 
 from prometheus_client import Metric, generate_latest
@@ -44,9 +44,10 @@ class _Histogram:
 class Metrics:
     """For use on the event loop only."""
 
-    def __init__(self, model_name: str, fleet: Fleet) -> None:
-        self._model_name, self._fleet = model_name, fleet
-        settings = fleet.settings
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self.collectors: list[Callable[[], Iterator[Metric]]] = []
+        """The host may add series of its own."""
         self._id = f"router-{uuid.uuid4().hex[:8]}"
         self.ttft = _Histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self.itl = _Histogram("inter_token_latency_seconds", "Between one choice's outputs.")
@@ -55,8 +56,12 @@ class Metrics:
         self.finished = Counter(stop=0, length=0, tool_calls=0)
         # A series that starts at its first event would have no rate for that event.
         self.failures = Counter(dict.fromkeys((400, 401, 404, 408, 413, 429, 500, 503), 0))
-        self.slo_seconds = {"ttft": settings.ttft_slo_ms / 1000, "itl": settings.itl_slo_ms / 1000}
         self._slo = Counter({(slo, met): 0 for slo in self.slo_seconds for met in (True, False)})
+
+    @property
+    def slo_seconds(self) -> dict[str, float]:
+        settings = self._fleet.settings
+        return {"ttft": settings.ttft_slo_ms / 1000, "itl": settings.itl_slo_ms / 1000}
 
     def count_slo(self, slo: str, seconds: float) -> None:
         self._slo[slo, seconds <= self.slo_seconds[slo]] += 1
@@ -91,13 +96,22 @@ class Metrics:
         for role in get_args(RoleName):
             workers.add_metric([role], len(self._fleet.serving(role)))
         yield workers
+        losses = {(role,): self._fleet.losses[role] for role in get_args(RoleName)}
+        yield _counters("worker_losses", "Workers lost without a drain.", ["pool"], losses)
+        for collector in self.collectors:
+            yield from collector()
 
     def _merge(self, families: dict[str, list[str]], text: str, role: str, worker: str) -> None:
         """The format wants all the samples of one name together, whichever process they are from.
 
         The texts are our own, so they are spliced line by line: parsing would stall the streams.
         """
-        values = {"model_name": self._model_name, "role": role, "worker": worker}
+        settings = self._fleet.settings
+        values = {
+            "model_name": settings.served_model_name or settings.model,
+            "role": role,
+            "worker": worker,
+        }
         origin = ",".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in values.items())
         for block in f"\n{text}".split("\n# HELP ")[1:]:
             help_line, type_line, *samples = block.rstrip("\n").split("\n")

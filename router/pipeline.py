@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from baton.v1 import worker_pb2 as pb
 from router.admission import RouterQueue
-from router.assets import AssetLoader, ModelAssets
+from router.assets import ModelAssets
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.fleet import Fleet, Limits
 from router.dispatch.jobs import check_token_ids
@@ -20,12 +20,12 @@ from router.protocol.errors import (
     InvalidRequest,
     Overloaded,
     Unavailable,
-    UnknownModel,
 )
 from router.protocol.request import MAX_CHOICES, Delta, Echo, GenerationRequest, Prompt, Usage
 from router.text.detokenizer import Detokenizer
 from router.text.output_parser import OutputParser
 from router.text.tokenizer import Tokenizer
+from router.versions import Versions
 
 T = TypeVar("T")
 
@@ -38,14 +38,17 @@ LONG_SIZE = 2**19
 class Pipeline:
     """Its methods raise RequestError."""
 
-    def __init__(self, assets: AssetLoader, fleet: Fleet) -> None:
-        self.model_name = fleet.settings.served_model_name or fleet.settings.model
-        self.metrics = Metrics(self.model_name, fleet)
+    def __init__(self, assets: Versions, fleet: Fleet) -> None:
+        self.metrics = Metrics(fleet)
         self.assets, self.fleet = assets, fleet
         self.queue = RouterQueue(fleet.settings)
         self._tokenizer_pool = ThreadPoolExecutor(1)
         """For long text, so that it can't take every thread, or all the memory."""
         self._tokenizer_jobs = 0
+
+    @property
+    def model_name(self) -> str:
+        return self.assets.latest.names[0]
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -55,27 +58,24 @@ class Pipeline:
     def limits(self) -> Limits | None:
         """None while no request would be served: there is no decode worker, or we are stopping."""
         try:
-            return self.fleet.limits(self.assets.latest.tokenizer_hash)
+            return self.fleet.limits(self.assets.latest.source)
         except Unavailable:
             return None
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.model_name:
-            problem = f"the model served here is {self.model_name!r}, not {name!r}"
-            raise UnknownModel("model", problem)
+        self.assets.named(name)
 
     async def generate(
         self, request: GenerationRequest, request_id: str, assets: ModelAssets
     ) -> AsyncGenerator[Delta]:
         """Close the generator to abort the request."""
-        self.check_model(request.model)
         n, count = request.sampling.n, len(request.prompts)
         if count * n > MAX_CHOICES:
             problem = f"{count} prompts with n = {n} make more than {MAX_CHOICES} choices"
             raise InvalidRequest(request.prompt_field, problem)
         self.queue.choices.hold(count * n, request_id)
         timer = RequestTimer(self.metrics)
-        self.fleet.open_requests += 1
+        self.fleet.requests_of[assets.source.version] += 1
         dispatcher = None
         try:
             prepared = await self._prepare(request, assets)
@@ -84,7 +84,7 @@ class Pipeline:
             count_out = self.queue.enter(request_id, lengths)
             parts = request, request_id, prepared, assets.tokenizer
             processor = await offload(len(prepared.lead) * n, _OutputProcessor, *parts)
-            dispatcher = Dispatcher(self.fleet, request_id, jobs, assets.tokenizer_hash)
+            dispatcher = Dispatcher(self.fleet, request_id, jobs, assets.source)
             dispatcher.on_first_token = count_out
             async with contextlib.aclosing(dispatcher.outputs()) as outputs:
                 async for index, output in outputs:
@@ -100,7 +100,7 @@ class Pipeline:
             raise InvalidRequest(request.grammar_field, error.problem) from None
         finally:
             self.queue.release(request_id)
-            self.fleet.open_requests -= 1
+            self.fleet.requests_of[assets.source.version] -= 1
             timer.close()
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
@@ -136,7 +136,7 @@ class Pipeline:
             self._tokenizer_jobs -= 1
 
     async def _prepare(self, request: GenerationRequest, assets: ModelAssets) -> Prepared:
-        limits = self.fleet.limits(assets.tokenizer_hash)
+        limits = self.fleet.limits(assets.source)
         size = sum(_size(prompt) + len(request.suffix) for prompt in request.prompts)
         sampling = request.sampling
         if request.constraint or sampling.bad_words or sampling.allowed_token_ids:

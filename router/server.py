@@ -1,6 +1,5 @@
 """The router as its host sees it: start it, tell it where the workers are, stop it."""
 
-import asyncio
 import contextlib
 import gc
 import ipaddress
@@ -16,9 +15,10 @@ from router.api.access import HttpAccess, load_certificate
 from router.api.admin import worker_routes
 from router.api.grpc_server import GrpcServer
 from router.api.http_server import HttpServer
-from router.assets import AssetLoader, ModelAssets
+from router.assets import ModelAssets
 from router.dispatch.fleet import Fleet
 from router.pipeline import Pipeline
+from router.versions import Versions
 
 GRACE_SECONDS = 2
 """At a stop, how long clients have to take their last message."""
@@ -43,10 +43,22 @@ def tune_gc() -> None:
 class Router:
     """Runs on the caller's event loop, and installs no signal handlers."""
 
-    def __init__(self, folder: Path, settings: Settings, secret: str) -> None:
-        """`secret` is what this service's workers ask of their callers."""
-        self._folder = folder
+    def __init__(
+        self,
+        folder: Path,
+        settings: Settings,
+        secret: str,
+        version: int = 0,
+        update_key: str | None = None,
+    ) -> None:
+        """`secret` is what this service's workers ask of their callers.
+
+        `update_key` stands in for an admin key that the settings lack, where only updates need one.
+        """
+        self._folder, self._version, self._update_key = folder, version, update_key
         self.fleet = Fleet(settings, secret)
+        self.versions = Versions(self.fleet)
+        self.pipeline = Pipeline(self.versions, self.fleet)
         self.admin_routes = worker_routes(self.fleet)
         """Those under /admin. The host may add its own before `start`."""
         self._running = contextlib.AsyncExitStack()
@@ -55,12 +67,12 @@ class Router:
         """Start both servers. Raises SetupError, and then holds no port."""
         settings = self.fleet.settings
         certificate = load_certificate(settings)
-        assets = await asyncio.to_thread(ModelAssets.load, self._folder, settings)
-        loader = AssetLoader(self._folder, assets, self.fleet)
-        pipeline = Pipeline(loader, self.fleet)
+        pipeline = self.pipeline
+        await self.versions.load(self._version, self._folder, settings)
+        self.versions.serve(self._version, [self._version], updating=False)
         tune_gc()
         async with contextlib.AsyncExitStack() as stack:
-            stack.callback(asyncio.create_task(loader.run()).cancel)
+            stack.callback(self.versions.close)
             listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
             ip, *_ = listener.getsockname()
             # gRPC can't say why it fails to bind, so try its port with a plain socket first.
@@ -74,7 +86,8 @@ class Router:
             grpc_server = GrpcServer(pipeline)
             await grpc_server.start(endpoint(ip, settings.grpc_port), certificate)
             stack.push_async_callback(grpc_server.stop, GRACE_SECONDS)
-            http_server = HttpServer(pipeline, HttpAccess(settings, on_loopback), self.admin_routes)
+            access = HttpAccess(settings, on_loopback, self._update_key)
+            http_server = HttpServer(pipeline, access, self.admin_routes)
             http_server.start(listener, certificate)
             stack.push_async_callback(http_server.stop, GRACE_SECONDS)
             self._running = stack.pop_all()

@@ -19,7 +19,7 @@ class Buckets:
     @classmethod
     def of(cls, config: EngineConfig) -> "Buckets":
         """On a GPU each costs a capture. On a CPU a padding row costs as much as a real one."""
-        if config.enforce_eager or config.prefill_only:
+        if config.enforce_eager:
             return cls([], [], config.width)
         most = config.max_rows
         if config.gpu is None:

@@ -91,7 +91,6 @@ class Engine:
             token_budget=self.config.token_budget,
             max_rows=self.config.max_rows,
             width=self.config.width,
-            prefill_only=self.config.prefill_only,
         )
 
     def request_state(self, params: SamplingParams, tokens: Sequence[int]) -> RequestState:
@@ -100,13 +99,13 @@ class Engine:
             params = replace(params, processor=params.processor.copy())
         return RequestState(params, Drafter(tokens) if self.config.width > 1 else None)
 
-    def next_width(self, running: int, in_flight: int) -> int | None:
+    def next_width(self, running: int, in_flight: int, may_draft: bool) -> int | None:
         """The width to plan the next step with, or None if it is too soon.
 
         Drafts follow from the last token, and the next offsets from how many were accepted. So a
         step that may have drafts is alone in flight.
         """
-        width = self.config.width if running <= self.config.drafting_rows else 1
+        width = self.config.width if may_draft and running <= self.config.drafting_rows else 1
         depth = 1 if width > 1 or self._latest_is_wide else _DEPTH
         return width if in_flight < depth else None
 
@@ -114,13 +113,12 @@ class Engine:
         """Queue a step. The future is done when the device has finished it."""
         if self.config.width > 1:
             self._latest_is_wide = any(row.length > row.known for row in plan.rows)
-        return self._launch(plan, requests, counted=not self.config.prefill_only)
+        return self._launch(plan, requests, counted=True)
 
     def keep_in_step(self) -> None:
         """Join, on scratch, the steps that the other attention groups have begun."""
         while self.lockstep and self.lockstep.is_behind:
-            produces = int(not self.config.prefill_only)
-            row = replace(PADDING, offset=1, length=self.config.width, produces=produces)
+            row = replace(PADDING, offset=1, length=self.config.width, produces=1)
             step = self._launch(Plan(0, [row]), {PADDING.request_id: _IDLE})
             step.add_done_callback(self._give_up_if_failed)
 
@@ -242,9 +240,8 @@ class Engine:
 
     def _dummy_run(self, decodes: int, length: int, prompts: int = 1) -> None:
         """Run decode rows and prompts on scratch."""
-        produces = int(not self.config.prefill_only)
-        rows: list[Row] = [replace(PADDING, offset=1, produces=produces)] * decodes
+        rows: list[Row] = [replace(PADDING, offset=1, produces=1)] * decodes
         if length:
-            prompt = replace(PADDING, kind=RowKind.PREFILL, produces=produces)
+            prompt = replace(PADDING, kind=RowKind.PREFILL, produces=1)
             rows += [replace(prompt, length=length, known=length, tokens=[0] * length)] * prompts
         self._launch(Plan(0, rows), {PADDING.request_id: _DUMMY}).result()

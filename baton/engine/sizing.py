@@ -120,7 +120,7 @@ def size_pools(config: EngineConfig, layout: Layout, context: int, spare_bytes: 
 
 def _count_slots(config: EngineConfig, affordable: int) -> int:
     # A finished request keeps its slot while a step or a lease is in flight: hence the extra.
-    useful = 2 * config.max_rows if config.prefill_only else config.max_rows + 2
+    useful = config.max_rows + 2
     if config.enable_prefix_caching:
         useful += 3 * config.max_rows  # For checkpoints.
     return config.num_state_slots or 1 + max(1, min(useful, affordable))

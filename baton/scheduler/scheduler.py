@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.scheduler import events
 from baton.scheduler.admission import queue_by_length
@@ -147,6 +147,19 @@ class Scheduler:
                 self._state.complete(event.step)
             elif request := self._find(event.request_id):
                 self._apply(request, event)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._state.requests
+
+    @property
+    def prefill_only(self) -> bool:
+        return self._config.prefill_only
+
+    def set_prefill_only(self, prefill_only: bool) -> None:
+        """The prefix cache stays."""
+        assert self.is_empty
+        self._config = self._state.config = replace(self._config, prefill_only=prefill_only)
 
     @property
     def running(self) -> int:

@@ -20,8 +20,14 @@ class Empty(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class NextRole(_message.Message):
+    __slots__ = ("role",)
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    role: str
+    def __init__(self, role: _Optional[str] = ...) -> None: ...
+
 class Description(_message.Message):
-    __slots__ = ("id", "role", "node", "pid", "max_model_len", "vocab_size", "page_size", "page_bytes", "slot_bytes", "seats", "pages", "identity", "tokenizer", "window_pages", "pages_in_window", "window_bytes", "groups")
+    __slots__ = ("id", "role", "node", "pid", "max_model_len", "vocab_size", "page_size", "page_bytes", "slot_bytes", "seats", "pages", "identity", "tokenizer", "window_pages", "pages_in_window", "window_bytes", "groups", "version")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +45,7 @@ class Description(_message.Message):
     PAGES_IN_WINDOW_FIELD_NUMBER: _ClassVar[int]
     WINDOW_BYTES_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     node: str
@@ -56,7 +63,8 @@ class Description(_message.Message):
     pages_in_window: int
     window_bytes: int
     groups: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., page_size: _Optional[int] = ..., page_bytes: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., seats: _Optional[int] = ..., pages: _Optional[int] = ..., identity: _Optional[str] = ..., tokenizer: _Optional[str] = ..., window_pages: _Optional[int] = ..., pages_in_window: _Optional[int] = ..., window_bytes: _Optional[int] = ..., groups: _Optional[int] = ...) -> None: ...
+    version: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., page_size: _Optional[int] = ..., page_bytes: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., seats: _Optional[int] = ..., pages: _Optional[int] = ..., identity: _Optional[str] = ..., tokenizer: _Optional[str] = ..., window_pages: _Optional[int] = ..., pages_in_window: _Optional[int] = ..., window_bytes: _Optional[int] = ..., groups: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
 
 class Metrics(_message.Message):
     __slots__ = ("text",)
@@ -226,7 +234,7 @@ class CacheChanges(_message.Message):
     def __init__(self, stored: _Optional[_Iterable[bytes]] = ..., removed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("draining", "waiting", "running", "cache_usage", "queued_tokens", "prompt_tokens", "generated_tokens", "steps", "busy_seconds", "peers", "free_pages", "foreign_requests", "free_window_pages")
+    __slots__ = ("draining", "waiting", "running", "cache_usage", "queued_tokens", "prompt_tokens", "generated_tokens", "steps", "busy_seconds", "peers", "free_pages", "foreign_requests", "free_window_pages", "role", "next_role")
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -240,6 +248,8 @@ class Status(_message.Message):
     FREE_PAGES_FIELD_NUMBER: _ClassVar[int]
     FOREIGN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     FREE_WINDOW_PAGES_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    NEXT_ROLE_FIELD_NUMBER: _ClassVar[int]
     draining: bool
     waiting: int
     running: int
@@ -253,7 +263,9 @@ class Status(_message.Message):
     free_pages: int
     foreign_requests: int
     free_window_pages: int
-    def __init__(self, draining: _Optional[bool] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ..., cache_usage: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., steps: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., peers: _Optional[_Iterable[_Union[PeerLink, _Mapping]]] = ..., free_pages: _Optional[int] = ..., foreign_requests: _Optional[int] = ..., free_window_pages: _Optional[int] = ...) -> None: ...
+    role: str
+    next_role: str
+    def __init__(self, draining: _Optional[bool] = ..., waiting: _Optional[int] = ..., running: _Optional[int] = ..., cache_usage: _Optional[float] = ..., queued_tokens: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., steps: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., peers: _Optional[_Iterable[_Union[PeerLink, _Mapping]]] = ..., free_pages: _Optional[int] = ..., foreign_requests: _Optional[int] = ..., free_window_pages: _Optional[int] = ..., role: _Optional[str] = ..., next_role: _Optional[str] = ...) -> None: ...
 
 class PeerLink(_message.Message):
     __slots__ = ("source_id", "transport", "bytes", "seconds")
@@ -320,9 +332,11 @@ class Failure(_message.Message):
         FINAL: _ClassVar[Failure.Cause]
         TRANSFER: _ClassVar[Failure.Cause]
         GRAMMAR: _ClassVar[Failure.Cause]
+        ROLE: _ClassVar[Failure.Cause]
     FINAL: Failure.Cause
     TRANSFER: Failure.Cause
     GRAMMAR: Failure.Cause
+    ROLE: Failure.Cause
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     message: str

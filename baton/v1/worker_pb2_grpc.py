@@ -49,6 +49,11 @@ class WorkerStub:
                 request_serializer=baton_dot_v1_dot_worker__pb2.Empty.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_worker__pb2.Metrics.FromString,
                 _registered_method=True)
+        self.Flip = channel.unary_unary(
+                '/baton.internal.Worker/Flip',
+                request_serializer=baton_dot_v1_dot_worker__pb2.NextRole.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_worker__pb2.Empty.FromString,
+                _registered_method=True)
         self.Handshake = channel.unary_unary(
                 '/baton.internal.Worker/Handshake',
                 request_serializer=baton_dot_v1_dot_worker__pb2.Empty.SerializeToString,
@@ -89,6 +94,13 @@ class WorkerServicer:
 
     def Scrape(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Flip(self, request, context):
+        """Drain, and then take this role. It returns at once: each Status tells how far that is.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -138,6 +150,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Scrape,
                     request_deserializer=baton_dot_v1_dot_worker__pb2.Empty.FromString,
                     response_serializer=baton_dot_v1_dot_worker__pb2.Metrics.SerializeToString,
+            ),
+            'Flip': grpc.unary_unary_rpc_method_handler(
+                    servicer.Flip,
+                    request_deserializer=baton_dot_v1_dot_worker__pb2.NextRole.FromString,
+                    response_serializer=baton_dot_v1_dot_worker__pb2.Empty.SerializeToString,
             ),
             'Handshake': grpc.unary_unary_rpc_method_handler(
                     servicer.Handshake,
@@ -241,6 +258,33 @@ class Worker:
             '/baton.internal.Worker/Scrape',
             baton_dot_v1_dot_worker__pb2.Empty.SerializeToString,
             baton_dot_v1_dot_worker__pb2.Metrics.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Flip(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.internal.Worker/Flip',
+            baton_dot_v1_dot_worker__pb2.NextRole.SerializeToString,
+            baton_dot_v1_dot_worker__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

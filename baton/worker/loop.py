@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -78,7 +78,8 @@ class StepLoop:
         self.scheduler.report(event)
         self._wake.set()
 
-    async def run(self, host: Host) -> None:
+    async def run(self, host: Callable[[], Host]) -> None:
+        """The host may change while the loop has no request."""
         if lockstep := self.engine.lockstep:
             lockstep.on_round = partial(
                 asyncio.get_running_loop().call_soon_threadsafe, self._wake.set
@@ -87,13 +88,13 @@ class StepLoop:
         while True:
             await self._wake.wait()
             while self.in_flight and self.in_flight[0].output.done():
-                self.complete_step(host)
-            self.launch_steps(host)
+                self.complete_step(host())
+            self.launch_steps(host())
 
     def launch_steps(self, host: Host) -> None:
         """As many as the engine takes."""
         self._wake.clear()
-        while width := self.engine.next_width(self.scheduler.running, len(self.in_flight)):
+        while width := self._next_width():
             if not self._launch_plan(host, self.scheduler.plan(width)):
                 break
         if not self.in_flight:  # Or that step's tokens may yet give us rows of our own.
@@ -116,6 +117,10 @@ class StepLoop:
         for request_id, samples in output.samples.items():
             host.deliver(request_id, samples)
         self.scheduler.report(StepCompleted(step))
+
+    def _next_width(self) -> int | None:
+        may_draft = not self.scheduler.prefill_only
+        return self.engine.next_width(self.scheduler.running, len(self.in_flight), may_draft)
 
     def _launch_plan(self, host: Host, plan: Plan) -> bool:
         for request_id in plan.admitted:

@@ -1,7 +1,7 @@
 """What a worker's step loop and gRPC service ask of the role that they host."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -12,6 +12,7 @@ from baton.cache.handoff import Traffic
 from baton.engine.step import Scores
 from baton.sampling.params import Sample
 from baton.scheduler.plan import Extent, Publish, Receive
+from baton.scheduler.scheduler import Refused
 from baton.settings import RoleName, Settings
 from baton.v1 import worker_pb2 as pb
 from baton.worker.link import RouterLink
@@ -56,20 +57,35 @@ class WorkerContext:
     """The hash of the folder's vocabulary, when the model was loaded."""
     settings: Settings
     secret: str
+    version: int
 
     def dial(self, address: str) -> PeerClient:
         return PeerClient(address, self.secret, self.settings.hang_seconds)
 
 
+class WrongRole(Refused):
+    """The router hadn't yet heard of a flip."""
+
+
 class Role(ABC):
     name: ClassVar[RoleName]
     transfers: Transfers
+    endpoint_class: ClassVar[Callable[..., Transfers]]
 
-    def __init__(self, loop: StepLoop, context: WorkerContext) -> None:
-        """Runs off the event loop, and may block."""
+    def __init__(self, loop: StepLoop, context: WorkerContext, earlier: "Role | None") -> None:
+        """It takes over from the `earlier` role. With none, it runs off the event loop."""
         self.loop, self.context = loop, context
-        self.draining = False
-        self.routers: set[RouterLink] = set()
+        self.transfers = (
+            earlier.transfers
+            if earlier
+            else type(self).endpoint_class(
+                context.worker_id, loop.engine, context.dial, context.settings
+            )
+        )
+        loop.scheduler.set_prefill_only(self.name == "prefill")
+        self.draining: bool = bool(earlier and earlier.draining)
+        self.next_role = self.name
+        self.routers: set[RouterLink] = earlier.routers if earlier else set()
         self.links: dict[str, RouterLink] = {}
         """For each request that is here, the router that sent it."""
 
@@ -119,11 +135,17 @@ class Role(ABC):
         for link in self.routers:
             link.add_changes(changes)
 
+    def announce_status(self) -> None:
+        for link in self.routers:
+            link.send_status(self.status(link))
+
     def status(self, reader: RouterLink | None = None) -> pb.Status:
         now = self.loop.scheduler.gauges()
         stats = self.loop.stats
         return pb.Status(
-            draining=self.draining,
+            role=self.name,
+            next_role=self.next_role,
+            draining=self.draining or self.next_role != self.name,
             waiting=now.waiting,
             running=now.running,
             cache_usage=max(now.page_usage, now.window_usage, now.slot_usage),

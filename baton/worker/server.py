@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+from collections.abc import Mapping
 from concurrent import futures
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from baton.settings import RoleName, Settings
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
 from baton.vocabulary import vocabulary_hash
+from baton.worker.flip import RoleSwitch
 from baton.worker.loop import StepLoop
 from baton.worker.role import Role, WorkerContext
 from baton.worker.service import RequireSecret, WorkerService
@@ -36,9 +38,9 @@ _OPTIONS = [
 
 
 class WorkerServer:
-    def __init__(self, role: Role, server: grpc.aio.Server) -> None:
-        self.role, self.address = role, role.context.address
-        self._server = server
+    def __init__(self, switch: RoleSwitch, server: grpc.aio.Server) -> None:
+        self.address = switch.role.context.address
+        self._switch, self._server = switch, server
         self._fault: str | None = None
         self._arrivals_over = False
         self._stepping = asyncio.create_task(self._step())
@@ -46,7 +48,8 @@ class WorkerServer:
     @classmethod
     async def start(
         cls,
-        role_class: type[Role],
+        role: RoleName,
+        classes: Mapping[RoleName, type[Role]],
         folder: Path,
         settings: Settings,
         spec: WorkerSpec,
@@ -58,23 +61,27 @@ class WorkerServer:
         address = endpoint(spec.ip, server.add_insecure_port(endpoint(spec.ip, 0)))
 
         def load() -> Role:
-            config = engine_config(settings, role_class.name, spec.resources, spec.group)
+            config = engine_config(settings, role, spec.resources, spec.group)
             tokenizer = vocabulary_hash(folder)
             lockstep = Lockstep(hub, spec.ip, spec.secret, spec.group) if hub else None
             engine = Engine(folder, config, rendezvous, lockstep)
             engine.warm_up()
-            own_settings = settings.for_role(role_class.name)
+            own_settings = settings.for_role(role)
             context = WorkerContext(
-                spec.worker_id, address, folder, tokenizer, own_settings, spec.secret
+                spec.worker_id, address, folder, tokenizer, own_settings, spec.secret, spec.version
             )
-            return role_class(StepLoop(engine), context)
+            return classes[role](StepLoop(engine), context, None)
 
-        role = await asyncio.to_thread(load)
+        switch = RoleSwitch(await asyncio.to_thread(load), classes)
         # A full collection would otherwise walk all of torch's objects in the middle of a stream.
         gc.freeze()
-        worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(role, spec.ip), server)
+        worker_pb2_grpc.add_WorkerServicer_to_server(WorkerService(switch, spec.ip), server)
         await server.start()
-        return cls(role, server)
+        return cls(switch, server)
+
+    @property
+    def role(self) -> Role:
+        return self._switch.role
 
     def status(self) -> pb.Status:
         return self.role.status()
@@ -88,8 +95,7 @@ class WorkerServer:
     async def drain(self, seconds: float) -> None:
         """Have the routers take their work elsewhere. Returns when none is left, or time is up."""
         self.role.draining = True
-        for link in self.role.routers:
-            link.send_status(self.role.status(link))
+        self.role.announce_status()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await asyncio.sleep(HEARTBEAT_SECONDS)  # For requests that are on their way.
@@ -119,7 +125,8 @@ class WorkerServer:
         executor = loop.engine.executor
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(loop.run(self.role))
+                tasks.create_task(loop.run(lambda: self.role))
+                tasks.create_task(self._switch.run())
                 tasks.create_task(
                     watch_ranks(executor, context.settings.hang_seconds, self._is_drained)
                 )

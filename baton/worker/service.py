@@ -15,11 +15,12 @@ from baton.engine.sizing import window_of
 from baton.scheduler.scheduler import Refused
 from baton.v1 import worker_pb2 as pb
 from baton.v1 import worker_pb2_grpc
+from baton.worker.flip import RoleSwitch
 from baton.worker.link import RouterLink
 from baton.worker.messages import handoff_of
 from baton.worker.metrics import WorkerMetrics
 from baton.worker.pacing import paced
-from baton.worker.role import Role
+from baton.worker.role import Role, WrongRole
 from baton.worker.wire import HEARTBEAT_SECONDS, SECRET_HEADER
 
 Context: TypeAlias = grpc.aio.ServicerContext
@@ -45,8 +46,12 @@ class RequireSecret(grpc.aio.ServerInterceptor):
 
 
 class WorkerService(worker_pb2_grpc.WorkerServicer):
-    def __init__(self, role: Role, node: str) -> None:
-        self._role, self._node = role, node
+    def __init__(self, switch: RoleSwitch, node: str) -> None:
+        self._switch, self._node = switch, node
+
+    @property
+    def _role(self) -> Role:
+        return self._switch.role
 
     async def Describe(self, request: pb.Empty, context: Context) -> pb.Description:
         role, engine = self._role, self._role.loop.engine
@@ -71,10 +76,10 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             window_bytes=pages_in_window * engine.model.layout.entry_bytes("window"),
             identity=hashlib.sha256(json.dumps(engine.identity).encode()).hexdigest()[:12],
             tokenizer=role.context.tokenizer,
+            version=role.context.version,
         )
 
     async def Exchange(self, messages: AsyncIterator[pb.Commands], context: Context) -> None:
-        role = self._role
         link = RouterLink()
 
         async def write() -> None:
@@ -83,23 +88,27 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
         async def beat() -> None:
             while True:
-                link.send_status(role.status(link))
+                link.send_status(self._role.status(link))
                 await asyncio.sleep(HEARTBEAT_SECONDS)
 
-        link.add_changes(role.loop.scheduler.cache_changes(everything=True))
-        role.routers.add(link)
+        link.add_changes(self._role.loop.scheduler.cache_changes(everything=True))
+        self._role.routers.add(link)
         tasks = [asyncio.create_task(job()) for job in (write, beat)]
         try:
             async for message in messages:
                 async for command in paced(message.commands):
                     self._obey(command, link)
         finally:
-            role.routers.remove(link)
+            self._role.routers.remove(link)
             for task in tasks:
                 task.cancel()
-            for request_id in [key for key, owner in role.links.items() if owner is link]:
-                role.abort(request_id)
+            for request_id in [key for key, owner in self._role.links.items() if owner is link]:
+                self._role.abort(request_id)
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def Flip(self, request: pb.NextRole, context: Context) -> pb.Empty:
+        self._switch.flip("prefill" if request.role == "prefill" else "decode")
+        return pb.Empty()
 
     async def Scrape(self, request: pb.Empty, context: Context) -> pb.Metrics:
         return pb.Metrics(text=generate_latest(WorkerMetrics(self._role)).decode())
@@ -127,4 +136,6 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         try:
             role.command(command, link)
         except Refused as error:
-            link.send(pb.Update(request_id=request_id, failure=pb.Failure(message=str(error))))
+            cause = pb.Failure.ROLE if isinstance(error, WrongRole) else pb.Failure.FINAL
+            failure = pb.Failure(message=str(error), cause=cause)
+            link.send(pb.Update(request_id=request_id, failure=failure))

@@ -15,6 +15,8 @@ class WorkerSpec:
     resources: Resources
     group: int = 0
     """Which of the worker's attention groups this process is in."""
+    version: int = 0
+    """Which of the service's settings it has: each update makes a new version."""
 
 
 def engine_config(
@@ -22,7 +24,6 @@ def engine_config(
 ) -> EngineConfig:
     names = {each.name for each in fields(EngineConfig)}
     return EngineConfig(
-        prefill_only=role == "prefill",
         ranks=settings.tensor_ranks(role),
         groups=settings.groups(role),
         group=group,

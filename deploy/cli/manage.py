@@ -1,4 +1,4 @@
-"""`baton status`, `scale`, `drain`, `restart` and `stop`, over a service's /admin routes."""
+"""`baton status`, `scale`, `drain`, `flip`, `restart` and `stop`, over a service's /admin routes."""
 
 import sys
 import time
@@ -38,7 +38,7 @@ def scale(
     admin_key: AdminKey = None,
 ) -> None:
     """Pin a running service's worker counts, or hand them back to the autoscaler."""
-    service = _connect(url, api_key, admin_key)
+    service = connect(url, api_key, admin_key)
     if prefill is None and decode is None and not auto:
         raise SetupError("Give --prefill N, --decode N or --auto.")
     _change(service, "/admin/scale", {"prefill": prefill, "decode": decode, "auto": auto})
@@ -51,17 +51,27 @@ def drain(
     admin_key: AdminKey = None,
 ) -> None:
     """Move a worker's streams away, and replace it."""
-    _change(_connect(url, api_key, admin_key), "/admin/drain", {"worker": worker})
+    _change(connect(url, api_key, admin_key), "/admin/drain", {"worker": worker})
+
+
+def flip(
+    worker: Annotated[str, typer.Argument(metavar="WORKER", help="An id from `baton status`.")],
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+    admin_key: AdminKey = None,
+) -> None:
+    """Give a worker the other role. It keeps its weights and its cache."""
+    _change(connect(url, api_key, admin_key), "/admin/flip", {"worker": worker})
 
 
 def restart(url: Url = DEFAULT_URL, api_key: ApiKey = None, admin_key: AdminKey = None) -> None:
     """Replace every worker in turn, without dropping a stream."""
-    _change(_connect(url, api_key, admin_key), "/admin/restart", {})
+    _change(connect(url, api_key, admin_key), "/admin/restart", {})
 
 
 def stop(url: Url = DEFAULT_URL, api_key: ApiKey = None, admin_key: AdminKey = None) -> None:
     """Let a service finish its requests, and remove it."""
-    service = _connect(url, api_key, admin_key)
+    service = connect(url, api_key, admin_key)
     service.call("/admin/stop", {})
     while True:
         try:
@@ -74,15 +84,18 @@ def stop(url: Url = DEFAULT_URL, api_key: ApiKey = None, admin_key: AdminKey = N
         time.sleep(POLL_SECONDS)
 
 
-def _connect(url: str, api_key: str | None, admin_key: str | None) -> Remote:
+def connect(url: str, api_key: str | None, admin_key: str | None) -> Remote:
     """The API key can only read, so it is the last resort."""
     service = Remote(url, admin_key, "admin_key")
     return service if service.key else Remote(url, api_key)
 
 
 def _change(service: Remote, path: str, body: dict[str, Any]) -> None:
-    """Ask for a change, and follow it until the service has just the workers that it should."""
-    leaving = service.call(path, body).get("workers", [])
+    await_workers(service, service.call(path, body).get("workers", []))
+
+
+def await_workers(service: Remote, leaving: Sequence[str] = ()) -> None:
+    """Follow a change until the service has just the workers that it should."""
     seen = None
     changed_at = time.monotonic()
     while True:
@@ -131,6 +144,8 @@ def render(now: Status) -> str:
     if links:
         parts.append(table([("FROM", "TO", "TRANSPORT", "MOVED", "RATE"), *links]))
     warnings = [f"warning: {each}" for each in now["failures"] + now["warnings"]]
+    if (update := now["update"])["stage"] != "over":
+        parts.append(f"Update {update['number']} is under way. {' '.join(update['progress'][-1:])}")
     return "\n\n".join(parts + warnings)
 
 

@@ -52,9 +52,17 @@ def pressure(role: RoleName, load: RoleLoad, workers: int, settings: Settings) -
     return max(step, min(1, cache) if load.starved else cache)
 
 
-def decide(role: RoleName, count: int, history: Sequence[RoleLoad], settings: Settings) -> int:
-    """The next count. `history` starts when the count or the workers in service changed."""
+def bounds(role: RoleName, settings: Settings, gained: int) -> tuple[int, int]:
+    """They limit a pool, so a role's own move with the workers that it has `gained` by flips."""
     least, most = settings.worker_bounds(role)
+    return max(1, least + gained), max(1, most + gained)
+
+
+def decide(
+    role: RoleName, count: int, history: Sequence[RoleLoad], settings: Settings, gained: int = 0
+) -> int:
+    """The next count. `history` starts when the count or the workers in service changed."""
+    least, most = bounds(role, settings, gained)
     if not least <= count <= most:
         return min(max(count, least), most)
     if len(history) >= GROW_AFTER and history[-1].workers >= count:  # None is still starting.

@@ -1,72 +1,55 @@
 """The loops that each router runs. One router, the leader, also acts on the service."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Sequence
 
 from baton.settings import RoleName, Settings
 from baton.worker.wire import worker_of
-from deploy.control import autoscale, rollout
+from deploy.control import autoscale, flips, rollout
+from deploy.control.follower import UpdateFollower
 from deploy.control.meter import Meter, load_of
-from deploy.ray_compat.controller import Controller, Deployment, can_place
-from deploy.ray_compat.store import Store
-from router.dispatch.fleet import Fleet
+from deploy.control.snapshot import Member, Snapshot
+from deploy.control.update_state import Update, UpdateStore, model_of
+from deploy.control.updater import Updater
+from deploy.ray_compat.controller import Controller, spare_workers
+from router.server import Router
 
 logger = logging.getLogger(__name__)
 DISCOVERY_SECONDS = 0.25
 TICK_SECONDS = 1.0
-
-
-def worker_entry(settings: Settings, address: str) -> str:
-    return json.dumps({"address": address, "model": _model(settings)})
-
-
-def _model(settings: Settings) -> str:
-    return f"{settings.model}@{settings.revision}"
-
-
-@dataclass(frozen=True, slots=True)
-class Snapshot:
-    routers: Deployment
-    roles: dict[RoleName, Deployment]
-    wanted: dict[RoleName, int]
-    pinned: set[RoleName]
-    replace: dict[str, str]
-
-    @property
-    def leader(self) -> str | None:
-        return min(self.routers.ids("running"), default=None)
-
-    def is_met_by(self, serving: Callable[[RoleName], set[str]]) -> bool:
-        """Whether the wanted workers all serve, and none is to come or go."""
-        return not self.replace and all(
-            self.wanted[role] == deployment.target == len(deployment.replicas)
-            and serving(role) == set(deployment.ids("running"))
-            and len(serving(role)) == deployment.target
-            for role, deployment in self.roles.items()
-        )
+_WORKERS_FOLDERS = ("worker", "gang", "rendezvous", "replace", "version", "waiting")
 
 
 class Manager:
-    def __init__(self, service: str, generation: str, router_id: str, fleet: Fleet) -> None:
-        self.service, self.fleet = service, fleet
-        self.settings = fleet.settings
-        self.store = Store(service)
+    def __init__(self, service: str, router_id: str, router: Router, updates: UpdateStore) -> None:
+        self.service, self.fleet, self.updates = service, router.fleet, updates
+        self.store = updates.store
         self.controller = Controller(service, self.settings.worker_counts())
         self.meters: dict[str, Meter] = {}
-        self._generation, self._id = generation, router_id
+        self.flips = Counter[RoleName]()
+        """That this router has ordered, by the new role."""
+        self.latest: Snapshot | None = None
+        self.wake = asyncio.Event()
+        """Set it to act on a change at once."""
+        self._generation, self._id = updates.generation, router_id
+        self._follower = UpdateFollower(router, router_id, updates)
+        self._updater = Updater(router, updates, self.controller)
         self._histories: dict[RoleName, tuple[tuple[int, int], deque[autoscale.RoleLoad]]] = {}
-        self._snapshot: Snapshot | None = None
-        self._stored: dict[str, str] = {}
         self._published_up = False
+
+    @property
+    def settings(self) -> Settings:
+        return self.fleet.settings
 
     async def run(self) -> None:
         await asyncio.gather(
-            _repeat(self._discover, DISCOVERY_SECONDS), _repeat(self._tick, TICK_SECONDS)
+            _repeat(self._discover, DISCOVERY_SECONDS, asyncio.Event()),
+            _repeat(self._tick, TICK_SECONDS, self.wake),
         )
 
     async def remove_service(self) -> None:
@@ -80,26 +63,41 @@ class Manager:
 
     async def snapshot(self) -> Snapshot:
         # The store first: a worker that it names and Serve then doesn't is gone, not new.
-        replace = await self.store.under("replace/")
-        state = await self.store.under(f"{self._generation}/")
+        stored = await self.store.under()
+        state = {key.removeprefix(f"{self._generation}/"): value for key, value in stored.items()}
         counts = self.settings.worker_counts()
         routers = await self.controller.deployment("router")
-        roles = {role: await self.controller.deployment(role) for role in counts}
-        wanted = {
-            role: int(state.get(f"pinned/{role}", state.get(f"auto/{role}", count)))
-            for role, count in counts.items()
+        pools = {pool: await self.controller.deployment(pool) for pool in counts}
+        sizes = {
+            pool: int(state.get(f"pinned/{pool}", state.get(f"auto/{pool}", count)))
+            for pool, count in counts.items()
         }
-        pinned = {role for role in counts if f"pinned/{role}" in state}
-        return Snapshot(routers, roles, wanted, pinned, replace)
+        flipped, _, first = state.get("flipped", "0").partition(" ")
+        pinned = {pool for pool in counts if f"pinned/{pool}" in state}
+        update = Update.model_validate_json(state.get("update", "{}"))
+        return Snapshot(routers, pools, sizes, int(flipped), first, pinned, update, stored)
 
-    async def pin(self, role: RoleName, count: int) -> None:
-        await self.store.put(f"{self._generation}/pinned/{role}", count)
+    async def scale(self, snapshot: Snapshot, pins: dict[RoleName, int], release: bool) -> None:
+        """Pin these roles' counts. With `release`, the others go back to the autoscaler."""
+        wanted = snapshot.wanted | pins
+        # A pool can't lend more workers than the other role is to have.
+        flipped = min(max(snapshot.flipped, -wanted.get("prefill", 0)), wanted["decode"])
+        if flipped != snapshot.flipped:
+            await self.store.put(f"{self._generation}/flipped", flipped)
+        for role, count in wanted.items():
+            gained = flipped if role == "decode" else -flipped
+            if role in pins or (role in snapshot.pinned and not release):
+                await self.store.put(f"{self._generation}/pinned/{role}", count - gained)
+            else:
+                allowed = autoscale.decide(role, count, [], self.settings, gained)
+                await self.store.put(f"{self._generation}/auto/{role}", allowed - gained)
+                await self.store.delete(f"{self._generation}/pinned/{role}")
 
-    async def release(self, role: RoleName, count: int) -> None:
-        """Hand a role that has `count` workers back to the autoscaler."""
-        allowed = autoscale.decide(role, count, [], self.settings)
-        await self.store.put(f"{self._generation}/auto/{role}", allowed)
-        await self.store.delete(f"{self._generation}/pinned/{role}")
+    async def flip(self, snapshot: Snapshot, to: RoleName, worker: str = "") -> None:
+        """Have one more worker in that role, and one fewer in the other."""
+        flipped = snapshot.flipped + (1 if to == "decode" else -1)
+        await self.store.put(f"{self._generation}/flipped", f"{flipped} {worker}")
+        self.wake.set()
 
     def meters_of(self, worker: str) -> list[Meter]:
         """One for each attention group."""
@@ -107,21 +105,32 @@ class Manager:
 
     def _is_steady(self) -> bool:
         """While this holds, we spare the workers' cores the cost of asking again and again."""
-        met = self._snapshot is not None and self._snapshot.is_met_by(self.fleet.serving)
-        return met and self._published_up
+        met = self.latest is not None and self.latest.is_met_by(self.fleet)
+        return met and self._published_up and self._follower.is_current
 
-    async def _may_have_changed(self) -> bool:
-        if self.controller.replicas_changed() or self.store.dirty or not self._is_steady():
-            return True
+    async def _current_snapshot(self) -> Snapshot:
+        changed = self.controller.replicas_changed() or self.store.dirty or not self._is_steady()
         # An admin request may have come to another router.
-        return self.settings.routers > 1 and await self.store.under() != self._stored
+        if not changed and self.latest and self.settings.routers > 1:
+            changed = await self.store.under() != self.latest.stored
+        if changed or self.latest is None:
+            self.store.dirty = False
+            try:
+                self.latest = await self.snapshot()
+            except BaseException:
+                self.store.dirty = True
+                raise
+        return self.latest
 
     async def _discover(self) -> None:
         if self._is_steady():
             return
-        entries = map(json.loads, (await self.store.under("worker/")).values())
-        # While an update changes the model, a router keeps to the workers that match its tokenizer.
-        found = {entry["address"] for entry in entries if entry["model"] == _model(self.settings)}
+        # While a changed Serve config is deployed, a router keeps to the workers with its model.
+        found = {
+            entry["address"]
+            for entry in map(json.loads, (await self.store.under("worker/")).values())
+            if entry["generation"] == self._generation or entry["model"] == model_of(self.settings)
+        }
         # No worker is ever unlisted: it says when it drains, and its link closes when it ends.
         await self.fleet.set_workers(found | self.fleet.links.keys())
         up = f"{self._generation}/up"
@@ -136,58 +145,84 @@ class Manager:
         for worker, link in links.items():
             self.meters[worker].read(time.monotonic(), link.status)
 
-        if await self._may_have_changed():
-            self._snapshot = None
-            self.store.dirty = False
-            self._stored = await self.store.under()
-        snapshot = self._snapshot = self._snapshot or await self.snapshot()
+        snapshot = await self._current_snapshot()
         self.fleet.counts = snapshot.wanted
+        await self._follower.follow(snapshot.update)
         if snapshot.leader != self._id:
             self._histories.clear()
             return
-        alive = {replica.id for role in snapshot.roles.values() for replica in role.replicas}
-        for key in self._stored:
+        members = snapshot.members(self.fleet)
+        alive = {member.id for member in members}
+        for key in snapshot.stored:
             folder, _, worker = key.partition("/")
-            if (
-                folder in ("worker", "gang", "rendezvous", "replace")
-                and worker_of(worker) not in alive
-            ):
+            if folder in _WORKERS_FOLDERS and worker_of(worker) not in alive:
                 await self.store.delete(key)
-        for role in snapshot.roles:
-            await self._reconcile(role, snapshot)
-            await self._autoscale(role, snapshot)
+        if await self._updater.advance(snapshot):
+            self._histories.clear()
+            return
+        await self._balance_roles(snapshot, members)
+        for pool in snapshot.pools:
+            await self._reconcile(pool, snapshot, members)
+        await self._autoscale(snapshot)
 
-    async def _reconcile(self, role: RoleName, snapshot: Snapshot) -> None:
-        deployment = snapshot.roles[role]
-        wanted = snapshot.wanted[role]
+    async def _balance_roles(self, snapshot: Snapshot, members: Sequence[Member]) -> None:
+        requests = {}
+        for member in members:
+            groups = self.fleet.groups_of(member.id)
+            requests[member.id] = sum(link.view.all_requests for link in groups)
+            if len({link.next_role for link in groups}) > 1:  # One has missed the order.
+                await self.fleet.flip(member.id, member.role)
+        sizes, wanted, first = snapshot.sizes, snapshot.wanted, snapshot.flip_first
+        if member := flips.worker_to_flip(members, sizes, wanted, first, requests):
+            role = flips.OTHER[member.role]
+            logger.info("Flipping %s to %s", member.id, role)
+            self.flips[role] += 1
+            await self.fleet.flip(member.id, role)
+
+    async def _reconcile(
+        self, pool: RoleName, snapshot: Snapshot, members: Sequence[Member]
+    ) -> None:
+        deployment, size, replace = snapshot.pools[pool], snapshot.sizes[pool], snapshot.replace
         running = set(deployment.ids("running"))
-        # Only the last decode worker has nobody to stand in for it.
-        spare = role == "decode" and wanted == 1 and bool(running & snapshot.replace.keys())
-        if spare and deployment.target <= wanted:
-            spare = await asyncio.to_thread(can_place, role, deployment.gpus, deployment.ranks)
-        serving = self.fleet.serving(role)
-        count, old = rollout.next_step(wanted, running, serving, snapshot.replace, spare)
+        old = [each for each in members if each.id in running and each.id in replace]
+        # The last worker of a role has nobody to stand in for it.
+        spare = any(snapshot.wanted[each.role] == 1 for each in old)
+        if spare and deployment.target <= size:
+            room = await asyncio.to_thread(spare_workers, snapshot.pools, {pool: 1})
+            spare = room[pool] > 0
+        serving = {each.id for each in members if each.state == "serving"}
+        count, next_old = rollout.next_step(size, running, serving, replace, spare)
         if count != deployment.target:
-            await self.controller.scale(role, count * deployment.ranks)
-        if old:
-            logger.info("Replacing %s", old)
-            await self.store.put(f"replace/{old}", "now")
+            await self.controller.scale(pool, count * deployment.ranks)
+        if next_old:
+            logger.info("Replacing %s", next_old)
+            await self.store.put(f"replace/{next_old}", "now")
 
-    async def _autoscale(self, role: RoleName, snapshot: Snapshot) -> None:
-        count = snapshot.wanted[role]
+    async def _autoscale(self, snapshot: Snapshot) -> None:
+        wanted, settings = snapshot.wanted, self.settings
+        histories = {role: self._record_load(role, count) for role, count in wanted.items()}
+        if snapshot.replace:
+            return
+        may_flip = settings.flip_roles and not snapshot.pinned
+        if may_flip and (role := flips.role_to_grow(wanted, histories, settings)):
+            await self.flip(snapshot, role)
+            return
+        for role in wanted.keys() - snapshot.pinned:
+            gained = snapshot.gained(role)
+            decided = autoscale.decide(role, wanted[role], histories[role], settings, gained)
+            if decided != wanted[role]:
+                logger.info("Scaling %s from %d to %d", role, wanted[role], decided)
+                await self.store.put(f"{self._generation}/auto/{role}", decided - gained)
+
+    def _record_load(self, role: RoleName, count: int) -> list[autoscale.RoleLoad]:
+        """Returns the loads since the count or the workers in service changed."""
         load = self._load(role)
         since, history = self._histories.get(role, (None, deque()))
         if since != (count, load.workers):
             history = deque(maxlen=autoscale.SHRINK_AFTER)
             self._histories[role] = (count, load.workers), history
         history.append(load)
-        replacing = any(each.id in snapshot.replace for each in snapshot.roles[role].replicas)
-        if role in snapshot.pinned or replacing:
-            return
-        decided = autoscale.decide(role, count, list(history), self.settings)
-        if decided != count:
-            logger.info("Scaling %s from %d to %d", role, count, decided)
-            await self.store.put(f"{self._generation}/auto/{role}", decided)
+        return list(history)
 
     def _load(self, role: RoleName) -> autoscale.RoleLoad:
         meters = list(filter(None, map(self.meters_of, self.fleet.serving(role))))
@@ -195,7 +230,7 @@ class Manager:
         return load_of(meters, starved=bool(prefill and prefill.requests > prefill.workers))
 
 
-async def _repeat(job: Callable[[], Awaitable[None]], seconds: float) -> None:
+async def _repeat(job: Callable[[], Awaitable[None]], seconds: float, wake: asyncio.Event) -> None:
     """Requests don't depend on Ray's head, so a fault there only delays the job."""
     failures = 0
     while True:
@@ -207,4 +242,6 @@ async def _repeat(job: Callable[[], Awaitable[None]], seconds: float) -> None:
             if failures == 2:  # One can be a race with the service's removal.
                 reason = str(error).strip().split("\n")[-1] or type(error).__name__
                 logger.warning("Can't manage the workers for now: %s", reason)
-        await asyncio.sleep(seconds)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(wake.wait(), seconds)
+        wake.clear()

@@ -1,31 +1,43 @@
 """The service as JSON, for `baton status` and for Prometheus."""
 
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from baton.network import endpoint
+from baton.settings import RoleName
 from baton.worker.wire import worker_of
-from deploy.control.manager import Manager, Snapshot
+from deploy.control.autoscale import bounds
+from deploy.control.manager import Manager
 from deploy.control.meter import Meter
+from deploy.control.snapshot import Member, Snapshot
 from deploy.ray_compat.controller import ReplicaInfo
 from deploy.remote import WILDCARDS
+
+_UPDATE_FIELDS = {"number", "stage", "version", "progress", "failure"}
 
 
 def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
     settings = manager.settings
     roles, workers = {}, []
     described = {link.worker.id: link.worker for link in manager.fleet.links.values()}
-    for role, deployment in snapshot.roles.items():
-        least, most = settings.worker_bounds(role)
-        pinned = role in snapshot.pinned
-        roles[role] = {"wanted": snapshot.wanted[role], "pinned": pinned, "min": least, "max": most}
-        serving = manager.fleet.serving(role)
+    members = {member.id: member for member in snapshot.members(manager.fleet)}
+    for pool, deployment in snapshot.pools.items():
+        least, most = bounds(pool, settings, snapshot.gained(pool))
+        pinned = pool in snapshot.pinned
+        roles[pool] = {"wanted": snapshot.wanted[pool], "pinned": pinned, "min": least, "max": most}
         for replica in deployment.replicas:
+            member = members[replica.id]
             meters = manager.meters_of(replica.id)
             worker = described.get(replica.id)
             row = {
                 "id": replica.id,
-                "role": role,
-                "state": _state(replica, replica.id in serving, snapshot.replace.get(replica.id)),
+                "role": worker.role if worker else pool,
+                "state": _state(replica, member, worker and worker.role),
+                "version": member.version,
                 "node": replica.node,
                 "pid": replica.pid,
                 "identity": worker and worker.identity,
@@ -35,7 +47,7 @@ def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
                 "links": _links(meters),
             }
             workers.append(row)
-    deployments = [snapshot.routers, *snapshot.roles.values()]
+    deployments = [snapshot.routers, *snapshot.pools.values()]
     return {
         "name": manager.service,
         "model": settings.served_model_name or settings.model,
@@ -44,7 +56,35 @@ def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
         "workers": workers,
         "failures": [each.failure for each in deployments if each.failure],
         "warnings": manager.fleet.mismatches(),
+        "update": snapshot.update.model_dump(include=_UPDATE_FIELDS),
     }
+
+
+def service_metrics(manager: Manager) -> Iterator[Metric]:
+    if (snapshot := manager.latest) is None:
+        return
+    update, links = snapshot.update, manager.fleet.links.values()
+    ranges = {
+        role: bounds(role, manager.settings, snapshot.gained(role)) for role in snapshot.pools
+    }
+    maxima = {role: most for role, (least, most) in ranges.items() if least < most}
+    firsts = [link.worker for link in links if link.in_service and link is link.groups[0]]
+    versions = Counter(str(worker.version) for worker in firsts)
+    flips = {role: manager.flips[role] for role in get_args(RoleName)}
+    gauge, counter = GaugeMetricFamily, CounterMetricFamily
+    series: list[tuple[Any, str, str, str, Mapping[Any, int]]] = [
+        (gauge, "workers_wanted", "Workers that a role should have.", "pool", snapshot.wanted),
+        (gauge, "workers_max", "The autoscaler's upper bound.", "pool", maxima),
+        (gauge, "workers_by_version", "Workers in service, by settings.", "version", versions),
+        (counter, "updates", "Updates that have ended.", "outcome", update.outcomes),
+        (counter, "role_flips", "Flips that this router ordered.", "to", flips),
+    ]
+    for kind, name, meaning, label, values in series:
+        family = kind(f"baton_{name}", meaning, labels=[label])
+        for key, value in values.items():
+            family.add_metric([key], value)
+        yield family
+    yield gauge("baton_update_in_progress", "1 during an update.", int(update.stage != "over"))
 
 
 def targets(manager: Manager, snapshot: Snapshot) -> list[dict[str, Any]]:
@@ -67,11 +107,15 @@ def _routers(manager: Manager, snapshot: Snapshot) -> dict[str, str]:
     }
 
 
-def _state(replica: ReplicaInfo, serving: bool, replace: str | None) -> str:
-    if replica.state == "stopping" or replace == "now":
+def _state(replica: ReplicaInfo, member: Member, role: str | None) -> str:
+    if member.state == "leaving":
         return "draining"
+    if member.state == "waiting":
+        return "standby"
+    if role not in (None, member.role):
+        return "flipping"
     if replica.state == "running":
-        return "ready" if serving else "unreachable"
+        return "ready" if member.state == "serving" else "unreachable"
     return replica.state
 
 

@@ -32,7 +32,7 @@ def launch(settings: Settings) -> int:
                 raise SetupError("--routers needs --address, since each router takes a node.")
             _check_port(settings.host, settings.port, "--port")
             _check_port(settings.host, settings.grpc_port, "--grpc-port")
-        return _run(_with_fixed_paths(settings))
+        return _run(with_fixed_paths(settings, on_one_machine=not settings.address))
     except KeyboardInterrupt:
         return 0
 
@@ -77,7 +77,7 @@ def _check_port(host: str, port: int, option: str) -> None:
         raise SetupError(reasons.get(getattr(error, "errno", 0), otherwise)) from None
 
 
-def _with_fixed_paths(settings: Settings) -> Settings:
+def with_fixed_paths(settings: Settings, on_one_machine: bool) -> Settings:
     """Paths that hold in any working directory. On a cluster, each node reads its own files."""
     from baton.hub import pin_folder, pin_revision
 
@@ -85,7 +85,9 @@ def _with_fixed_paths(settings: Settings) -> Settings:
     for name in ("chat_template", "ssl_certfile", "ssl_keyfile", "download_dir"):
         if given := getattr(settings, name):
             paths[name] = given.expanduser().absolute()
-            if not (settings.address or name == "download_dir" or paths[name].is_file()):
+            if on_one_machine and name != "download_dir" and not paths[name].is_file():
                 raise SetupError(f"{flag(name)}: there is no file {given}.")
     settings = settings.model_copy(update=paths)
-    return pin_revision(settings) if settings.address else pin_folder(settings)
+    if settings.unpinned:  # An update that keeps the model doesn't follow the hub's branch.
+        return settings
+    return pin_folder(settings) if on_one_machine else pin_revision(settings)

@@ -54,6 +54,7 @@ QUIET = {
     # Look for new log files twice a second, not at every read of the known ones.
     "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
 }
+_USERS_HUB_OFFLINE = "BATON_PRIVATE_RAY_HUB_OFFLINE"
 
 
 def prepare_environment() -> None:
@@ -61,11 +62,19 @@ def prepare_environment() -> None:
     # The user's own settings describe some other cluster.
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         del os.environ[name]
+    os.environ[_USERS_HUB_OFFLINE] = os.environ.get("HF_HUB_OFFLINE", "")
     os.environ.update(ENVIRONMENT | QUIET)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     # Serve's controller warns about its own use of Ray.
     filters = [os.environ.get("PYTHONWARNINGS"), "ignore:This API is deprecated"]
     os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))
+
+
+def leave_private_environment() -> bool:
+    """Let this process reach the hub as the user could. Returns whether Ray is a private one."""
+    if (offline := os.environ.get(_USERS_HUB_OFFLINE)) is not None:
+        os.environ["HF_HUB_OFFLINE"] = offline
+    return offline is not None
 
 
 def start_private(folder: Path, cores: int, gpus: int) -> None:

@@ -5,7 +5,8 @@ Serve's public routes for this go through the dashboard, which a local start lea
 
 import asyncio
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,6 +18,7 @@ from ray.serve._private.long_poll import LongPollNamespace, LongPollState
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ApplicationStatus
 
+from baton.settings import RoleName
 from deploy.ray_compat.replica import replica_name
 from deploy.ray_compat.session import file_loss
 from deploy.ray_compat.store import Store
@@ -131,19 +133,30 @@ class Controller:
         return [each for each in replicas if each.id in gangs or each in stand_ins]
 
 
-def can_place(role: str, gpus: float, ranks: int) -> bool:
-    """Whether Ray could place one more worker now. Blocks."""
-    if not gpus:
-        return True
+def spare_workers(
+    pools: Mapping[RoleName, Deployment], most: Mapping[RoleName, int], cpu_room: int | None = None
+) -> dict[RoleName, int]:
+    """How many more workers of each pool Ray could place now, up to `most`. Blocks.
+
+    Workers on CPUs share their cores, so they get one spare a pool, and `cpu_room` in all.
+    """
     labels = {
         node["NodeID"]: node["Labels"].get(ROLE_LABEL) for node in ray.nodes() if node["Alive"]
     }
-    label = role if role in labels.values() else None
-    return ranks <= sum(
-        free.get("GPU", 0) // gpus
-        for node, free in available_resources_per_node().items()
-        if labels.get(node, "gone") == label
-    )
+    gpus = max(pool.gpus for pool in pools.values())
+    free = Counter[str | None]()
+    for node, available in available_resources_per_node().items():
+        free[labels.get(node, "gone")] += int(available.get("GPU", 0) / gpus + 1e-6) if gpus else 0
+    spares = dict.fromkeys(most, 0)
+    for turn in range(max(most.values()) if gpus else 1):
+        for name in sorted(name for name in most if most[name] > turn):  # Decode comes first.
+            label = name if name in labels.values() else None
+            if gpus and free[label] >= pools[name].ranks:
+                free[label] -= pools[name].ranks
+                spares[name] += 1
+            elif not gpus and (cpu_room is None or cpu_room > sum(spares.values())):
+                spares[name] += 1
+    return spares
 
 
 def _start_failure(deployment: str, message: str) -> str | None:

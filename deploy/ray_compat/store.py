@@ -1,16 +1,26 @@
 """What a service's replicas share, in Ray's own store: it outlives them, and needs Ray's token.
 
-    secret                     What the workers ask of their callers.
-    worker/ID                  A worker's address, and the model that it holds.
-    gang/ID                    The replicas that are a worker's ranks, if it has several.
-    rendezvous/ID              Where its first rank waits for the others, and the folder it loads.
-    replace/ID                 "soon" once that is asked for, then "now".
-    GENERATION/keys/given/KEY  The API key or admin key that the command was given.
-    GENERATION/keys/spare/KEY  What the command has for a router that finds none.
-    GENERATION/keys/made/KEY   What the first such router took.
-    GENERATION/up              Set once every worker first came up.
-    GENERATION/pinned/ROLE     The count from `baton scale`.
-    GENERATION/auto/ROLE       The autoscaler's count.
+    secret                       What the workers ask of their callers.
+    worker/ID                    A worker's address, and the model that it holds.
+    gang/ID                      The replicas that are a worker's ranks, if it has several.
+    rendezvous/ID                Where its first rank waits for the others, and the folder it loads.
+    version/ID                   The version of the settings that it loads.
+    waiting/ID                   Set if it began during an update, and had to be told that.
+    replace/ID                   "soon" once that is asked for, then "now".
+    GENERATION/keys/given/KEY    The API key or admin key that the command was given.
+    GENERATION/keys/spare/KEY    What the command has for a router that finds none.
+    GENERATION/keys/made/KEY     What the first such router took.
+    GENERATION/keys/update       The admin key of a service that needs one only for updates.
+    GENERATION/up                Set once every worker first came up.
+    GENERATION/pinned/POOL       The size that `baton scale` left.
+    GENERATION/auto/POOL         The autoscaler's size.
+    GENERATION/flipped           The workers that decode has gained by flips, and the latest named.
+    GENERATION/update            The latest update, and how far it is.
+    GENERATION/request/N         What update N was asked to do.
+    GENERATION/cancel/N          Set by a rollback while it runs.
+    GENERATION/settings/N        Version N, resolved.
+    GENERATION/failure/N         Why a worker or router couldn't load it.
+    GENERATION/report/N/ROUTER   The versions that a router serves during it, and their requests.
 
 Each deployment of a service is a new generation, so it starts from its own settings.
 """

@@ -3,16 +3,20 @@
 import asyncio
 import contextlib
 import ipaddress
+import logging
 import os
 import socket
 
 from ray.exceptions import RayError
 
+from baton.errors import SetupError
 from baton.settings import KeyName, Settings
 from deploy import saved_keys
 from deploy.config import validated, variable
 from deploy.ray_compat.controller import TIMEOUT_SECONDS, Controller
 from deploy.ray_compat.store import Store, key_prefix
+
+logger = logging.getLogger(__name__)
 
 
 async def with_keys(settings: Settings, store: Store, generation: str) -> Settings:
@@ -35,6 +39,21 @@ async def with_keys(settings: Settings, store: Store, generation: str) -> Settin
     admin_key = await key("admin_key", make=api_key is not None)
     values = settings.model_dump() | {"api_key": api_key, "admin_key": admin_key}
     return validated(values, (), "this node")
+
+
+async def update_key(settings: Settings, store: Store, generation: str) -> str | None:
+    """An update can load code, so a service with no admin key gets one for that alone."""
+    if settings.admin_key:
+        return None
+    folder = key_prefix(generation)
+    spare = await store.get(f"{folder}spare/admin_key")
+    spare = spare or saved_keys.earlier_or_new(settings.port, "admin_key")
+    key = await store.set_once(f"{folder}update", spare)
+    try:
+        saved_keys.save(settings.port, "admin_key", key)
+    except SetupError as error:
+        logger.warning("`baton update` won't work: %s", error)
+    return key
 
 
 async def delete_keys_if_ended(controller: Controller, store: Store, generation: str) -> None:

@@ -20,20 +20,22 @@ from baton.hub import fetch_model, fetch_tokenizer
 from baton.settings import RoleName, Settings
 from baton.worker.spec import WorkerSpec
 from baton.worker.wire import group_id
-from deploy.control.manager import Manager, worker_entry
-from deploy.control.routes import control_routes
-from deploy.failures import describe
+from deploy.control.update_state import UpdateStore, worker_entry
+from deploy.failures import describe, one_line
 from deploy.ray_compat.replica import configure_logs, confine_serve_port, replica_name
 from deploy.ray_compat.session import keep_from_cleaners
 from deploy.ray_compat.store import Store
 from deploy.resources import ROLE_LABEL, gpu_ordinal, has_gangs, on_node
 from deploy.serve.gang import Gang
-from deploy.serve.keys import delete_keys_if_ended, with_keys
+from deploy.serve.keys import delete_keys_if_ended, update_key, with_keys
 from deploy.serve.watchdog import watch
 
 logger = logging.getLogger(__name__)
 
-ROLES = {"prefill": "prefill_worker.role:PrefillRole", "decode": "decode_worker.role:DecodeRole"}
+ROLES: dict[RoleName, str] = {
+    "prefill": "prefill_worker.role:PrefillRole",
+    "decode": "decode_worker.role:DecodeRole",
+}
 THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 ROUTER_HANG_SECONDS = 30
 HEALTH_HOLD_SECONDS = 10
@@ -62,35 +64,55 @@ class Replica:
 class WorkerReplica(Replica):
     """A worker, or one rank of one."""
 
-    async def __init__(self, role: RoleName, settings: Settings, resources: Resources) -> None:  # type: ignore[misc]
-        self._settings = settings
+    async def __init__(  # type: ignore[misc]
+        self, role: RoleName, settings: Settings, resources: Resources, generation: str
+    ) -> None:
+        """`role` is its pool's, and `settings` are those that the service began with."""
         with _starting() as (service, self._id):
             self._store = Store(service)
+            self._updates = updates = UpdateStore(self._store, generation, settings)
             gang = await Gang.join(self._store)
-            resources = _on_this_node(resources, role, settings)
-            os.environ.update(dict.fromkeys(THREAD_POOLS, str(resources.threads)))
-            ip = ray.util.get_node_ip_address()
-            secret = await self._store.secret()
             self._worker = gang.worker if gang else self._id
-            group, rank = divmod(gang.rank if gang else 0, settings.tensor_ranks(role))
-            name = group_id(self._worker, group)
-            spec = WorkerSpec(
-                worker_id=name, ip=ip, secret=secret, resources=resources, group=group
-            )
-            folder = await asyncio.to_thread(fetch_model, settings)
-            if gang and rank:
-                await self._follow(role, folder, spec, gang, rank)
-            else:
-                await self._serve(role, folder, spec, gang)
+            version = await updates.version_of(self._worker)
+            try:
+                self._settings = await updates.settings(version)
+                await self._start(role, resources, gang, version)
+            except Exception as error:
+                cause = f"{self._worker} can't start: {one_line(error)}"
+                await updates.set_once(f"failure/{version}", cause)
+                raise
 
     async def __del__(self) -> None:
         if hasattr(self, "_following"):
             await asyncio.wait([self._following])  # The first rank needs this one for its drain.
-        if hasattr(self, "_replacement"):
+        if hasattr(self, "_server"):
             self._replacement.cancel()
             await self._server.drain(self._settings.drain_seconds)
             self._watchdog.cancel()
             await self._server.stop()
+
+    async def _start(
+        self, role: RoleName, resources: Resources, gang: Gang | None, version: int
+    ) -> None:
+        settings = self._settings
+        resources = _on_this_node(resources, role, settings)
+        os.environ.update(dict.fromkeys(THREAD_POOLS, str(resources.threads)))
+        group, rank = divmod(gang.rank if gang else 0, settings.tensor_ranks(role))
+        spec = WorkerSpec(
+            worker_id=group_id(self._worker, group),
+            ip=ray.util.get_node_ip_address(),
+            secret=await self._store.secret(),
+            resources=resources,
+            group=group,
+            version=version,
+        )
+        if not rank:  # Already, since an update that is called off doesn't wait for a start.
+            self._replacement = asyncio.create_task(self._exit_when_replaced())
+        folder = await asyncio.to_thread(fetch_model, settings)
+        if gang and rank:
+            await self._follow(role, folder, spec, gang, rank)
+        else:
+            await self._serve(role, folder, spec, gang)
 
     async def _serve(
         self, role: RoleName, folder: Path, spec: WorkerSpec, gang: Gang | None
@@ -113,13 +135,13 @@ class WorkerReplica(Replica):
         if gang and settings.tensor_ranks(role) > 1:
             rendezvous = Rendezvous(spec.ip, spec.secret)
             await gang.publish(spec.worker_id, [rendezvous.address[1]], spec.ip, folder)
-        role_class = pkgutil.resolve_name(ROLES[role])
-        server = await WorkerServer.start(role_class, folder, settings, spec, rendezvous, hub)
-        self._server = server
-        await self._store.put(f"worker/{spec.worker_id}", worker_entry(settings, server.address))
-        logger.info("Serving at %s, with %d CPU threads", server.address, spec.resources.threads)
+        classes = {name: pkgutil.resolve_name(path) for name, path in ROLES.items()}
+        server = await WorkerServer.start(role, classes, folder, settings, spec, rendezvous, hub)
         self._watchdog = asyncio.create_task(watch(settings.hang_seconds, server.check_health))
-        self._replacement = asyncio.create_task(self._exit_when_replaced())
+        self._server = server
+        entry = worker_entry(settings, self._updates.generation, server.address)
+        await self._store.put(f"worker/{spec.worker_id}", entry)
+        logger.info("Serving at %s, with %d CPU threads", server.address, spec.resources.threads)
 
     async def _follow(
         self, role: RoleName, folder: Path, spec: WorkerSpec, gang: Gang, rank: int
@@ -141,7 +163,8 @@ class WorkerReplica(Replica):
             await asyncio.sleep(REPLACE_POLL_SECONDS)
             with contextlib.suppress(ray.exceptions.RayError):
                 when = await self._store.get(f"replace/{self._worker}")
-        await self._server.drain(self._settings.drain_seconds)
+        if hasattr(self, "_server"):
+            await self._server.drain(self._settings.drain_seconds)
         os._exit(0)  # Serve can't be asked to remove one replica, but it replaces one that ends.
 
 
@@ -149,14 +172,24 @@ class RouterReplica(Replica):
     async def __init__(self, settings: Settings, generation: str, *_roles: object) -> None:  # type: ignore[misc]
         """The roles are arguments only because Serve deploys what its entry point depends on."""
         with _starting() as (service, router_id):
+            store = Store(service)
+            updates = UpdateStore(store, generation, settings)
+            update = await updates.latest()
+            version = min(update.open, default=update.version)
+            settings = await with_keys(await updates.settings(version), store, generation)
+            folder = await asyncio.to_thread(fetch_tokenizer, settings)
+            key = await update_key(settings, store, generation)
+
+            # Imported here, so that the driver and the workers load none of the router.
+            from deploy.control.manager import Manager
+            from deploy.control.report import service_metrics
+            from deploy.control.routes import control_routes
             from router.server import Router
 
-            store = Store(service)
-            settings = await with_keys(settings, store, generation)
-            secret = await store.secret()
-            router = Router(await asyncio.to_thread(fetch_tokenizer, settings), settings, secret)
-            manager = Manager(service, generation, router_id, router.fleet)
+            router = Router(folder, settings, await store.secret(), version, key)
+            manager = Manager(service, router_id, router, updates)
             router.admin_routes += control_routes(manager)
+            router.pipeline.metrics.collectors.append(lambda: service_metrics(manager))
             await router.start()
         self._router, self._manager, self._generation = router, manager, generation
         self._watchdog = asyncio.create_task(watch(ROUTER_HANG_SECONDS))

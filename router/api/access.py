@@ -25,7 +25,8 @@ def check_key(key: str | None, authorization: bytes) -> None:
 
 
 class HttpAccess:
-    def __init__(self, settings: Settings, on_loopback: bool) -> None:
+    def __init__(self, settings: Settings, on_loopback: bool, update_key: str | None) -> None:
+        self._update_key = update_key
         self._api_key, self._admin_key = settings.api_key, settings.admin_key
         self._on_loopback = on_loopback
         listed = (settings.allowed_origins or "").lower().replace(",", " ").split()
@@ -35,7 +36,9 @@ class HttpAccess:
         """Raises Unauthenticated or Forbidden."""
         authorization = headers.get(b"authorization", b"")
         admin = path.startswith("/admin/")
-        if path in _OPEN_PATHS or (admin and _bears(authorization, self._admin_key)):
+        if path in _OPEN_PATHS or (
+            admin and _bears(authorization, self._admin_key or self._update_key)
+        ):
             return
         # Anthropic's clients send the key in a header of their own, and some send both.
         if b"x-api-key" in headers and not _bears(authorization, self._api_key):
@@ -47,7 +50,8 @@ class HttpAccess:
                 raise Forbidden("/admin doesn't answer web pages")
             if not self._origins & {b"*", headers[b"origin"]}:
                 raise Forbidden("a web page needs an API key, or its origin in --allowed-origins")
-        if admin and not self._opens_admin(reading=method in ("GET", "HEAD")):
+        loads_code = path.startswith("/admin/update")
+        if loads_code or (admin and not self._opens_admin(reading=method in ("GET", "HEAD"))):
             raise Forbidden("this needs the admin key: use --admin-key or BATON_ADMIN_KEY")
 
     def with_cors(self, app: ASGIApp) -> ASGIApp:

@@ -124,10 +124,10 @@ class HttpServer:
         finally:
             self._pipeline.queue.release(request_id)
 
-    def _model_object(self) -> Json:
+    def _model_object(self, name: str) -> Json:
         limits = self._pipeline.limits
         return {
-            "id": self._pipeline.model_name,
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "baton",
@@ -135,18 +135,20 @@ class HttpServer:
         }
 
     async def _models(self, _: Request) -> Response:
-        return _json({"object": "list", "data": [self._model_object()]})
+        names = self._pipeline.assets.latest.names
+        return _json({"object": "list", "data": [*map(self._model_object, names)]})
 
     async def _model(self, request: Request) -> Response:
-        self._pipeline.check_model(request.path_params["name"])
-        return _json(self._model_object())
+        self._pipeline.check_model(name := request.path_params["name"])
+        return _json(self._model_object(name))
 
     async def _tokenize(self, request: Request) -> Response:
         body = await _parse(await _read(request, self._pipeline), TokenizeBody)
         self._pipeline.check_model(body.model)
         special = body.add_special_tokens is not False
         tokens = await self._pipeline.tokenize(body.to_prompt(), special)
-        context = self._model_object()["max_model_len"]
+        limits = self._pipeline.limits
+        context = limits and limits.max_model_len
         return _json({"tokens": tokens, "count": len(tokens), "max_model_len": context})
 
     async def _count_tokens(self, request: Request) -> Response:
@@ -214,7 +216,9 @@ class _GenerationEndpoint:
         return await offload(size, self._dialect_class.read, content, *names)
 
     async def _answer(self, dialect: Dialect, events: EventStream | None, send: Send) -> None:
-        request, assets = dialect.request, await self._pipeline.assets.current()
+        request = dialect.request
+        assets = await self._pipeline.assets.current(request.model)
+        dialect.model = assets.names[0]
         dialect.begin(assets.tokenizer)
         generation = self._pipeline.generate(request, dialect.request_id, assets)
         async with contextlib.aclosing(generation) as deltas:

@@ -95,6 +95,8 @@ class Attempt:
             self._start_prefill(update.reserved)
         elif update.failure.cause == pb.Failure.TRANSFER:
             self._fail_handoff(f"couldn't be read: {update.failure.message}")
+        elif update.failure.cause == pb.Failure.ROLE:
+            self._owner.fail(Retryable("migration", self.decode.worker.id, "has flipped"))
         elif update.failure.cause == pb.Failure.GRAMMAR:
             self._owner.fail(InvalidRequest("response_format", update.failure.message))
         else:
@@ -107,7 +109,7 @@ class Attempt:
             tokens = job.prompt[:] + output
             self._prompt = placement.Prompt(tokens, job.cache_salt, worker.page_size, hits=True)
         everyone, length = self._fleet.links.values(), len(self._prompt.tokens)
-        able = selection.prefills(everyone, worker.identity, length, self._avoid)
+        able = selection.prefills(everyone, worker, length, self._avoid)
         if not able:
             self._fail_handoff("is gone")
             return
@@ -127,7 +129,8 @@ class Attempt:
 
     def _on_prefill_update(self, update: pb.Update | Crash | DrainNotice) -> None:
         assert self._prefill is not None
-        assert not isinstance(update, DrainNotice)
+        if isinstance(update, DrainNotice):  # It has flipped, and its refusal is on its way.
+            return
         if isinstance(update, Crash):
             self._fail_handoff("was lost", update)
         elif update.HasField("scores"):

@@ -95,9 +95,11 @@ class Choice:
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, request_id: str, jobs: Sequence[Job], tokenizer: str) -> None:
-        """Choices are numbered job by job. `tokenizer` is the hash of the prompts' vocabulary."""
-        self.fleet, self._id, self._tokenizer = fleet, request_id, tokenizer
+    def __init__(
+        self, fleet: Fleet, request_id: str, jobs: Sequence[Job], source: selection.PromptSource
+    ) -> None:
+        """Choices are numbered job by job."""
+        self.fleet, self._id, self._source = fleet, request_id, source
         self._choices: list[Choice] = []
         self._to_start: deque[Choice] = deque()
         for job in jobs:
@@ -125,6 +127,8 @@ class Dispatcher:
     async def outputs(self) -> AsyncGenerator[tuple[int, pb.Output]]:
         """Each choice's outputs, with its index. Closing the generator frees every worker."""
         try:
+            if self.fleet.updating:
+                await self._await_workers(self._to_start[0])
             self._start(self._to_start.popleft())
             self._start_later()
             while True:
@@ -195,12 +199,12 @@ class Dispatcher:
         message = choice.job.message
         total = 0 if choice.job.open_ended else len(message.prompt) + message.max_tokens
         identity = self._identity if begun else None
-        return selection.Need(self._tokenizer, identity, choice.length, total)
+        return selection.Need(self._source, identity, choice.length, total)
 
     def _may_have_room_elsewhere(self, choice: Choice) -> bool:
         if len(choice.tokens) >= choice.job.message.max_tokens:
             return False
-        return bool(self.decoders(choice)) or not self.fleet.is_whole("decode")
+        return bool(self.decoders(choice)) or self.fleet.awaits_decoder(self._source)
 
     def _start_later(self, *choices: Choice) -> None:
         self._to_start += choices
@@ -225,8 +229,10 @@ class Dispatcher:
             await choice.progressed.wait()
 
     async def _await_workers(self, choice: Choice) -> None:
-        fleet = self.fleet
-        await fleet.until(lambda: bool(self.decoders(choice)) or fleet.is_whole("decode"))
+        def is_decided() -> bool:
+            return bool(self.decoders(choice)) or not self.fleet.awaits_decoder(self._source)
+
+        await self.fleet.until(is_decided)
 
     def _start(self, choice: Choice) -> None:
         if choice.done or choice.attempt is not None:  # A sibling may have restarted it.
@@ -250,13 +256,13 @@ class Dispatcher:
         job.resumed = bool(choice.tokens) or retries.suspect
         if not choice.lacks_scores:
             job.ClearField("prompt_logprobs")
-        tokens, page_size = job.prompt[:] + choice.tokens, fleet.settings.block_size
+        tokens, page_size = job.prompt[:] + choice.tokens, able[0].worker.page_size
         prompt = placement.Prompt(tokens, job.cache_salt, page_size, hits=not choice.lacks_scores)
         decode = fleet.pick_decode(able, prompt)
-        self._identity = identity = decode.worker.identity
+        self._identity = decode.worker.identity
         job.max_tokens = min(job.max_tokens, decode.worker.max_model_len - len(job.prompt))
         avoid = retries.failed_prefills
-        prefills = selection.prefills(fleet.links.values(), identity, len(tokens), avoid)
+        prefills = selection.prefills(fleet.links.values(), decode.worker, len(tokens), avoid)
         job.receive = retries.may_hand_off and bool(prefills)
         assignment = Assignment(job, prompt, decode, avoid)
         for member in [choice, *choice.forks]:

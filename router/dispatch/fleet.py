@@ -35,15 +35,19 @@ class Fleet:
         """Every role has had its full count, here or at another router of the service."""
         self.finishing = False
         self.closed = False
-        self.open_requests = 0
-        """From their arrival to their last output, also while they are on no worker."""
         self.retries = Counter[Literal["migration", "handoff"]]()
         self.isolation_lock = asyncio.Lock()
         """Held by the one request that is being tried although it may be what kills workers."""
         self.survivors: set[object] = set()
         """Choices that lost a worker in mid-answer, and have had no token since."""
-        self.tokenizer = ""
-        """The hash of the router's."""
+        self.sources: list[selection.PromptSource] = []
+        """Of the versions that take new requests."""
+        self.updating = False
+        """Workers of one version are giving way to another's, so a missing one is on its way."""
+        self.requests_of = Counter[int]()
+        """By version, from their arrival to their last output, also while on no worker."""
+        self.losses = Counter[str]()
+        """Of workers that weren't draining, by role."""
         self.links_flow = asyncio.Event()
         """While it is clear, messages to and from the workers wait."""
         self.links_flow.set()
@@ -58,13 +62,29 @@ class Fleet:
     @property
     def ready(self) -> bool:
         """True once every worker first came up, then while a decode worker is in service."""
-        able = selection.of_model(self.links.values(), selection.Need(self.tokenizer))
-        return self.was_up and bool(able) and not self.finishing
+        return self.was_up and any(map(self.decoders_of, self.sources)) and not self.finishing
+
+    @property
+    def open_requests(self) -> int:
+        return self.requests_of.total()
+
+    def decoders_of(self, source: selection.PromptSource) -> list[WorkerLink]:
+        return selection.of_model(self.links.values(), selection.Need(source))
 
     def in_service(self, role: RoleName) -> list[WorkerLink]:
         return [
             link for link in self.links.values() if link.in_service and link.worker.role == role
         ]
+
+    def in_service_of(self, version: int) -> list[WorkerLink]:
+        """Its decode workers."""
+        return [link for link in self.in_service("decode") if link.worker.version == version]
+
+    async def flip(self, worker: str, role: RoleName) -> None:
+        await asyncio.gather(*(link.flip(role) for link in self.groups_of(worker)))
+
+    def groups_of(self, worker: str) -> list[WorkerLink]:
+        return [link for link in self.links.values() if worker_of(link.worker.id) == worker]
 
     def serving(self, role: RoleName) -> set[str]:
         return {worker_of(link.worker.id) for link in self.in_service(role)}
@@ -73,20 +93,24 @@ class Fleet:
         """Whether there is no worker to wait for."""
         return len(self.serving(role)) >= self.counts.get(role, 0)
 
-    def limits(self, tokenizer: str) -> Limits:
+    def awaits_decoder(self, source: selection.PromptSource) -> bool:
+        """Whether another decode worker may yet come for such prompts."""
+        if self.updating:
+            return not self.decoders_of(source)
+        return not self.is_whole("decode")
+
+    def limits(self, source: selection.PromptSource) -> Limits:
         """For a new request: the longest that a decode worker takes, and the ids that all take."""
         if self.finishing:
             raise Unavailable("the service is stopping")
-        need = selection.Need(tokenizer)
-        links = selection.of_model(self.links.values(), need)
-        if not links:
-            raise self.lack(need)
+        if not (links := self.decoders_of(source)):
+            raise self.lack(selection.Need(source))
         workers = [link.worker for link in links]
         return Limits(max(w.max_model_len for w in workers), min(w.vocab_size for w in workers))
 
     def lack(self, need: selection.Need) -> Unavailable:
         """Why no decode worker meets it."""
-        if not self._listed_decoders():
+        if not any(link.worker.version == need.source.version for link in self._listed_decoders()):
             return Unavailable("no decode worker is in service")
         if selection.of_model(self.links.values(), need):
             return Unavailable(
@@ -101,18 +125,21 @@ class Fleet:
 
     def pick_decode(self, able: Iterable[WorkerLink], prompt: placement.Prompt) -> WorkerLink:
         links = {link.view: link for link in able}
-        prefills = [link.view for link in self.in_service("prefill")]
+        version = next(iter(links)).worker.version
+        prefills = [p.view for p in self.in_service("prefill") if p.worker.version == version]
         return links[placement.pick_decode(list(links), prefills, prompt)]
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Returns when it holds, when the time for a recovery is up, or when the router stops.
 
         That time runs from the latest loss, so that callers who queue don't each wait it out.
+        During an update it is each caller's own, since the wait may begin with no loss.
         """
         if condition():
             return
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._recovery_left):
+            seconds = self.settings.recovery_seconds if self.updating else self._recovery_left
+            async with asyncio.timeout(seconds):
                 while not (self.closed or condition()):
                     await self.changed.wait()
 
@@ -149,11 +176,13 @@ class Fleet:
                     self._tasks[address].cancel()
 
     def mismatches(self) -> list[str]:
-        return selection.mismatches([link.worker for link in self.links.values()], self.tokenizer)
+        workers = [link.worker for link in self.links.values()]
+        return [each for source in self.sources for each in selection.mismatches(workers, source)]
 
-    def set_tokenizer(self, tokenizer: str) -> None:
-        self.tokenizer = tokenizer
-        self._notify()
+    def set_sources(self, sources: list[selection.PromptSource], updating: bool) -> None:
+        if (sources, updating) != (self.sources, self.updating):
+            self.sources, self.updating = sources, updating
+            self._notify()
 
     def mark_up(self) -> None:
         self.was_up = True
@@ -186,6 +215,7 @@ class Fleet:
             del self.links[address], self._tasks[address]
             if link.in_service and not task.cancelling():
                 logger.warning("Lost the link to %s worker %s", link.worker.role, link.worker.id)
+                self.losses[link.worker.role] += 1
             self._lost_at = time.monotonic()
             self._notify()
 

@@ -1,6 +1,7 @@
 """The router's connection to one worker: one stream, shared by all of its requests."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -82,7 +83,13 @@ class WorkerLink:
 
     @property
     def in_service(self) -> bool:
-        return self.usable and not any(link.status.draining for link in self.groups)
+        alike = all(link.worker.role == self.worker.role for link in self.groups)
+        return self.usable and alike and not any(link.status.draining for link in self.groups)
+
+    @property
+    def next_role(self) -> str:
+        """Its role, once any flip is over."""
+        return self.status.next_role or self.worker.role
 
     @property
     def unresponsive(self) -> bool:
@@ -118,6 +125,14 @@ class WorkerLink:
         for request_id in list(self._listeners):
             self._tell(request_id, DrainNotice())
 
+    async def flip(self, role: str) -> None:
+        """A worker that doesn't answer keeps its role."""
+        with contextlib.suppress(grpc.RpcError, grpc.aio.UsageError):
+            await self._stub.Flip(
+                pb.NextRole(role=role), timeout=CALL_TIMEOUT_SECONDS, metadata=self._metadata
+            )
+            self.status.next_role = role
+
     async def scrape(self) -> str:
         """The worker's metrics, or nothing if it doesn't answer in time."""
         try:
@@ -129,11 +144,11 @@ class WorkerLink:
         return answer.text
 
     async def run(
-        self, hang_seconds: float, on_drain: Callable[[], None], on_break: Callable[[], None]
+        self, hang_seconds: float, on_change: Callable[[], None], on_break: Callable[[], None]
     ) -> None:
         """Carry commands and updates until the stream breaks, falls silent or is cancelled."""
         call = self._stub.Exchange(metadata=self._metadata)
-        jobs = self._read(call, on_drain), self._write(call), self._await_silence(hang_seconds)
+        jobs = self._read(call, on_change), self._write(call), self._await_silence(hang_seconds)
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
             await next(asyncio.as_completed(tasks))
@@ -158,7 +173,7 @@ class WorkerLink:
         if listener := self._listeners.get(request_id):  # Another may have closed it.
             listener(loss)
 
-    async def _read(self, call: grpc.aio.StreamStreamCall, on_drain: Callable[[], None]) -> None:
+    async def _read(self, call: grpc.aio.StreamStreamCall, on_change: Callable[[], None]) -> None:
         async for message in call:
             await self._flow.wait()
             self._missed_beats = 0
@@ -169,9 +184,11 @@ class WorkerLink:
                 if listener := self._listeners.get(update.request_id):
                     listener(update)
             if message.HasField("status"):
+                was = self.status.draining, self.worker.role
                 self.status = message.status
-                if self.status.draining:
-                    on_drain()
+                self.worker.role = self.status.role
+                if self.status.draining or was != (False, self.worker.role):
+                    on_change()
 
     async def _write(self, call: grpc.aio.StreamStreamCall) -> None:
         while await self._outbox_filled.wait():

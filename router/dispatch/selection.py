@@ -8,9 +8,18 @@ from router.dispatch.link import WorkerLink
 
 
 @dataclass(frozen=True, slots=True)
-class Need:
+class PromptSource:
+    """What a request's prompt was written with."""
+
     tokenizer: str
-    """The hash of the vocabulary that the prompt was written in."""
+    """The hash of the vocabulary."""
+    version: int = 0
+    """Of the service's settings."""
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    source: PromptSource
     identity: str | None = None
     """That of the workers that began the request."""
     known_tokens: int = 0
@@ -34,35 +43,37 @@ def of_model(links: Iterable[WorkerLink], need: Need) -> list[WorkerLink]:
         for link in links
         if link.usable
         and link.worker.role == "decode"
-        and link.worker.tokenizer in ("", need.tokenizer)
+        and link.worker.version == need.source.version
+        and link.worker.tokenizer in ("", need.source.tokenizer)
         and need.identity in (None, link.worker.identity)
     ]
 
 
 def prefills(
-    links: Iterable[WorkerLink], identity: str, tokens: int, avoid: Collection[str] = ()
+    links: Iterable[WorkerLink], decode: pb.Description, tokens: int, avoid: Collection[str] = ()
 ) -> list[WorkerLink]:
     able = [
         link
         for link in links
         if link.in_service
         and link.worker.role == "prefill"
-        and link.worker.identity == identity
+        and (link.worker.identity, link.worker.version) == (decode.identity, decode.version)
         and link.worker.max_model_len > tokens
         and link.worker.id not in avoid
     ]
     return _prefer(able, _is_responsive)
 
 
-def mismatches(workers: Collection[pb.Description], tokenizer: str) -> list[str]:
-    """What an operator should know of workers that can't stand in for each other."""
+def mismatches(everyone: Iterable[pb.Description], source: PromptSource) -> list[str]:
+    """What an operator should know of a version's workers that can't stand in for each other."""
+    workers = [worker for worker in everyone if worker.version == source.version]
     found = []
     if len(models := {(worker.identity, worker.tokenizer) for worker in workers}) > 1:
         found.append(
             f"The workers have {len(models)} different models. No stream or cache moves between "
             "them. `baton restart` loads what is on disk now."
         )
-    if workers and not any(worker.tokenizer in ("", tokenizer) for worker in workers):
+    if workers and not any(worker.tokenizer in ("", source.tokenizer) for worker in workers):
         found.append(
             "No worker has the router's tokenizer, so it serves nothing. Put the workers' model "
             "back in its folder, or load the new one with `baton restart`."

@@ -40,7 +40,7 @@ def main(pipe, role, name, folder, settings, platform):
     async def serve():
         resources = Resources(sharers=2, gpu=platform.gpu)
         spec = WorkerSpec(worker_id=name, ip="127.0.0.1", secret=SECRET, resources=resources)
-        server = await WorkerServer.start(ROLES[role], folder, settings, spec)
+        server = await WorkerServer.start(role, ROLES, folder, settings, spec)
         pipe.send(server.address)
         while True:
             function, arguments = await asyncio.to_thread(pipe.recv)

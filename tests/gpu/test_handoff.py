@@ -23,13 +23,14 @@ _agents = []
 
 def prefill(family):
     """In the other process, which holds the cache until it ends."""
-    with gpu_engine(family, prefill_only=True, **SIZES) as engine:
+    with gpu_engine(family, **SIZES) as engine:
         _agents.append(Agent(f"prefill-{family}", engine.pools))
         return _agents[-1].metadata, publish(engine)
 
 
 def publish(engine):
     driver = Driver(engine)
+    driver.scheduler.set_prefill_only(True)
     driver.submit("0", random_prompt(PROMPT_TOKENS), count=None)
     run = engine.runner.run
 

@@ -12,6 +12,7 @@ from baton.worker.metrics import WorkerMetrics
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.fleet import Fleet
 from router.dispatch.jobs import Job
+from router.dispatch.selection import PromptSource
 from tests.support.oracle import assert_exact
 from tests.support.workers import SECRET, exact_settings, start_worker
 
@@ -93,7 +94,9 @@ class Cluster:
         return self._dispatcher(as_jobs(messages))
 
     def _dispatcher(self, jobs):
-        return Dispatcher(self.fleet, f"request-{next(_numbers)}", jobs, self.tokenizer)
+        return Dispatcher(
+            self.fleet, f"request-{next(_numbers)}", jobs, PromptSource(self.tokenizer)
+        )
 
     async def run(self, *messages, after_output=None, open_ended=False):
         jobs = as_jobs(messages, open_ended)

@@ -43,7 +43,7 @@ def _run(ucx, target, *arguments):
     target(*arguments)
 
 
-def _spec(name, group):
+def _spec(name, group, version):
     resources = Resources(sharers=2)
     return WorkerSpec(
         worker_id=group_id(name, group),
@@ -51,6 +51,7 @@ def _spec(name, group):
         secret=SECRET,
         resources=resources,
         group=group,
+        version=version,
     )
 
 
@@ -67,7 +68,7 @@ def _serve_group(role, folder, settings, spec, hub, parent):
     async def serve():
         rendezvous = Rendezvous(spec.ip, SECRET) if settings.tensor_ranks(role) > 1 else None
         parent.send(rendezvous and rendezvous.address)
-        server = await WorkerServer.start(ROLES[role], folder, settings, spec, rendezvous, hub)
+        server = await WorkerServer.start(role, ROLES, folder, settings, spec, rendezvous, hub)
         parent.send(server.address)
         await server.drain(await asyncio.to_thread(parent.recv))
         os._exit(0)
@@ -75,7 +76,7 @@ def _serve_group(role, folder, settings, spec, hub, parent):
     asyncio.run(serve())
 
 
-async def start_worker(role, folder, settings):
+async def start_worker(role, folder, settings, version=0):
     """Returns the first attention group's WorkerServer; the caller awaits its `stop()`.
 
     Every further rank is a process among its `followers`, in order. `addresses` has each group's,
@@ -86,12 +87,12 @@ async def start_worker(role, folder, settings):
         settings.tensor_ranks(role),
         settings.groups(role),
     )
-    own = _spec(name, 0)
+    own = _spec(name, 0, version)
     hub = Hub(own.ip, SECRET, groups) if groups > 1 else None
     rendezvous = Rendezvous(own.ip, SECRET) if ranks > 1 else None
     followers, pipes, first = [], [], rendezvous and rendezvous.address
     for group in range(groups):
-        spec = _spec(name, group)
+        spec = _spec(name, group, version)
         if group:
             ours, theirs = forks.Pipe()
             followers.append(
@@ -103,7 +104,7 @@ async def start_worker(role, folder, settings):
         for rank in range(1, ranks):
             followers.append(await _spawn(follow, role, folder, settings, spec, rank, first))
     server = await WorkerServer.start(
-        ROLES[role], folder, settings, own, rendezvous, hub and hub.address
+        role, ROLES, folder, settings, own, rendezvous, hub and hub.address
     )
     server.followers, server.pipes, server.hub = followers, pipes, hub
     server.addresses = [server.address, *[await asyncio.to_thread(pipe.recv) for pipe in pipes]]

@@ -108,8 +108,8 @@ def test_top_logprobs_are_the_likeliest_tokens_of_each_row():
         assert [value for _, value in sample.top] == pytest.approx(values.tolist(), abs=TOLERANCE)
 
 
-def test_a_prefill_worker_has_no_static_buffers_and_auto_halves_the_cache():
-    engine = make_engine(tiny("nemotron_h"), dtype="auto", prefill_only=True)
+def test_an_eager_engine_has_no_static_buffers_and_auto_halves_the_cache():
+    engine = make_engine(tiny("nemotron_h"), dtype="auto", enforce_eager=True)
     dtypes = {field.name: pool.dtype for field, pool in engine.pools.tensors.items()}
     assert dtypes == {
         "keys_values": torch.float16,
