@@ -1,7 +1,7 @@
 """What an engine is asked for. None and "auto" leave the choice to `sizing`."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 CacheDtypeName = Literal[DtypeName, "fp8", "fp8_e4m3"]
@@ -33,6 +33,7 @@ class EngineConfig(Resources):
     """The worker's attention groups, and which of them this engine is."""
 
     # These are `baton serve`'s settings of the same names, which take their defaults from here.
+    hf_overrides: dict[str, Any] | None = None
     dtype: DtypeName = "auto"
     kv_cache_dtype: CacheDtypeName = "auto"
     quantization: Literal["int8"] | None = None

@@ -24,9 +24,8 @@ CONFIG = "config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-CONFIG_FILES = (CONFIG, "hf_quant_config.json")
 SMALL_FILES = (
-    *CONFIG_FILES, "generation_config.json", INDEX,
+    CONFIG, "hf_quant_config.json", "generation_config.json", INDEX,
     "tokenizer.json", TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json",
     "vocab.json", "merges.txt", "*.model", "chat_template.jinja", "chat_template.json",
 )  # fmt: skip
@@ -36,7 +35,7 @@ LOOKUP_SECONDS_IF_CACHED = 3
 RETRY_SECONDS = (1, 2, 4, 8)
 HUB_ERRORS = (OSError, httpx2.HTTPError, errors.HFValidationError)
 
-Part = Literal["config", "tokenizer", "weights"]
+Part = Literal["tokenizer", "weights"]
 """How much of a model to fetch. Each part includes those before it."""
 
 
@@ -53,11 +52,6 @@ def fetch_tokenizer(settings: Settings) -> Path:
     return _fetch(settings, "tokenizer")
 
 
-def fetch_config(settings: Settings) -> Path:
-    """Likewise, but the folder may hold no more than the config."""
-    return _fetch(settings, "config")
-
-
 def pin_folder(settings: Settings) -> Settings:
     """Settings that name a folder of this machine. Symlinks stay, for each worker to resolve."""
     return _pinned(settings, model=str(_fetch(settings, "weights")))
@@ -65,7 +59,7 @@ def pin_folder(settings: Settings) -> Settings:
 
 def pin_revision(settings: Settings) -> Settings:
     """Settings that give every node the same files, however the hub's branch moves later."""
-    if _is_folder(settings.model):  # Only the nodes that load it need to have it.
+    if is_folder(settings.model):  # Only the nodes that load it need to have it.
         return _pinned(settings, model=str(_absolute(settings.model)))
     folder = fetch_tokenizer(settings)
     _record_ref(folder, settings.revision)  # The nodes ask by commit, which records no branch.
@@ -77,7 +71,7 @@ def _pinned(settings: Settings, **changes: str) -> Settings:
     return settings.model_copy(update=changes | {"served_model_name": name})
 
 
-def _is_folder(model: str) -> bool:
+def is_folder(model: str) -> bool:
     return model.startswith((".", "/", "~")) or os.path.isdir(model)
 
 
@@ -92,7 +86,7 @@ def _fetch(settings: Settings, part: Part) -> Path:
         return path
     if path.exists():
         raise SetupError(f"{model} is a file: give the folder that holds {CONFIG} and the weights.")
-    if _is_folder(model):
+    if is_folder(model):
         raise SetupError(f"There is no folder {model}.")
 
     # The library reads the variable on import, and its native downloader when it starts.
@@ -121,7 +115,7 @@ def _cached(settings: Settings, part: Part) -> Path | None:
     def has(needed: list[str]) -> bool:
         return bool(needed) and all((folder / file).exists() for file in needed)
 
-    if not has(_small_files(settings, part, files)):
+    if not has(_small_files(settings, files)):
         return None
     return folder if part != "weights" or has(_weights(folder, files)) else None
 
@@ -165,7 +159,7 @@ def _download(settings: Settings, part: Part, lookup_seconds: float) -> Path:
     with disable_progress_bars():
         folder = download(CONFIG).parent
         _record(_listing(folder), json.dumps(files))
-        for file in _small_files(settings, part, files):
+        for file in _small_files(settings, files):
             download(file)
     if part != "weights":
         return folder
@@ -205,10 +199,8 @@ def _record(file: Path, text: str) -> None:
         draft.replace(file)
 
 
-def _small_files(settings: Settings, part: Part, files: Collection[str]) -> list[str]:
+def _small_files(settings: Settings, files: Collection[str]) -> list[str]:
     def is_wanted(file: str) -> bool:
-        if part == "config":
-            return file in CONFIG_FILES
         if any(fnmatch(file, pattern) for pattern in CODE_FILES):
             return settings.trust_remote_code
         return any(fnmatch(file, pattern) for pattern in SMALL_FILES)

@@ -26,6 +26,12 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def _merged(old: object, new: object) -> object:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+
+
 class ModelConfig:
     """Typed access to keys. A null counts as absent; a wrong value is an error that names it."""
 
@@ -44,6 +50,24 @@ class ModelConfig:
 
     def with_defaults(self, **defaults: Any) -> "ModelConfig":
         return ModelConfig(defaults | self.values, self.where)
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "ModelConfig":
+        """As in vLLM, a key is replaced whole, but `text_config` is merged at every depth."""
+        if not overrides:
+            return self
+        text, changes = self.section("text_config"), dict(overrides)
+        if "eos_token_id" in changes or "eos_token_id" in ModelConfig(changes).section(
+            "text_config"
+        ):
+            raise SetupError("--hf-overrides can't set eos_token_id; use generation_config.json")
+        for key in changes if text.values else ():
+            if key.startswith("rope_") or (key in text and key not in self):
+                raise SetupError(f"--hf-overrides: this model reads {key} from within text_config")
+        if "text_config" in changes:
+            if not text.values:
+                raise SetupError("--hf-overrides: this model's config has no text_config")
+            changes["text_config"] = _merged(text.values, changes["text_config"])
+        return ModelConfig(self.values | changes, f"{self.where} with --hf-overrides")
 
     def __contains__(self, key: str) -> bool:
         return key in self.values

@@ -1,5 +1,6 @@
 """The one class behind `baton serve`'s flags, `--config` files and the Serve application."""
 
+import json
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -34,6 +35,10 @@ class Settings(BaseModel):
     revision: str | None = Field(None, description="The hub branch, tag or commit.")
     download_dir: Path | None = Field(None, description="Where downloaded models are kept.")
     served_model_name: str | None = Field(None, description="The model's name in the API.")
+    model_aliases: tuple[str, ...] = Field((), description="More names that requests may use.")
+    hf_overrides: dict[str, Any] | None = Field(
+        None, description="Keys to change in the model's config.json."
+    )
     chat_template: Path | None = Field(None, description="A Jinja file to replace the model's own.")
     trust_remote_code: bool = Field(False, description="Run a tokenizer that comes as a program.")
     ignore_generation_config: bool = Field(
@@ -167,6 +172,21 @@ class Settings(BaseModel):
 
     prefill_overrides: dict[str, Any] = Field(default_factory=dict)
     decode_overrides: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("hf_overrides", mode="before")
+    @classmethod
+    def _from_json(cls, value: object) -> object:
+        return json.loads(value) if isinstance(value, str) else value
+
+    @field_validator("model_aliases", mode="before")
+    @classmethod
+    def _from_one_name(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _from_auto(cls, value: object) -> object:
+        return None if value == "auto" else value
 
     @field_validator("prefill_overrides", "decode_overrides")
     @classmethod

@@ -4,6 +4,7 @@ Serve starts, places and restarts the replicas. Requests don't pass through it, 
 proxy disabled and no route prefix, and with the external scaler enabled.
 """
 
+import os
 import secrets
 from typing import Any
 
@@ -12,11 +13,14 @@ from ray import serve
 from ray.serve.config import GangSchedulingConfig
 
 from baton.engine_config import Resources
+from baton.errors import SetupError
 from baton.hub import pin_revision
 from baton.settings import KEYS, RoleName, Settings
-from deploy.config import settings_from_arguments
+from deploy.config import settings_from_arguments, variable
+from deploy.preflight import check_without_weights
 from deploy.ray_compat.replica import ENVIRONMENT, ON_THE_HEAD
 from deploy.resources import ROLE_LABEL, divide_cluster, gpu_fraction
+from deploy.serve.keys import is_beyond_loopback
 from deploy.serve.replicas import HEALTH_HOLD_SECONDS, RouterReplica, WorkerReplica
 
 STOP_SECONDS = 10  # What a replica may take beyond its drain.
@@ -25,8 +29,21 @@ STOP_SECONDS = 10  # What a replica may take beyond its drain.
 def build(arguments: dict[str, Any]) -> serve.Application:
     """For a Serve config, whose `args` are the settings as a --config file spells them."""
     settings = pin_revision(settings_from_arguments(arguments))
+    # While this fails, Serve leaves the running replicas alone.
+    ray.get(ray.remote(num_cpus=0, max_calls=1, **ON_THE_HEAD)(check_on_head).remote(settings))
     resources = divide_cluster(settings, int(ray.cluster_resources().get("GPU", 0)))
     return assemble(settings, resources, generation=secrets.token_hex(8))
+
+
+def check_on_head(settings: Settings) -> None:
+    """A lone router runs there, with that node's files and environment."""
+    has_key = settings.no_api_key or os.environ.get(variable("api_key"))
+    if settings.routers == 1 and not has_key and is_beyond_loopback(settings.host):
+        raise SetupError(
+            f"anyone who can reach {settings.host} would be served: set BATON_API_KEY on the "
+            "head, or no-api-key if a proxy checks the callers"
+        )
+    check_without_weights(settings)
 
 
 def assemble(settings: Settings, resources: Resources, generation: str) -> serve.Application:

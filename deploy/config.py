@@ -1,8 +1,10 @@
 """Settings from a YAML file and flags, with errors that name what the user wrote."""
 
 import difflib
+import logging
 import os
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,13 @@ from pydantic import ValidationError
 
 from baton.errors import SetupError
 from baton.settings import KEYS, PER_ROLE, Settings
+from deploy.vllm_flags import options
+
+logger = logging.getLogger(__name__)
 
 OVERRIDES = ("prefill_overrides", "decode_overrides")
+_EMPTY = ("", "~", "null", None)
+_REFERENCE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)\}|\$\{|^\$[A-Z_][A-Z\d_]*$")
 
 
 def flag(name: str) -> str:
@@ -21,6 +28,21 @@ def flag(name: str) -> str:
 
 def variable(name: str) -> str:
     return f"BATON_{name.upper()}"
+
+
+def announce(notices: Iterable[str]) -> None:
+    for notice in notices:
+        logger.warning("note: %s", notice)
+
+
+def suggestion(word: str, names: Collection[str]) -> str:
+    """A sentence to append, if a name is a slip of the fingers away, or alone begins so."""
+    word = word.lower()
+    for name in difflib.get_close_matches(word, names, n=1, cutoff=0.75):
+        if sum(not step.startswith(" ") for step in difflib.ndiff(word, name)) <= 3:
+            return f" Did you mean {name!r}?"
+    longer = [name for name in names if name.startswith(word)]
+    return f" Did you mean {longer[0]!r}?" if len(longer) == 1 and len(word) > 5 else ""
 
 
 def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
@@ -67,11 +89,24 @@ def validated(values: dict[str, Any], flags: Collection[str], file: str) -> Sett
         raise SetupError(f"{source}: {message}{given}.") from None
 
 
+class _Loader(yaml.BaseLoader):
+    """Leaves every value as text, like a flag's, so that `revision: 1.10` isn't the number 1.1."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        mapping = super().construct_mapping(node, deep)
+        seen = set()
+        for key, _ in node.value:
+            if key.value in seen:
+                problem = f"{key.value} is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return mapping
+
+
 def _read(path: Path) -> dict[str, Any]:
     try:
-        # From bytes, the parser honours a UTF-8 or UTF-16 byte-order mark. BaseLoader leaves every
-        # value as text, like a flag's, so that `revision: 1.10` doesn't become the number 1.1.
-        document = yaml.load(path.read_bytes(), yaml.BaseLoader)
+        # From bytes, the parser honours a UTF-8 or UTF-16 byte-order mark.
+        document = yaml.load(path.read_bytes(), _Loader)
     except OSError as error:
         raise SetupError(f"{path} can't be read: {error.strerror}.") from None
     except yaml.YAMLError as error:
@@ -79,7 +114,26 @@ def _read(path: Path) -> dict[str, Any]:
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
             reason = f"line {error.problem_mark.line + 1}: {error.problem}"
         raise SetupError(f"{path} isn't valid YAML: {reason}.") from None
-    return _with_blocks(document or {}, str(path))
+    return _with_blocks(_expanded(document or {}, str(path)), str(path))
+
+
+def _expanded(value: Any, source: str) -> Any:
+    """`${NAME}` is a variable of the environment. An error hides the text: it may be a key."""
+    if isinstance(value, dict):
+        return {key: _expanded(each, f"{source}: {key}") for key, each in value.items()}
+    if isinstance(value, list):
+        return [_expanded(each, source) for each in value]
+
+    def expand(reference: re.Match[str]) -> str:
+        if reference[0] == "$${":
+            return "${"
+        if not (name := reference["name"]):
+            raise SetupError(f"{source}: write a variable as ${{NAME}}, and a plain ${{ as $${{.")
+        if os.environ.get(name) in _EMPTY:
+            raise SetupError(f"{source}: the variable {name} has no value.")
+        return os.environ[name]
+
+    return _REFERENCE.sub(expand, value)
 
 
 def _with_blocks(document: object, source: str) -> dict[str, Any]:
@@ -93,13 +147,21 @@ def _with_blocks(document: object, source: str) -> dict[str, Any]:
 def _by_field_name(block: object, source: str, expected: Collection[str]) -> dict[str, Any]:
     if not isinstance(block, dict):
         raise SetupError(f"{source} must hold `name: value` lines.")
+    given = [(options.long_name(key), value) for key, value in block.items() if value not in _EMPTY]
+    try:
+        translated, notices = options.translate(given)
+    except SetupError as error:
+        raise SetupError(f"{source}: {error}") from None
     values = {}
-    for key, value in block.items():
-        name = key.lstrip("-").replace("-", "_")
+    for key, value in translated:
+        name = key.replace("-", "_")
+        opposite = Settings.model_fields.get(name.removeprefix("no_"))
         if name not in Settings.model_fields:
-            (nearest,) = difflib.get_close_matches(name.lower(), expected, n=1, cutoff=0)
-            raise SetupError(f"{source}: unknown key {key!r}. Did you mean {nearest!r}?")
+            if not opposite or opposite.annotation is not bool:
+                raise SetupError(f"{source}: unknown key {key!r}.{suggestion(name, expected)}")
+            name, value = name.removeprefix("no_"), options.is_off(value)
         if name in values:
             raise SetupError(f"{source}: {name} is given twice.")
         values[name] = value
-    return {name: value for name, value in values.items() if value not in ("", "~", "null", None)}
+    announce(f"{source}: {notice}" for notice in notices)
+    return values

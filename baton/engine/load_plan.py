@@ -81,7 +81,7 @@ class LoadPlan:
     @classmethod
     def read(cls, folder: Path, config: EngineConfig, weights: bool = True) -> "LoadPlan":
         """With `weights`, check their files against the config. Without, read the config alone."""
-        whole = ModelConfig.read(folder)
+        whole = ModelConfig.read(folder).overridden(config.hf_overrides or {})
         family, model = text_model(whole)
         declared = read_declaration(folder, whole)
         published = _HALVES.get(model.text(model.spelling("dtype", "torch_dtype"), ""))

@@ -1,8 +1,11 @@
 """The `baton` command. What is slow to import waits for its subcommand, so `--help` is instant."""
 
+import functools
 import inspect
+import os
 import sys
 from importlib import metadata
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -12,7 +15,10 @@ from pydantic.fields import FieldInfo
 from baton.errors import SetupError
 from baton.settings import Settings
 from deploy.cli import chat, manage
-from deploy.config import OVERRIDES, flag, load_settings
+from deploy.config import OVERRIDES, announce, flag, load_settings, suggestion
+from deploy.vllm_flags import argv
+
+TAKE_SETTINGS = ("serve", "verify", "update")
 
 Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A YAML file of these settings. Flags win.")
@@ -42,7 +48,7 @@ def baton(
 def serve(
     config: Config = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Read only the config, and print what it would take.")
+        bool, typer.Option("--dry-run", help="Check all but the weights, and print sizes.")
     ] = False,
     gpu_memory: Annotated[
         str | None,
@@ -88,6 +94,9 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         both = f"{flag(name)}/{flag('no_' + name)}"
         spelling = flag(name) if name.startswith("no_") else both
         option = typer.Option(spelling, help=field.description, show_default=False)
+    elif get_origin(field.annotation) is tuple:
+        kind = list[str] | None
+        option = typer.Option(flag(name), metavar="TEXT...", help=field.description)
     else:
         default = "" if field.default is None else f"  [default: {field.default}]"
         text = f"{field.description}{default}"
@@ -101,7 +110,7 @@ def _metavar(annotation: Any) -> str:
     if get_origin(annotation) is Literal:
         return "|".join(get_args(annotation))
     kind, *_ = get_args(annotation) or [annotation]
-    return {int: "N", float: "X", Path: "PATH"}.get(kind, "TEXT")
+    return {int: "N", float: "X", Path: "PATH", dict: "JSON"}.get(get_origin(kind) or kind, "TEXT")
 
 
 _FIELDS = Settings.model_fields.items()
@@ -114,9 +123,36 @@ for _client in (chat.chat, manage.status, manage.scale, manage.drain, manage.res
     app.command()(_client)
 
 
+def translated(words: list[str]) -> list[str]:
+    """The command line, with vLLM's spellings as Baton's. Raises SetupError."""
+    name, *rest = words or [""]
+    if name not in TAKE_SETTINGS or name not in (commands := _commands()):
+        return words
+    own = {
+        spelling: not parameter.is_flag
+        for parameter in commands[name].params
+        if parameter.param_type_name == "option"
+        for spelling in parameter.opts + parameter.secondary_opts
+    }
+    rest, notices = argv.translate(rest, own, needs_model=name != "update")
+    for word in takewhile(lambda word: word not in ("--", "--help"), rest):
+        if (spelling := word.partition("=")[0]) not in own:
+            advice = suggestion(spelling, own) or f" `baton {name} --help` lists Baton's."
+            raise SetupError(f"No such option: {spelling}.{advice}")
+    if os.environ.get("VLLM_API_KEY"):
+        notices.append("ignoring VLLM_API_KEY: Baton reads BATON_API_KEY.")
+    announce(notices)
+    return [name, *rest]
+
+
+@functools.cache
+def _commands() -> dict[str, Any]:
+    return typer.main.get_group(app).commands
+
+
 def main() -> None:
     try:
-        sys.exit(app(prog_name="baton", standalone_mode=False))
+        sys.exit(app(translated(sys.argv[1:]), prog_name="baton", standalone_mode=False))
     except SetupError as error:
         sys.exit(f"error: {error}")
     except typer.TyperException as error:

@@ -1,9 +1,10 @@
-"""`baton serve --dry-run`: what a model would take here or on other GPUs, from its config alone."""
+"""`baton serve --dry-run`: a start's checks, and what a model would take here or on other GPUs."""
 
 import math
 import re
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -13,16 +14,20 @@ from baton.engine.load_plan import LoadPlan
 from baton.engine.sizing import format_bytes
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
-from baton.hub import fetch_config
+from baton.hub import TOKENIZER_CONFIG, fetch_tokenizer
 from baton.kernels.cuda_products import product_name
 from baton.kernels.quantized import Encoding
 from baton.models.quantization.precision import weight_bytes
 from baton.scheduler.kinds import Window
 from baton.settings import Settings
-from baton.worker.spec import engine_config
+from baton.vocabulary import vocabulary_hash
+from deploy import preflight
 from deploy.cli.manage import table
+from deploy.config import flag
 from deploy.launch.check import count_gpus
+from deploy.launch.launcher import check_ports, check_routers
 from deploy.resources import divide, plural, usable_cores
+from router.protocol.defaults import load_defaults
 
 HANDOFF_TOKENS = {"1k": 1024, "32k": 32768}
 HOPPER, BLACKWELL = (9, 0), (10, 0)
@@ -34,14 +39,14 @@ def report(settings: Settings, gpu_memory: str | None = None) -> str:
     gpu_bytes = None if gpu_memory is None else _bytes(gpu_memory)
     if gpu_bytes and settings.device == "cpu":
         raise SetupError("--gpu-memory can't be combined with --device cpu.")
-    folder = fetch_config(settings)
+    check_routers(settings)
+    folder, weights = fetch_tokenizer(settings), preflight.has_weights(settings)
+    unchecked = _check_router(folder, settings, weights) + ["the weights' files"] * (not weights)
     gpus = settings.most_ranks() if gpu_bytes else count_gpus(settings)
     resources = replace(divide(settings, usable_cores(), gpus), gpu_bytes=gpu_bytes)
     rows: dict[str, str] = {}
     verdict = "yes"
-    for role in settings.worker_counts():
-        config = engine_config(settings, role, resources)
-        plan = LoadPlan.read(folder, config, weights=False)
+    for role, config, plan in preflight.load_plans(folder, settings, resources, weights):
         if role == "decode":
             rows = _model_rows(settings, plan) | _format_rows(plan, config) | rows
         ranks = settings.ranks(role)
@@ -64,7 +69,38 @@ def report(settings: Settings, gpu_memory: str | None = None) -> str:
         rows[f"Fits {plural(gpus, 'GPU')} of {format_bytes(gpu_bytes)}"] = verdict
     else:
         rows[f"Fits this machine's {'memory' if resources.gpu is None else 'GPU'}"] = verdict
+    if gpu_bytes or settings.address:
+        unchecked.append("the ports")
+    else:
+        rows["Can listen"] = _can_listen(settings)
+    if unchecked:
+        rows["Not checked"] = "; ".join(unchecked)
     return table(list(rows.items()))
+
+
+def _check_router(folder: Path, settings: Settings, weights: bool) -> list[str]:
+    """Returns what it couldn't check."""
+    files = {name: getattr(settings, name) for name in preflight.ROUTER_FILES}
+    files = {name: file.expanduser() for name, file in files.items() if file}
+    # On a cluster, each node reads its own.
+    elsewhere = bool(settings.address) and not all(file.is_file() for file in files.values())
+    unchecked = [", ".join(map(flag, files))] if elsewhere else []
+    settings = settings.model_copy(update=dict.fromkeys(files) if elsewhere else files)
+    if weights or vocabulary_hash(folder) or (folder / TOKENIZER_CONFIG).exists():
+        preflight.check_router(folder, settings)
+        return unchecked
+    preflight.check_without_tokenizer(settings)
+    load_defaults(folder, None, settings.ignore_generation_config)
+    return ["the tokenizer and the chat template, since the folder has no tokenizer", *unchecked]
+
+
+def _can_listen(settings: Settings) -> str:
+    """An answer, since the service to be replaced may hold the ports."""
+    try:
+        check_ports(settings)
+    except SetupError as error:
+        return f"no: {error}"
+    return "yes"
 
 
 def _bytes(size: str) -> int:

@@ -28,10 +28,8 @@ def launch(settings: Settings) -> int:
     _on_stop(signal.default_int_handler)
     try:
         if not settings.address:
-            if settings.routers > 1:
-                raise SetupError("--routers needs --address, since each router takes a node.")
-            _check_port(settings.host, settings.port, "--port")
-            _check_port(settings.host, settings.grpc_port, "--grpc-port")
+            check_routers(settings)
+            check_ports(settings)
         return _run(_with_fixed_paths(settings))
     except KeyboardInterrupt:
         return 0
@@ -63,6 +61,16 @@ def _run(settings: Settings) -> int:
 def _on_stop(handler: "signal._HANDLER") -> None:
     signal.signal(signal.SIGINT, handler)
     signal.signal(signal.SIGTERM, handler)
+
+
+def check_routers(settings: Settings) -> None:
+    if settings.routers > 1 and not settings.address:
+        raise SetupError("--routers needs --address, since each router takes a node.")
+
+
+def check_ports(settings: Settings) -> None:
+    _check_port(settings.host, settings.port, "--port")
+    _check_port(settings.host, settings.grpc_port, "--grpc-port")
 
 
 def _check_port(host: str, port: int, option: str) -> None:

@@ -31,7 +31,7 @@ async def with_keys(settings: Settings, store: Store, generation: str) -> Settin
 
     # Only a command leaves a spare. Nobody would learn of an API key made for a Serve config.
     may_make = "spare/api_key" in stored and not settings.no_api_key
-    api_key = await key("api_key", make=may_make and _is_beyond_loopback(settings.host))
+    api_key = await key("api_key", make=may_make and is_beyond_loopback(settings.host))
     admin_key = await key("admin_key", make=api_key is not None)
     values = settings.model_dump() | {"api_key": api_key, "admin_key": admin_key}
     return validated(values, (), "this node")
@@ -45,7 +45,7 @@ async def delete_keys_if_ended(controller: Controller, store: Store, generation:
             await store.delete(key_prefix(generation))
 
 
-def _is_beyond_loopback(host: str) -> bool:
+def is_beyond_loopback(host: str) -> bool:
     try:
         found = socket.getaddrinfo(host, None)
     except (OSError, UnicodeError):

@@ -116,13 +116,13 @@ def test_code_comes_only_when_trusted(tmp_path):
     assert {path.name for path in folder.iterdir()} == {*NEEDED, *CODE}
 
 
-def test_a_config_comes_alone_and_is_not_taken_for_the_model(tmp_path, server, monkeypatch):
+def test_a_tokenizer_comes_alone_and_is_not_taken_for_the_model(tmp_path, server, monkeypatch):
     settings = Settings(model="org/model", download_dir=tmp_path)
     whole = hub.fetch_model(settings)
     monkeypatch.setitem(COMMITS, "main", "c" * 40)
-    assert [path.name for path in hub.fetch_config(settings).iterdir()] == ["config.json"]
+    assert {path.name for path in hub.fetch_tokenizer(settings).iterdir()} == NEEDED.keys() - SHARDS
     go_down(server)
-    assert hub.fetch_model(settings) == hub.fetch_config(settings) == whole
+    assert hub.fetch_model(settings) == hub.fetch_tokenizer(settings) == whole
 
 
 def test_a_pinned_revision_holds_when_the_branch_moves(tmp_path, monkeypatch):

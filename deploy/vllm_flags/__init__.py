@@ -1,0 +1,1 @@
+"""vLLM's flags as Baton's, for command lines and for config files."""
