@@ -1,4 +1,4 @@
-"""`baton status`, `scale`, `drain`, `flip`, `restart` and `stop`, over a service's /admin routes."""
+"""`baton status`, `scale`, `drain`, `flip`, `restart` and `stop`, over the /admin routes."""
 
 import sys
 import time

@@ -74,7 +74,7 @@ class Updater:
     async def _replace(self, update: Update, snapshot: Snapshot) -> None:
         members = snapshot.members(self._fleet)
         if reason := await self._failure(update, members):
-            _go_back(update, reason)
+            go_back(update, reason)
             return
         use = await self._old_version(update, snapshot)
         step = next_update_step(update, members, snapshot.sizes, use)
@@ -126,7 +126,7 @@ class Updater:
             return
         except RequestError as error:
             if not isinstance(error, Unavailable) or self._fleet.in_service_of(update.version):
-                _go_back(update, f"The new workers failed a trial request: {error}")
+                go_back(update, f"The new workers failed a trial request: {error}")
             return
         _say(update, f"A trial request passed on {', '.join(workers)}.")
         update.proven += workers
@@ -184,7 +184,7 @@ class Updater:
         logger.info("Update %d is over: %s", update.number, update.failure or "it is done.")
 
 
-def _go_back(update: Update, reason: str) -> None:
+def go_back(update: Update, reason: str) -> None:
     """The same plan, with the two versions exchanged."""
     assert update.leaving is not None
     update.version, update.leaving = update.leaving, update.version

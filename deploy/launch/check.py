@@ -1,11 +1,14 @@
 """What can be refused on this machine before Ray starts. A call imports torch; no weights load."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from baton.engine_config import Resources
 from baton.settings import Settings
-from baton.worker.spec import engine_config
+from deploy.preflight import check_router, check_without_weights, load_plans
 from deploy.resources import divide, usable_cores
+
+__all__ = ["check", "check_without_weights", "count_gpus"]
 
 
 def count_gpus(settings: Settings) -> int:
@@ -14,22 +17,27 @@ def count_gpus(settings: Settings) -> int:
     return 0 if settings.device == "cpu" else torch.cuda.device_count()
 
 
-def check(settings: Settings) -> tuple[int, Resources]:
-    """Raise what a worker or the router would. Returns the GPU count and a rank's resources."""
+class Checked(NamedTuple):
+    gpus: int
+    resources: Resources
+    """A rank's."""
+    worker_bytes: int
+    """The weights and pools of the largest worker."""
+
+
+def check(settings: Settings) -> Checked:
+    """Raise what a worker or the router would."""
     from baton.engine import sizing
-    from baton.engine.load_plan import LoadPlan
-    from router import server
 
     folder = Path(settings.model)
     gpus = count_gpus(settings)
     resources = divide(settings, usable_cores(), gpus)
-    plans: dict[tuple[int, int], LoadPlan] = {}  # By layout: reading one is slow.
-    for role in settings.worker_counts():
-        config = engine_config(settings, role, resources)
-        if (layout := (config.ranks, config.groups)) not in plans:
-            plans[layout] = LoadPlan.read(folder, config)
-        plan = plans[layout]
+    worker_bytes = 0
+    for role, config, plan in load_plans(folder, settings, resources, weights=True):
         spare = sizing.spare_memory(config, plan.weight_bytes)
-        sizing.size_pools(config, plan.shard.layout, plan.spec.max_model_len, spare)
-    server.check(folder, settings)
-    return gpus, resources
+        layout = plan.shard.layout
+        sizes = sizing.size_pools(config, layout, plan.spec.max_model_len, spare)
+        pools = layout.total_bytes(sizes.on_device) + layout.total_bytes(sizes.on_host)
+        worker_bytes = max(worker_bytes, settings.ranks(role) * (plan.weight_bytes + pools))
+    check_router(folder, settings)
+    return Checked(gpus, resources, worker_bytes)

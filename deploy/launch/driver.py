@@ -69,7 +69,7 @@ def _start_ray(settings: Settings, interrupt: Interrupt) -> Resources:
         checking = pool.submit(check, settings)
         interrupt.watch()
         importlib.import_module("deploy.launch.service")  # Slow, so do it while waiting.
-        gpus, resources = checking.result()
+        gpus, resources, _ = checking.result()
     gpu = "a GPU" if resources.sharers == 1 else f"1/{resources.sharers} of a GPU"
     each = plural(resources.threads, "CPU thread") if resources.gpu is None else gpu
     whose = "for each rank" if has_gangs(settings) else "each"

@@ -14,6 +14,7 @@ from tests.support.operations import (
     ids,
     long_request,
     ranks,
+    run,
 )
 from tests.support.service import Service, wait_until
 from tests.support.traffic import Traffic
@@ -66,7 +67,7 @@ class TestKimiLinearOnGangs(Exactness):
         assert answer.result()["usage"]["completion_tokens"] == 200
 
 
-def test_attention_groups_serve_are_replaced_and_drain_as_one_worker():
+def test_attention_groups_serve_are_replaced_updated_and_drain_as_one_worker():
     folder = tiny("deepseek_v3", text=True)
     with Service(folder, *EXACT, "--decode-dp", 2, "--enable-expert-parallel") as service:
         assert_exact_and_split(service.wait_ready(), folder, recurrent=False)
@@ -81,6 +82,10 @@ def test_attention_groups_serve_are_replaced_and_drain_as_one_worker():
             wait_until(lambda: ids(service, "decode") - {worker["id"]}, 240)
         traffic.assert_exact(folder)
         assert service.metric("baton_migrations_total") > 0
+        # A request that comes every so often meets each stage of the update at another delay.
+        with Traffic(service, clients=2, max_tokens=10, pause=0.37) as traffic:
+            run(service, "update", "--max-num-seqs", 7)
+        traffic.assert_exact(folder)
         with ThreadPoolExecutor() as pool:
             answer = long_request(service, pool, 200)
             assert_stops_cleanly(service, signal.SIGTERM)

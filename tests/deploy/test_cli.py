@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from baton.settings import Settings
-from deploy.config import OVERRIDES, flag
+from deploy.config import NOT_FLAGS, flag
 from deploy.ray_compat import cluster
 from tests.support.models import tiny
 from tests.support.service import BATON, Service, free_ports
 
-FLAGS = {flag(name) for name in Settings.model_fields if name not in ("model", *OVERRIDES)}
+FLAGS = {flag(name) for name in Settings.model_fields if name not in ("model", *NOT_FLAGS)}
 
 
 def baton(*arguments):

@@ -47,6 +47,11 @@ def reference_logprobs(folder, prompt, output):
     return reference_logits(folder, prompt, output).log_softmax(-1)
 
 
+def logprob_error(folder, prompt, output, logprobs):
+    expected = reference_logprobs(folder, prompt, output)[range(len(output)), output]
+    return (expected - torch.tensor(logprobs)).abs().max().item()
+
+
 def assert_exact(folder, prompt, output, logprobs, greedy=True):
     """Each log-probability matches, and a greedy token is the best one or in a near-tie with it."""
     assert len(output) == len(logprobs) > 0

@@ -121,10 +121,11 @@ class Service:
             if (process.info["environ"] or {}).get("BATON_TEST_SERVICE") == self._mark
         ]
 
-    def command(self, *arguments):
+    def command(self, *arguments, cwd=None):
         """Run another `baton` command against this service."""
         return subprocess.run(
             [BATON, *map(str, arguments), "--url", self.url],
+            cwd=cwd,
             env=self._env,
             stdin=subprocess.DEVNULL,
             capture_output=True,

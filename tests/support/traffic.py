@@ -4,7 +4,7 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.oracle import assert_exact, random_prompt
+from tests.support.oracle import assert_exact, logprob_error, random_prompt
 from tests.support.service import wait_until
 
 _seeds = itertools.count(1000)  # No prompt is sent twice, so none is cached.
@@ -13,7 +13,8 @@ _seeds = itertools.count(1000)  # No prompt is sent twice, so none is cached.
 class Traffic:
     """Leaving its `with` block waits for the requests in flight, and raises any one's failure."""
 
-    def __init__(self, service, clients=3, prompt_tokens=20, max_tokens=150):
+    def __init__(self, service, clients=3, prompt_tokens=20, max_tokens=150, pause=0):
+        self._pause = pause
         self.answers = []
         self._service = service
         self._sizes = (prompt_tokens, max_tokens)
@@ -35,10 +36,19 @@ class Traffic:
         for answer in self.answers:
             assert_exact(folder, *answer)
 
+    def count_exact(self, *folders):
+        """How many answers are wholly each folder's. One that is no folder's is an error."""
+        counts = [0] * len(folders)
+        for answer in self.answers:
+            errors = [logprob_error(folder, *answer) for folder in folders]
+            assert_exact(folders[best := errors.index(min(errors))], *answer)
+            counts[best] += 1
+        return counts
+
     def _send(self):
         prompt_tokens, max_tokens = self._sizes
         options = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
-        while not self._done.is_set():
+        while not self._done.wait(self._pause):
             prompt = random_prompt(prompt_tokens, next(_seeds))
             answer = self._service.post(
                 "/v1/completions", prompt=prompt, max_tokens=max_tokens, **options
