@@ -258,6 +258,9 @@ class Settings(BaseModel):
                     raise ValueError(f"--{flag} is {count}, but --max-{role} is {most}")
         return self
 
+    def secrets(self) -> dict[str, str | None]:
+        return {name: getattr(self, name) for name in KEYS}
+
     def tensor_ranks(self, role: RoleName) -> int:
         """How many processes an attention group has."""
         own = self.prefill_tp if role == "prefill" else self.decode_tp

@@ -3,7 +3,6 @@
 import asyncio
 
 from baton.hub import fetch_tokenizer
-from baton.settings import KEYS
 from deploy.control.update_state import RouterReport, Update, UpdateStore
 from deploy.failures import one_line
 from router.server import Router
@@ -33,7 +32,7 @@ class UpdateFollower:
 
     async def _load(self, version: int) -> None:
         try:
-            keys = self._router.fleet.settings.model_dump(include=set(KEYS))
+            keys = self._router.fleet.settings.secrets()
             settings = (await self._updates.settings(version)).model_copy(update=keys)
             folder = await asyncio.to_thread(fetch_tokenizer, settings)
             await self._router.versions.load(version, folder, settings)

@@ -152,11 +152,7 @@ class Manager:
             self._histories.clear()
             return
         members = snapshot.members(self.fleet)
-        alive = {member.id for member in members}
-        for key in snapshot.stored:
-            folder, _, worker = key.partition("/")
-            if folder in _WORKERS_FOLDERS and worker_of(worker) not in alive:
-                await self.store.delete(key)
+        await self._tidy(snapshot, members)
         if await self._updater.advance(snapshot):
             self._histories.clear()
             return
@@ -164,6 +160,18 @@ class Manager:
         for pool in snapshot.pools:
             await self._reconcile(pool, snapshot, members)
         await self._autoscale(snapshot)
+
+    async def _tidy(self, snapshot: Snapshot, members: Sequence[Member]) -> None:
+        alive = {member.id for member in members}
+        for key in snapshot.stored:
+            folder, _, worker = key.partition("/")
+            if folder in _WORKERS_FOLDERS and worker_of(worker) not in alive:
+                await self.store.delete(key)
+        # Serve would let one that it stops finish its start first.
+        for pool in snapshot.pools.values():
+            for worker in pool.ids("stopping"):
+                if f"worker/{worker}" not in snapshot.stored:
+                    await self.store.put(f"replace/{worker}", "now")
 
     async def _balance_roles(self, snapshot: Snapshot, members: Sequence[Member]) -> None:
         requests = {}
@@ -173,11 +181,11 @@ class Manager:
             if len({link.next_role for link in groups}) > 1:  # One has missed the order.
                 await self.fleet.flip(member.id, member.role)
         sizes, wanted, first = snapshot.sizes, snapshot.wanted, snapshot.flip_first
-        if member := flips.worker_to_flip(members, sizes, wanted, first, requests):
-            role = flips.OTHER[member.role]
-            logger.info("Flipping %s to %s", member.id, role)
+        if chosen := flips.worker_to_flip(members, sizes, wanted, first, requests):
+            role = flips.OTHER[chosen.role]
+            logger.info("Flipping %s to %s", chosen.id, role)
             self.flips[role] += 1
-            await self.fleet.flip(member.id, role)
+            await self.fleet.flip(chosen.id, role)
 
     async def _reconcile(
         self, pool: RoleName, snapshot: Snapshot, members: Sequence[Member]

@@ -36,7 +36,7 @@ def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
             row = {
                 "id": replica.id,
                 "role": worker.role if worker else pool,
-                "state": _state(replica, member, worker and worker.role),
+                "state": _state(replica, member, worker.role if worker else None),
                 "version": member.version,
                 "node": replica.node,
                 "pid": replica.pid,

@@ -124,9 +124,7 @@ async def _update(manager: Manager, body: Change) -> dict[str, Any]:
     update = (await _changeable(manager)).update
     if lost := file_loss():
         raise HTTPException(409, lost)
-    now = (await updates.settings(update.version)).model_copy(
-        update=now.model_dump(include={*KEYS})
-    )
+    now = (await updates.settings(update.version)).model_copy(update=now.secrets())
     if not body.rollback:
         settings = next_settings.changed(now, body.settings, body.reset, body.directory)
     elif update.previous is None:

@@ -47,12 +47,13 @@ def next_update_step(
             return UpdateStep(flip_to_decode=serving[0].id)
         if waiting and not old:
             return UpdateStep(assign={waiting[0].id: update.leaving})
+        return UpdateStep()
     if old and not (use.is_open or use.has_requests):
         return UpdateStep(retire=[each.id for each in old])
     if update.failure and not any(each.version == update.leaving for each in members):
         return UpdateStep(finish=True)
 
-    assign = {}
+    assign: dict[str, int] = {}
     for pool, size in sizes.items():
         missing = max(0, size - len(_in(pool, new)))
         assign |= {each.id: update.version for each in _in(pool, waiting)[:missing]}

@@ -73,6 +73,8 @@ class WorkerReplica(Replica):
             self._updates = updates = UpdateStore(self._store, generation, settings)
             gang = await Gang.join(self._store)
             self._worker = gang.worker if gang else self._id
+            # Already, so that a worker that is no longer wanted needn't finish its start.
+            self._replacement = asyncio.create_task(self._exit_when_replaced())
             version = await updates.version_of(self._worker)
             try:
                 self._settings = await updates.settings(version)
@@ -106,8 +108,6 @@ class WorkerReplica(Replica):
             group=group,
             version=version,
         )
-        if not rank:  # Already, since an update that is called off doesn't wait for a start.
-            self._replacement = asyncio.create_task(self._exit_when_replaced())
         folder = await asyncio.to_thread(fetch_model, settings)
         if gang and rank:
             await self._follow(role, folder, spec, gang, rank)
@@ -152,6 +152,7 @@ class WorkerReplica(Replica):
         (first,), folder = await gang.find(spec.worker_id, spec.ip, folder)
         work = functools.partial(follow, role, folder, settings, spec, rank, first)
         self._following = await gang.follow(work, settings.hang_seconds)
+        self._replacement.cancel()  # It ends with its first rank now.
         threads = spec.resources.threads
         logger.info("Rank %d of %s, with %d CPU threads", gang.rank, gang.worker, threads)
         # Any other fault is the first rank's to find. It then ends, and Serve ends the gang.
