@@ -65,6 +65,11 @@ class Pipeline:
     def check_model(self, name: str | None) -> None:
         self.assets.named(name)
 
+    async def assets_for(self, request: GenerationRequest, request_id: str) -> ModelAssets:
+        """During an update this may wait, with a place in the queue that the caller releases."""
+        self.queue.choices.hold(1, request_id)
+        return await self.assets.current(request.model)
+
     async def generate(
         self, request: GenerationRequest, request_id: str, assets: ModelAssets
     ) -> AsyncGenerator[Delta]:

@@ -38,7 +38,8 @@ def update(
 ) -> None:
     """Change a running service's model or settings, without dropping a request."""
     settings = given_settings(flags, config)
-    admin_key = settings.pop("admin_key", None) or os.environ.get(variable("admin_key"))
+    in_file = settings.pop("admin_key", None)
+    admin_key = flags["admin_key"] or os.environ.get(variable("admin_key")) or in_file
     service = connect(
         url, settings.get("api_key") or os.environ.get(variable("api_key")), admin_key
     )

@@ -158,7 +158,8 @@ class Manager:
             return
         await self._balance_roles(snapshot, members)
         for pool in snapshot.pools:
-            await self._reconcile(pool, snapshot, members)
+            retired = await self._reconcile(pool, snapshot, members)
+            members = [each for each in members if each.id != retired]
         await self._autoscale(snapshot)
 
     async def _tidy(self, snapshot: Snapshot, members: Sequence[Member]) -> None:
@@ -167,6 +168,9 @@ class Manager:
             folder, _, worker = key.partition("/")
             if folder in _WORKERS_FOLDERS and worker_of(worker) not in alive:
                 await self.store.delete(key)
+        for member in members:  # An attention group may have missed the order to flip.
+            if len({link.next_role for link in self.fleet.groups_of(member.id)}) > 1:
+                await self.fleet.flip(member.id, member.role)
         # Serve would let one that it stops finish its start first.
         for pool in snapshot.pools.values():
             for worker in pool.ids("stopping"):
@@ -174,12 +178,10 @@ class Manager:
                     await self.store.put(f"replace/{worker}", "now")
 
     async def _balance_roles(self, snapshot: Snapshot, members: Sequence[Member]) -> None:
-        requests = {}
-        for member in members:
-            groups = self.fleet.groups_of(member.id)
-            requests[member.id] = sum(link.view.all_requests for link in groups)
-            if len({link.next_role for link in groups}) > 1:  # One has missed the order.
-                await self.fleet.flip(member.id, member.role)
+        requests = {
+            each.id: sum(link.view.all_requests for link in self.fleet.groups_of(each.id))
+            for each in members
+        }
         sizes, wanted, first = snapshot.sizes, snapshot.wanted, snapshot.flip_first
         if chosen := flips.worker_to_flip(members, sizes, wanted, first, requests):
             role = flips.OTHER[chosen.role]
@@ -189,7 +191,8 @@ class Manager:
 
     async def _reconcile(
         self, pool: RoleName, snapshot: Snapshot, members: Sequence[Member]
-    ) -> None:
+    ) -> str | None:
+        """Returns the worker that it has told to go."""
         deployment, size, replace = snapshot.pools[pool], snapshot.sizes[pool], snapshot.replace
         running = set(deployment.ids("running"))
         old = [each for each in members if each.id in running and each.id in replace]
@@ -199,12 +202,14 @@ class Manager:
             room = await asyncio.to_thread(spare_workers, snapshot.pools, {pool: 1})
             spare = room[pool] > 0
         serving = {each.id for each in members if each.state == "serving"}
-        count, next_old = rollout.next_step(size, running, serving, replace, spare)
+        held = rollout.of_short_roles(members, snapshot.wanted, replace)
+        count, next_old = rollout.next_step(size, running, serving, replace, spare, held)
         if count != deployment.target:
             await self.controller.scale(pool, count * deployment.ranks)
         if next_old:
             logger.info("Replacing %s", next_old)
             await self.store.put(f"replace/{next_old}", "now")
+        return next_old
 
     async def _autoscale(self, snapshot: Snapshot) -> None:
         wanted, settings = snapshot.wanted, self.settings

@@ -50,7 +50,9 @@ def next_update_step(
         return UpdateStep()
     if old and not (use.is_open or use.has_requests):
         return UpdateStep(retire=[each.id for each in old])
-    if update.failure and not any(each.version == update.leaving for each in members):
+    # Requests wait for a decode worker only while the update lasts.
+    is_back = update.stranded or _has_decoder([each for each in new if each.state == "serving"])
+    if update.failure and is_back and all(each.version != update.leaving for each in members):
         return UpdateStep(finish=True)
 
     assign: dict[str, int] = {}

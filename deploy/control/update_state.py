@@ -44,10 +44,13 @@ class Update(BaseModel):
     open: list[int] = [0]
     """The versions that take new requests."""
     spares: dict[RoleName, int] = {}
+    """For each pool. Negative if not all of its own workers have a node."""
     assigned: list[str] = []
     """The workers that were told to load `version`."""
     proven: list[str] = []
     failure: str | None = None
+    stranded: bool = False
+    """Going back has failed too."""
     progress: list[str] = []
     outcomes: dict[str, int] = {"done": 0, "failed": 0}
     """Of all updates so far."""

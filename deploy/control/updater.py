@@ -6,7 +6,9 @@ import logging
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from typing import Any
 
 from baton.errors import SetupError
@@ -15,11 +17,13 @@ from deploy.control.snapshot import Member, Snapshot
 from deploy.control.update_plan import OldVersion, UpdateStep, describe_cost, next_update_step
 from deploy.control.update_state import RouterReport, Update, UpdateRequest, UpdateStore
 from deploy.ray_compat.controller import Controller, spare_workers
-from router.proof import prove
-from router.protocol.errors import Overloaded, RequestError, Unavailable
+from router.dispatch.trial import try_workers
 from router.server import Router
 
 logger = logging.getLogger(__name__)
+PLACEMENT_SECONDS = 60
+_TRIAL_TEXT = "Is this worker well?"
+_TRIAL_TOKENS = 48  # More than a decode worker would compute for itself.
 
 
 class Updater:
@@ -28,6 +32,7 @@ class Updater:
         self._store, self._updates, self._controller = updates.store, updates, controller
         self._job: tuple[object, asyncio.Task[Any]] | None = None
         self._old_idle_since = 0.0
+        self._pending_since: dict[str, float] = {}
 
     async def advance(self, snapshot: Snapshot) -> bool:
         """Returns whether an update has the workers to itself."""
@@ -57,15 +62,15 @@ class Updater:
             if not (job := self._run_once(update.number, lambda: _check_settings(request))):
                 return
             settings, room = job.result()
-        except SetupError as error:
+        except (SetupError, OSError) as error:
             update.failure = str(error)
-            self._end(update, "failed")
+            self._end(update, None if request.dry_run else "failed")
             return
         most = snapshot.sizes if request.spares else dict.fromkeys(snapshot.sizes, 0)
         spares = await asyncio.to_thread(spare_workers, snapshot.pools, most, room)
         _say(update, describe_cost(snapshot.sizes, spares))
         if request.dry_run:
-            update.stage = "over"
+            self._end(update, None)
             return
         await self._updates.put(f"settings/{update.number}", settings)
         update.stage, update.spares = "replacing", spares
@@ -73,16 +78,21 @@ class Updater:
 
     async def _replace(self, update: Update, snapshot: Snapshot) -> None:
         members = snapshot.members(self._fleet)
-        if reason := await self._failure(update, members):
-            go_back(update, reason)
+        await self._meet_failure(update, members)
+        if update.version != snapshot.update.version:
+            self._drop_job()
             return
+        self._forgo_unplaced(update, snapshot)
         use = await self._old_version(update, snapshot)
         step = next_update_step(update, members, snapshot.sizes, use)
+        if step.finish and not (update.failure or update.proven):
+            go_back(update, "No node has room for a new worker.")
+            return
         for pool, deployment in snapshot.pools.items():
             count = snapshot.sizes[pool] + (0 if step.finish else update.spares.get(pool, 0))
             if count != deployment.target:
                 await self._controller.scale(pool, count * deployment.ranks)
-        await self._take(step, update, members)
+        await self._take(step, update)
         if step.close and use.has_requests and not use.is_open:
             _say(update, "Waiting for the requests that began on the old workers.")
         # A spare that still waits would begin to load.
@@ -90,9 +100,10 @@ class Updater:
             if not update.failure:
                 update.previous = update.leaving
             update.leaving, update.open = None, [update.version]
+            await self._store.delete(f"{self._updates.generation}/report/")
             self._end(update, "failed" if update.failure else "done")
 
-    async def _take(self, step: UpdateStep, update: Update, members: Sequence[Member]) -> None:
+    async def _take(self, step: UpdateStep, update: Update) -> None:
         for worker, version in step.assign.items():
             await self._store.put(f"version/{worker}", version, overwrite=False)
             _say(update, f"Starting {worker} with version {version}.")
@@ -102,47 +113,58 @@ class Updater:
             _say(update, f"{step.flip_to_decode} decodes for now.")
             await self._fleet.flip(step.flip_to_decode, "decode")
         if step.prove:
-            await self._prove(update, step.prove, members)
+            self._prove(update, step.prove)
         for worker in step.retire:
             _say(update, f"Draining {worker}.")
             await self._store.put(f"replace/{worker}", "now")
         if step.close:
             update.open = [version for version in update.open if version != update.leaving]
 
-    async def _prove(
-        self, update: Update, workers: Sequence[str], members: Sequence[Member]
-    ) -> None:
+    def _prove(self, update: Update, workers: Sequence[str]) -> None:
         if not (loader := self._router.versions.loaders.get(update.version)):
             return
-        count = sum(each.version == update.version for each in members)
-        key = update.version, tuple(workers)
-        if not (
-            job := self._run_once(key, lambda: prove(self._router.pipeline, loader.latest, count))
-        ):
+        tokens = loader.latest.tokenizer.encode_prompt(_TRIAL_TEXT)
+        length = loader.settings.local_prefill_tokens + _TRIAL_TOKENS
+        trial = partial(try_workers, self._fleet, update.version, workers, tokens, length)
+        if not (job := self._run_once((update.version, *workers), trial)):
             return
-        try:
-            job.result()
-        except Overloaded:
-            return
-        except RequestError as error:
-            if not isinstance(error, Unavailable) or self._fleet.in_service_of(update.version):
-                go_back(update, f"The new workers failed a trial request: {error}")
+        if error := job.exception():
+            go_back(update, f"The new workers failed a trial request: {error}.")
             return
         _say(update, f"A trial request passed on {', '.join(workers)}.")
         update.proven += workers
         update.open = sorted({*update.open, update.version})
 
-    async def _failure(self, update: Update, members: Sequence[Member]) -> str | None:
+    async def _meet_failure(self, update: Update, members: Sequence[Member]) -> None:
         alive = {each.id for each in members}
         lost = set(update.assigned) - alive - set(update.proven)
         cause = await self._updates.get(f"failure/{update.version}")
         if lost:
             cause = cause or f"{min(lost)} died while starting: it crashed, or ran out of memory."
         if not update.failure:
-            return await self._updates.get(f"cancel/{update.number}") or cause
-        if lost and not self._fleet.in_service_of(update.version):
-            return f"{update.failure} Nor does version {update.version} start again: {cause}"
-        return None
+            if reason := await self._updates.get(f"cancel/{update.number}") or cause:
+                go_back(update, reason)
+        elif lost:  # Neither version starts. The one with more workers left stays.
+            serving = Counter(each.version for each in members if each.state == "serving")
+            if not update.stranded:
+                update.failure += f" Nor does version {update.version} start again: {cause}"
+            update.stranded, update.assigned = True, []
+            if serving[update.leaving] > serving[update.version]:
+                go_back(update, update.failure)
+            elif self._fleet.in_service_of(update.version):
+                update.open = [update.version]
+
+    def _forgo_unplaced(self, update: Update, snapshot: Snapshot) -> None:
+        """Room that is lost, or never was there, mustn't hold the update for ever."""
+        now = time.monotonic()
+        for pool, deployment in snapshot.pools.items():
+            if not deployment.ids("pending"):
+                self._pending_since.pop(pool, None)
+            elif now - self._pending_since.setdefault(pool, now) > PLACEMENT_SECONDS:
+                del self._pending_since[pool]
+                placed = sum(each.state != "pending" for each in deployment.replicas)
+                update.spares[pool] = placed - snapshot.sizes[pool]
+                _say(update, f"No node has room for another {pool} worker: going on with {placed}.")
 
     async def _old_version(self, update: Update, snapshot: Snapshot) -> OldVersion:
         assert update.leaving is not None
@@ -177,10 +199,11 @@ class Updater:
             self._job[1].cancel()
         self._job = None
 
-    def _end(self, update: Update, outcome: str) -> None:
+    def _end(self, update: Update, outcome: str | None) -> None:
         self._drop_job()
         update.stage = "over"
-        update.outcomes[outcome] += 1
+        if outcome:
+            update.outcomes[outcome] += 1
         logger.info("Update %d is over: %s", update.number, update.failure or "it is done.")
 
 

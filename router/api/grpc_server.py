@@ -183,7 +183,7 @@ class GrpcServer(grpc.aio.ServerInterceptor):
             self._called.set()
         pipeline.queue.choices.check(1)
         request = await self._parse(context, request_id, read_generate)
-        assets = await pipeline.assets.current(request.model)
+        assets = await pipeline.assets_for(request, request_id)
         async with contextlib.aclosing(pipeline.generate(request, request_id, assets)) as deltas:
             async for delta in deltas:
                 if delta.echo:

@@ -217,7 +217,7 @@ class _GenerationEndpoint:
 
     async def _answer(self, dialect: Dialect, events: EventStream | None, send: Send) -> None:
         request = dialect.request
-        assets = await self._pipeline.assets.current(request.model)
+        assets = await self._pipeline.assets_for(request, dialect.request_id)
         dialect.model = assets.names[0]
         dialect.begin(assets.tokenizer)
         generation = self._pipeline.generate(request, dialect.request_id, assets)

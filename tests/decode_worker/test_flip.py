@@ -1,10 +1,13 @@
 """Workers change their roles on one engine, behind the real dispatcher."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
 from baton.worker.wire import worker_of
+from router.dispatch.trial import try_workers
+from router.protocol.errors import RequestError
 from tests.support.fleet import cluster, job, until
 from tests.support.models import tiny
 from tests.support.oracle import assert_exact, random_prompt
@@ -37,7 +40,7 @@ async def test_streams_stay_exact_while_every_worker_flips(family, flags):
             if all(answer.tokens for answer in answers) and not flipping:
                 flipping.append(asyncio.create_task(exchange_roles()))
 
-        answers = await service.run(*(job(prompt, 150) for prompt in prompts), after_output=begin)
+        answers = await service.run(*(job(prompt, 80) for prompt in prompts), after_output=begin)
         await flipping[0]
         for prompt, answer in zip(prompts, answers, strict=True):
             assert_exact(folder, prompt, answer.tokens, answer.logprobs)
@@ -51,6 +54,23 @@ async def test_streams_stay_exact_while_every_worker_flips(family, flags):
         assert service.computed("decode") - computed == 1
         assert service.metric("kv_transfer_bytes_total", "decode") > moved
         await service.until_idle()
+
+
+async def test_a_trial_fails_on_a_hand_off_that_a_client_would_get_past():
+    async with cluster(tiny("llama")) as service:
+        prefill, _ = service.servers
+        trial = partial(try_workers, service.fleet, 0, [prefill.role.context.worker_id], [5, 6], 40)
+        await trial()
+        assert service.computed("prefill") == 39
+        prefill.role.transfers.metadata = prefill.role.transfers.metadata.replace(
+            b"float32", b"other"
+        )
+        await service.add("decode")
+        await service.kill(service.servers[1])
+        await until(lambda: len(service.fleet.links) == 2)
+        with pytest.raises(RequestError, match="couldn't be read"):
+            await trial()
+        await service.exact(random_prompt(40))
 
 
 async def test_a_flip_keeps_the_cache_and_a_request_on_its_way_goes_elsewhere():

@@ -8,6 +8,7 @@ from baton.settings import Settings
 from benchmarks.flips import LONG_OUTPUTS, LONG_PROMPTS, WORKERS, Simulation
 from deploy.control.autoscale import RoleLoad, decide
 from deploy.control.flips import FLIP_AFTER, role_to_grow, worker_to_flip
+from deploy.control.rollout import of_short_roles
 from deploy.control.snapshot import Member
 
 QUEUE = RoleLoad(workers=2, requests=20, busy=2, queued_seconds=9)
@@ -62,6 +63,11 @@ def test_the_choice_of_a_worker(workers, decode, first, flipped):
     wanted = dict(prefill=4 - decode, decode=decode)
     chosen = worker_to_flip(members(*workers), TWO_EACH, wanted, first, {})
     assert (chosen and chosen.id) == flipped
+
+
+def test_a_restart_takes_one_worker_of_a_role_though_two_pools_have_them():
+    assert of_short_roles(members("pp", "pp", "pd", "dd"), TWO_EACH, {}) == set()
+    assert of_short_roles(members("pp", "pp", "pd", "dd?"), TWO_EACH, {}) == {"2", "3"}
 
 
 def test_flipping_beats_every_fixed_split_on_a_load_that_swings():

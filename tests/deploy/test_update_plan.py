@@ -119,6 +119,14 @@ def test_an_update_ends_whenever_a_worker_dies_or_it_must_go_back(fault):
         leaving = world.update.leaving
         assert not [each for each in world.members.values() if each.version == leaving]
         assert not world.requests[leaving]
+        assert world.serving("decode", world.update.version)
+
+
+def test_an_update_ends_though_not_every_worker_has_a_node():
+    world = World(random.Random(0), dict(prefill=1, decode=3), dict(prefill=0, decode=-1))
+    del world.members["decode-1"]
+    assert any(world.step() or world.pass_time() for _ in range(1000))
+    assert Counter(each.role for each in world.serving(version=1)) == dict(prefill=1, decode=2)
 
 
 @pytest.mark.parametrize(
