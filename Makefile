@@ -53,9 +53,11 @@ proto: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -I proto proto/baton/v1/*.proto \
 		--python_out=$(PROTO_OUT) --pyi_out=$(PROTO_OUT) --grpc_python_out=$(PROTO_OUT)
 
+# A venv that fails half-way has a python but no pip, and would pass for a whole one.
 $(BIN)/python:
 	@test -n "$(PYTHON)" || { echo 'Baton needs Python 3.11 or 3.12: set PYTHON to one.'; exit 1; }
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); \
+	echo "Can't make $(VENV). On Debian and Ubuntu, install python3-venv."; exit 1; }
 
 $(VENV)/.base: requirements/base.txt pyproject.toml | $(BIN)/python
 	$(PIP) -r requirements/base.txt
