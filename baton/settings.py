@@ -148,6 +148,9 @@ class Settings(BaseModel):
         30.0, gt=0, description="How long a prefill worker keeps a prompt's cache for its reader."
     )
     checksum_transfers: bool = Field(False, description="Compare every transfer at both ends.")
+    nixl_backend: Literal["ucx", "libfabric"] = Field(
+        "ucx", description="What moves the cache. libfabric is for AWS's EFA."
+    )
     hang_seconds: float = Field(
         10.0, ge=1, description="How long a worker may be silent, or stuck, before it is replaced."
     )

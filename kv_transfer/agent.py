@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from baton.cache.pools import Pools
+from baton.errors import SetupError
 from baton.scheduler.plan import Extent
 from kv_transfer.handshake import RankMetadata, Region, TransferError, regions_of
 from kv_transfer.plan import Move, Route
@@ -32,9 +33,14 @@ _UCX_GPU_DEFAULTS = {
     # The cache would keep a dead peer's pool mapped, and so allocated, until this process ends.
     "UCX_CUDA_IPC_CACHE": "n",
 }
+_BACKEND_NEEDS = {
+    "ucx": "UCX_TLS and UCX_NET_DEVICES, if set, must name what this node has",
+    "libfabric": "it needs libfabric, hwloc and NVIDIA's driver on the library path, and an "
+    "adapter that `fi_info` lists",
+}
 
 
-def _quiet_agent(name: str) -> Any:
+def _quiet_agent(name: str, backend: str) -> Any:
     """NIXL's wrapper makes an agent that spins while idle and takes no locks. Swap its core."""
     agent = nixl.nixl_agent(name, nixl.nixl_agent_config(enable_prog_thread=False, backends=[]))
     config = nixl._bindings.nixlAgentConfig()
@@ -42,7 +48,12 @@ def _quiet_agent(name: str) -> Any:
     config.pthrDelay = _IDLE_WAKE_MICROSECONDS
     config.syncMode = nixl._bindings.NIXL_THREAD_SYNC_STRICT
     agent.agent = nixl._bindings.nixlAgent(name, config)
-    agent.create_backend("UCX", {})
+    try:
+        with _as_transfer_error():
+            agent.create_backend(backend.upper(), {})
+    except TransferError as error:
+        needs = _BACKEND_NEEDS[backend]
+        raise SetupError(f"--nixl-backend {backend} can't start ({error}): {needs}") from error
     return agent
 
 
@@ -78,7 +89,7 @@ class _Remote:
 class Agent:
     """Its methods block, and may be called from any thread, but for one peer only from one."""
 
-    def __init__(self, name: str, pools: Pools, rank: int = 0) -> None:
+    def __init__(self, name: str, pools: Pools, rank: int = 0, backend: str = "ucx") -> None:
         """`name` must be new at each start, since peers remember what it stood for."""
         self._pools = list(pools.tensors.values())  # Registered memory must outlive the agent.
         self._rank = rank
@@ -88,7 +99,7 @@ class Agent:
         if self._regions[0].gpu is not None:  # Without a GPU, UCX warns that they are unused.
             for variable, value in _UCX_GPU_DEFAULTS.items():
                 os.environ.setdefault(variable, value)
-        self._nixl = _quiet_agent(f"{name}/{rank}")
+        self._nixl = _quiet_agent(f"{name}/{rank}", backend)
         self._nixl.register_memory(self._pools)
         metadata = base64.b64encode(self._nixl.get_agent_metadata()).decode()
         self.metadata = RankMetadata(metadata, socket.gethostname(), self._regions)

@@ -20,9 +20,9 @@ T = TypeVar("T")
 class Agents:
     """Its methods block."""
 
-    def __init__(self, name: str, engine: Engine) -> None:
+    def __init__(self, name: str, engine: Engine, backend: str) -> None:
         self._executor = engine.executor
-        ranks = self._executor.everywhere("any", _start, name)
+        ranks = self._executor.everywhere("any", _start, name, backend)
         self.metadata = AgentMetadata(ranks, engine.identity)
 
     def connect(self, peer: str, metadata: AgentMetadata) -> None:
@@ -62,8 +62,8 @@ class Agents:
         return [own, *(future.result() for future in others)]
 
 
-def _start(rank: Rank, name: str) -> RankMetadata:
-    rank.agent = Agent(name, rank.runner.pools, rank.number)
+def _start(rank: Rank, name: str, backend: str) -> RankMetadata:
+    rank.agent = Agent(name, rank.runner.pools, rank.number, backend)
     return rank.agent.metadata
 
 

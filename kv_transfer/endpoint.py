@@ -20,13 +20,16 @@ class TransferConfig(Protocol):
     hang_seconds: float
     checksum_transfers: bool
 
+    @property
+    def nixl_backend(self) -> str: ...
+
 
 class Endpoint:
     def __init__(
         self, name: str, engine: Engine, dial: Callable[[str], Control], config: TransferConfig
     ) -> None:
         """Blocks."""
-        self.agents = Agents(name, engine)
+        self.agents = Agents(name, engine, config.nixl_backend)
         self.metadata = self.agents.metadata.encode()
         self.leases = LeaseManager(config.lease_seconds)
         self.traffic = Traffic()

@@ -8,10 +8,13 @@ import torch
 
 from baton.cache.layout import FULL, STATE, Field, Layout
 from baton.cache.pools import Pools
+from baton.errors import SetupError
 from baton.scheduler.plan import Extent
 from kv_transfer import agent
 from kv_transfer.agent import Agent
 from kv_transfer.handshake import AgentMetadata, TransferError
+from tests.support.fleet import cluster
+from tests.support.models import tiny
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +50,20 @@ def test_a_read_fills_its_target_and_nothing_else(transport, monkeypatch):
     assert moved == 3 * 2 * 2 * 4 * 8 * 2 + 2 * 3 * 5 * 4
     assert torch.equal(kv, expected_kv)
     assert torch.equal(state, expected_state)
+
+
+def test_a_back_end_that_cant_start_says_what_it_needs(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "absent")
+    with pytest.raises(SetupError, match=r"--nixl-backend ucx can't start .*UCX_TLS"):
+        agent_and_pools(2, 2)
+
+
+@pytest.mark.anyio
+async def test_a_worker_starts_the_back_end_that_it_is_given(monkeypatch):
+    monkeypatch.setenv("FI_PROVIDER", "absent")  # So that it also fails where there is an EFA.
+    with pytest.raises(SetupError, match=r"--nixl-backend libfabric can't start .*fi_info"):
+        async with cluster(tiny("llama"), prefill=0, nixl_backend="libfabric"):
+            pass
 
 
 def test_pools_of_equal_size_but_another_dtype_do_not_pair():
