@@ -5,7 +5,7 @@ commands:
   serve: [--config, --dry-run, --gpu-memory, --no-api-key, --no-enable-prefix-caching]
   verify: [--config, --allow-tcp, --no-api-key, --no-enable-prefix-caching]
   chat: [--url, --api-key]
-  status: [--url, --api-key, --admin-key]
+  status: [--url, --api-key, --admin-key, --watch, --json]
   scale: [--url, --api-key, --admin-key, --prefill, --decode, --auto]
   drain: [--url, --api-key, --admin-key]
   restart: [--url, --api-key, --admin-key]

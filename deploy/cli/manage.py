@@ -1,5 +1,6 @@
 """`baton status`, `scale`, `drain`, `restart` and `stop`, over a service's /admin routes."""
 
+import json
 import sys
 import time
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from baton.errors import SetupError
 from deploy.remote import DEFAULT_URL, NETWORK_ERRORS, Remote, ServiceError
 
 POLL_SECONDS = 0.5
+WATCH_SECONDS = 1
+CLEAR_SCREEN = "\x1b[H\x1b[2J"
 PLACEMENT_SECONDS = 60
 WORKER_COLUMNS = ("WORKER", "ROLE", "STATE", "NODE", "PID", "MODEL", "TOKENIZER", "CONTEXT")
 LOAD_COLUMNS = ("QUEUE", "BATCH", "CACHE", "PROMPT/S", "OUTPUT/S", "STEP")
@@ -21,12 +24,35 @@ ApiKey = Annotated[str | None, typer.Option(envvar="BATON_API_KEY", help="The se
 AdminKey = Annotated[str | None, typer.Option(envvar="BATON_ADMIN_KEY", help="Its admin key.")]
 
 
-def status(url: Url = DEFAULT_URL, api_key: ApiKey = None, admin_key: AdminKey = None) -> None:
+def status(
+    watch: Annotated[bool, typer.Option("--watch", help="Repeat every second.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+    admin_key: AdminKey = None,
+) -> None:
     """Show a service's workers, their load and the links between them."""
     service = Remote(url, admin_key, "admin_key") if admin_key else Remote(url, api_key)
     if not service.key and (as_admin := Remote(url, name="admin_key")).key:
         service = as_admin
-    print(render(service.call("/admin/status")))
+
+    def show() -> None:
+        now = service.call("/admin/status")
+        if as_json:
+            text = json.dumps(now)
+        elif watch:
+            text = CLEAR_SCREEN + render(now) if sys.stdout.isatty() else render(now) + "\n"
+        else:
+            text = render(now)
+        print(text, flush=True)
+
+    show()
+    while watch:
+        time.sleep(WATCH_SECONDS)
+        try:
+            show()
+        except SetupError as error:  # A router that is being replaced comes back.
+            print(f"error: {error}", file=sys.stderr)
 
 
 def scale(
