@@ -35,8 +35,8 @@ _UCX_GPU_DEFAULTS = {
 }
 _BACKEND_NEEDS = {
     "ucx": "UCX_TLS and UCX_NET_DEVICES, if set, must name what this node has",
-    "libfabric": "it needs libfabric, hwloc and NVIDIA's driver on the library path, and an "
-    "adapter that `fi_info` lists",
+    "libfabric": "it needs libfabric, hwloc, NVIDIA's driver and an adapter that `fi_info` lists; "
+    "with NIXL_LOG_LEVEL=INFO, NIXL names a library that it can't load",
 }
 
 

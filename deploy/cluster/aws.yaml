@@ -1,6 +1,7 @@
 # Baton on EC2: a router on the head, and a node type for each role. Set both ImageIds, then from
 # the repository's root:
 #
+#     make install && . .venv/bin/activate && pip install boto3
 #     ray up deploy/cluster/aws.yaml
 #
 # Ray's security group lets only ssh in from outside: open ports 8000 and 9000 to your clients.

@@ -1,16 +1,17 @@
-# Baton on Kubernetes, under the KubeRay operator. Build deploy/Dockerfile, set the image, then:
+# Baton on Kubernetes, under the KubeRay operator. Build deploy/Dockerfile, set the image and the
+# claim's storage class, then:
 #
-#     kubectl create secret generic baton --from-literal=api-key=...
+#     kubectl create secret generic baton --from-literal=api-key=... --from-literal=hf-token=...
 #     kubectl apply -f deploy/cluster/kuberay.yaml
 #
-# This file passes Ray's schemas, but hasn't been launched. See docs/cluster.md.
+# Only a gated model needs hf-token. This file hasn't been launched. See docs/cluster.md.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
   name: baton
 spec:
   upgradeStrategy:
-    type: None # A second cluster's head would join the Service below before it could serve.
+    type: NewCluster # For a new image. The old cluster is deleted once the new one serves.
   serveConfigV2: |
     proxy_location: Disabled
     applications:
@@ -37,15 +38,27 @@ spec:
         metadata:
           labels: {app: baton-router}
         spec:
-          terminationGracePeriodSeconds: 90
+          terminationGracePeriodSeconds: &grace 90
+          securityContext: &security {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
+          volumes: &volumes
+            - {name: models, persistentVolumeClaim: {claimName: baton-models}}
           containers:
             - name: ray
               image: &image registry.example.com/baton:0.1.0
+              volumeMounts: &mounts
+                - {name: models, mountPath: /models}
               env:
                 - name: BATON_API_KEY
                   valueFrom: {secretKeyRef: {name: baton, key: api-key}}
+                - &hub_token
+                  name: HF_TOKEN
+                  valueFrom: {secretKeyRef: {name: baton, key: hf-token, optional: true}}
+                - &hub_cache {name: HF_HOME, value: /models}
+                # At least 10 more than drain-seconds, and less than the grace period.
+                - &drain {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "80"}
               resources:
                 limits: {cpu: "4", memory: 16Gi}
+    # These pods never show as Ready. To KubeRay that means "takes requests", as only a router does.
     workerGroupSpecs:
       - groupName: prefill
         labels: {baton-role: prefill}
@@ -55,15 +68,16 @@ spec:
         rayStartParams: {}
         template: &worker
           spec:
-            terminationGracePeriodSeconds: 90
+            terminationGracePeriodSeconds: *grace
+            securityContext: *security
+            volumes: *volumes
             containers:
               - name: ray
                 image: *image
+                volumeMounts: *mounts
+                env: [*hub_token, *hub_cache, *drain]
                 resources:
                   limits: {cpu: "8", memory: 48Gi, nvidia.com/gpu: "1"}
-                # KubeRay's own probe asks Serve's proxy, which is off.
-                readinessProbe:
-                  httpGet: {path: /api/local_raylet_healthz, port: 52365}
       - groupName: decode
         labels: {baton-role: decode}
         replicas: 1
@@ -72,13 +86,25 @@ spec:
         rayStartParams: {}
         template: *worker
 ---
-# For clients. The Service that KubeRay makes follows Serve's proxy, and so stays empty.
+# The hub's cache, so that a model is downloaded once for all pods.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: baton-models
+spec:
+  storageClassName: shared # One that many nodes can mount, such as EFS, Filestore or NFS.
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 100Gi}
+---
+# For clients. KubeRay's own Service lacks the gRPC port.
 apiVersion: v1
 kind: Service
 metadata:
   name: baton
 spec:
-  selector: {app: baton-router}
+  # KubeRay gives a head the second label only while its /-/healthz answers 200.
+  selector: {app: baton-router, ray.io/serve: "true"}
   ports:
     - {name: http, port: 8000}
     - {name: grpc, port: 9000}

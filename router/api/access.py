@@ -5,6 +5,7 @@ import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from cryptography import x509
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -12,7 +13,7 @@ from baton.errors import SetupError
 from baton.settings import Settings
 from router.protocol.errors import Forbidden, Unauthenticated
 
-_OPEN_PATHS = ("/health", "/metrics")
+_OPEN_PATHS = ("/health", "/-/healthz", "/metrics")
 
 
 def check_key(key: str | None, authorization: bytes) -> None:
@@ -89,6 +90,8 @@ class Certificate:
     context: ssl.SSLContext
     chain: bytes
     key: bytes
+    expires_at: float
+    """The Unix time at which the first of the chain's certificates expires."""
 
 
 def load_certificate(settings: Settings) -> Certificate | None:
@@ -104,11 +107,12 @@ def load_certificate(settings: Settings) -> Certificate | None:
     try:
         chain_pem, key_pem = chain.read_bytes(), key.read_bytes()
         context.load_cert_chain(chain, key, refuse_password)
-    except ssl.SSLError:
+        ends = [each.not_valid_after_utc for each in x509.load_pem_x509_certificates(chain_pem)]
+    except (ssl.SSLError, ValueError):
         raise SetupError(
             f"can't use TLS: --ssl-certfile {chain} must hold a PEM certificate, "
             f"and --ssl-keyfile {key} the private key that matches it"
         ) from None
     except OSError as error:
         raise SetupError(f"can't read {error.filename} for TLS: {error.strerror}") from None
-    return Certificate(context, chain_pem, key_pem)
+    return Certificate(context, chain_pem, key_pem, min(ends).timestamp())

@@ -62,6 +62,7 @@ class HttpServer:
                 Route("/detokenize", self._detokenize, methods=["POST"]),
                 Route("/tokenizer_info", self._tokenizer_info),
                 Route("/health", self._health),
+                Route("/-/healthz", self._healthz),
                 Route("/metrics", self._metrics),
                 Route("/version", lambda _: _json({"version": openapi.version()})),
                 Route("/openapi.json", lambda _: _json(openapi.description())),
@@ -168,6 +169,10 @@ class HttpServer:
         if self._fleet.ready:
             return _json({"status": "ok"})
         return _error(request.scope, Unavailable("waiting for workers"))
+
+    async def _healthz(self, request: Request) -> Response:
+        """KubeRay takes us for Serve's proxy, and its probes look for this word."""
+        return Response("success") if self._fleet.ready else await self._health(request)
 
     async def _metrics(self, _: Request) -> Response:
         page = await self._pipeline.metrics.page()

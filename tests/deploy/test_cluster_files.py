@@ -12,6 +12,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 from typer.main import get_command
 
+from deploy.app import STOP_SECONDS
 from deploy.cli.commands import app
 from deploy.config import load_settings, settings_from_arguments
 from deploy.resources import ROLE_LABEL
@@ -65,3 +66,19 @@ def test_a_serve_config_is_valid(config):
     assert application.external_scaler_enabled
     assert application.route_prefix is None
     assert settings_from_arguments(application.args).worker_bounds("decode")[1] > 1
+
+
+def test_every_pod_has_time_to_drain_and_shares_the_hub_cache():
+    service, claim, _ = yaml.safe_load_all((FOLDER / "kuberay.yaml").read_text())
+    (application,) = yaml.safe_load(service["spec"]["serveConfigV2"])["applications"]
+    replica_seconds = settings_from_arguments(application["args"]).drain_seconds + STOP_SECONDS
+    cluster = service["spec"]["rayClusterConfig"]
+    for group in cluster["headGroupSpec"], *cluster["workerGroupSpecs"]:
+        pod = group["template"]["spec"]
+        (container,), (volume,) = pod["containers"], pod["volumes"]
+        env = {each["name"]: each.get("value") for each in container["env"]}
+        node_seconds = float(env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        assert replica_seconds <= node_seconds < pod["terminationGracePeriodSeconds"]
+        assert container["volumeMounts"] == [{"name": volume["name"], "mountPath": env["HF_HOME"]}]
+        assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+        assert "HF_TOKEN" in env

@@ -54,7 +54,8 @@ def test_a_key_guards_everything_but_health_and_metrics(new_service, decode, mon
         for wrong in ("", "Bearer sesam", "Bearer sesame2", "Basic sesame", b"Bearer \xff"):
             assert fetch(service, path, authorization=wrong).status_code == 401
         assert fetch(service, path, authorization="bearer sesame").status_code == 200
-    assert fetch(service, "/health").status_code == fetch(service, "/metrics").status_code == 200
+    for path in ("/health", "/-/healthz", "/metrics"):
+        assert fetch(service, path).status_code == 200
     with pytest.raises(openai.AuthenticationError, match="key is wrong"):
         service.openai.chat.completions.create(**HELLO)
     assert service.openai.with_options(api_key="sesame").chat.completions.create(**HELLO).choices

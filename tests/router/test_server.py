@@ -11,11 +11,13 @@ SERVING = health_pb2.HealthCheckResponse.SERVING
 
 
 def health(service):
-    """What `ready`, /health and gRPC's health service say."""
+    """What `ready`, the HTTP routes and gRPC's health service say."""
     check = health_pb2_grpc.HealthStub(service.channel).Check
     requests = [health_pb2.HealthCheckRequest(service=name) for name in ("", "baton.v1.Inference")]
     over_grpc = [check(request).status == SERVING for request in requests]
-    return {service.router.fleet.ready, service.http("/health").status == 200, *over_grpc}
+    over_http = [service.http(path).status == 200 for path in ("/health", "/-/healthz")]
+    probed = "success" in service.http("/-/healthz").text  # What KubeRay greps for.
+    return {service.router.fleet.ready, *over_http, probed, *over_grpc}
 
 
 def test_health_waits_for_all_workers_and_then_follows_decode(
