@@ -52,6 +52,7 @@ class Metrics:
         self.itl = _Histogram("inter_token_latency_seconds", "Between one choice's outputs.")
         self.e2e = _Histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self.prompt_tokens = self.generated = 0
+        self.certificate_expiry: float | None = None
         self.finished = Counter(stop=0, length=0, tool_calls=0)
         # A series that starts at its first event would have no rate for that event.
         self.failures = Counter(dict.fromkeys((400, 401, 404, 408, 413, 429, 500, 503), 0))
@@ -73,6 +74,9 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         yield from (each.family() for each in (self.ttft, self.itl, self.e2e))
+        if (expiry := self.certificate_expiry) is not None:
+            name = "baton_certificate_expiry_timestamp_seconds"
+            yield GaugeMetricFamily(name, "When the certificate in use expires.", expiry)
         retries = self._fleet.retries
         for name, help_text, total in (
             ("prompt_tokens", "Prompt tokens of answered requests.", self.prompt_tokens),

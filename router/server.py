@@ -58,6 +58,7 @@ class Router:
         assets = await asyncio.to_thread(ModelAssets.load, self._folder, settings)
         loader = AssetLoader(self._folder, assets, self.fleet)
         pipeline = Pipeline(loader, self.fleet)
+        pipeline.metrics.certificate_expiry = certificate.expires_at if certificate else None
         tune_gc()
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(asyncio.create_task(loader.run()).cancel)

@@ -1,5 +1,6 @@
 """The series that every worker has. Most are read at a scrape, so a step pays nothing for them."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import get_args
@@ -22,7 +23,9 @@ class WorkerMetrics(Collector):
         now = self._role.loop.scheduler.gauges()
         stats = self._role.loop.stats
         leases, traffic = self._role.transfers.leases, self._role.transfers.traffic
+        on_gpu = self._role.loop.engine.config.gpu is not None
         for name, meaning, value in [
+            ("on_gpu", "1 on a GPU, and 0 on a CPU.", int(on_gpu)),
             ("num_requests_waiting", "Requests that wait to be admitted.", now.waiting),
             ("num_requests_running", "Requests being computed or received.", now.running),
             ("queued_prompt_tokens", "Prompt tokens still to compute.", now.queued_tokens),
@@ -59,6 +62,12 @@ class WorkerMetrics(Collector):
             yield CounterMetricFamily(f"baton_{name}", meaning, value)
         moved = {kind: traffic.bytes[kind] for kind in get_args(Kind)}
         yield labelled_counter("baton_kv_transfer_bytes", "Bytes pulled from peers.", "kind", moved)
+        transports = Counter(peer.transport for peer in traffic.peers.values())
+        meaning = "Open links over which this worker pulls."
+        links = GaugeMetricFamily("baton_kv_transfer_links", meaning, labels=["transport"])
+        for transport in ("rdma", "local", "tcp"):
+            links.add_metric([transport], transports[transport])
+        yield links
         yield seconds_histogram("step_time", "How long a step took.", stats.step_seconds)
         meaning = "Rows of a kind, in the steps that have any."
         batch_rows = HistogramMetricFamily("baton_batch_rows", meaning, labels=["kind"])

@@ -92,3 +92,108 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.service }}: requests keep missing the {{ $labels.slo }} target."
+
+      # A drain or one lost worker moves streams at once. That leaves the window before these fire.
+      - alert: BatonStreamsMoving
+        expr: |
+          sum by (service) (rate(baton_migrations_total[5m])) > 0
+          unless max by (service) (baton_update_in_progress) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service }}: streams keep moving between workers."
+
+      - alert: BatonHandoffsRedone
+        expr: sum by (service) (rate(baton_handoff_retries_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service }}: hand-offs keep being redone."
+
+      # A preemption frees pages, so a full cache doesn't look full at every scrape.
+      - alert: BatonCacheFull
+        expr: |
+          max by (service, worker) (
+            max_over_time(baton_kv_cache_usage_perc[5m]) > 0.9
+            or max_over_time(baton_window_usage_ratio[5m]) > 0.9
+          )
+          and sum by (service, worker) (rate(baton_num_preemptions_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service }}: {{ $labels.worker }} keeps running out of pages."
+
+      # Its low point is above its high point of 10 minutes before, which no burst achieves.
+      - alert: BatonQueueGrowing
+        expr: |
+          sum by (service, role) (min_over_time(baton_num_requests_waiting[5m]))
+          > sum by (service, role) (max_over_time(baton_num_requests_waiting[5m] offset 10m))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service }}: the queue for {{ $labels.role }} keeps growing."
+
+      # A step that also has a prompt's rows is never a graph, so some share of others is normal.
+      - alert: BatonNoGraphs
+        expr: |
+          sum by (service, worker) (rate(baton_decode_steps_total{mode="graph"}[5m]))
+            / sum by (service, worker) (rate(baton_decode_steps_total[5m])) < 0.1
+          and max by (service, worker) (baton_on_gpu) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service }}: {{ $labels.worker }} decodes without CUDA graphs."
+
+      - alert: BatonGpuLinkOnTcp
+        expr: |
+          sum by (service, worker) (baton_kv_transfer_links{transport="tcp"}) > 0
+          and max by (service, worker) (baton_on_gpu) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service }}: {{ $labels.worker }} reads GPU memory over TCP."
+
+      - alert: BatonWorkersMissing
+        expr: |
+          max by (service, pool) (baton_workers_wanted - baton_workers) > 0
+          unless on (service) baton_update_in_progress == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service }}: {{ $labels.pool }} has fewer workers than it should."
+
+      # This counts occasions, since one lost node breaks many links at once.
+      - alert: BatonWorkersRestarting
+        expr: max by (service, pool) (changes(baton_worker_losses_total[1h])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service }}: {{ $labels.pool }} workers keep being lost."
+
+      - alert: BatonAutoscalerAtMaximum
+        expr: max by (service, pool) (baton_workers_wanted >= baton_workers_max)
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service }}: {{ $labels.pool }} can't grow any further."
+
+      - alert: BatonUpdateFailed
+        expr: max by (service) (increase(baton_updates_total{outcome="failed"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service }}: an update has failed."
+
+      # A long update is fine for as long as it replaces workers.
+      - alert: BatonUpdateStuck
+        expr: |
+          max by (service) (baton_update_in_progress) == 1
+          unless max by (service) (changes(baton_workers_by_version[2m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service }}: an update has replaced no worker for 30 minutes."
+
+      - alert: BatonCertificateExpiring
+        expr: min by (service) (baton_certificate_expiry_timestamp_seconds) - time() < 14 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.service }}: the TLS certificate has under 14 days left."

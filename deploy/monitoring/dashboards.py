@@ -2,7 +2,16 @@
 
 from pathlib import Path
 
-from deploy.monitoring.panels import chart, mean, page, percentile, percentiles, rate, series
+from deploy.monitoring.panels import (
+    chart,
+    events,
+    mean,
+    page,
+    percentile,
+    percentiles,
+    rate,
+    series,
+)
 
 FOLDER = Path(__file__).parent / "grafana" / "dashboards"
 PREFILL, DECODE = 'role="prefill"', 'role="decode"'
@@ -43,7 +52,9 @@ OVERVIEW = {
     ],
     "Workers": [
         chart("Workers in service", "short", "By the router that sees the fewest.",
-              {"{pool}": f"min by (pool) ({series('workers')})"}),
+              {"{pool}": f"min by (pool) ({series('workers')})",
+               "{pool} wanted": f"max by (pool) ({series('workers_wanted')})",
+               "{pool} at most": f"max by (pool) ({series('workers_max')})"}),
         chart("Requests on workers", "short", "One that is being prefilled is on both roles.",
               {f"{{role}} {state}": f"sum by (role) ({series(f'num_requests_{state}')})"
                for state in ("running", "waiting")}),
@@ -52,6 +63,17 @@ OVERVIEW = {
                "hand-off retries": rate("handoff_retries_total"),
                "preemptions": rate("num_preemptions_total"),
                "of which retractions": rate("retractions_total")}),
+    ],
+    "Updates and flips": [
+        chart("Workers by version", "short", "Each `baton update` makes the next version.",
+              {"version {version}": f"max by (version) ({series('workers_by_version')})"},
+              stacked=True),
+        chart("Updates", "short", "Whether one is under way, and how each ended.",
+              {"in progress": f"max({series('update_in_progress')})",
+               "{outcome}": events("updates_total", by="outcome")}),
+        chart("Flips and losses", "short", "A lost worker ended, or was cut off, with no drain.",
+              {"flipped to {to}": events("role_flips_total", by="to"),
+               "{pool} lost": events("worker_losses_total", by="pool")}),
     ],
 }
 
@@ -69,6 +91,8 @@ WORKERS = {
               {"{kind} to {role}": rate("kv_transfer_bytes_total", by="kind, role")}),
         chart("Speed while reading", "Bps", "A fall-back from RDMA to TCP shows here.",
               {"{worker}": f"{MOVED} / {rate('kv_transfer_seconds_total', by='worker')}"}),
+        chart("Links by transport", "short", "Between GPUs, tcp is a fall-back.",
+              {"{transport}": f"sum by (transport) ({series('kv_transfer_links')})"}),
         chart("Left when prefill ended", "percentunit", "The rest moved during the prefill.",
               {"{worker}": rate("kv_transfer_late_bytes_total", DECODE, by="worker")
                            + f" / {MOVED}"}),
@@ -102,8 +126,9 @@ WORKERS = {
               {"{worker}": series("num_requests_running")}),
         chart("Tokens sent to experts", "cps", "0 unless a worker has several attention groups.",
               {"{worker}": rate("expert_tokens_total", by="worker")}),
-        chart("Expert imbalance", "short", "The busiest group's experts, over the role's mean.",
-              {"{role}": f"max by (role) ({EXPERTS}) / avg by (role) ({EXPERTS})"}),
+        chart("Expert imbalance", "short", "The busiest group over its role's mean, or 0 if idle.",
+              {"{role}": f"max by (role) ({EXPERTS})"
+                         f" / clamp_min(avg by (role) ({EXPERTS}), 1e-9)"}),
     ],
     "Cache": [
         chart("KV pages in use", "percentunit", "Held by requests or transfers.",

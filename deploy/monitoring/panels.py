@@ -30,6 +30,11 @@ def rate(name: str, *matchers: str, by: str = "") -> str:
     return f"sum{grouping}(rate({series(name, *matchers)}[$__rate_interval]))"
 
 
+def events(counter: str, by: str) -> str:
+    """Of the service as a whole. Every router may count the same one."""
+    return f"max by ({by}) (increase({series(counter)}[$__rate_interval]))"
+
+
 def mean(histogram: str, *matchers: str, by: str = "") -> str:
     return " / ".join(rate(f"{histogram}_{part}", *matchers, by=by) for part in ("sum", "count"))
 

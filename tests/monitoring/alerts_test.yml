@@ -135,3 +135,175 @@ tests:
             exp_annotations: {summary: "s: requests keep missing the itl target."}
       - {eval_time: 66m, alertname: BatonSloFastBurn}
       - {eval_time: 91m, alertname: BatonSloSlowBurn}
+
+  - name: streams move and hand-offs fail all the time, once, or for an update
+    interval: 1m
+    input_series:
+      - {series: 'baton_migrations_total{service="s"}', values: 0+1x16}
+      - {series: 'baton_handoff_retries_total{service="s"}', values: 0+1x16}
+      - {series: 'baton_update_in_progress{service="s"}', values: 0x16}
+      - {series: 'baton_migrations_total{service="once"}', values: 0 90x15}
+      - {series: 'baton_handoff_retries_total{service="once"}', values: 0 90x15}
+      - {series: 'baton_migrations_total{service="updating"}', values: 0+1x16}
+      - {series: 'baton_update_in_progress{service="updating"}', values: 1x16}
+    alert_rule_test:
+      - eval_time: 16m
+        alertname: BatonStreamsMoving
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s}
+            exp_annotations: {summary: "s: streams keep moving between workers."}
+      - eval_time: 16m
+        alertname: BatonHandoffsRedone
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s}
+            exp_annotations: {summary: "s: hand-offs keep being redone."}
+
+  - name: caches are full with preemptions, and without
+    interval: 1m
+    input_series:
+      - {series: 'baton_kv_cache_usage_perc{service="s", worker="a"}', values: 1 .7 1 .7 1 .7 1 .7 1 .7 1 .7}
+      - {series: 'baton_num_preemptions_total{service="s", worker="a"}', values: 0+1x11}
+      - {series: 'baton_kv_cache_usage_perc{service="s", worker="b"}', values: 0.2x11}
+      - {series: 'baton_window_usage_ratio{service="s", worker="b"}', values: 1x11}
+      - {series: 'baton_num_preemptions_total{service="s", worker="b"}', values: 0+1x11}
+      - {series: 'baton_kv_cache_usage_perc{service="s", worker="c"}', values: 1x11}
+      - {series: 'baton_num_preemptions_total{service="s", worker="c"}', values: 4x11}
+    alert_rule_test:
+      - eval_time: 11m
+        alertname: BatonCacheFull
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s, worker: a}
+            exp_annotations: {summary: "s: a keeps running out of pages."}
+          - exp_labels: {severity: warning, service: s, worker: b}
+            exp_annotations: {summary: "s: b keeps running out of pages."}
+
+  - name: one queue grows, and another jumps and stays
+    interval: 1m
+    input_series:
+      - {series: 'baton_num_requests_waiting{service="s", role="prefill"}', values: 0+2x25}
+      - {series: 'baton_num_requests_waiting{service="s", role="decode"}', values: 0x9 50x15}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: BatonQueueGrowing}
+      - eval_time: 25m
+        alertname: BatonQueueGrowing
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s, role: prefill}
+            exp_annotations: {summary: "s: the queue for prefill keeps growing."}
+
+  - name: a GPU has no graphs and no RDMA, another has both, and a CPU needs neither
+    interval: 1m
+    input_series:
+      - {series: 'baton_on_gpu{service="s", worker="slow"}', values: 1x16}
+      - {series: 'baton_decode_steps_total{service="s", worker="slow", mode="graph"}', values: 0x16}
+      - {series: 'baton_decode_steps_total{service="s", worker="slow", mode="eager"}', values: 0+50x16}
+      - {series: 'baton_kv_transfer_links{service="s", worker="slow", transport="tcp"}', values: 1x16}
+      - {series: 'baton_on_gpu{service="s", worker="fast"}', values: 1x16}
+      - {series: 'baton_decode_steps_total{service="s", worker="fast", mode="graph"}', values: 0+50x16}
+      - {series: 'baton_decode_steps_total{service="s", worker="fast", mode="eager"}', values: 0+50x16}
+      - {series: 'baton_kv_transfer_links{service="s", worker="fast", transport="rdma"}', values: 1x16}
+      - {series: 'baton_on_gpu{service="s", worker="cpu"}', values: 0x16}
+      - {series: 'baton_decode_steps_total{service="s", worker="cpu", mode="graph"}', values: 0x16}
+      - {series: 'baton_decode_steps_total{service="s", worker="cpu", mode="eager"}', values: 0+50x16}
+      - {series: 'baton_kv_transfer_links{service="s", worker="cpu", transport="tcp"}', values: 1x16}
+    alert_rule_test:
+      - eval_time: 16m
+        alertname: BatonNoGraphs
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s, worker: slow}
+            exp_annotations: {summary: "s: slow decodes without CUDA graphs."}
+      - eval_time: 16m
+        alertname: BatonGpuLinkOnTcp
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s, worker: slow}
+            exp_annotations: {summary: "s: slow reads GPU memory over TCP."}
+
+  - name: a worker is missing for good, while it loads, or for an update
+    interval: 1m
+    input_series:
+      - {series: 'baton_workers_wanted{service="s", pool="decode"}', values: 3x15}
+      - {series: 'baton_workers{service="s", pool="decode"}', values: 2x15}
+      - {series: 'baton_workers_wanted{service="s", pool="prefill"}', values: 2x15}
+      - {series: 'baton_workers{service="s", pool="prefill"}', values: 1x10 2x4}
+      - {series: 'baton_update_in_progress{service="s"}', values: 0x15}
+      - {series: 'baton_workers_wanted{service="updating", pool="decode"}', values: 3x15}
+      - {series: 'baton_workers{service="updating", pool="decode"}', values: 2x15}
+      - {series: 'baton_update_in_progress{service="updating"}', values: 1x15}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: BatonWorkersMissing}
+      - eval_time: 15m
+        alertname: BatonWorkersMissing
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s, pool: decode}
+            exp_annotations: {summary: "s: decode has fewer workers than it should."}
+
+  - name: two routers see a worker lost again and again, and a node lost once
+    interval: 1m
+    input_series:
+      - {series: 'baton_worker_losses_total{service="s", worker="a", pool="decode"}', values: 0 1x9 2x9 3}
+      - {series: 'baton_worker_losses_total{service="s", worker="b", pool="decode"}', values: 0 1x9 2x9 3}
+      - {series: 'baton_worker_losses_total{service="s", worker="a", pool="prefill"}', values: 0 8x20}
+    alert_rule_test:
+      - {eval_time: 20m, alertname: BatonWorkersRestarting}
+      - eval_time: 21m
+        alertname: BatonWorkersRestarting
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s, pool: decode}
+            exp_annotations: {summary: "s: decode workers keep being lost."}
+
+  - name: a role is at its maximum, below it, or doesn't scale
+    interval: 1m
+    input_series:
+      - {series: 'baton_workers_wanted{service="s", pool="decode"}', values: 4x30}
+      - {series: 'baton_workers_max{service="s", pool="decode"}', values: 4x30}
+      - {series: 'baton_workers_wanted{service="s", pool="prefill"}', values: 3x30}
+      - {series: 'baton_workers_max{service="s", pool="prefill"}', values: 4x30}
+      - {series: 'baton_workers_wanted{service="fixed", pool="decode"}', values: 4x30}
+    alert_rule_test:
+      - {eval_time: 29m, alertname: BatonAutoscalerAtMaximum}
+      - eval_time: 30m
+        alertname: BatonAutoscalerAtMaximum
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s, pool: decode}
+            exp_annotations: {summary: "s: decode can't grow any further."}
+
+  - name: an update succeeds, and the next fails
+    interval: 1m
+    input_series:
+      - {series: 'baton_updates_total{service="s", outcome="done"}', values: 0 1x18}
+      - {series: 'baton_updates_total{service="s", outcome="failed"}', values: 0 0 0 1x16}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: BatonUpdateFailed}
+      - eval_time: 3m
+        alertname: BatonUpdateFailed
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s}
+            exp_annotations: {summary: "s: an update has failed."}
+      - {eval_time: 19m, alertname: BatonUpdateFailed}
+
+  - name: one update replaces no worker, and another is only slow
+    interval: 1m
+    input_series:
+      - {series: 'baton_update_in_progress{service="s"}', values: 1x30}
+      - {series: 'baton_workers_by_version{service="s", version="0"}', values: 4x30}
+      - {series: 'baton_update_in_progress{service="slow"}', values: 1x30}
+      - {series: 'baton_workers_by_version{service="slow", version="0"}', values: 4x19 3x10}
+    alert_rule_test:
+      - {eval_time: 29m, alertname: BatonUpdateStuck}
+      - eval_time: 30m
+        alertname: BatonUpdateStuck
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s}
+            exp_annotations: {summary: "s: an update has replaced no worker for 30 minutes."}
+
+  - name: one router's certificate expires in 14 days and 90 seconds
+    interval: 1m
+    input_series:
+      - {series: 'baton_certificate_expiry_timestamp_seconds{service="s", worker="a"}', values: 1209690x2}
+      - {series: 'baton_certificate_expiry_timestamp_seconds{service="s", worker="b"}', values: 9000000x2}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: BatonCertificateExpiring}
+      - eval_time: 2m
+        alertname: BatonCertificateExpiring
+        exp_alerts:
+          - exp_labels: {severity: warning, service: s}
+            exp_annotations: {summary: "s: the TLS certificate has under 14 days left."}

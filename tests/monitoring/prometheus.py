@@ -64,7 +64,7 @@ def discovery(targets):
 
 
 class Prometheus:
-    def __init__(self, folder, service_address):
+    def __init__(self, folder, service_address, issuer):
         """Only the service's address and the intervals differ from what a user runs."""
         config = read_yaml("prometheus.yml")
         config["global"] |= {"scrape_interval": INTERVAL, "evaluation_interval": INTERVAL}
@@ -81,7 +81,8 @@ class Prometheus:
                 f"--config.file={folder}/prometheus.yml",
                 f"--storage.tsdb.path={folder}/data",
                 f"--web.listen-address={self._address}",
-            ]
+            ],
+            env=os.environ | {"SSL_CERT_FILE": str(issuer)},
         )
 
     def query(self, expression):

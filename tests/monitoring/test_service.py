@@ -1,13 +1,15 @@
-"""Two routers that share real workers, and a real Prometheus that watches them."""
+"""Three routers that share real workers, and a real Prometheus that watches them."""
 
 import contextlib
 import json
 import logging
 import math
 import re
+import ssl
 import time
 from types import SimpleNamespace
 
+import httpx2
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -16,6 +18,7 @@ from deploy.monitoring import dashboards
 from deploy.ray_compat.controller import Deployment, ReplicaInfo
 from tests.monitoring.prometheus import ROOT, Prometheus, alerts, discovery, program, promtool
 from tests.router.cluster import MODEL, PATIENCE_SECONDS, Loop, Service, Worker, samples, wait_until
+from tests.router.test_access import make_certificate
 from tests.support.models import tiny
 
 STAGES = dashboards.STAGES.values()
@@ -23,28 +26,37 @@ ORIGIN = {"model_name", "role", "worker"}
 
 
 class Site:
-    def __init__(self, stack):
+    def __init__(self, stack, secrets):
         small = dict(hidden_size=32, mamba_num_heads=2, ssm_state_size=16, chunk_size=16)
         self._folder = tiny("nemotron_h", text=True, vocab_size=49_280, **small)
         self._stack = stack
         self._loop = stack.enter_context(contextlib.closing(Loop()))
         self.routers = [Service(self._loop, self._folder) for _ in range(2)]
         self.leader = self.routers[0]
+        self.issuer, key = make_certificate(secrets, "router", "-nodes", "-days", "30")
+        # Some series exist only with these settings.
+        optional = dict(ssl_certfile=self.issuer, ssl_keyfile=key, max_decode=4)
+        self._all = [*self.routers, Service(self._loop, self._folder, **optional)]
         self.workers = []
-        for router in self.routers:
+        for router in self._all:
             stack.callback(router.stop)
 
     def add(self, role):
         worker = Worker(self._loop, role, self._folder)
         self.workers.append(worker)
         self._stack.callback(worker.stop)
-        for router in self.routers:
+        for router in self._all:
             router.set_workers(*self.workers)
+
+    def fullest_scrape(self):
+        url = self._all[-1].url.replace("http", "https")
+        trust = ssl.create_default_context(cafile=self.issuer)
+        return httpx2.get(f"{url}/metrics", verify=trust, trust_env=False).text
 
     def targets(self):
         """A service's routers share a port, and these can't. So each is listed on its own."""
         listed = []
-        for router in self.routers:
+        for router in self._all:
             alone = Deployment(1, [ReplicaInfo(router.url, "running", "127.0.0.1")], 0, 1, None)
             manager = SimpleNamespace(service="watched", settings=router.settings)
             listed += report.targets(
@@ -62,9 +74,9 @@ def complete(router, first_token):
 
 
 @pytest.fixture(scope="module")
-def empty_site():
+def empty_site(tmp_path_factory):
     with contextlib.ExitStack() as stack:
-        yield Site(stack)
+        yield Site(stack, tmp_path_factory.mktemp("secrets"))
 
 
 @pytest.fixture(scope="module")
@@ -76,21 +88,22 @@ def site(empty_site):
 
 @pytest.fixture(scope="module")
 def prometheus(request, tmp_path_factory):
-    """It has scraped both routers before and after some traffic."""
+    """It has scraped every router before and after some traffic."""
     program("prometheus")
     site = request.getfixturevalue("empty_site")
+    folder = tmp_path_factory.mktemp("prometheus")
     with (
         discovery(site.targets()) as address,
-        contextlib.closing(Prometheus(tmp_path_factory.mktemp("prometheus"), address)) as server,
+        contextlib.closing(Prometheus(folder, address, site.issuer)) as server,
     ):
         request.getfixturevalue("site")  # Now, since Prometheus takes seconds to begin.
-        wait_until(lambda: len(server.query("baton_generation_tokens_total")) == 2)
+        wait_until(lambda: len(server.query("baton_generation_tokens_total")) == 3)
         wait_until(lambda: len(server.query("baton_pages_in_use")) == len(site.workers))
         for number, router in enumerate(site.routers):
             complete(router, 100 * number)
         assert site.leader.http("/v1/completions", {"prompt": []}).status == 400
         after = f"timestamp(baton_generation_tokens_total) > {time.time()}"
-        wait_until(lambda: len(server.query(after)) == 2)
+        wait_until(lambda: len(server.query(after)) == 3)
         yield server
 
 
@@ -143,7 +156,8 @@ def test_workers_are_counted_once_and_found_as_they_come(site, prometheus):
     own = [
         s for s in samples(site.routers[1].http("/metrics").text) if s.labels["role"] == "router"
     ]
-    agrees('scrape_samples_post_metric_relabeling{leader="false"}', len(own))
+    instance = site.routers[1].url.removeprefix("http://")
+    agrees(f'scrape_samples_post_metric_relabeling{{instance="{instance}"}}', len(own))
     site.add("decode")
     agrees("group by (worker) (baton_decode_steps_total)", 2)
     found = prometheus.query("last_over_time(baton_decode_steps_total{mode='eager'}[10m])")
@@ -151,12 +165,19 @@ def test_workers_are_counted_once_and_found_as_they_come(site, prometheus):
 
 
 def test_promtool_accepts_a_scrape(site):
-    promtool("check", "metrics", text=site.leader.http("/metrics").text)
+    promtool("check", "metrics", text=site.fullest_scrape())
+
+
+def test_only_a_router_with_a_certificate_says_when_it_expires(site):
+    name = "baton_certificate_expiry_timestamp_seconds"
+    [expiry] = [each.value for each in samples(site.fullest_scrape()) if each.name == name]
+    assert (expiry - time.time()) / 86_400 == pytest.approx(30, abs=0.1)
+    assert name not in site.leader.http("/metrics").text
 
 
 def test_the_manual_lists_exactly_the_series_of_a_scrape(site):
     scraped = {}
-    for family in text_string_to_metric_families(site.leader.http("/metrics").text):
+    for family in text_string_to_metric_families(site.fullest_scrape()):
         name = f"{family.name}_total" if family.type == "counter" else family.name
         labels = {key for sample in family.samples for key in sample.labels} - ORIGIN - {"le"}
         scraped[name] = family.type, labels, {sample.labels["role"] for sample in family.samples}

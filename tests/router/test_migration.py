@@ -302,3 +302,5 @@ async def test_status_names_a_links_transport(allowed, named, monkeypatch):
         await service.exact(random_prompt(40))
         (link,) = service.of("decode")[0].status().peers
         assert (link.transport, link.bytes) == (named, service.metric("kv_transfer_bytes_total"))
+        links = service.metric("kv_transfer_links", transport=named)
+        assert (links, service.metric("kv_transfer_links"), service.metric("on_gpu")) == (1, 1, 0)
