@@ -2,8 +2,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 LLAMA_SERVER ?=
 GGUF ?=
-PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
-	$$python -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' 2>/dev/null \
+PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.13; do \
+	$$python -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' 2>/dev/null \
 	&& echo $$python && break; done)
 
 HOST_PYTHON = $(or $(PYTHON),python3)
@@ -55,7 +55,7 @@ proto: $(VENV)/.dev
 
 # A venv that fails half-way has a python but no pip, and would pass for a whole one.
 $(BIN)/python:
-	@test -n "$(PYTHON)" || { echo 'Baton needs Python 3.11 or 3.12: set PYTHON to one.'; exit 1; }
+	@test -n "$(PYTHON)" || { echo 'Baton needs Python 3.11 to 3.13: set PYTHON to one.'; exit 1; }
 	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); \
 	echo "Can't make $(VENV). On Debian and Ubuntu, install python3-venv."; exit 1; }
 

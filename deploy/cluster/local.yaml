@@ -2,7 +2,7 @@
 #
 #     ray up deploy/cluster/local.yaml
 #
-# Each machine needs sshd, rsync, make and Python 3.11 or 3.12 with venv. See docs/cluster.md.
+# Each machine needs sshd, rsync, make and Python 3.11 to 3.13 with venv. See docs/cluster.md.
 cluster_name: baton
 
 provider:
