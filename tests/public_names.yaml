@@ -51,6 +51,7 @@ settings:
   local-prefill-tokens: 8
   lease-seconds: 5
   checksum-transfers: true
+  nixl-backend: libfabric
   hang-seconds: 20
   recovery-seconds: 30
   address: auto
@@ -130,6 +131,18 @@ files:
     - BatonRequestsFailing
     - BatonSloFastBurn
     - BatonSloSlowBurn
+    - BatonStreamsMoving
+    - BatonHandoffsRedone
+    - BatonCacheFull
+    - BatonQueueGrowing
+    - BatonNoGraphs
+    - BatonGpuLinkOnTcp
+    - BatonWorkersMissing
+    - BatonWorkersRestarting
+    - BatonAutoscalerAtMaximum
+    - BatonUpdateFailed
+    - BatonUpdateStuck
+    - BatonCertificateExpiring
   deploy/monitoring/compose.yaml: []
   deploy/monitoring/grafana/dashboards/overview.json: []
   deploy/monitoring/grafana/dashboards/workers.json: []
