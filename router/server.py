@@ -68,6 +68,7 @@ class Router:
         settings = self.fleet.settings
         certificate = load_certificate(settings)
         pipeline = self.pipeline
+        pipeline.metrics.certificate_expiry = certificate.expires_at if certificate else None
         await self.versions.load(self._version, self._folder, settings)
         self.versions.serve(self._version, [self._version], updating=False)
         tune_gc()
