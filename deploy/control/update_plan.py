@@ -81,7 +81,7 @@ def _is_settled(
     sizes: Mapping[RoleName, int],
 ) -> bool:
     """Whether every worker that there is room for serves."""
-    if any(each.state == "leaving" for each in members):
+    if any(each.state == "leaving" and each.version is not None for each in members):
         return False
     return all(each.state == "serving" for each in new) and all(
         len(_in(pool, new)) >= size

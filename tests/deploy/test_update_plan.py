@@ -101,6 +101,8 @@ def test_an_update_ends_on_proven_workers_and_takes_away_one_at_most():
         assert Counter(each.pool for each in world.serving(version=1)) == Counter(world.sizes)
         assert {each.id for each in world.serving()} == set(world.update.proven)
         assert not world.requests[0]
+        world.add("decode", None, "leaving")  # A spare that Serve now takes back.
+        assert world.step()
 
 
 @pytest.mark.parametrize("fault", ["death", "failure"])
