@@ -1,5 +1,6 @@
 """The one class behind `baton serve`'s flags, `--config` files and the Serve application."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -11,6 +12,7 @@ RoleName = Literal["prefill", "decode"]
 KeyName = Literal["api_key", "admin_key"]
 KEYS: tuple[KeyName, ...] = ("api_key", "admin_key")
 _ENGINE = EngineConfig()
+_OTLP_URL = r"((https?|grpcs?)://)?([\w.-]+|\[[\da-fA-F:.]+\])(:\d+)?(/\S*)?"
 
 # What one role may set for itself. The rest describes the service, or must agree for a hand-off.
 PER_ROLE = (
@@ -164,6 +166,9 @@ class Settings(BaseModel):
     max_decode: int | None = Field(None, ge=1, description="The most decode workers.")
     ttft_slo_ms: float = Field(2000.0, gt=0, description="The target time to a first token.")
     itl_slo_ms: float = Field(100.0, gt=0, description="The target time between tokens.")
+    otlp_traces_endpoint: str | None = Field(
+        None, description="An OpenTelemetry receiver's URL, to send it a trace of each request."
+    )
 
     prefill_overrides: dict[str, Any] = Field(default_factory=dict)
     decode_overrides: dict[str, Any] = Field(default_factory=dict)
@@ -180,6 +185,13 @@ class Settings(BaseModel):
             problem = error.errors()[0]
             raise ValueError(f"{problem['loc'][0]}: {problem['msg']}") from None
         return overrides
+
+    @field_validator("otlp_traces_endpoint")
+    @classmethod
+    def _check_endpoint(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(_OTLP_URL, url):
+            raise ValueError("must be like http://HOST:4317, or http://HOST:4318/v1/traces")
+        return url
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

@@ -193,7 +193,7 @@ class DecodeRole(Role):
         cached = self.loop.scheduler.cached_tokens(request_id)
         output.cached_tokens = progress.handoff.cached_tokens if progress.handoff else cached
         if not job.is_fork:
-            self._stages.record(request_id, progress, output.cached_tokens)
+            self._stages.record(request_id, progress, output)
 
     def _forget(self, request_id: str) -> _Job:
         del self.links[request_id]

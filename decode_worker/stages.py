@@ -38,7 +38,8 @@ class Stages:
         self._stages = {stage: Histogram(SECONDS) for stage in _STAGES}
         self._queried = self._hit = 0
 
-    def record(self, request_id: str, progress: Progress, cached_tokens: int) -> None:
+    def record(self, request_id: str, progress: Progress, first: pb.Output) -> None:
+        """Also adds to the output the times that the router can't see."""
         now = time.monotonic()
         admitted = progress.admitted_at or progress.arrived_at
         prefilled = progress.prefilled_at or now
@@ -53,7 +54,9 @@ class Stages:
         for stage, histogram in self._stages.items():
             histogram.observe(seconds[stage])
         self._queried += progress.prompt_tokens
-        self._hit += cached_tokens
+        self._hit += first.cached_tokens
+        first.queue_seconds = admitted - progress.arrived_at
+        first.first_step_seconds = seconds["first_step"]
         line = "request %s: queue %.3f s, prefill %.3f s, transfer %.3f s, first step %.3f s"
         logger.info(line, request_id, *seconds.values())
 

@@ -23,6 +23,8 @@ from router.protocol.errors import (
     UnknownModel,
 )
 from router.protocol.request import MAX_CHOICES, Delta, Echo, GenerationRequest, Prompt, Usage
+from router.records.log import RequestLog
+from router.records.record import GenerationRecord
 from router.text.detokenizer import Detokenizer
 from router.text.output_parser import OutputParser
 from router.text.tokenizer import Tokenizer
@@ -43,6 +45,7 @@ class Pipeline:
         self.metrics = Metrics(self.model_name, fleet)
         self.assets, self.fleet = assets, fleet
         self.queue = RouterQueue(fleet.settings)
+        self.log = RequestLog(fleet.settings)
         self._tokenizer_pool = ThreadPoolExecutor(1)
         """For long text, so that it can't take every thread, or all the memory."""
         self._tokenizer_jobs = 0
@@ -86,6 +89,8 @@ class Pipeline:
             processor = await offload(len(prepared.lead) * n, _OutputProcessor, *parts)
             dispatcher = Dispatcher(self.fleet, request_id, jobs, assets.tokenizer_hash)
             dispatcher.on_first_token = count_out
+            progress = processor.usage, processor.finish_reasons, dispatcher.timelines
+            self.log.attach(request_id, GenerationRecord(request, self.model_name, *progress))
             async with contextlib.aclosing(dispatcher.outputs()) as outputs:
                 async for index, output in outputs:
                     delta = processor.extend(index, output)
@@ -154,7 +159,8 @@ class _OutputProcessor:
         self._request, self._jobs = request, prepared.jobs
         sampling, output_format = request.sampling, prepared.output_format
         self._unfinished = len(self._jobs) * sampling.n
-        self._usage = Usage(sum(len(job.message.prompt) for job in self._jobs))
+        self.usage = Usage(sum(len(job.message.prompt) for job in self._jobs))
+        self.finish_reasons: list[str] = []
         self._detokenizers: list[Detokenizer] = []
         for index in range(self._unfinished):
             id_stem = f"{request_id[:16]}_{index}"
@@ -171,7 +177,7 @@ class _OutputProcessor:
             self._detokenizers.append(detokenizer)
 
     def extend(self, index: int, output: pb.Output) -> Delta:
-        request, usage = self._request, self._usage
+        request, usage = self._request, self.usage
         detokenizer = self._detokenizers[index]
         first, reasoned = detokenizer.length == 0, detokenizer.reasoning_tokens
         if request.sampling.max_tokens == 0:
@@ -187,6 +193,7 @@ class _OutputProcessor:
         usage.reasoning_tokens += detokenizer.reasoning_tokens - reasoned
         delta.index, delta.usage = index, usage
         if delta.finish_reason:
+            self.finish_reasons.append(delta.finish_reason)
             self._unfinished -= 1
             delta.last = self._unfinished == 0
         return delta

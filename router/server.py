@@ -60,6 +60,7 @@ class Router:
         pipeline = Pipeline(loader, self.fleet)
         tune_gc()
         async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(pipeline.log.close)
             stack.callback(asyncio.create_task(loader.run()).cancel)
             listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
             ip, *_ = listener.getsockname()

@@ -64,6 +64,7 @@ settings:
   max-decode: 5
   ttft-slo-ms: 500
   itl-slo-ms: 50
+  otlp-traces-endpoint: http://127.0.0.1:4317
   speculative: ngram
   num-speculative-tokens: 2
   tensor-parallel-size: 2

@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha import reflection
 
 from baton.v1 import inference_pb2 as pb
 from router.api.access import Certificate, check_key
+from router.api.arrivals import grpc_record
 from router.api.grpc_backlog import MANY_STREAMS, favour_backlog
 from router.api.grpc_messages import decode, read_generate, read_tokenize, write_delta
 from router.pipeline import Pipeline, new_request_id, offload
@@ -71,13 +72,14 @@ class GrpcServer(grpc.aio.ServerInterceptor):
         # Each takes one request. Declared as a stream, it is read only when we ask for it.
         streamed = grpc.stream_stream_rpc_method_handler
         unary = grpc.stream_unary_rpc_method_handler
-        methods = {
-            "Generate": self._handler(streamed, self._generate),
-            "Tokenize": self._handler(unary, self._tokenize),
-            "Detokenize": self._handler(unary, self._detokenize),
-            "GetModel": self._handler(unary, self._get_model),
+        methods: dict[str, tuple[Any, Method]] = {
+            "Generate": (streamed, self._generate),
+            "Tokenize": (unary, self._tokenize),
+            "Detokenize": (unary, self._detokenize),
+            "GetModel": (unary, self._get_model),
         }
-        service = grpc.method_handlers_generic_handler(SERVICE, methods)
+        handlers = {name: self._handler(f"/{SERVICE}/{name}", *methods[name]) for name in methods}
+        service = grpc.method_handlers_generic_handler(SERVICE, handlers)
         self._server.add_generic_rpc_handlers([service])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
@@ -114,7 +116,7 @@ class GrpcServer(grpc.aio.ServerInterceptor):
             async def refuse(*_: object, error: RequestError = error) -> None:
                 raise error
 
-            return self._handler(grpc.stream_stream_rpc_method_handler, refuse)
+            return self._handler(call.method, grpc.stream_stream_rpc_method_handler, refuse)
         return await proceed(call)
 
     async def _publish_health(self) -> None:
@@ -126,19 +128,23 @@ class GrpcServer(grpc.aio.ServerInterceptor):
                 await self._health.set(name, states.SERVING if fleet.ready else states.NOT_SERVING)
             await changed.wait()
 
-    def _handler(self, kind: Any, method: Method) -> grpc.RpcMethodHandler:
+    def _handler(self, path: str, kind: Any, method: Method) -> grpc.RpcMethodHandler:
         async def handle(_: object, context: Context) -> Message | None:
             request_id = new_request_id()
-            context.set_trailing_metadata([("x-request-id", request_id)])
+            record = self._pipeline.log.begin(grpc_record(request_id, path, context))
             try:
-                return await method(context, request_id)
+                context.set_trailing_metadata(record.id_headers)
+                reply = await method(context, request_id)
+                record.sent_status = 200
+                return reply
             except grpc.aio.InternalError:
                 # The client left during a write. gRPC cancels this task next, but would log first.
                 raise asyncio.CancelledError from None
             except Exception as cause:
-                error = for_client(cause, request_id)
+                record.error = error = for_client(cause, request_id)
             finally:
                 self._pipeline.queue.release(request_id)
+                self._pipeline.log.end(record)
             self._pipeline.metrics.failures[error.http_status] += 1
             await context.abort(error.grpc_status, str(error))
             return None

@@ -17,6 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from router.api import openapi
 from router.api.access import Certificate, HttpAccess
+from router.api.arrivals import http_record
 from router.api.dialects.base import BYTES_PER_SIZE, Dialect, Json, encode
 from router.api.dialects.messages import error_response
 from router.api.dialects.messages_body import MessagesBody
@@ -39,8 +40,6 @@ B = TypeVar("B", bound=Body)
 
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 _CHECKS_PER_KEEP_ALIVE = 10
-_ID_HEADERS = (b"x-request-id", b"request-id")
-"""OpenAI's name, and Anthropic's."""
 
 
 class HttpServer:
@@ -96,13 +95,14 @@ class HttpServer:
         """Every request passes here, so no route can lack the key or the shape of errors."""
         scope["app"] = self  # With one, Starlette raises its 404 and 405 instead of sending them.
         scope["request_id"] = request_id = new_request_id()
+        record = self._pipeline.log.begin(http_record(request_id, scope))
         streaming = False
 
         def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal streaming
             if not streaming:
-                streaming = True
-                ids = [(name, request_id.encode()) for name in _ID_HEADERS]
+                streaming, record.sent_status = True, message["status"]
+                ids = [(name.encode(), value.encode()) for name, value in record.id_headers]
                 message["headers"] = [*message["headers"], *ids]
             return send(message)
 
@@ -114,7 +114,7 @@ class HttpServer:
         except HTTPException as refusal:
             await _refusal(scope, refusal)(scope, receive, send_with_id)
         except Exception as cause:
-            error = for_client(cause, request_id)
+            record.error = error = for_client(cause, request_id)
             self._pipeline.metrics.failures[error.http_status] += 1
             if streaming:
                 last = scope["dialect"].error_events(error)
@@ -123,6 +123,7 @@ class HttpServer:
                 await _error(scope, error)(scope, receive, send_with_id)
         finally:
             self._pipeline.queue.release(request_id)
+            self._pipeline.log.end(record)
 
     def _model_object(self) -> Json:
         limits = self._pipeline.limits

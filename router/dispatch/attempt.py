@@ -9,6 +9,7 @@ from baton.v1 import worker_pb2 as pb
 from router.dispatch import placement, selection
 from router.dispatch.fleet import Fleet
 from router.dispatch.link import Crash, DrainNotice, WorkerLink
+from router.dispatch.timeline import Timeline
 from router.protocol.errors import InvalidRequest, RequestError
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Assignment:
 class Owner(Protocol):
     tokens: list[int]
     """The output so far, of this attempt and earlier ones."""
+    timeline: Timeline
 
     @property
     def lacks_scores(self) -> bool: ...
@@ -68,10 +70,12 @@ class Attempt:
         self._job, self._prompt, self._avoid = assignment.job, assignment.prompt, assignment.avoid
         self._prefill: WorkerLink | None = None
         self._finished = False
+        owner.timeline.sent(attempt_id, self.decode.worker.id)
         self.decode.listen(attempt_id, self._on_decode_update, load)
 
     def close(self) -> None:
         """At any stage, this frees the request on both workers."""
+        self._owner.timeline.closed()
         if self._finished:
             self.decode.forget(self.id)
         else:
@@ -85,8 +89,10 @@ class Attempt:
         elif isinstance(update, DrainNotice):
             self._owner.consider_moving()
         elif update.HasField("output"):
-            self._prefill = None  # A token shows that the lease was released.
             output = update.output
+            if self._prefill or not self.has_output:
+                self._owner.timeline.decoding(output, self.decode.worker.id)
+            self._prefill = None  # A token shows that the lease was released.
             self.has_output, self._finished = True, bool(output.finish_reason)
             self._owner.add_output(output)
         elif update.HasField("scores"):
@@ -122,6 +128,7 @@ class Attempt:
             resumed=job.resumed or bool(output),
         )
         self._prefill = links[view]
+        self._owner.timeline.sent_to_prefill(self._prefill.worker.id)
         self._prefill.listen(self.id, self._on_prefill_update, work)
         self._prefill.send(pb.Command(request_id=self.id, prefill=request))
 
@@ -134,6 +141,7 @@ class Attempt:
             self._owner.add_scores(update.scores)
         elif update.HasField("handoff"):
             handoff = update.handoff
+            self._owner.timeline.handed_off(handoff, self.decode.worker.id)
             self.decode.send(pb.Command(request_id=self.id, pull=handoff))
             if handoff.partial:
                 self._prefill.set_load(self.id, self._prompt.to_cover - handoff.computed_tokens)

@@ -18,6 +18,7 @@ from router.dispatch.fleet import Fleet
 from router.dispatch.jobs import Job
 from router.dispatch.link import WorkerLink
 from router.dispatch.retries import Retries
+from router.dispatch.timeline import Timeline
 from router.protocol.errors import RequestError, Unavailable
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ class Choice:
         """The choices of its job, itself among them."""
         self.attempt: Attempt | None = None
         self.retries = Retries()
+        self.timeline = Timeline()
         self.progressed = asyncio.Event()
         """Its attempt has given a token, or has ended."""
         self._dispatcher = dispatcher
@@ -108,6 +110,7 @@ class Dispatcher:
             self._choices += siblings
             self._to_start.append(siblings[0])
         self.unfinished = set(self._choices)
+        self.timelines = [choice.timeline for choice in self._choices]
         self.answered = False
         """A worker has sent a token or a score."""
         self.on_first_token: Callable[[int], None] = lambda _: None
@@ -181,6 +184,7 @@ class Dispatcher:
         if cause.stage == "handoff":
             retries.failed_prefills.append(cause.worker_id)
         self.fleet.retries[cause.stage] += 1
+        choice.timeline.moving(cause.stage, f"{cause.worker_id} {cause.reason}")
         if retries.suspect:
             self.fleet.survivors.discard(choice)
             self._trials.add(trial := asyncio.create_task(self._try_apart(choice)))
