@@ -202,6 +202,7 @@ def test_many_choices_make_a_bounded_trace(traced, receiver):
     root = root_of(receiver, parent)
     decodes = [span for span in receiver.children(root) if span.name == "decode"]
     assert sorted(span["baton.choice"] for span in decodes) == list(range(MAX_CHOICES_TRACED))
+    assert names(receiver.children(root)).count("prefill") == 1
     assert root["gen_ai.request.choice.count"] == MAX_CHOICES_TRACED + 2
 
 
