@@ -73,6 +73,7 @@ class Router:
         self.versions.serve(self._version, [self._version], updating=False)
         tune_gc()
         async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(pipeline.log.close)
             stack.callback(self.versions.close)
             listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
             ip, *_ = listener.getsockname()

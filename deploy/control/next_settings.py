@@ -14,6 +14,7 @@ FIXED = dict.fromkeys(("prefill", "decode"), "use `baton scale`") | dict.fromkey
         # What the routers' servers were opened with.
         *("host", "port", "grpc_port", "ssl_certfile", "ssl_keyfile", "allowed_origins"),
         *(*KEYS, "no_api_key", "keep_alive_seconds", "max_num_queued_reqs"),
+        "otlp_traces_endpoint",
         # What Ray placed the replicas by, and watches them with.
         *("address", "name", "detach", "routers", "device", "gpus_per_worker"),
         *("tensor_parallel_size", "prefill_tp", "decode_tp"),

@@ -16,6 +16,7 @@ from deploy.control.meter import Meter
 from deploy.control.snapshot import Member, Snapshot
 from deploy.ray_compat.controller import ReplicaInfo
 from deploy.remote import WILDCARDS
+from router.dispatch.fleet import Fleet
 
 _UPDATE_FIELDS = {"number", "stage", "version", "progress", "failure"}
 
@@ -60,24 +61,24 @@ def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-def service_metrics(manager: Manager) -> Iterator[Metric]:
-    if (snapshot := manager.latest) is None:
+def service_metrics(
+    snapshot: Snapshot | None, fleet: Fleet, flips: Counter[RoleName]
+) -> Iterator[Metric]:
+    if snapshot is None:
         return
-    update, links = snapshot.update, manager.fleet.links.values()
-    ranges = {
-        role: bounds(role, manager.settings, snapshot.gained(role)) for role in snapshot.pools
-    }
+    update, links = snapshot.update, fleet.links.values()
+    ranges = {role: bounds(role, fleet.settings, snapshot.gained(role)) for role in snapshot.sizes}
     maxima = {role: most for role, (least, most) in ranges.items() if least < most}
     firsts = [link.worker for link in links if link.in_service and link is link.groups[0]]
     versions = Counter(str(worker.version) for worker in firsts)
-    flips = {role: manager.flips[role] for role in get_args(RoleName)}
+    flipped = {role: flips[role] for role in get_args(RoleName)}
     gauge, counter = GaugeMetricFamily, CounterMetricFamily
     series: list[tuple[Any, str, str, str, Mapping[Any, int]]] = [
         (gauge, "workers_wanted", "Workers that a role should have.", "pool", snapshot.wanted),
         (gauge, "workers_max", "The autoscaler's upper bound.", "pool", maxima),
         (gauge, "workers_by_version", "Workers in service, by settings.", "version", versions),
         (counter, "updates", "Updates that have ended.", "outcome", update.outcomes),
-        (counter, "role_flips", "Flips that this router ordered.", "to", flips),
+        (counter, "role_flips", "Flips that this router ordered.", "to", flipped),
     ]
     for kind, name, meaning, label, values in series:
         family = kind(f"baton_{name}", meaning, labels=[label])

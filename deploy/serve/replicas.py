@@ -190,7 +190,9 @@ class RouterReplica(Replica):
             router = Router(folder, settings, await store.secret(), version, key)
             manager = Manager(service, router_id, router, updates)
             router.admin_routes += control_routes(manager)
-            router.pipeline.metrics.collectors.append(lambda: service_metrics(manager))
+            router.pipeline.metrics.collectors.append(
+                lambda: service_metrics(manager.latest, router.fleet, manager.flips)
+            )
             await router.start()
         self._router, self._manager, self._generation = router, manager, generation
         self._watchdog = asyncio.create_task(watch(ROUTER_HANG_SECONDS))

@@ -7,6 +7,8 @@ import math
 import re
 import ssl
 import time
+from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import httpx2
@@ -14,6 +16,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from deploy.control import report
+from deploy.control.snapshot import Snapshot
+from deploy.control.update_state import Update
 from deploy.monitoring import dashboards
 from deploy.ray_compat.controller import Deployment, ReplicaInfo
 from tests.monitoring.prometheus import ROOT, Prometheus, alerts, discovery, program, promtool
@@ -40,6 +44,10 @@ class Site:
         self.workers = []
         for router in self._all:
             stack.callback(router.stop)
+            sizes = router.settings.worker_counts()
+            steady = Snapshot(None, {}, sizes, 0, "", set(), Update(), {})
+            series = partial(report.service_metrics, steady, router.router.fleet, Counter())
+            router.router.pipeline.metrics.collectors.append(series)
 
     def add(self, role):
         worker = Worker(self._loop, role, self._folder)
