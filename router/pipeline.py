@@ -95,7 +95,7 @@ class Pipeline:
             dispatcher = Dispatcher(self.fleet, request_id, jobs, assets.source)
             dispatcher.on_first_token = count_out
             progress = processor.usage, processor.finish_reasons, dispatcher.timelines
-            self.log.attach(request_id, GenerationRecord(request, self.model_name, *progress))
+            self.log.attach(request_id, GenerationRecord(request, assets.names[0], *progress))
             async with contextlib.aclosing(dispatcher.outputs()) as outputs:
                 async for index, output in outputs:
                     delta = processor.extend(index, output)
