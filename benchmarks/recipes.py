@@ -1,6 +1,7 @@
 """How many lines of vLLM's recipes pass `baton serve --dry-run`, with a config for each model."""
 
 import argparse
+import json
 import logging
 import shutil
 import tempfile
@@ -12,7 +13,10 @@ from tests.support.recipes import RECIPES, run_baton, words_of
 def dry_run(recipe, configs, quant_configs):
     with tempfile.TemporaryDirectory() as temporary:
         folder, name = Path(temporary), f"{recipe['config']}.json"
-        shutil.copy(configs / name, folder / "config.json")
+        config = json.loads((configs / name).read_text())
+        if "context" in recipe:
+            config["max_position_embeddings"] = recipe["context"]
+        (folder / "config.json").write_text(json.dumps(config))
         if quant_configs and (quant_configs / name).exists():
             shutil.copy(quant_configs / name, folder / "hf_quant_config.json")
         words = words_of(recipe, folder)
@@ -36,7 +40,9 @@ def main():
         passed += not error
         fitting += verdict.endswith("yes")
     mistyped = sum("mistyped" in recipe for recipe in RECIPES.values())
-    print(f"{passed} of {len(RECIPES)} pass, and {fitting} fit. {mistyped} are mistyped.")
+    headless = sum("--headless" in recipe["line"] for recipe in RECIPES.values())
+    print(f"{passed} of {len(RECIPES)} pass, and {fitting} fit.")
+    print(f"{mistyped} are mistyped, and {headless} start no server in vLLM: they are headless.")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ settings:
   revision: v1
   download-dir: models
   served-model-name: tiny
+  model-aliases: [small, little]
+  hf-overrides: {rope_theta: 1000}
   chat-template: chat.jinja
   trust-remote-code: true
   ignore-generation-config: true

@@ -47,8 +47,24 @@ def test_the_key_comes_from_a_flag_the_environment_or_the_file(load, monkeypatch
 def test_a_bad_key_is_not_repeated(load, monkeypatch):
     monkeypatch.delenv("BATON_API_KEY", raising=False)
     with pytest.raises(SetupError, match="api_key") as caught:
-        load("api_key: [hunter2]", model="m")
+        load("api_key: [[hunter2]]", model="m")
     assert "hunter2" not in str(caught.value)
+
+
+def test_variables_are_expanded_as_text(load, monkeypatch):
+    monkeypatch.delenv("BATON_API_KEY", raising=False)
+    monkeypatch.setenv("X", "a: ${HOME} #")
+    settings = load("model: /m/${X}/$${X}/$x\napi-key: ${X}")
+    assert (settings.model, settings.api_key) == ("/m/a: ${HOME} #/${X}/$x", "a: ${HOME} #")
+    monkeypatch.setenv("X", "")
+    with pytest.raises(SetupError, match="X has no value"):
+        load("api-key: ${X}", model="m")
+
+
+@pytest.mark.parametrize("key", ["speed", "context-parallel-size", "max-tokens"])
+def test_only_a_near_miss_gets_a_suggestion(load, key):
+    with pytest.raises(SetupError, match=f"unknown key '{key}'.$"):
+        load(f"{key}: 1", model="m")
 
 
 def test_overrides_reach_one_role(load):
@@ -66,6 +82,13 @@ def test_overrides_reach_one_role(load):
         ("decode_overrides: {num_blocks: 0}", "decode_overrides: num_blocks: Input should be"),
         ("decode_overrides: 3", "decode_overrides must hold `name: value` lines"),
         ("max_num_seqs: 1\nmax-num-seqs: 2", "max_num_seqs is given twice"),
+        ("port: 1\nhost: a\nport: 2", "line 3: port is given twice"),
+        ("tp: 1\ntensor-parallel-size: 2", "tensor_parallel_size is given twice"),
+        ("seed: 1", "baton.yaml: --seed 1 isn't supported"),
+        ("headless: true", "--headless isn't supported"),
+        ("api-key: ${BATON_UNSET}", "api-key: the variable BATON_UNSET has no value"),
+        ("api-key: ${HOME:-key}", "write a variable as ${NAME}"),
+        ("api-key: $HOME", "write a variable as ${NAME}"),
         ("port: eighty", "baton.yaml: port: Input should be a valid integer"),
         ("lease_seconds: inf", "lease_seconds: Input should be a finite number"),
         ("decode: 3\nmax-decode: 2", "--decode is 3, but --max-decode is 2"),

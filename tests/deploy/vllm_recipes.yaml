@@ -1,14 +1,38 @@
 # Command lines from vLLM's recipes, by that project's contributors: github.com/vllm-project/recipes.
 # Each heading is a file and its commit. These are all of those files' distinct serving lines, except
-# those for images, audio or video, and for Gemma 4 E2B and E4B, which Baton doesn't have.
+# those for images, audio or video, and for checkpoints that Baton doesn't read: Gemma 4 E2B and E4B,
+# and AMD's MXFP4 previews. Some files are drafts from pull requests.
 #
 # line      What follows `vllm serve`, or the image in `docker run`. The script's variables are filled
 #           in, and so is a model given as <MODEL> or `...`.
 # config    The published config.json to dry-run it with: its model's, or else a relative's.
+# context   The model's own limit, as the recipe gives it, where the relative's is too short.
 # gpu       The memory of the recipe's card, or 141GB where it names none.
 # file      What its --config file holds.
 # refused   Part of Baton's error.
 # mistyped  The recipe has a slip that no parser would take.
+
+DeepSeek-R1/DeepSeek-R1.md at ba1d9e23:
+  - line: >-
+      --disable-log-requests --trust-remote-code --port 8888 --model deepseek-ai/DeepSeek-R1-0528
+      --tensor-parallel-size 8 --gpu-memory-utilization 0.95 --max-model-len=65536
+      --max-num-batched-tokens=32768 --enable_expert_parallel
+    config: deepseek-ai--DeepSeek-R1
+    gpu: 180GB
+  - line: >-
+      --disable-log-requests --trust-remote-code --port 8888 --model nvidia/DeepSeek-R1-FP4
+      --tensor-parallel-size 4 --gpu-memory-utilization 0.95 --max-model-len=65536
+      --max-num-batched-tokens=32768 --enable_expert_parallel
+    config: nvidia--DeepSeek-V3.1-NVFP4
+    gpu: 180GB
+
+DeepSeek/AMD_GPU/README.md at 90986347:
+  - line: >-
+      deepseek-ai/DeepSeek-R1 -tp 8 --max-model-len 32768 --block-size 1 --max_seq_len_to_capture
+      32768 --no-enable-prefix-caching --max-num-batched-tokens 32768 --gpu-memory-utilization 0.95
+      --trust-remote-code
+    config: deepseek-ai--DeepSeek-R1
+    gpu: 192GB
 
 DeepSeek/DeepSeek-V3.md at ece0183f:
   - line: >-
@@ -77,45 +101,18 @@ DeepSeek/DeepSeek-V4-AMD.md at 0e0ada6c:
     config: deepseek-ai--DeepSeek-V4-Flash
     gpu: 288GB
 
-models/deepseek-ai/DeepSeek-V4-Flash.yaml at ec99fcc6:
+DeepSeek/DeepSeekR1-B200.md at 1e71652e:
   - line: >-
-      deepseek-ai/DeepSeek-V4-Flash --trust-remote-code --kv-cache-dtype fp8 --block-size 256 --port
-      8000 --data-parallel-size 4 --enable-expert-parallel --tokenizer-mode deepseek_v4
-      --reasoning-parser deepseek_v4 --max-model-len auto --max-num-batched-tokens 16384
-      --max-num-seqs 8 --enforce-eager --no-disable-hybrid-kv-cache-manager
-      --disable-uvicorn-access-log --kv-transfer-config
-      '{"kv_connector":"MooncakeConnector","kv_role":"kv_both","kv_load_failure_policy":"fail","kv_buffer_device":"cuda","kv_connector_extra_config":{"enforce_handshake_compat":false,"mooncake_protocol":"rdma"}}'
-    config: deepseek-ai--DeepSeek-V4-Flash
-    gpu: 141GB
+      nvidia/DeepSeek-R1-FP4 -tp 4 --max-model-len 8192 --no-enable-prefix-caching --port 8049
+      --speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'
+    config: nvidia--DeepSeek-V3.1-NVFP4
+    gpu: 180GB
   - line: >-
-      deepseek-ai/DeepSeek-V4-Flash --trust-remote-code --kv-cache-dtype fp8 --block-size 256 --port
-      8001 --data-parallel-size 4 --enable-expert-parallel --tokenizer-mode deepseek_v4
-      --reasoning-parser deepseek_v4 --max-model-len auto --max-num-seqs 512
-      --max-num-batched-tokens 512 --compilation-config
-      '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY","max_cudagraph_capture_size":512,"compile_ranges_endpoints":[512]}'
-      --no-disable-hybrid-kv-cache-manager --disable-uvicorn-access-log --kv-transfer-config
-      '{"kv_connector":"MooncakeConnector","kv_role":"kv_both","kv_load_failure_policy":"fail","kv_buffer_device":"cuda","kv_connector_extra_config":{"enforce_handshake_compat":false,"mooncake_protocol":"rdma"}}'
-    config: deepseek-ai--DeepSeek-V4-Flash
-    gpu: 141GB
-  - line: >-
-      deepseek-ai/DeepSeek-V4-Flash --trust-remote-code --kv-cache-dtype fp8 --block-size 256 --port
-      8000 --data-parallel-size 4 --enable-expert-parallel --tokenizer-mode deepseek_v4
-      --reasoning-parser deepseek_v4 --max-model-len auto --max-num-batched-tokens 16384
-      --max-num-seqs 8 --enforce-eager --no-disable-hybrid-kv-cache-manager
-      --disable-uvicorn-access-log --kv-transfer-config
-      '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'
-    config: deepseek-ai--DeepSeek-V4-Flash
-    gpu: 141GB
-  - line: >-
-      deepseek-ai/DeepSeek-V4-Flash --trust-remote-code --kv-cache-dtype fp8 --block-size 256 --port
-      8001 --data-parallel-size 4 --enable-expert-parallel --tokenizer-mode deepseek_v4
-      --reasoning-parser deepseek_v4 --max-model-len auto --max-num-seqs 512
-      --max-num-batched-tokens 512 --compilation-config
-      '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY","max_cudagraph_capture_size":512,"compile_ranges_endpoints":[512]}'
-      --no-disable-hybrid-kv-cache-manager --disable-uvicorn-access-log --kv-transfer-config
-      '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'
-    config: deepseek-ai--DeepSeek-V4-Flash
-    gpu: 141GB
+      nvidia/DeepSeek-R1-FP4 --quantization="modelopt_fp4" --trust-remote-code --max-model-len=2048
+      --block-size=128 --max-num-seqs=256 --enable-expert-parallel --gpu-memory-utilization=0.8
+      --tensor-parallel-size=1 --data-parallel-size=4
+    config: nvidia--DeepSeek-V3.1-NVFP4
+    gpu: 180GB
 
 GLM/GLM5.md at bca74e2c:
   - line: >-
@@ -180,6 +177,32 @@ Google/Gemma4.md at 6e743439:
     config: nvidia--Gemma-4-31B-IT-NVFP4
     gpu: 80GiB
 
+Llama/Llama3.1-405B-ROCm.md at 3c5db84a:
+  - line: >-
+      amd/Llama-3.1-405B-Instruct-FP8-KV/ --tensor-parallel-size 1 --max-num-batched-tokens 32768
+      --port 8000 --trust-remote-code --no-enable-prefix-caching --disable-log-requests
+      --gpu_memory_utilization 0.9 --async-scheduling --load-format safetensors --compilation-config
+      '{"cudagraph_mode":"FULL_AND_PIECEWISE", "custom_ops": ["-rms_norm", "-quant_fp8",
+      "-silu_and_mul"]}' --kv-cache-dtype fp8
+    config: nvidia--Llama-3.1-70B-Instruct-FP8
+    gpu: 288GB
+
+Llama/Llama3.1_AMD.md at 685ee2a0:
+  - line: >-
+      meta-llama/Llama-3.1-8B-Instruct --disable-log-requests -tp 1
+    config: meta-llama--Meta-Llama-3.1-8B
+    gpu: 192GB
+
+Llama/Llama3.3-70B-ROCm.md at 584c0c64:
+  - line: >-
+      amd/Llama-3.3-70B-Instruct-FP8-KV/ --tensor-parallel-size 1 --max-num-batched-tokens 32768
+      --port 8000 --trust-remote-code --no-enable-prefix-caching --disable-log-requests
+      --gpu_memory_utilization 0.9 --async-scheduling --load-format safetensors --compilation-config
+      '{"cudagraph_mode":"FULL_AND_PIECEWISE", "custom_ops": ["-rms_norm", "-quant_fp8",
+      "-silu_and_mul"]}' --kv-cache-dtype fp8
+    config: nvidia--Llama-3.1-70B-Instruct-FP8
+    gpu: 288GB
+
 Llama/Llama3.3-70B.md at ef9f0e0a:
   - line: >-
       nvidia/Llama-3.3-70B-Instruct-FP4 --host 0.0.0.0 --port 8000 --kv-cache-dtype fp8
@@ -196,6 +219,19 @@ Llama/Llama3.3-70B.md at ef9f0e0a:
       --enable-chunked-prefill --no-enable-prefix-caching --pipeline-parallel-size 1
       --tensor-parallel-size 1 --max-num-seqs 512 --max-num-batched-tokens 8192 --max-model-len 9216
     config: nvidia--Llama-3.1-70B-Instruct-FP8
+    gpu: 141GB
+
+Llama/Llama3.3_70B_AMD.md at 2a449a6a:
+  - line: >-
+      meta-llama/Llama-3.3-70B-Instruct --disable-log-requests --port 8005 -tp 2
+    config: nvidia--Llama-3.1-70B-Instruct-FP8
+    gpu: 192GB
+
+MiniMax/MiniMax-M2.5.md at 624466c3:
+  - line: >-
+      MiniMaxAI/MiniMax-M2.5 --tensor-parallel-size 4 --tool-call-parser minimax_m2
+      --reasoning-parser minimax_m2_append_think --enable-auto-tool-choice --trust-remote-code
+    config: MiniMaxAI--MiniMax-M2.7
     gpu: 141GB
 
 MiniMax/MiniMax-M2.md at 34b05a1e:
@@ -216,11 +252,78 @@ MiniMax/MiniMax-M2.md at 34b05a1e:
     config: MiniMaxAI--MiniMax-M2.7
     gpu: 141GB
 
-MiniMax/MiniMax-M2.5.md at 624466c3:
+MiniMax/Minimax-M2_AMD.md at 0fd7dfeb:
   - line: >-
-      MiniMaxAI/MiniMax-M2.5 --tensor-parallel-size 4 --tool-call-parser minimax_m2
-      --reasoning-parser minimax_m2_append_think --enable-auto-tool-choice --trust-remote-code
+      MiniMaxAI/MiniMax-M2 --tensor-parallel-size 4 --tool-call-parser minimax_m2 --reasoning-parser
+      minimax_m2_append_think --enable-auto-tool-choice --trust-remote-code --disable-log-requests
     config: MiniMaxAI--MiniMax-M2.7
+    gpu: 192GB
+
+models/deepseek-ai/DeepSeek-V4-Flash.yaml at ec99fcc6:
+  - line: >-
+      deepseek-ai/DeepSeek-V4-Flash --trust-remote-code --kv-cache-dtype fp8 --block-size 256 --port
+      8000 --data-parallel-size 4 --enable-expert-parallel --tokenizer-mode deepseek_v4
+      --reasoning-parser deepseek_v4 --max-model-len auto --max-num-batched-tokens 16384
+      --max-num-seqs 8 --enforce-eager --no-disable-hybrid-kv-cache-manager
+      --disable-uvicorn-access-log --kv-transfer-config
+      '{"kv_connector":"MooncakeConnector","kv_role":"kv_both","kv_load_failure_policy":"fail","kv_buffer_device":"cuda","kv_connector_extra_config":{"enforce_handshake_compat":false,"mooncake_protocol":"rdma"}}'
+    config: deepseek-ai--DeepSeek-V4-Flash
+    gpu: 141GB
+  - line: >-
+      deepseek-ai/DeepSeek-V4-Flash --trust-remote-code --kv-cache-dtype fp8 --block-size 256 --port
+      8001 --data-parallel-size 4 --enable-expert-parallel --tokenizer-mode deepseek_v4
+      --reasoning-parser deepseek_v4 --max-model-len auto --max-num-seqs 512
+      --max-num-batched-tokens 512 --compilation-config
+      '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY","max_cudagraph_capture_size":512,"compile_ranges_endpoints":[512]}'
+      --no-disable-hybrid-kv-cache-manager --disable-uvicorn-access-log --kv-transfer-config
+      '{"kv_connector":"MooncakeConnector","kv_role":"kv_both","kv_load_failure_policy":"fail","kv_buffer_device":"cuda","kv_connector_extra_config":{"enforce_handshake_compat":false,"mooncake_protocol":"rdma"}}'
+    config: deepseek-ai--DeepSeek-V4-Flash
+    gpu: 141GB
+  - line: >-
+      deepseek-ai/DeepSeek-V4-Flash --trust-remote-code --kv-cache-dtype fp8 --block-size 256 --port
+      8000 --data-parallel-size 4 --enable-expert-parallel --tokenizer-mode deepseek_v4
+      --reasoning-parser deepseek_v4 --max-model-len auto --max-num-batched-tokens 16384
+      --max-num-seqs 8 --enforce-eager --no-disable-hybrid-kv-cache-manager
+      --disable-uvicorn-access-log --kv-transfer-config
+      '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'
+    config: deepseek-ai--DeepSeek-V4-Flash
+    gpu: 141GB
+  - line: >-
+      deepseek-ai/DeepSeek-V4-Flash --trust-remote-code --kv-cache-dtype fp8 --block-size 256 --port
+      8001 --data-parallel-size 4 --enable-expert-parallel --tokenizer-mode deepseek_v4
+      --reasoning-parser deepseek_v4 --max-model-len auto --max-num-seqs 512
+      --max-num-batched-tokens 512 --compilation-config
+      '{"mode":0,"cudagraph_mode":"FULL_DECODE_ONLY","max_cudagraph_capture_size":512,"compile_ranges_endpoints":[512]}'
+      --no-disable-hybrid-kv-cache-manager --disable-uvicorn-access-log --kv-transfer-config
+      '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'
+    config: deepseek-ai--DeepSeek-V4-Flash
+    gpu: 141GB
+
+moonshotai/Kimi-K2-Think.md at b13533a2:
+  - line: >-
+      moonshotai/Kimi-K2-Thinking --tensor-parallel-size 8 --enable-auto-tool-choice
+      --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 --trust-remote-code
+    config: moonshotai--Kimi-K2.5
+    gpu: 141GB
+  - line: >-
+      moonshotai/Kimi-K2-Thinking --tensor-parallel-size 8 --decode-context-parallel-size 8
+      --enable-auto-tool-choice --tool-call-parser kimi_k2 --reasoning-parser kimi_k2
+      --trust-remote-code
+    config: moonshotai--Kimi-K2.5
+    gpu: 141GB
+    refused: "--decode-context-parallel-size 8 isn't supported"
+  - line: >-
+      moonshotai/Kimi-K2-Thinking --tensor-parallel-size 8 --no-enable-prefix-caching
+      --enable-auto-tool-choice --tool-call-parser kimi_k2 --reasoning-parser kimi_k2
+      --trust-remote-code
+    config: moonshotai--Kimi-K2.5
+    gpu: 192GB
+
+moonshotai/Kimi-K2.5.md at f27c3f9e:
+  - line: >-
+      moonshotai/Kimi-K2.5 -tp 8 --mm-encoder-tp-mode data --tool-call-parser kimi_k2
+      --reasoning-parser kimi_k2 --trust-remote-code
+    config: moonshotai--Kimi-K2.5
     gpu: 141GB
 
 moonshotai/Kimi-K2.md at c9bc6718:
@@ -255,32 +358,42 @@ moonshotai/Kimi-K2.md at c9bc6718:
     config: moonshotai--Kimi-K2-Instruct
     gpu: 192GB
 
-moonshotai/Kimi-K2-Think.md at b13533a2:
+Moonshotai/Kimi-K2.md at 1f495909:
   - line: >-
-      moonshotai/Kimi-K2-Thinking --tensor-parallel-size 8 --enable-auto-tool-choice
-      --tool-call-parser kimi_k2 --reasoning-parser kimi_k2 --trust-remote-code
-    config: moonshotai--Kimi-K2.5
+      /dev/shm/Kimi-K2-Instruct --trust-remote-code --tokenizer-mode auto --tensor-parallel-size 8
+      --pipeline-parallel-size 2 --dtype bfloat16 --quantization fp8 --max-model-len 2048
+      --max-num-seqs 1 --max-num-batched-tokens 1024 --enable-chunked-prefill --disable-log-requests
+      --kv-cache-dtype fp8
+    config: moonshotai--Kimi-K2-Instruct
+    gpu: 80GiB
+    refused: "--pipeline-parallel-size 2 isn't supported"
+  - line: >-
+      /dev/shm/Kimi-K2-Instruct --port 8000 --served-model-name kimi-k2 --trust-remote-code
+      --data-parallel-size 16 --data-parallel-size-local 8 --data-parallel-address $MASTER_IP
+      --data-parallel-rpc-port $PORT --enable-expert-parallel --max-num-batched-tokens 8192
+      --max-num-seqs 256 --gpu-memory-utilization 0.85 --enable-auto-tool-choice --tool-call-parser
+      kimi_k2
+    config: moonshotai--Kimi-K2-Instruct
     gpu: 141GB
   - line: >-
-      moonshotai/Kimi-K2-Thinking --tensor-parallel-size 8 --decode-context-parallel-size 8
-      --enable-auto-tool-choice --tool-call-parser kimi_k2 --reasoning-parser kimi_k2
-      --trust-remote-code
-    config: moonshotai--Kimi-K2.5
+      /dev/shm/Kimi-K2-Instruct --headless --data-parallel-start-rank 8 --port 8000
+      --served-model-name kimi-k2 --trust-remote-code --data-parallel-size 16
+      --data-parallel-size-local 8 --data-parallel-address $MASTER_IP --data-parallel-rpc-port $PORT
+      --enable-expert-parallel --max-num-batched-tokens 8192 --max-num-seqs 256
+      --gpu-memory-utilization 0.85 --enable-auto-tool-choice --tool-call-parser kimi_k2
+    config: moonshotai--Kimi-K2-Instruct
     gpu: 141GB
-    refused: "--decode-context-parallel-size 8 isn't supported"
-  - line: >-
-      moonshotai/Kimi-K2-Thinking --tensor-parallel-size 8 --no-enable-prefix-caching
-      --enable-auto-tool-choice --tool-call-parser kimi_k2 --reasoning-parser kimi_k2
-      --trust-remote-code
-    config: moonshotai--Kimi-K2.5
-    gpu: 192GB
+    refused: "--headless isn't supported"
 
-moonshotai/Kimi-K2.5.md at f27c3f9e:
+moonshotai/Kimi-Linear-48B-A3B-Instruct.md at 0e45262b:
   - line: >-
-      moonshotai/Kimi-K2.5 -tp 8 --mm-encoder-tp-mode data --tool-call-parser kimi_k2
-      --reasoning-parser kimi_k2 --trust-remote-code
-    config: moonshotai--Kimi-K2.5
-    gpu: 141GB
+      moonshotai/Kimi-Linear-48B-A3B-Instruct
+    config: moonshotai--Kimi-Linear-48B-A3B-Instruct
+    gpu: 192GB
+  - line: >-
+      moonshotai/Kimi-Linear-48B-A3B-Instruct --tensor-parallel-size 1
+    config: moonshotai--Kimi-Linear-48B-A3B-Instruct
+    gpu: 192GB
 
 moonshotai/Kimi-Linear.md at c82ec555:
   - line: >-
@@ -424,19 +537,26 @@ OpenAI/GPT-OSS.md at 59dc5f18:
     config: openai--gpt-oss-120b
     gpu: 80GiB
 
-Qwen/Qwen3.md at 94ffc1dd:
+Qwen/AMD/Qwen3-Next-AMD.md at 17918a5e:
   - line: >-
-      Qwen/Qwen3-235B-A22B --trust-remote-code -tp 4 --disable-log-requests --swap-space 32
-      --distributed-executor-backend mp --max-num-batched-tokens 32768 --max-model-len 32768
-      --no-enable-prefix-caching --gpu-memory-utilization 0.8
-    config: Qwen--Qwen3-235B-A22B-FP8
+      Qwen/Qwen3-Next-80B-A3B-Instruct --tensor-parallel-size 4 --max-model-len 32768
+      --no-enable-prefix-caching
+    config: Qwen--Qwen3.5-35B-A3B
     gpu: 192GB
+
+Qwen/Qwen3-235B-A22B-ROCm.md at 38d65d64:
   - line: >-
-      Qwen/Qwen3-235B-A22B-FP8 --trust-remote-code -tp 4 --disable-log-requests --swap-space 16
-      --distributed-executor-backend mp --max-num-batched-tokens 32768 --max-model-len 32768
-      --no-enable-prefix-caching --gpu-memory-utilization 0.8
+      Qwen/Qwen3-235B-A22B --tensor-parallel-size 8 --max-num-batched-tokens 32768
+      --trust-remote-code --no-enable-prefix-caching --gpu_memory_utilization 0.9
+      --enable-expert-parallel --async-scheduling
     config: Qwen--Qwen3-235B-A22B-FP8
-    gpu: 192GB
+    gpu: 288GB
+  - line: >-
+      Qwen/Qwen3-235B-A22B-FP8 --tensor-parallel-size 8 --max-num-batched-tokens 32768
+      --trust-remote-code --no-enable-prefix-caching --gpu_memory_utilization 0.9
+      --enable-expert-parallel --async-scheduling
+    config: Qwen--Qwen3-235B-A22B-FP8
+    gpu: 288GB
 
 Qwen/Qwen3-Coder-480B-A35B.md at f32a8093:
   - line: >-
@@ -449,18 +569,13 @@ Qwen/Qwen3-Coder-480B-A35B.md at f32a8093:
       --data-parallel-size 8 --enable-auto-tool-choice --tool-call-parser qwen3_coder
     config: Qwen--Qwen3-235B-A22B-FP8
     gpu: 141GB
+    context: 262144
   - line: >-
       Qwen/Qwen3-Coder-480B-A35B-Instruct --max-model-len 32000 --enable-expert-parallel
       --tensor-parallel-size 8 --enable-auto-tool-choice --tool-call-parser qwen3_coder
       --no-enable-prefix-caching --trust-remote-code
     config: Qwen--Qwen3-235B-A22B-FP8
     gpu: 192GB
-
-Qwen/Qwen3Guard-Gen.md at c94b0410:
-  - line: >-
-      Qwen/Qwen3Guard-Gen-0.6B --host 0.0.0.0 --max-model-len 32768
-    config: Qwen--Qwen3-0.6B
-    gpu: 141GB
 
 Qwen/Qwen3-Next.md at fb40f85f:
   - line: >-
@@ -485,6 +600,31 @@ Qwen/Qwen3-Next.md at fb40f85f:
       Qwen/Qwen3-Next-80B-A3B-Instruct --tool-call-parser hermes --enable-auto-tool-choice
     config: Qwen--Qwen3.5-35B-A3B
     gpu: 141GB
+
+Qwen/Qwen3.5-Plus-Preview.md at 23247727:
+  - line: >-
+      Qwen/Qwen3.5-397B-A17B --tensor-parallel-size 8 --language-model-only --reasoning-parser
+      deepseek_r1 --enable-prefix-caching
+    config: Qwen--Qwen3.5-397B-A17B
+    gpu: 141GB
+  - line: >-
+      Qwen/Qwen3.5-397B-A17B --tensor-parallel-size 8 --speculative-config '{"method": "mtp",
+      "num_speculative_tokens": 1}' --reasoning-parser deepseek_r1
+    config: Qwen--Qwen3.5-397B-A17B
+    gpu: 141GB
+  - line: >-
+      Qwen/Qwen3.5-397B-A17B --tensor-parallel-size 8 --reasoning-parser deepseek_r1
+      --enable-prefix-caching --attention-backend FLASH_ATTN --nnodes 2 --node-rank 0 --master-addr
+      <head_node_ip>
+    config: Qwen--Qwen3.5-397B-A17B
+    gpu: 186GB
+  - line: >-
+      Qwen/Qwen3.5-397B-A17B --tensor-parallel-size 8 --reasoning-parser deepseek_r1
+      --enable-prefix-caching --attention-backend FLASH_ATTN --nnodes 2 --node-rank 1 --master-addr
+      <head_node_ip> --headless
+    config: Qwen--Qwen3.5-397B-A17B
+    gpu: 186GB
+    refused: "--node-rank 1 isn't supported"
 
 Qwen/Qwen3.5.md at 4702cf08:
   - line: >-
@@ -526,4 +666,24 @@ Qwen/Qwen3.6.md at 83d2ab6b:
       Qwen/Qwen3.6-35B-A3B-FP8 --tensor-parallel-size 8 --speculative-config '{"method":
       "qwen3_next_mtp", "num_speculative_tokens": 2}' --reasoning-parser qwen3
     config: Qwen--Qwen3.5-35B-A3B
+    gpu: 141GB
+
+Qwen/Qwen3.md at 94ffc1dd:
+  - line: >-
+      Qwen/Qwen3-235B-A22B --trust-remote-code -tp 4 --disable-log-requests --swap-space 32
+      --distributed-executor-backend mp --max-num-batched-tokens 32768 --max-model-len 32768
+      --no-enable-prefix-caching --gpu-memory-utilization 0.8
+    config: Qwen--Qwen3-235B-A22B-FP8
+    gpu: 192GB
+  - line: >-
+      Qwen/Qwen3-235B-A22B-FP8 --trust-remote-code -tp 4 --disable-log-requests --swap-space 16
+      --distributed-executor-backend mp --max-num-batched-tokens 32768 --max-model-len 32768
+      --no-enable-prefix-caching --gpu-memory-utilization 0.8
+    config: Qwen--Qwen3-235B-A22B-FP8
+    gpu: 192GB
+
+Qwen/Qwen3Guard-Gen.md at c94b0410:
+  - line: >-
+      Qwen/Qwen3Guard-Gen-0.6B --host 0.0.0.0 --max-model-len 32768
+    config: Qwen--Qwen3-0.6B
     gpu: 141GB

@@ -100,6 +100,28 @@ def test_yarn_added_to_a_saved_config_keeps_its_theta_and_extends_the_context(co
     assert LoadPlan.read(folder, EngineConfig()).spec.max_model_len == 32768
 
 
+def test_overrides_act_as_if_they_were_in_the_config(copy_of):
+    yarn = dict(type="yarn", factor=4.0, original_max_position_embeddings=64)
+    edit_config(edited := copy_of("qwen3"), rope_scaling=yarn)
+    overridden = run(tiny("qwen3"), hf_overrides={"rope_scaling": yarn})
+    assert_exact(edited, PROMPT, *overridden)
+    with pytest.raises(AssertionError):
+        assert_exact(tiny("qwen3"), PROMPT, *overridden)
+
+
+def test_overrides_merge_into_a_text_config_and_change_the_identity():
+    def plan(**overrides):
+        return LoadPlan.read(tiny("qwen3_5"), EngineConfig(hf_overrides=overrides))
+
+    plain, changed = plan(), plan(text_config={"rope_parameters": {"rope_theta": 7.0}})
+    rope = plain.spec.config.values["rope_parameters"]
+    assert changed.spec.config.values["rope_parameters"] == rope | {"rope_theta": 7.0}
+    assert changed.identity() != plain.identity()
+    for unread in ("rope_scaling", "max_position_embeddings", "eos_token_id"):
+        with pytest.raises(SetupError, match=f"--hf-overrides.* {unread}"):
+            plan(**{unread: 1})
+
+
 def test_a_yarn_key_that_transformers_ignores_is_ignored_aloud(tmp_path, caplog):
     yarn = dict(
         rope_type="yarn", factor=4.0, original_max_position_embeddings=256, attn_factor=0.878
