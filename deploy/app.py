@@ -30,7 +30,8 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     """For a Serve config, whose `args` are the settings as a --config file spells them."""
     settings = pin_revision(settings_from_arguments(arguments))
     # While this fails, Serve leaves the running replicas alone.
-    ray.get(ray.remote(num_cpus=0, max_calls=1, **ON_THE_HEAD)(check_on_head).remote(settings))
+    on_head = ray.remote(num_cpus=0, max_calls=1, resources=ON_THE_HEAD["resources"])
+    ray.get(on_head(check_on_head).remote(settings))
     resources = divide_cluster(settings, int(ray.cluster_resources().get("GPU", 0)))
     return assemble(settings, resources, generation=secrets.token_hex(8))
 

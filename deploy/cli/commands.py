@@ -147,7 +147,7 @@ def translated(words: list[str]) -> list[str]:
 
 @functools.cache
 def _commands() -> dict[str, Any]:
-    return typer.main.get_group(app).commands
+    return dict(typer.main.get_group(app).commands)
 
 
 def main() -> None:

@@ -202,7 +202,7 @@ def _structured_outputs_config(name: str, value: Any) -> Iterator[Option | Notic
 def _reasoning_parser(name: str, value: Any) -> Iterator[Option | Notice]:
     if value == "minimax_m2_append_think":
         value = "minimax_m2"
-        yield Notice(f"--{name}'s append_think", "reasoning is in `reasoning`, not in `content`")
+        yield Notice("_append_think", "minimax_m2 returns reasoning in `reasoning`, not `content`")
     yield name, tables.RENAMED_VALUES[name].get(str(value), value)
 
 
