@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from baton.settings import RoleName, Settings
 from deploy.control.autoscale import RoleLoad, pressure
-from deploy.control.snapshot import Member
+from deploy.control.snapshot import PoolMember
 
 FLIP_AFTER = 5  # Samples, which are a second apart.
 GIVE_BELOW = 0.8
@@ -39,12 +39,12 @@ def role_to_grow(
 
 
 def worker_to_flip(
-    members: Sequence[Member],
+    members: Sequence[PoolMember],
     sizes: Mapping[RoleName, int],
     wanted: Mapping[RoleName, int],
     first: str,
     requests: Mapping[str, int],
-) -> Member | None:
+) -> PoolMember | None:
     """One that brings the roles nearer to `wanted`: `first`, or one that left its pool's role."""
     staying = [each for each in members if each.state != "leaving"]
     if Counter(each.pool for each in staying) != Counter(sizes):  # Scaling comes first.

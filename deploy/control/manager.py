@@ -13,7 +13,7 @@ from baton.worker.wire import worker_of
 from deploy.control import autoscale, flips, rollout
 from deploy.control.follower import UpdateFollower
 from deploy.control.meter import Meter, load_of
-from deploy.control.snapshot import Member, Snapshot
+from deploy.control.snapshot import PoolMember, Snapshot
 from deploy.control.update_state import Update, UpdateStore, model_of
 from deploy.control.updater import Updater
 from deploy.ray_compat.controller import Controller, spare_workers
@@ -162,7 +162,7 @@ class Manager:
             members = [each for each in members if each.id != retired]
         await self._autoscale(snapshot)
 
-    async def _tidy(self, snapshot: Snapshot, members: Sequence[Member]) -> None:
+    async def _tidy(self, snapshot: Snapshot, members: Sequence[PoolMember]) -> None:
         alive = {member.id for member in members}
         for key in snapshot.stored:
             folder, _, worker = key.partition("/")
@@ -177,7 +177,7 @@ class Manager:
                 if f"worker/{worker}" not in snapshot.stored:
                     await self.store.put(f"replace/{worker}", "now")
 
-    async def _balance_roles(self, snapshot: Snapshot, members: Sequence[Member]) -> None:
+    async def _balance_roles(self, snapshot: Snapshot, members: Sequence[PoolMember]) -> None:
         requests = {
             each.id: sum(link.view.all_requests for link in self.fleet.groups_of(each.id))
             for each in members
@@ -190,7 +190,7 @@ class Manager:
             await self.fleet.flip(chosen.id, role)
 
     async def _reconcile(
-        self, pool: RoleName, snapshot: Snapshot, members: Sequence[Member]
+        self, pool: RoleName, snapshot: Snapshot, members: Sequence[PoolMember]
     ) -> str | None:
         """Returns the worker that it has told to go."""
         deployment, size, replace = snapshot.pools[pool], snapshot.sizes[pool], snapshot.replace

@@ -13,7 +13,7 @@ from baton.worker.wire import worker_of
 from deploy.control.autoscale import bounds
 from deploy.control.manager import Manager
 from deploy.control.meter import Meter
-from deploy.control.snapshot import Member, Snapshot
+from deploy.control.snapshot import PoolMember, Snapshot
 from deploy.ray_compat.controller import ReplicaInfo
 from deploy.remote import WILDCARDS
 from router.dispatch.fleet import Fleet
@@ -108,7 +108,7 @@ def _routers(manager: Manager, snapshot: Snapshot) -> dict[str, str]:
     }
 
 
-def _state(replica: ReplicaInfo, member: Member, role: str | None) -> str:
+def _state(replica: ReplicaInfo, member: PoolMember, role: str | None) -> str:
     if member.state == "leaving":
         return "draining"
     if member.state == "waiting":

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 
 from baton.settings import RoleName
-from deploy.control.snapshot import Member
+from deploy.control.snapshot import PoolMember
 
 
 def next_step(
@@ -31,7 +31,7 @@ def next_step(
 
 
 def of_short_roles(
-    members: Sequence[Member], wanted: Mapping[RoleName, int], replace: Mapping[str, str]
+    members: Sequence[PoolMember], wanted: Mapping[RoleName, int], replace: Mapping[str, str]
 ) -> set[str]:
     """The workers whose role lacks one. After a flip, it may have gone from the other pool."""
     present = Counter(

@@ -15,7 +15,7 @@ MemberState = Literal["launching", "waiting", "starting", "serving", "leaving"]
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class PoolMember:
     id: str
     pool: RoleName
     role: RoleName
@@ -57,7 +57,7 @@ class Snapshot:
         """By flips."""
         return self.flipped if role == "decode" else -self.flipped
 
-    def members(self, fleet: Fleet) -> list[Member]:
+    def members(self, fleet: Fleet) -> list[PoolMember]:
         roles = {link.worker.id: cast(RoleName, link.next_role) for link in fleet.links.values()}
         serving = {role: fleet.serving(role) for role in self.pools}
         members = []
@@ -67,7 +67,7 @@ class Snapshot:
                 stored = self.stored.get(f"version/{replica.id}")
                 state = self._state(replica, stored, replica.id in serving[role])
                 members.append(
-                    Member(replica.id, pool, role, int(stored) if stored else None, state)
+                    PoolMember(replica.id, pool, role, int(stored) if stored else None, state)
                 )
         return members
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from baton.settings import RoleName
-from deploy.control.snapshot import Member
+from deploy.control.snapshot import PoolMember
 from deploy.control.update_state import Update
 
 
@@ -33,7 +33,7 @@ class UpdateStep:
 
 
 def next_update_step(
-    update: Update, members: Sequence[Member], sizes: Mapping[RoleName, int], use: OldVersion
+    update: Update, members: Sequence[PoolMember], sizes: Mapping[RoleName, int], use: OldVersion
 ) -> UpdateStep:
     """`sizes` has each pool's workers, without its spares."""
     assert update.leaving is not None
@@ -75,9 +75,9 @@ def next_update_step(
 
 def _is_settled(
     update: Update,
-    members: Sequence[Member],
-    new: Sequence[Member],
-    old: Sequence[Member],
+    members: Sequence[PoolMember],
+    new: Sequence[PoolMember],
+    old: Sequence[PoolMember],
     sizes: Mapping[RoleName, int],
 ) -> bool:
     """Whether every worker that there is room for serves."""
@@ -91,7 +91,7 @@ def _is_settled(
 
 
 def _next_to_go(
-    new: Sequence[Member], old: Sequence[Member], sizes: Mapping[RoleName, int]
+    new: Sequence[PoolMember], old: Sequence[PoolMember], sizes: Mapping[RoleName, int]
 ) -> list[str]:
     """Nobody, once the old version must close before any more can go."""
     last = {each.role: each for each in sorted(old, key=lambda each: each.state == "serving")}
@@ -106,11 +106,11 @@ def _next_to_go(
     return []
 
 
-def _in(pool: RoleName, members: Sequence[Member]) -> list[Member]:
+def _in(pool: RoleName, members: Sequence[PoolMember]) -> list[PoolMember]:
     return [each for each in members if each.pool == pool]
 
 
-def _has_decoder(members: Sequence[Member]) -> bool:
+def _has_decoder(members: Sequence[PoolMember]) -> bool:
     return any(each.role == "decode" for each in members)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from baton.errors import SetupError
 from baton.settings import Settings
-from deploy.control.snapshot import Member, Snapshot
+from deploy.control.snapshot import PoolMember, Snapshot
 from deploy.control.update_plan import OldVersion, UpdateStep, describe_cost, next_update_step
 from deploy.control.update_state import RouterReport, Update, UpdateRequest, UpdateStore
 from deploy.ray_compat.controller import Controller, spare_workers
@@ -135,7 +135,7 @@ class Updater:
         update.proven += workers
         update.open = sorted({*update.open, update.version})
 
-    async def _meet_failure(self, update: Update, members: Sequence[Member]) -> None:
+    async def _meet_failure(self, update: Update, members: Sequence[PoolMember]) -> None:
         alive = {each.id for each in members}
         lost = set(update.assigned) - alive - set(update.proven)
         cause = await self._updates.get(f"failure/{update.version}")

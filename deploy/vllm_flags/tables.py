@@ -154,7 +154,7 @@ REFUSED = {
     "Baton queues fairly, and ignores a request's `priority`; leave it out": "scheduling-policy=",
     "set CUDA_VISIBLE_DEVICES": "device-ids=",
     "set HF_TOKEN, or run `hf auth login`": "hf-token=",
-    "set OTEL_EXPORTER_OTLP_ENDPOINT": "otlp-traces-endpoint= collect-detailed-traces=",
+    "every trace has all its stages, with --otlp-traces-endpoint": "collect-detailed-traces=",
     "give a model whose own folder has config.json, the tokenizer and safetensors weights": """
         tokenizer= tokenizer-mode= tokenizer-revision= code-revision= skip-tokenizer-init
         hf-config-path= config-format= load-format=

@@ -11,6 +11,7 @@ from router.dispatch import placement
 from router.dispatch.attempt import Assignment, Attempt, Retryable
 from router.dispatch.fleet import Fleet
 from router.dispatch.link import WorkerLink
+from router.dispatch.timeline import Timeline
 from router.protocol.errors import RequestError, Unavailable
 
 OUTPUT_TOKENS = 2
@@ -43,6 +44,7 @@ class _Trial:
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
+        self.timeline = Timeline()
         self._ended = asyncio.Event()
         self._error: RequestError | None = None
 

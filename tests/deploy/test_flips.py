@@ -9,7 +9,7 @@ from benchmarks.flips import LONG_OUTPUTS, LONG_PROMPTS, WORKERS, Simulation
 from deploy.control.autoscale import RoleLoad, decide
 from deploy.control.flips import FLIP_AFTER, role_to_grow, worker_to_flip
 from deploy.control.rollout import of_short_roles
-from deploy.control.snapshot import Member
+from deploy.control.snapshot import PoolMember
 
 QUEUE = RoleLoad(workers=2, requests=20, busy=2, queued_seconds=9)
 IDLE = RoleLoad(workers=2)
@@ -44,7 +44,9 @@ def members(*words):
     """Each has its pool's and its role's initial, and a ? while it starts."""
     names = dict(p="prefill", d="decode")
     return [
-        Member(f"{n}", names[word[0]], names[word[1]], 0, "starting" if "?" in word else "serving")
+        PoolMember(
+            f"{n}", names[word[0]], names[word[1]], 0, "starting" if "?" in word else "serving"
+        )
         for n, word in enumerate(words)
     ]
 

@@ -76,7 +76,7 @@ def test_a_node_is_divided_among_the_workers_that_may_be_placed_on_it():
         ({"gpus_per_worker": 1}, 0, "--gpus-per-worker needs a GPU"),
         ({"gpus_per_worker": 1, "device": "cpu"}, 2, "--device cpu"),
         ({"decode_tp": 2}, 2, r"needs 3 \(1 x 1 for prefill and 1 x 2 for decode\), but found 2"),
-        ({"decode_tp": 2, "gpus_per_worker": 0.5}, 8, "each rank takes a GPU"),
+        ({"decode_tp": 2, "gpus_per_worker": 0.5}, 8, "each takes a GPU"),
     ],
 )
 def test_workers_that_cannot_be_placed_are_refused(options, gpus, message):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from deploy.control.snapshot import Member
+from deploy.control.snapshot import PoolMember
 from deploy.control.update_plan import OldVersion, describe_cost, next_update_step
 from deploy.control.update_state import Update
 from deploy.control.updater import go_back
@@ -27,7 +27,7 @@ class World:
 
     def add(self, pool, version, state):
         name = f"{pool}-{next(self.numbers)}"
-        self.members[name] = Member(name, pool, pool, version, state)
+        self.members[name] = PoolMember(name, pool, pool, version, state)
 
     def change(self, name, **changes):
         self.members[name] = replace(self.members[name], **changes)
