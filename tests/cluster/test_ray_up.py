@@ -182,6 +182,16 @@ def test_serve_deploy_with_a_router_on_each_host(cluster):
     assert sorted(target["labels"]["leader"] for target in targets) == ["false", "true"]
 
 
+def test_an_update_reaches_both_routers_and_fails_no_stream(cluster):
+    prompts = [random_prompt(30, seed=7)]
+    client = cluster.send(prompts, 1000, "10.0.0.2:9000")
+    assert client.stdout.readline() == "streaming\n"
+    cluster.head.run("baton update --max-model-len 3000", 600)
+    cluster.assert_exact(client, prompts, 1000)
+    for router in ("10.0.0.1:8000", "10.0.0.2:8000"):
+        assert json.loads(cluster.get("/v1/models", router))["data"][0]["max_model_len"] == 3000
+
+
 def test_a_changed_serve_config_finishes_the_streams_and_replaces_the_workers(cluster):
     old = cluster.workers()
     prompts = [random_prompt(30, seed=5)]
