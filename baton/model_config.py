@@ -66,8 +66,23 @@ class ModelConfig:
         if "text_config" in changes:
             if not text.values:
                 raise SetupError("--hf-overrides: this model's config has no text_config")
+            inner = ModelConfig(changes).section("text_config")
             changes["text_config"] = _merged(text.values, changes["text_config"])
+            text._check_rope(inner, ModelConfig(changes).section("text_config"))
+        self._check_rope(ModelConfig(overrides), ModelConfig(self.values | changes))
         return ModelConfig(self.values | changes, f"{self.where} with --hf-overrides")
+
+    def _check_rope(self, given: "ModelConfig", result: "ModelConfig") -> None:
+        """RoPE's settings have several places. An override mustn't lose to another, or lose one."""
+        saved, scaling = result.section("rope_parameters"), result.section("rope_scaling")
+        for key in ("rope_theta", "partial_rotary_factor"):
+            if key in given and saved.values.get(key, given.values[key]) != given.values[key]:
+                raise SetupError(f"--hf-overrides: this model reads {key} from rope_parameters")
+            kept = key in saved or key in scaling or key in result
+            if key in self.section("rope_parameters") and not kept:
+                raise SetupError(f"--hf-overrides replaces rope_parameters whole; give its {key}")
+        if "rope_parameters" in given and "rope_scaling" not in given and scaling.values:
+            raise SetupError("--hf-overrides: this model reads rope_scaling, not rope_parameters")
 
     def __contains__(self, key: str) -> bool:
         return key in self.values

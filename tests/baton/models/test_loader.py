@@ -12,6 +12,7 @@ import torch
 from baton.engine.load_plan import LoadPlan
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
+from baton.model_config import ModelConfig
 from baton.models import loader
 from tests.support.checkpoints import edit_config, edit_tensors, make_checkpoint, quantize
 from tests.support.engine import generate, make_engine
@@ -120,6 +121,19 @@ def test_overrides_merge_into_a_text_config_and_change_the_identity():
     for unread in ("rope_scaling", "max_position_embeddings", "eos_token_id"):
         with pytest.raises(SetupError, match=f"--hf-overrides.* {unread}"):
             plan(**{unread: 1})
+
+
+@pytest.mark.parametrize(
+    ("values", "overrides", "message"),
+    [
+        ({"rope_parameters": {"rope_theta": 1e6}}, {"rope_theta": 5e6}, "from rope_parameters"),
+        ({"rope_parameters": {"rope_theta": 1e6}}, {"rope_parameters": {"factor": 4}}, "give its"),
+        ({"rope_scaling": {"factor": 2}}, {"rope_parameters": {"factor": 4}}, "reads rope_scaling"),
+    ],
+)
+def test_an_override_that_would_be_unread_or_lose_theta_is_refused(values, overrides, message):
+    with pytest.raises(SetupError, match=message):
+        ModelConfig(values).overridden(overrides)
 
 
 def test_a_yarn_key_that_transformers_ignores_is_ignored_aloud(tmp_path, caplog):
