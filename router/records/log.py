@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 REFUSALS_PER_SECOND = 100
 """More are only counted. They would slow the streams, and rotate all else out of the log."""
 _ROUTE_CHARACTERS = 200
+_POLLED = ("/health", "/-/healthz", "/metrics")
 
 
 class RequestLog:
@@ -74,7 +75,7 @@ class RequestLog:
 
 def _is_poll(record: RequestRecord) -> bool:
     reads_admin = record.method == "GET" and record.path.startswith("/admin/")
-    return record.path in ("/health", "/metrics") or (reads_admin and record.outcome == "ok")
+    return record.path in _POLLED or (reads_admin and record.outcome == "ok")
 
 
 def _line(record: RequestRecord, ended_at: float, trace_id: int) -> str:

@@ -144,7 +144,7 @@ def test_a_stream_that_breaks_is_logged_as_failed(service, lines, monkeypatch, c
 
 
 def test_polls_are_not_logged(service, lines):
-    for path in ("/health", "/metrics", "/admin/workers", "/v1/models"):
+    for path in ("/health", "/-/healthz", "/metrics", "/admin/workers", "/v1/models"):
         assert service.http(path).status == 200
     assert [line["route"] for line in lines(1)] == ["GET /v1/models"]
 
