@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 OVERRIDES = ("prefill_overrides", "decode_overrides")
 NOT_FLAGS = (*OVERRIDES, "unpinned")
+_IN_FILES = Settings.model_fields.keys() - {"unpinned"}
 _EMPTY = ("", "~", "null", None)
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)\}|\$\{|^\$[A-Z_][A-Z\d_]*$")
 
@@ -91,7 +92,8 @@ def validated(values: dict[str, Any], flags: Collection[str], file: str) -> Sett
             raise SetupError(f"{message}.") from None
         name = str(problem["loc"][0])
         source = flag(name) if name in flags else f"{file}: {name}"
-        hidden = name in KEYS or isinstance(problem["input"], dict)
+        # A receiver's URL may hold a password.
+        hidden = name in (*KEYS, "otlp_traces_endpoint") or isinstance(problem["input"], dict)
         given = "" if hidden else f", not {problem['input']!r}"
         raise SetupError(f"{source}: {message}{given}.") from None
 
@@ -144,7 +146,7 @@ def _expanded(value: Any, source: str) -> Any:
 
 
 def _with_blocks(document: object, source: str) -> dict[str, Any]:
-    values = _by_field_name(document, source, Settings.model_fields)
+    values = _by_field_name(document, source, _IN_FILES)
     for block in OVERRIDES:
         if block in values:
             values[block] = _by_field_name(values[block], f"{source}: {block}", PER_ROLE)
@@ -159,14 +161,16 @@ def _by_field_name(block: object, source: str, expected: Collection[str]) -> dic
         translated, notices = options.translate(given)
     except SetupError as error:
         raise SetupError(f"{source}: {error}") from None
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in translated:
         name = key.replace("-", "_")
         opposite = Settings.model_fields.get(name.removeprefix("no_"))
-        if name not in Settings.model_fields:
+        if name not in _IN_FILES:
             if not opposite or opposite.annotation is not bool:
                 raise SetupError(f"{source}: unknown key {key!r}.{suggestion(name, expected)}")
-            name, value = name.removeprefix("no_"), options.is_off(value)
+            if options.is_off(value):
+                continue  # As if the flag weren't given: it mustn't turn the setting on.
+            name, value = name.removeprefix("no_"), False
         if name in values:
             raise SetupError(f"{source}: {name} is given twice.")
         values[name] = value

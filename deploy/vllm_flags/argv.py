@@ -19,9 +19,11 @@ def translate(
     models, given = _parse(list(words), own)
     if needs_model and not models and "config" not in dict(given):
         # As in `--api-key KEY MODEL`.
-        lists = [value for _, value in given if isinstance(value, list) and len(value) > 1]
+        lists = [value for name, value in given if name in tables.LISTS and len(value) > 1]
         models = [lists[-1].pop()] if lists else []
     kept, notices = options.translate(given)
+    if not models and len(names := dict(given).get("served-model-name", ())) > 1:
+        notices.append(f"{names[-1]!r} is taken as an alias. Put a model before the flags.")
     flags = [word for name, value in kept for word in _spell(name, value)]
     return [*flags, "--", *models], notices
 
@@ -47,6 +49,8 @@ def _parse(words: list[str], own: Mapping[str, bool]) -> tuple[list[str], list[O
             value = [value]
             while not equals and words and not words[0].startswith("-"):
                 value.append(words.pop(0))
+        while name == "limit-mm-per-prompt" and words and re.fullmatch(r"\w+=\d+", words[0]):
+            words.pop(0)  # As in `image=0 video=0`.
         if name == "model":
             models.append(value)
         else:

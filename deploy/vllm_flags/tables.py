@@ -50,7 +50,7 @@ RENAMED_VALUES = {
 }
 
 SIZES = ("max-model-len", "max-num-batched-tokens")
-LISTS = ("api-key", "limit-mm-per-prompt", "model-aliases", "served-model-name")
+LISTS = ("api-key", "model-aliases", "served-model-name")
 """These take every word up to the next flag."""
 
 IGNORED = {

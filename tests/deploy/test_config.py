@@ -28,6 +28,10 @@ def test_an_empty_file_or_block_sets_nothing(load):
     assert load("prefill_overrides:\n", model="m") == Settings(model="m")
 
 
+def test_a_negated_switch_that_is_false_turns_nothing_on(load):
+    assert load("no-trust-remote-code: false", model="m") == Settings(model="m")
+
+
 def test_flags_win(load):
     text = "model: a\nport: 1\nenforce_eager: true\ndecode_overrides: {num_blocks: 5}"
     settings = load(text, model="b", enforce_eager=False, num_blocks="9").for_role("decode")
@@ -61,7 +65,7 @@ def test_variables_are_expanded_as_text(load, monkeypatch):
         load("api-key: ${X}", model="m")
 
 
-@pytest.mark.parametrize("key", ["speed", "context-parallel-size", "max-tokens"])
+@pytest.mark.parametrize("key", ["speed", "unpinned", "context-parallel-size", "max-tokens"])
 def test_only_a_near_miss_gets_a_suggestion(load, key):
     with pytest.raises(SetupError, match=f"unknown key '{key}'.$"):
         load(f"{key}: 1", model="m")

@@ -58,6 +58,9 @@ YARN = {"rope_type": "yarn", "factor": 4.0}
         ("--served-model-name a m", dict(served_model_name="a")),
         ("--api-key -k_1.x=2 m", dict(api_key="-k_1.x=2")),
         ("--async-scheduling m", {}),
+        ("--served-model-name a m --limit-mm-per-prompt image=0 video=0",
+         dict(served_model_name="a")),
+        ("--config /dev/null --limit-mm-per-prompt {} m", {}),
         ("--port 1 -- m", dict(port=1)),
         ("""m --allowed-origins '["http://a", "http://b"]'""",
          dict(allowed_origins="http://a,http://b")),
@@ -85,6 +88,7 @@ def test_spellings(line, expected, parse):
         ("--hf-token hunter2", "set HF_TOKEN"),
         ("--api-key first hunter2", "takes one key"),
         ("--hf-tokn=hunter2", "No such option: --hf-tokn."),
+        ("--otlp-traces-endpoint https://me:hunter2@host", "must be like"),
         ("--load-format dummy", "--load-format dummy isn't supported"),
         ("-q awq", "use --quantization int8"),
         ("--default-chat-template-kwargs.enable_thinking false", "`chat_template_kwargs`"),
@@ -125,7 +129,7 @@ def test_where_no_model_is_needed_every_name_is_a_name():
     words = ["--served-model-name", "a", "b"]
     assert argv.translate(words, {}, needs_model=False) == (
         ["--served-model-name=a", "--model-aliases=b", "--"],
-        [],
+        ["'b' is taken as an alias. Put a model before the flags."],
     )
 
 
