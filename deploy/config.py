@@ -156,6 +156,8 @@ def _with_blocks(document: object, source: str) -> dict[str, Any]:
 def _by_field_name(block: object, source: str, expected: Collection[str]) -> dict[str, Any]:
     if not isinstance(block, dict):
         raise SetupError(f"{source} must hold `name: value` lines.")
+    if joined := [key.partition(":")[0] for key in block if ":" in key]:
+        raise SetupError(f"{source}: put a space after the colon of {joined[0]}.")
     given = [(options.long_name(key), value) for key, value in block.items() if value not in _EMPTY]
     try:
         translated, notices = options.translate(given)

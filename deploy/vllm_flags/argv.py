@@ -17,13 +17,14 @@ def translate(
     if {"-h", "--help"} & set(words):
         return ["--help"], []
     models, given = _parse(list(words), own)
-    if needs_model and not models and "config" not in dict(given):
-        # As in `--api-key KEY MODEL`.
-        lists = [value for name, value in given if name in tables.LISTS and len(value) > 1]
-        models = [lists[-1].pop()] if lists else []
+    lists = [(name, value) for name, value in given if name in tables.LISTS and len(value) > 1]
+    if lists and not models:  # As in `--api-key KEY MODEL`.
+        name, values = lists[-1]
+        if not needs_model:
+            advice = "put a model before the flags, and give each alias its own --model-aliases"
+            raise SetupError(f"The last word after --{name} may be a model or a value: {advice}.")
+        models = [values.pop()]
     kept, notices = options.translate(given)
-    if not models and len(names := dict(given).get("served-model-name", ())) > 1:
-        notices.append(f"{names[-1]!r} is taken as an alias. Put a model before the flags.")
     flags = [word for name, value in kept for word in _spell(name, value)]
     return [*flags, "--", *models], notices
 

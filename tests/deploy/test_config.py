@@ -32,6 +32,11 @@ def test_a_negated_switch_that_is_false_turns_nothing_on(load):
     assert load("no-trust-remote-code: false", model="m") == Settings(model="m")
 
 
+def test_a_key_with_no_space_after_its_colon_is_refused_and_not_repeated(load):
+    with pytest.raises(SetupError, match=r"put a space after the colon of api-key\.$"):
+        load("{model: m, api-key:secret}")
+
+
 def test_flags_win(load):
     text = "model: a\nport: 1\nenforce_eager: true\ndecode_overrides: {num_blocks: 5}"
     settings = load(text, model="b", enforce_eager=False, num_blocks="9").for_role("decode")

@@ -125,12 +125,11 @@ def test_what_is_ignored_is_named_once(parse, caplog, monkeypatch):
     assert key == "note: ignoring VLLM_API_KEY: Baton reads BATON_API_KEY."
 
 
-def test_where_no_model_is_needed_every_name_is_a_name():
-    words = ["--served-model-name", "a", "b"]
-    assert argv.translate(words, {}, needs_model=False) == (
-        ["--served-model-name=a", "--model-aliases=b", "--"],
-        ["'b' is taken as an alias. Put a model before the flags."],
-    )
+def test_a_word_that_may_be_the_model_is_never_taken_as_an_alias():
+    words = ["--config", "f", "--served-model-name", "a", "m"]
+    assert argv.translate(words, {"--config": True})[0][-2:] == ["--", "m"]
+    with pytest.raises(SetupError, match="may be a model or a value"):
+        argv.translate(words, {"--config": True}, needs_model=False)
 
 
 def test_no_table_hides_a_setting():
