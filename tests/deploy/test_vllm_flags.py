@@ -2,6 +2,7 @@ import shlex
 
 import pytest
 
+from baton.errors import SetupError
 from baton.settings import Settings
 from deploy.cli import dry_run
 from deploy.config import load_settings
