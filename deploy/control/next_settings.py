@@ -34,7 +34,8 @@ def changed(
         if name not in Settings.model_fields or name == "unpinned":
             raise SetupError(f"There is no setting {flag(name)}.")
         if name in resets and (name == "model" or name in changes):
-            raise SetupError(f"{flag(name)} can't be reset here: it must have the value given.")
+            reason = "it has no default" if name == "model" else "it is also given a value"
+            raise SetupError(f"{flag(name)} can't be reset: {reason}.")
     values, given = now.model_dump(), now.unpinned or {}
     asked = {*changes, *resets}
     if asked & {"model", "revision"}:

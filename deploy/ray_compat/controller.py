@@ -102,7 +102,9 @@ class Controller:
         ]
         replicas.sort(key=lambda replica: replica.id)
         gpus = details.required_resources.get("GPU", 0)
-        failure = _start_failure(name, details.message)
+        # Serve's message outlasts the need for the replica that it is about.
+        is_short = sum(each.state == "running" for each in replicas) < details.target_num_replicas
+        failure = _start_failure(name, details.message) if is_short else None
         if name == "router":  # `baton status` comes to a router, which can see only its own node.
             failure = file_loss() or failure
         gang = details.deployment_config.gang_scheduling_config
