@@ -2,6 +2,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 LLAMA_SERVER ?=
 GGUF ?=
+GGUF_Q8 ?=
+VLLM ?=
 PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.13; do \
 	$$python -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' 2>/dev/null \
 	&& echo $$python && break; done)
@@ -35,7 +37,8 @@ gpu-kit: $(VENV)/.cuda-checks
 
 bench: install $(VENV)/.bench
 	$(BIN)/python -m benchmarks.serving --model $(MODEL) \
-		$(if $(LLAMA_SERVER),--llama-server $(LLAMA_SERVER)) $(if $(GGUF),--gguf $(GGUF)) $(ARGS)
+		$(if $(LLAMA_SERVER),--llama-server $(LLAMA_SERVER)) $(if $(GGUF),--gguf $(GGUF)) \
+		$(if $(GGUF_Q8),--gguf-q8 $(GGUF_Q8)) $(if $(VLLM),--vllm $(VLLM)) $(ARGS)
 
 bench-gpu:
 	$(HOST_PYTHON) -m tests.gpu.harness.kit -m benchmarks.gpu $(ARGS)

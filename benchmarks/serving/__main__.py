@@ -1,6 +1,6 @@
 """Compare split Baton, colocated Baton and other servers, and print a table of ratios.
 
-python -m benchmarks.serving --llama-server PROGRAM --gguf FILE
+python -m benchmarks.serving --llama-server PROGRAM --gguf FILE --gguf-q8 FILE --vllm PROGRAM
 """
 
 import argparse
@@ -17,12 +17,14 @@ from typing import Any
 import aiohttp
 import psutil
 
+from baton.hub import fetch_model
+from baton.settings import Settings
 from benchmarks.serving.client import BenchmarkError
 from benchmarks.serving.prompts import word_tokens
 from benchmarks.serving.report import report
 from benchmarks.serving.results import Results
 from benchmarks.serving.rows import RATES
-from benchmarks.serving.servers import Baton, Contender, Llama, Running
+from benchmarks.serving.servers import Baton, Contender, Llama, Running, Vllm
 from benchmarks.serving.turns import ROWS, Turns
 from deploy.resources import usable_cores
 
@@ -34,8 +36,10 @@ def parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--llama-server", type=Path, metavar="PROGRAM", help="add this build of llama.cpp")
     add("--gguf", type=Path, metavar="FILE", help="the same model in f16, for --llama-server")
+    add("--gguf-q8", type=Path, metavar="FILE", help="the same in Q8_0, against Baton's int8")
+    add("--vllm", type=Path, metavar="PROGRAM", help="add this CPU build of vLLM")
     add("--server", action="append", default=[], metavar="NAME=URL", help="add a running server")
-    add("--contenders", nargs="+", metavar="NAME", help="only these; ratios are over the last")
+    add("--contenders", nargs="+", metavar="NAME", help="only these")
     add("--rows", nargs="+", choices=ROWS, default=ROWS)
     add("--rounds", type=int, default=3, help="for every row but goodput")
     add("--rates", nargs="+", type=float, default=RATES, help="goodput's, in requests/s")
@@ -55,9 +59,19 @@ def parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str
         if not (match := re.fullmatch("([^=]+)=(https?://.+)", server)):
             parser.error(f"--server {server} isn't NAME=URL")
         known[match[1]] = Running(match[2])
-    if any(files := [options.llama_server, options.gguf]):
-        if not all(file and file.is_file() for file in files):
-            parser.error("--llama-server and --gguf go together, and each names a file")
+    for file in filter(None, [options.llama_server, options.gguf, options.gguf_q8, options.vllm]):
+        if not file.is_file():
+            parser.error(f"there is no file {file}")
+    if bool(options.llama_server) != bool(options.gguf or options.gguf_q8):
+        parser.error("--llama-server goes together with --gguf or --gguf-q8")
+    if options.gguf_q8:
+        for name in ("split", "colocated"):
+            mode = ["--prefill", "0"] if name == "colocated" else []
+            known[f"{name}-int8"] = Baton(options.model, [*mode, "--quantization", "int8"])
+        known["llama-server-q8"] = Llama(options.llama_server.absolute(), options.gguf_q8)
+    if options.vllm:
+        known["vllm"] = Vllm(options.vllm.absolute(), fetch_model(Settings(model=options.model)))
+    if options.gguf:
         known["llama-server"] = Llama(options.llama_server.absolute(), options.gguf)
     names = options.contenders or list(known)
     if not known.keys() >= set(names):
@@ -68,14 +82,14 @@ def parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str
 def describe(options: argparse.Namespace, contenders: Mapping[str, Contender]) -> dict[str, Any]:
     cpu = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     status, commit = subprocess.getstatusoutput("git describe --always --dirty")
-    peer = contenders.get("llama-server")
+    peers = {name: each for name, each in contenders.items() if isinstance(each, Llama | Vllm)}
     return {
         "model": options.model,
         "cpu": cpu[1] if cpu else platform.machine(),
         "cores": usable_cores(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30),
         "commit": "unknown" if status else commit,
-        "peer_version": peer.version() if isinstance(peer, Llama) else None,
+        "versions": {name: peer.version() for name, peer in peers.items()},
         "contenders": list(contenders),
         "seed": options.seed,
         "rates": sorted(set(options.rates)),

@@ -17,48 +17,64 @@ LINES = [
 Cells = tuple[str, str, str, str]  # The contender, its setting, its figure and its ratio.
 
 
+PEERS = {
+    **dict.fromkeys(["split", "colocated"], ("vllm", "llama-server")),
+    **dict.fromkeys(["split-int8", "colocated-int8"], ("llama-server-q8",)),
+    **dict.fromkeys(["vllm", "llama-server", "llama-server-q8"], ()),
+}
+
+
+def peers_of(name: str, contenders: Sequence[str]) -> list[str]:
+    """Those of its precision that ran, or else the last contender."""
+    alike = [peer for peer in PEERS.get(name, ()) if peer in contenders]
+    has_none = name == contenders[-1] or PEERS.get(name) == ()
+    return alike or ([] if has_none else [contenders[-1]])
+
+
 def report(results: Results) -> str:
     about = results.about
-    baseline = about["contenders"][-1]
     lines = [
         "{model} on {cores} cores of {cpu} with {memory_gib} GiB; commit {commit}.".format(**about),
-        *([f"llama-server: {about['peer_version']}."] if about["peer_version"] else []),
+        *(f"{name}: {version}." for name, version in about["versions"].items()),
         "Figures and ratios are medians of the rounds, with the lowest and the highest.",
         "",
-        f"| Work | Server | Setting | Result | Over {baseline}'s |",
+        "| Work | Server | Setting | Result | Over its best peer's |",
         "| --- | --- | --- | --- | --- |",
     ]
     for row, figure, title in LINES:
-        if row == "goodput":
-            found = _goodput_cells(results, baseline)
-        else:
-            found = _round_cells(results, baseline, row, figure)
+        found = _goodput_cells(results) if row == "goodput" else _round_cells(results, row, figure)
         for index, cells in enumerate(found):
             lines.append("| " + " | ".join(["" if index else title, *cells]) + " |")
     return "\n".join([*lines, *_merged_chunks(results)])
 
 
-def _round_cells(results: Results, baseline: str, row: str, figure: str) -> Iterator[Cells]:
+def _round_cells(results: Results, row: str, figure: str) -> Iterator[Cells]:
     def chosen(name: str) -> dict[int, Measurement]:
         return {n: best(tried) for n, tried in results.grouped(row, name, "round").items()}
 
-    theirs = {n: one.figures[figure] for n, one in chosen(baseline).items()}
+    better = max if figure == "tokens_per_second" else min
     for name in results.about["contenders"]:
         if rounds := chosen(name):
             ours = {n: one.figures[figure] for n, one in rounds.items()}
-            ratios = [ours[n] / theirs[n] for n in ours if n in theirs and name != baseline]
+            peers = [chosen(peer) for peer in peers_of(name, results.about["contenders"])]
+            ratios = [
+                ours[n] / better(peer[n].figures[figure] for peer in peers)
+                for n in ours
+                if peers and all(n in peer for peer in peers)
+            ]
             settings = ", ".join(dict.fromkeys(_code(one.setting) for one in rounds.values()))
             yield name, settings, _spread(list(ours.values())), _spread(ratios)
 
 
-def _goodput_cells(results: Results, baseline: str) -> Iterator[Cells]:
+def _goodput_cells(results: Results) -> Iterator[Cells]:
     chosen = {}
     for name in results.about["contenders"]:
         if sweeps := results.grouped("goodput", name, "setting"):
             setting = max(sweeps, key=lambda setting: Goodput.of(sweeps[setting]))
             chosen[name] = setting, Goodput.of(sweeps[setting])
     for name, (setting, goodput) in chosen.items():
-        ratio = goodput.over(chosen[baseline][1]) if baseline in chosen.keys() - {name} else ""
+        peers = [chosen[peer][1] for peer in peers_of(name, list(chosen))]
+        ratio = goodput.over(max(peers)) if peers else ""
         yield name, _code(setting), str(goodput), ratio
 
 

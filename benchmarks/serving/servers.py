@@ -1,10 +1,12 @@
 """The contenders. Each runs only during its own turn, so that it has the cores to itself."""
 
 import contextlib
+import os
+import signal
 import subprocess
 import tempfile
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -96,21 +98,84 @@ class Llama(Contender):
         url = f"http://127.0.0.1:{port}"
         listen = ["--host", "127.0.0.1", "--port", port, "--offline"]
         command = map(str, [self.program, "-m", self.gguf, "-t", usable_cores(), *listen, *flags])
-        with (
-            tempfile.NamedTemporaryFile() as log,
-            subprocess.Popen(list(command), stdout=log, stderr=log) as process,
-        ):
-            try:
-                wait_until(lambda: process.poll() is not None or _healthy(url), 600)
-                if process.returncode is not None:
-                    raise BenchmarkError(f"llama-server ended:\n{Path(log.name).read_text()}")
-                yield url
-            finally:
-                process.kill()
+        with _running(list(command), url):
+            yield url
 
     def version(self) -> str:
         output = subprocess.check_output([self.program, "--version"], stderr=subprocess.STDOUT)
         return ", ".join(output.decode().strip().splitlines())
+
+
+VLLM_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "4",
+}
+
+
+@dataclass(frozen=True)
+class Vllm(Contender):
+    """A CPU build."""
+
+    program: Path
+    folder: Path
+
+    def settings(self, row: str) -> Sequence[str]:
+        # Emulated bf16 is several times slower than fp32.
+        native = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+        usual = f"--dtype {'bfloat16' if native else 'float32'}"
+        if row in ("interference", "goodput"):
+            return [usual, f"{usual} --max-num-batched-tokens 128"]
+        return [usual]
+
+    def flags(self, row: str, setting: str) -> Sequence[str]:
+        return ["--max-model-len", str(SHORT_TOKENS + BACKGROUND_TOKENS), *setting.split()]
+
+    @contextlib.contextmanager
+    def serve(self, flags: Sequence[str]) -> Iterator[str]:
+        (port,) = free_ports(1)
+        url = f"http://127.0.0.1:{port}"
+        command = [
+            self.program,
+            "serve",
+            self.folder,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            port,
+            *flags,
+        ]
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[: usable_cores()]))
+        environment = {"VLLM_CPU_OMP_THREADS_BIND": cores} | VLLM_ENVIRONMENT
+        with _running(list(map(str, command)), url, environment):
+            yield url
+
+    def version(self) -> str:
+        command = [self.program, "--version"]
+        output = subprocess.check_output(command, env=os.environ | VLLM_ENVIRONMENT, text=True)
+        return output.strip().splitlines()[-1]
+
+
+@contextlib.contextmanager
+def _running(command: list[str], url: str, environment: Mapping[str, str] = {}) -> Iterator[None]:
+    """In a process group of its own, so that its children end with it."""
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(
+            command, stdout=log, stderr=log, env={**os.environ, **environment}, process_group=0
+        ) as process,
+    ):
+        try:
+            wait_until(lambda: process.poll() is not None or _healthy(url), 900)
+            if process.returncode is not None:
+                raise BenchmarkError(f"{command[0]} ended:\n{Path(log.name).read_text()}")
+            yield
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def _healthy(url: str) -> bool:

@@ -50,6 +50,7 @@ class Turns:
             "interference": rows.interference,
         }
         jobs = [(row, setting) for row in short_rows for setting in self._settings(name, row)]
+        jobs.sort(key=lambda job: contender.flags(*job))
         for flags, group in itertools.groupby(jobs, lambda job: contender.flags(*job)):
             with contender.serve(flags) as url:
                 self._drive(url, rows.warm_up, ("warm-up", round_))

@@ -19,7 +19,8 @@ from benchmarks.serving.turns import Turns
 
 WORDS = range(1, 2001)
 ABOUT = {
-    **dict.fromkeys(["model", "cpu", "cores", "memory_gib", "commit", "peer_version"], ""),
+    **dict.fromkeys(["model", "cpu", "cores", "memory_gib", "commit"], ""),
+    "versions": {},
     "contenders": ["ours", "theirs"],
     "seed": 0,
     "rates": rows.RATES,
@@ -197,6 +198,18 @@ def test_ratios_are_within_a_round_and_over_the_best_setting():
     assert "| ours | default | 30.0 (20.0 to 60.0) | 2.00 (1.50 to 3.00) |" in table
     assert "| theirs | `-x` | 20.0 (10.0 to 20.0) |  |" in table
     assert "ours sent 12 tokens in 6 chunks" in table
+
+
+def test_each_precision_is_set_against_the_best_of_its_own_peers():
+    speeds = {"split": 60, "split-int8": 90, "llama-server-q8": 45, "vllm": 40, "llama-server": 20}
+    measurements = [
+        Measurement("stream", name, "", 0, {"tokens_per_second": speed})
+        for name, speed in speeds.items()
+    ]
+    table = report(Results(ABOUT | {"contenders": list(speeds)}, measurements))
+    assert "| split | default | 60.0 | 1.50 |" in table
+    assert "| split-int8 | default | 90.0 | 2.00 |" in table
+    assert "| vllm | default | 40.0 |  |" in table
 
 
 def test_the_plot_is_repeatable_and_keeps_its_text(tmp_path):
