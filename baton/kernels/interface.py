@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton.kernels.fused import FusedKernels
 from baton.kernels.quantized import Encoding, Weight
 from baton.kernels.sparse import SparseKernels
 
@@ -202,7 +203,7 @@ class LatentAttentionBackend(Protocol):
         """
 
 
-class Kernels(SparseKernels, Protocol):
+class Kernels(FusedKernels, SparseKernels, Protocol):
     device: torch.device
     dtype: torch.dtype
     capturable: bool
@@ -218,7 +219,7 @@ class Kernels(SparseKernels, Protocol):
         """The matrix's rows for `tokens`: [tokens] -> [tokens, inputs]. It may be int8."""
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
-        """[tokens, inputs] -> [tokens, outputs]. The bias is fp32."""
+        """[tokens, inputs] -> [tokens, outputs]. The bias is fp32, or has the activations' type."""
 
     def head_linear(self, x: Tensor, stack: Matrix) -> Tensor:
         """One matrix for each head: [tokens, heads, inputs] -> [tokens, heads, outputs]."""

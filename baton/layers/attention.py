@@ -1,6 +1,6 @@
 """Grouped-query attention over paged keys and values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from baton.cache.layout import CacheGroup, Field
+from baton.kernels.fused import HeadNorms
 from baton.kernels.interface import AttentionShape
 from baton.layers.basic import ForwardContext, Linear, RMSNorm
 from baton.layers.builder import Builder
 from baton.layers.causal_lm import Rope
 from baton.parallel import Shard, Size
-
-HeadNorms = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
-"""Norms the queries, keys and values, each [tokens, heads, head_dim], before they are rotated."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,14 +34,19 @@ class AttentionConfig:
     gate: Literal["q_proj", "gate_proj"] | None = None
     """Where a sigmoid gate on the result comes from. In `q_proj`, each head's follows its query."""
     keys_as_values: bool = False
-    """There is no `v_proj`. Keys and values still differ, by their norms and by RoPE."""
+    """There is no `v_proj`. Keys and values still differ, by `EachHeadNorm` and by RoPE."""
 
 
 class Attention:
     def __init__(
-        self, build: Builder, config: AttentionConfig, norms: HeadNorms | None = None
+        self,
+        build: Builder,
+        config: AttentionConfig,
+        norms: "EachHeadNorm | AllHeadsNorm | None" = None,
     ) -> None:
-        self.config, self.norms = config, norms
+        self.kernels, self.config = build.kernels, config
+        self.all_heads_norm = norms if isinstance(norms, AllHeadsNorm) else None
+        self.head_norms = norms.for_kernel(config) if isinstance(norms, EachHeadNorm) else None
         hidden, dim = config.hidden, config.head_dim
         heads, kv_heads = build.heads(config.heads), build.heads(config.kv_heads, shared=True)
         query, key = heads * dim, kv_heads * dim
@@ -84,14 +87,15 @@ class Attention:
         qkv = self.project(x).view(x.shape[0], -1, config.head_dim)
         if config.gate:
             gate, qkv = qkv[:, :heads], qkv[:, heads:]
-        if self.norms or config.keys_as_values:
-            # Where there is no v_proj, the last heads are the keys.
-            parts = qkv[:, :heads], qkv[:, heads : heads + kv_heads], qkv[:, -kv_heads:]
-            qkv = torch.cat([*(self.norms(*parts) if self.norms else parts)], dim=1)
+        if self.all_heads_norm:
+            parts = qkv.split_with_sizes((heads, kv_heads, kv_heads), 1)
+            qkv = torch.cat([*self.all_heads_norm(*parts)], dim=1)
         rotation, cache = context.rotation_for(config.rope), context.cache[self.cache]
         batch = context.batch.seen_through(config.window)
-        y = self.kernel.attend(qkv, rotation, cache, batch, self.sinks, self.cache_scales)
-        return self.out(y * gate.flatten(1).sigmoid() if config.gate else y)
+        y = self.kernel.attend(
+            qkv, rotation, cache, batch, self.sinks, self.cache_scales, self.head_norms
+        )
+        return self.out(self.kernels.sigmoid_gate(y, gate.flatten(1)) if config.gate else y)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,8 +104,9 @@ class EachHeadNorm:
     key: RMSNorm
     value: RMSNorm | None = None
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
-        return self.query(query), self.key(key), self.value(value) if self.value else value
+    def for_kernel(self, config: AttentionConfig) -> HeadNorms:
+        value = self.value.arguments if self.value else None
+        return HeadNorms(self.query.arguments, self.key.arguments, value, config.keys_as_values)
 
 
 class AllHeadsNorm:

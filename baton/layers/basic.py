@@ -1,6 +1,6 @@
 """Linear layers, norms and MLPs, and the context that every layer is passed."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, Protocol, TypeVar
@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from baton.kernels.fused import GateFunction, Norm
 from baton.kernels.interface import Activation, Batch
 from baton.layers.builder import Builder
 from baton.parallel import Shard, Size, held
@@ -54,17 +55,28 @@ class Mixer(Protocol):
 class Linear:
     """One or more of the checkpoint's linear layers on the same input, outputs side by side.
 
-    If the inputs are a `Shard`, the ranks' results are to be added up.
+    If the inputs are a `Shard`, the ranks' results are to be added up. `bias` is whether they all
+    have one, or the names of those that do.
     """
 
     def __init__(
-        self, build: Builder, outputs: Mapping[str, Size], inputs: Size, bias: bool = False
+        self,
+        build: Builder,
+        outputs: Mapping[str, Size],
+        inputs: Size,
+        bias: bool | Collection[str] = False,
     ) -> None:
         self.kernels = build.kernels
         self.matrices = list(map(build.kernels.pack, build.fused(outputs, inputs)))
         self.bias = None
         if bias and (build.group.rank == 0 or not isinstance(inputs, Shard)):
-            self.bias = torch.cat([build.fp32(f"{name}.bias", n) for name, n in outputs.items()])
+            biases = [
+                build.fp32(f"{name}.bias", size)
+                if bias is True or name in bias
+                else torch.zeros(held(size), device=self.kernels.device)
+                for name, size in outputs.items()
+            ]
+            self.bias = torch.cat(biases).to(self.kernels.dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         if len(self.matrices) == 1:
@@ -87,6 +99,15 @@ class RMSNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.kernels.rms_norm(x, self.weight, self.eps)
+
+    @property
+    def arguments(self) -> Norm:
+        """For a kernel that has the norm fused in."""
+        return Norm(self.weight, self.eps)
+
+    def gated(self, x: Tensor, gate: Tensor, function: GateFunction) -> Tensor:
+        """Of each head, times a function of the gate. The heads come side by side."""
+        return self.kernels.norm_then_gate(x, self.arguments, gate, function)
 
     def of_sum(self, residual: Tensor, x: Tensor) -> Tensor:
         """Adds `x` to `residual` in place first."""

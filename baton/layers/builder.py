@@ -13,7 +13,7 @@ from torch import Tensor
 from baton import huge_pages
 from baton.cache.layout import Layout
 from baton.errors import SetupError
-from baton.kernels import interface
+from baton.kernels.fused import MlaBackend, NormedAttentionBackend
 from baton.kernels.interface import Kernels, Matrix
 from baton.kernels.quantized import Quantized, Weight
 from baton.layers.page_table import PageTablePlanner
@@ -29,7 +29,7 @@ KvScales = Callable[[str, int], tuple[float, float]]
 Rule = Callable[[int], bool]
 """Whether a number of ranks will do for an attention group."""
 
-_Planned = interface.AttentionBackend | interface.LatentAttentionBackend | PageTablePlanner
+_Planned = NormedAttentionBackend | MlaBackend | PageTablePlanner
 _Backend = TypeVar("_Backend", bound=_Planned)
 _ALIGNMENT = 128  # Ranks divide a width at quantization's blocks, if they can.
 
@@ -74,8 +74,10 @@ class Builder:
         self.expert_counts: list[int] = []
         self.expert_load = cache(lambda: torch.zeros(1, dtype=torch.int64, device=kernels.device))
         """How many times any layer has sent a token to one of this attention group's experts."""
-        self.attention = cache(lambda shape: self._plan(kernels.attention(shape), shape.window))
-        self.latent_attention = cache(lambda shape: self._plan(kernels.latent_attention(shape)))
+        self.attention = cache(
+            lambda shape: self._plan(kernels.normed_attention(shape), shape.window)
+        )
+        self.mla = cache(lambda *sizes: self._plan(kernels.mla(*sizes)))
         self.page_table = cache(
             lambda windowed: self._plan(
                 PageTablePlanner(windowed, page_size, max_model_len, kernels.device)

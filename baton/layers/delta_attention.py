@@ -1,7 +1,6 @@
 """Kimi delta attention (KDA): a recurrent mixer whose state forgets channel by channel."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from baton.cache.layout import STATE, Field
@@ -36,7 +35,7 @@ class DeltaAttention:
         self.dt_bias = build.fp32("dt_bias", width)
         self.lowest_decay = lowest_decay
         shape = (1, 1, own, 1) if lowest_decay is None else (own,)  # As each is published.
-        self.rate = build.fp32("A_log", *shape).view(-1, 1).exp()
+        self.rate = build.fp32("A_log", *shape).flatten().exp().repeat_interleave(dim)
         self.negative_rate = -self.rate
         self.gate = Linear(build, {"g_b_proj": width}, dim)
         self.norm = RMSNorm(build / "o_norm", dim, eps)
@@ -46,16 +45,16 @@ class DeltaAttention:
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         tokens = x.shape[0]
         qkv, forget, gate, beta = self.project(x).split_with_sizes(self.sizes, -1)
-        forget = (self.forget(forget) + self.dt_bias).view(tokens, *self.shape)
+        forget = self.forget(forget)
         if self.lowest_decay is None:
-            decay = F.softplus(forget) * self.negative_rate
+            decay = self.kernels.softplus(forget, self.dt_bias, self.negative_rate)
         else:
-            decay = (self.rate * forget).sigmoid_().mul_(self.lowest_decay)
+            decay = (self.rate * (forget + self.dt_bias)).sigmoid_().mul_(self.lowest_decay)
         y = context.recur(
             self.kernels.delta_scan,
             self.conv(qkv, context).view(tokens, 3, *self.shape),
-            decay,
+            decay.view(tokens, *self.shape),
             beta.float().sigmoid(),
             context.cache[self.state],
         )
-        return self.out(self.norm(y).reshape(tokens, -1) * self.gate(gate).sigmoid())
+        return self.out(self.norm.gated(y, self.gate(gate), "sigmoid"))

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from baton.cache.layout import STATE, Field
@@ -60,11 +59,11 @@ class GatedDeltaNet:
         y = context.recur(
             self.kernels.gated_delta_scan,
             self.conv(qkv, context).view(tokens, -1, self.dim),
-            self.a * F.softplus(dt + self.dt_bias),
+            self.kernels.softplus(dt, self.dt_bias, self.a),
             beta.sigmoid(),
             context.cache[self.state],
         )
-        return self.out(self.norm(y).reshape(tokens, -1) * F.silu(gate))
+        return self.out(self.norm.gated(y, gate, "silu"))
 
 
 def _ungrouped(groups: int, *parts: Shard) -> Shard:

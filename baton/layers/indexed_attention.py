@@ -31,9 +31,10 @@ class IndexedAttention:
         self.cache = KeyCache(build, "latent", width, build.kv_dtype, scale=cache_scale)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        query_latent = self.project.query_latent(x)
+        weights = self.project.weights
+        query_latent, latent, key_rope = self.project(x)
         query, query_rope = self.project.query(query_latent)
-        latent, key_rope = self.project.latent(x)
+        query, latent = self.kernels.head_linear(query, weights.absorb), self.project.norm(latent)
         if self.rope:
             query = self.rope(torch.cat([query, query_rope], dim=-1), context)
             latent = self.rope(torch.cat([latent, key_rope], dim=-1), context)
@@ -44,7 +45,7 @@ class IndexedAttention:
             latest[self.indexer] = self._choose(x, query_latent, context)
         selections = [(keys, choice) for choice in latest[self.indexer]]
         mixed = self.kernels.attend_keys(query, selections, self.scale, self.sizes.rank)
-        return self.project.output(mixed)
+        return self.project.out(self.kernels.head_linear(mixed, weights.values).flatten(1))
 
     def _choose(self, x: Tensor, query_latent: Tensor, context: ForwardContext) -> list[KeyChoice]:
         """A pooled key chooses all of its group. The unfinished group is always seen."""

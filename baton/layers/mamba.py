@@ -62,7 +62,8 @@ class Mamba2:
             build.fp32("conv1d.bias", channels) if config.conv_bias else None,
         )
         # Some configs write "no limit" as 1e308, which doesn't fit fp32.
-        self.dt_limits = [min(limit, torch.finfo(torch.float32).max) for limit in config.dt_limits]
+        low, high = (min(limit, torch.finfo(torch.float32).max) for limit in config.dt_limits)
+        self.dt_limits = float(low), float(high)
         self.dt_bias = build.fp32("dt_bias", heads)
         self.a = -build.fp32("A_log", heads).exp()
         self.d = build.fp32("D", heads)
@@ -79,7 +80,7 @@ class Mamba2:
         y = context.recur(
             self.kernels.mamba_scan,
             x.view(tokens, self.heads, -1),
-            F.softplus(dt + self.dt_bias).clamp_(*self.dt_limits),
+            self.kernels.softplus(dt, self.dt_bias, limits=self.dt_limits),
             self.a,
             b.view(tokens, self.groups.size, -1),
             c.view(tokens, self.groups.size, -1),

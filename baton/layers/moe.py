@@ -1,42 +1,20 @@
 """Mixtures of experts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.kernels.fused import HeldExperts, Routing
 from baton.kernels.interface import Activation, Matrix
 from baton.kernels.quantized import Weight
 from baton.layers.basic import MLP, SWIGLU, ForwardContext, Linear, Mixer, MlpFormat, RMSNorm
 from baton.layers.builder import Builder
 from baton.layers.token_exchange import TokenExchange
 from baton.parallel import Shard, Size
-
-Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
-_SCORES: dict[Scoring, Callable[[Tensor], Tensor]] = {
-    "softmax": lambda logits: logits.softmax(-1),
-    "sigmoid": torch.sigmoid,
-    "sqrtsoftplus": lambda logits: F.softplus(logits).sqrt(),
-}
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Routing:
-    scoring: Scoring
-    """Sigmoid scores are DeepSeek-V3's: a bias balances them, and a group counts its best two.
-
-    DeepSeek-V4 has the root of a softplus in place of the sigmoid.
-    """
-    experts: int
-    per_token: int
-    groups: int = 1
-    kept_groups: int = 1
-    normalize: bool
-    scale: float = 1.0
 
 
 class MoEGate:
@@ -51,7 +29,7 @@ class MoEGate:
         correction_at: Builder | None = None,
     ) -> None:
         """`correction_at` is where the checkpoint has sigmoid scores' bias, if not here."""
-        self.routing = routing
+        self.kernels, self.routing = build.kernels, routing
         self.weight = build.fp32("weight", routing.experts, hidden)
         self.bias = build.fp32("bias", routing.experts) if bias else None
         self.correction_bias = None
@@ -61,36 +39,24 @@ class MoEGate:
 
     def __call__(self, x: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, both [tokens, per_token]."""
-        routing = self.routing
-        scores = _SCORES[routing.scoring](F.linear(x.float(), self.weight, self.bias))
-        chosen = self._choose(scores, context)
-        weights = scores.gather(1, chosen)
-        if routing.normalize:
-            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        return chosen, weights * routing.scale
+        logits = F.linear(x.float(), self.weight, self.bias)
+        return self.kernels.route(logits, self.routing, self.correction_bias, self._fixed(context))
 
-    def _choose(self, scores: Tensor, context: ForwardContext) -> Tensor:
-        routing = self.routing
-        if self.correction_bias is not None:  # It picks experts, but doesn't weigh them.
-            scores = scores + self.correction_bias
-        if routing.kept_groups < routing.groups:
-            grouped = scores.unflatten(1, (routing.groups, -1))
-            group_scores = grouped.topk(1 if self.correction_bias is None else 2).values.sum(-1)
-            kept = group_scores.topk(routing.kept_groups).indices
-            group_mask = torch.full_like(group_scores, -torch.inf).scatter_(1, kept, 0.0)
-            scores = (grouped + group_mask[..., None]).flatten(1)
-        return scores.topk(routing.per_token, sorted=False).indices
+    def _fixed(self, context: ForwardContext) -> Tensor | None:
+        """The experts, where the scores don't choose them."""
+        return None
 
 
 class HashGate(MoEGate):
     """A table gives each token id its experts. The scores only weigh them."""
 
     def __init__(self, build: Builder, hidden: int, routing: Routing, vocab_size: int) -> None:
-        self.routing, self.bias = routing, None
+        self.kernels, self.routing = build.kernels, routing
+        self.bias = self.correction_bias = None
         self.weight = build.fp32("weight", routing.experts, hidden)
         self.table = build.indices("tid2eid", vocab_size, routing.per_token, below=routing.experts)
 
-    def _choose(self, scores: Tensor, context: ForwardContext) -> Tensor:
+    def _fixed(self, context: ForwardContext) -> Tensor:
         return self.table[context.batch.tokens]
 
 
@@ -106,9 +72,9 @@ class Experts:
         activation: Activation,
         biases: tuple[Tensor, Tensor] | None = None,
     ) -> None:
-        self.kernels, self.own = build.kernels, own
+        self.kernels = build.kernels
         self._exchange = TokenExchange(build, own.total) if build.mesh.data.size > 1 else None
-        self.up, self.down, self.activation, self.biases = up, down, activation, biases
+        self.held = HeldExperts(up, down, activation, biases, own.start, own.total)
 
     @classmethod
     def numbered(
@@ -143,22 +109,21 @@ class Experts:
         return cls(build, own, up, down, form.activation)
 
     def __call__(
-        self, x: Tensor, chosen: Tensor, weights: Tensor, context: ForwardContext
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        context: ForwardContext,
+        addend: Tensor | None = None,
     ) -> Tensor:
         if self._exchange is None:
-            return self._apply(x, chosen, weights)
-        every = self._exchange.gather(x, chosen, weights, context.batch.most_tokens)
-        return self._exchange.scatter(self._apply(*every), len(x))
-
-    def _apply(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        if (count := self.own.size) < self.own.total:
-            chosen = chosen - self.own.start
-            elsewhere = (chosen < 0) | (chosen >= count)
-            chosen = chosen.masked_fill(elsewhere, count)
-            weights = weights.masked_fill(elsewhere, 0)
-        return self.kernels.experts(
-            x, self.up, self.down, self.activation, chosen, weights, self.biases
+            return self.kernels.mix_experts(x, self.held, chosen, weights, addend)
+        every, chosen, weights = self._exchange.gather(
+            x, chosen, weights, context.batch.most_tokens
         )
+        routed = self.kernels.mix_experts(every, self.held, chosen, weights, None)
+        routed = self._exchange.scatter(routed, len(x))
+        return routed if addend is None else routed + addend
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,23 +136,24 @@ class MoE:
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         chosen, weights = self.gate(x, context)
+        shared = self.shared(x, context) if self.shared else None
         if self.latent is None:
-            routed = self.experts(x, chosen, weights, context)
-        else:
-            narrow, widen = self.latent
-            routed = widen(self.experts(narrow(x), chosen, weights, context))
-        return routed if self.shared is None else routed + self.shared(x, context)
+            return self.experts(x, chosen, weights, context, shared)
+        narrow, widen = self.latent
+        routed = widen(self.experts(narrow(x), chosen, weights, context))
+        return routed if shared is None else routed + shared
 
 
 class GatedMLP:
     """Qwen's shared expert, which a sigmoid turns up or down for each token."""
 
     def __init__(self, build: Builder, hidden: int, width: int) -> None:
+        self.kernels = build.kernels
         self.mlp = MLP(build / "shared_expert", hidden, width)
         self.gate = Linear(build, {"shared_expert_gate": 1}, hidden)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        return self.mlp(x, context) * self.gate(x).sigmoid()
+        return self.kernels.sigmoid_gate(self.mlp(x, context), self.gate(x))
 
 
 class DenseAndExperts:

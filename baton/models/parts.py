@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from baton.kernels.fused import Routing, Scoring
 from baton.layers.attention import Attention, AttentionConfig
 from baton.layers.basic import MLP, SWIGLU, Linear, Mixer, MlpFormat, RMSNorm
 from baton.layers.builder import Builder
 from baton.layers.causal_lm import Block, CausalLM, EmbeddingAndHead, MtpLayer, Rope, Stack
 from baton.layers.latent_attention import LatentSizes
-from baton.layers.moe import Experts, MoE, MoEGate, Routing, Scoring
+from baton.layers.moe import Experts, MoE, MoEGate
 from baton.model_config import ModelConfig, T
 
 MakeMixer = Callable[[Builder, int], Mixer]

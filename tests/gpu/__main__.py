@@ -18,7 +18,7 @@ GROUPS = [
         tuple(f"tests/gpu/test_{name}.py" for name in ("handoff", "engine", "models")),
         share=2,
     ),
-    Group("kernels", ("tests/gpu/test_kernels.py",), share=2),
+    Group("kernels", ("tests/gpu/test_kernels.py", "tests/gpu/test_fused.py"), share=2),
     Group("families", ("tests/gpu/test_families.py",), share=2),
     Group("formats", ("tests/gpu/test_formats.py",), share=2),
     Group("sparse", ("tests/gpu/test_sparse.py", "tests/gpu/test_sparse_cases.py"), share=2),

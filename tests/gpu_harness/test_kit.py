@@ -67,7 +67,7 @@ def test_the_prebuilt_modules_are_those_that_the_back_end_loads(monkeypatch):
     for cache in (torch.bfloat16, torch.float8_e4m3fn):
         for window in (None, 8):
             kernels.attention(AttentionShape(4, 2, 128, 1.0, 16, cache, window))
-        kernels.latent_attention(LatentShape(8, 512, 64, True, 1.0, 16, cache, 64))
+        kernels.mla(LatentShape(8, 512, 64, True, 1.0, 16, cache, 64), 128, 128)
     for _, head_dim, windowed in prebuild.PAGED:
         window = 8 if windowed else None
         kernels.attention(AttentionShape(4, 2, head_dim, 1.0, 16, torch.bfloat16, window))

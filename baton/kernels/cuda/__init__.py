@@ -8,24 +8,28 @@ import torch
 from torch import Tensor
 
 from baton.errors import SetupError
-from baton.kernels import interface, toolchain
+from baton.kernels import fused, interface, toolchain
 from baton.kernels.cuda_products import flashinfer_takes
+from baton.kernels.fused import HeldExperts
 from baton.kernels.interface import Activation, Matrix
 from baton.kernels.quantized import Quantized, Weight
 from baton.kernels.reference import ReferenceKernels
+from baton.kernels.reference.fused import AbsorbedMla, NormThenAttend
 from baton.kernels.sparse import KeyChoice, PagedKeys
 
 try:
     import fla  # noqa: F401  Its kernels take seconds to import, so they wait for their layer.
 
-    from baton.kernels.cuda import activations, attention, experts, norms, products, recurrent
+    from baton.kernels.cuda import activations, attention, experts, mla, norms, products, recurrent
     from baton.kernels.cuda.indexer import choose_keys
     from baton.kernels.cuda.keys import pool_keys, rotate, write_keys
-    from baton.kernels.cuda.latent_attention import for_any_rows
+    from baton.kernels.cuda.latent_attention import FlashLatentAttention, for_any_rows
     from baton.kernels.cuda.nvfp4 import Nvfp4Products
+    from baton.kernels.cuda.routing import route
+    from baton.kernels.cuda.sampling import sample
     from baton.kernels.cuda.sparse_attention import attend_keys
     from baton.kernels.cuda.streams import read_streams, write_streams
-    from baton.kernels.cuda.trtllm_mla import TRTLLM_CARDS, with_trtllm
+    from baton.kernels.cuda.trtllm_mla import TRTLLM_CARDS, TrtllmLatentAttention, with_trtllm
 except ModuleNotFoundError as error:
     raise SetupError(
         f"Serving on a GPU needs {error.name}: start with `make serve`, run "
@@ -75,6 +79,9 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
         result = self._nvfp4.linear(x, matrix, bias) if self._suits_flashinfer(matrix) else None
         return products.linear(x, matrix, bias) if result is None else result
 
+    def head_linear(self, x: Tensor, stack: Matrix) -> Tensor:
+        return products.head_linear(x, stack.data)
+
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return activations.activate(x, activation)
 
@@ -88,17 +95,24 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
         weights: Tensor,
         biases: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
+        held = HeldExperts(up, down, activation, biases, 0, len(up.data))
+        return self.mix_experts(x, held, chosen, weights, None)
+
+    def mix_experts(
+        self, x: Tensor, held: HeldExperts, chosen: Tensor, weights: Tensor, addend: Tensor | None
+    ) -> Tensor:
+        up, down, activation = held.up, held.down, held.activation
         if self._suits_flashinfer(up) and self._suits_flashinfer(down):
-            result = self._nvfp4.experts(x, up, down, activation, chosen, weights, bool(biases))
+            own = held.renumber(chosen, weights)
+            result = self._nvfp4.experts(x, up, down, activation, *own, bool(held.biases))
             if result is not None:
-                return result
-        up_bias, down_bias = biases or (None, None)
-        expert_ids, order, ends = experts.sort_by_expert(chosen, len(up.data))
-        inputs = x.index_select(0, order // chosen.shape[1])
-        hidden = experts.grouped_linear(inputs, up, ends, self._capability)
-        hidden = activations.activate(hidden, activation, up_bias, expert_ids)
-        outputs = experts.grouped_linear(hidden, down, ends, self._capability)
-        return experts.combine(outputs, order, weights, down_bias, expert_ids)
+                return result if addend is None else result.add_(addend)
+        up_bias, down_bias = held.biases or (None, None)
+        rows = experts.sort_by_expert(x, chosen, held.first, len(up.data))
+        hidden = experts.grouped_linear(rows.inputs, up, rows.ends, self._capability)
+        hidden = activations.activate(hidden, activation, up_bias, rows.expert_ids)
+        outputs = experts.grouped_linear(hidden, down, rows.ends, self._capability)
+        return experts.combine(outputs, rows, weights, down_bias, addend)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         grouped = x if x.ndim == 3 else x[:, None]
@@ -113,6 +127,12 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
         grouped = x.unflatten(1, (groups, -1))
         return norms.rms_norm(grouped, weight.view(groups, -1), eps, gate=gate).view(x.shape)
 
+    def norm_then_gate(
+        self, x: Tensor, norm: fused.Norm, gate: Tensor, function: fused.GateFunction
+    ) -> Tensor:
+        weight = norm.weight.expand(x.shape[1:])
+        return norms.rms_norm(x, weight, norm.eps, gate=gate, after=function).flatten(1)
+
     def attention(self, shape: interface.AttentionShape) -> interface.AttentionBackend:
         if self._falls_back(shape):
             return super().attention(shape)
@@ -126,9 +146,27 @@ class CudaKernels(recurrent.CudaRecurrence, ReferenceKernels):
             return with_trtllm(kernel, shape, self.dtype, self._scratch)
         return kernel
 
+    def normed_attention(self, shape: interface.AttentionShape) -> fused.NormedAttentionBackend:
+        kernel = self.attention(shape)
+        if isinstance(kernel, attention.FlashAttention):
+            return kernel
+        return NormThenAttend(self, shape, kernel)
+
+    def mla(self, shape: interface.LatentShape, key_dim: int, value_dim: int) -> fused.MlaBackend:
+        kernel = self.latent_attention(shape)
+        if not isinstance(kernel, FlashLatentAttention | TrtllmLatentAttention):
+            return AbsorbedMla(self, kernel)
+        if (key_dim, value_dim) != (mla.KEY_DIM, mla.VALUE_DIM):
+            return mla.CudaMla(kernel, None)
+        return mla.CudaMla(kernel, mla.ExpandedAttention(shape, self.dtype, self._scratch))
+
     def choose_keys(self, query: Tensor, weights: Tensor, keys: PagedKeys, count: int) -> KeyChoice:
         return choose_keys(query, weights, keys, count, self._scratch)
 
+    route = staticmethod(route)
+    sample = staticmethod(sample)
+    sigmoid_gate = staticmethod(activations.sigmoid_gate)
+    softplus = staticmethod(activations.softplus)
     rotate = staticmethod(rotate)
     write_keys = staticmethod(write_keys)
     pool_keys = staticmethod(pool_keys)

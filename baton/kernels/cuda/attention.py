@@ -10,6 +10,7 @@ fresh pinned memory, which torch doesn't reuse before the copy is done, and arri
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,7 +23,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.errors import SetupError
-from baton.kernels.cuda import rope
+from baton.kernels.cuda import activations, rope
+from baton.kernels.fused import HeadNorms
 from baton.kernels.interface import E4M3, UNSCALED, AttentionShape, Batch, LatentShape, RowTable
 
 logger = logging.getLogger(__name__)
@@ -93,6 +95,17 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor
 
 
+@contextmanager
+def building() -> Iterator[None]:
+    """Around a wrapper's first plan. That builds its kernels, which no request should wait for."""
+    try:
+        yield
+    except (RuntimeError, FileNotFoundError) as error:
+        logger.error("%s", error)
+        cause = str(error).partition("\n")[0]
+        raise SetupError(f"FlashInfer couldn't build its kernels: {cause}") from error
+
+
 class PlannedAttention(ABC):
     """Plans a step. Decode rows and the others never share a wrapper: their tiles differ."""
 
@@ -121,19 +134,14 @@ class PlannedAttention(ABC):
         return torch.empty(length, dtype=torch.int32, device=self._device)
 
     def _compile(self) -> None:
-        """A wrapper's first plan builds its kernels, which no request should wait for."""
         logger.info("Loading FlashInfer's kernels. The first start compiles them, for minutes.")
         zero_one = np.arange(2, dtype=np.int32)
         zero, one = zero_one[:1], zero_one[1:]
         padding = RowTable(starts=zero_one, lengths=one, pages=zero[None], slots=zero)
-        try:
+        with building():
             for decodes in (True, False):
                 for wrapper, tokens in self._eager_plans(decodes, 0, 1):
                     self._plan(wrapper, PagedRows.cut(padding, tokens, self._page_size))
-        except (RuntimeError, FileNotFoundError) as error:
-            logger.error("%s", error)
-            cause = str(error).partition("\n")[0]
-            raise SetupError(f"FlashInfer couldn't build its kernels: {cause}") from error
 
     def _eager_plans(self, decodes: bool, start: int, stop: int) -> Iterator[tuple[Any, slice]]:
         """These tokens in as few plans as hold them, each with a wrapper of its own."""
@@ -224,8 +232,9 @@ class FlashAttention(PlannedAttention):
         batch: Batch,
         sinks: Tensor | None = None,
         cache_scales: tuple[float, float] = UNSCALED,
+        norms: HeadNorms | None = None,
     ) -> Tensor:
-        query = rope.append_keys_values(qkv, rotation, aligned(cache), batch, cache_scales)
+        query = rope.append_keys_values(qkv, rotation, aligned(cache), batch, cache_scales, norms)
         out = torch.empty_like(query)
         key_scale, value_scale = cache_scales
         scales = {} if cache_scales == UNSCALED else {"k_scale": key_scale, "v_scale": value_scale}
@@ -234,6 +243,5 @@ class FlashAttention(PlannedAttention):
             if sinks is None:
                 run()
             else:  # A sink only adds to the softmax's denominator, so it needs no other module.
-                result, log_total = run(return_lse=True, lse_base="ln")
-                result.mul_(log_total.sub_(sinks).sigmoid_()[..., None])
+                activations.apply_sinks(*run(return_lse=True), sinks)
         return out.flatten(1)

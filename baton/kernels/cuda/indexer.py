@@ -86,6 +86,14 @@ def _load_ranks(ranks, number, seen):
 
 
 @triton.jit
+def next_byte(found, wanted):
+    """From a count for each byte: that of the `wanted`-th highest, and its rank among its own."""
+    enough = tl.sum(found) - tl.cumsum(found) + found >= wanted
+    byte = (tl.sum(enough.to(tl.int32)) - 1).to(tl.uint32)
+    return byte, wanted - tl.sum(tl.where(enough, 0, found))
+
+
+@triton.jit
 def _lowest_kept(ranks, seen, COUNT: tl.constexpr, BLOCK: tl.constexpr):
     """The COUNT-th highest rank, found a byte a pass, and how many keys of that rank are kept."""
     lowest, wanted = tl.zeros([], tl.uint32), tl.full([], COUNT, tl.int32)
@@ -96,9 +104,8 @@ def _lowest_kept(ranks, seen, COUNT: tl.constexpr, BLOCK: tl.constexpr):
             top = _load_ranks(ranks, number, seen) >> tl.cast(24 - 8 * done, tl.uint32)
             candidate = (number < seen) & (top >> 8 == lowest)
             found += tl.histogram((top & 255).to(tl.int32), 256, candidate)
-        enough = tl.sum(found) - tl.cumsum(found) + found >= wanted
-        lowest = lowest << 8 | (tl.sum(enough.to(tl.int32)) - 1).to(tl.uint32)
-        wanted -= tl.sum(tl.where(enough, 0, found))
+        byte, wanted = next_byte(found, wanted)
+        lowest = lowest << 8 | byte
     return lowest, wanted
 
 

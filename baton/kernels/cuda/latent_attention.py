@@ -10,6 +10,7 @@ from torch import Tensor
 from baton.kernels.cuda import attention, rope
 from baton.kernels.cuda.attention import PagedRows, PlannedAttention, aligned
 from baton.kernels.cuda.fp8_mla import Fp8LatentPlan
+from baton.kernels.fused import Norm
 from baton.kernels.interface import E4M3, Batch, LatentShape
 
 
@@ -76,6 +77,7 @@ class FlashLatentAttention(PlannedAttention):
         cache: Tensor,
         batch: Batch,
         cache_scale: float,
+        norm: Norm | None,
     ) -> tuple[Tensor, Tensor]:
         """Write to the cache. Returns both parts of the queries, padded and rotated."""
         if len(query) > attention.MAX_PLAN_TOKENS:
@@ -85,7 +87,7 @@ class FlashLatentAttention(PlannedAttention):
             query, query_rope = (F.pad(q, (0, 0, 0, extra)) for q in (query, query_rope))
         return aligned(query), rope.append_latents(
             query_rope, latent, key_rope, rotation, aligned(cache), batch,
-            self._shape.interleaved, cache_scale,
+            self._shape.interleaved, cache_scale, norm,
         )  # fmt: skip
 
     def attend(
@@ -98,9 +100,10 @@ class FlashLatentAttention(PlannedAttention):
         cache: Tensor,
         batch: Batch,
         cache_scale: float = 1.0,
+        norm: Norm | None = None,
     ) -> Tensor:
         query, query_rope = self.append(
-            query, query_rope, latent, key_rope, rotation, cache, batch, cache_scale
+            query, query_rope, latent, key_rope, rotation, cache, batch, cache_scale, norm
         )
         out = query.new_empty(query.shape)
         for wrapper, tokens in self._plans:

@@ -7,11 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.fused import GateFunction
+
 
 @triton.jit
 def _rms_norm(
     x, weight, addend, gate, out, eps, x_token, x_group, weight_group, other_token,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    AFTER: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
     column = tl.arange(0, BLOCK)
@@ -25,20 +27,31 @@ def _rms_norm(
         tl.store(source, rounded, inside)
         value = rounded.to(tl.float32)
     if gate is not None:
-        gate_value = tl.load(gate + other, inside, 0.0).to(tl.float32)
-        value *= gate_value * tl.sigmoid(gate_value)
+        logit = tl.load(gate + other, inside, 0.0).to(tl.float32)
+        opening = tl.sigmoid(logit)
+        if AFTER != "sigmoid":
+            opening *= logit
+        if AFTER is None:
+            value *= opening
     value *= tl.rsqrt(tl.sum(value * value) / WIDTH + eps)
     value *= tl.load(weight + group * weight_group + column, inside)
+    if AFTER is not None:
+        value *= opening
     tl.store(out + (token * tl.num_programs(1) + group) * WIDTH + column, value, inside)
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor, eps: float, addend: Tensor | None = None, gate: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    addend: Tensor | None = None,
+    gate: Tensor | None = None,
+    after: GateFunction | None = None,
 ) -> Tensor:
     """x, result: [tokens, groups, width]; weight: [groups, width].
 
     Either `addend` is first added to `x` in place, or silu(`gate`) scales it. Each is
-    [tokens, groups * width].
+    [tokens, groups * width]. With `after`, that function of the gate scales the result instead.
     """
     tokens, groups, width = x.shape
     other = gate if addend is None else addend
@@ -48,6 +61,6 @@ def rms_norm(
     warps = min(max(block // 512, 1), 16)
     _rms_norm[tokens, groups](
         x, weight, addend, gate, out, eps, x.stride(0), x.stride(1), weight.stride(0), other_token,
-        width, block, num_warps=warps,
+        after, width, block, num_warps=warps,
     )  # fmt: skip
     return out

@@ -28,6 +28,16 @@ def grouped_linear(x: Tensor, stack: Matrix, ends: Tensor) -> Tensor:
     return _launch(x, stack, None, ends, experts, rows=16 if len(x) <= 16 * experts else 64)
 
 
+def head_linear(x: Tensor, stack: Tensor, out: Tensor | None = None) -> Tensor:
+    """[tokens, heads, inputs] times [heads, outputs, inputs], on cuBLAS.
+
+    It writes token by token, so that the heads' results lie side by side without a copy.
+    """
+    out = x.new_empty(len(x), *stack.shape[:2]) if out is None else out
+    torch.bmm(x.transpose(0, 1), stack.mT, out=out.transpose(0, 1))
+    return out
+
+
 def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
     out = tokens.new_empty(len(tokens), matrix.inputs, dtype=dtype)
     rows, depth = 4, 256

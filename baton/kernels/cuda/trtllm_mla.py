@@ -22,7 +22,8 @@ from torch import Tensor
 from baton.kernels.cuda.attention import pinned
 from baton.kernels.cuda.fp8_cache import for_triton
 from baton.kernels.cuda.latent_attention import FlashLatentAttention
-from baton.kernels.interface import E4M3, Batch, LatentAttentionBackend, LatentShape
+from baton.kernels.fused import Norm
+from baton.kernels.interface import E4M3, Batch, LatentShape
 from baton.kernels.reference.attention import narrow
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ TILE_TOKENS = 128
 
 def with_trtllm(
     others: FlashLatentAttention, shape: LatentShape, dtype: torch.dtype, scratch: Tensor
-) -> LatentAttentionBackend:
+) -> "FlashLatentAttention | TrtllmLatentAttention":
     """For a card that has the kernel. Where it can't serve, `others` takes static steps too."""
     if shape.page_size not in (32, 64):
         reason = f"it needs --block-size 32 or 64, not {shape.page_size}"
@@ -98,8 +99,9 @@ class TrtllmLatentAttention:
         cache: Tensor,
         batch: Batch,
         cache_scale: float = 1.0,
+        norm: Norm | None = None,
     ) -> Tensor:
-        inputs = query, query_rope, latent, key_rope, rotation, cache, batch, cache_scale
+        inputs = query, query_rope, latent, key_rope, rotation, cache, batch, cache_scale, norm
         if not batch.static:
             return self._others.attend(*inputs)
         shape, rows = self._shape, len(batch.slots)

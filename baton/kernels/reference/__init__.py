@@ -11,10 +11,11 @@ from baton.kernels.interface import OAI_ALPHA, OAI_LIMIT, SWIGLU_LIMIT, Activati
 from baton.kernels.quantized import Quantized, Weight
 from baton.kernels.reference import recurrent, sampling
 from baton.kernels.reference.attention import GatherAttention, GatherLatentAttention
+from baton.kernels.reference.fused import ReferenceFused
 from baton.kernels.reference.sparse import ReferenceSparse
 
 
-class ReferenceKernels(ReferenceSparse):
+class ReferenceKernels(ReferenceFused, ReferenceSparse):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype

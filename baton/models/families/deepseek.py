@@ -1,10 +1,10 @@
 """DeepSeek-V2 and V3, and Kimi-K2: latent attention, a few dense layers, then experts."""
 
+from baton.kernels.fused import Routing
 from baton.layers.basic import MLP, Mixer
 from baton.layers.builder import Builder
 from baton.layers.causal_lm import CausalLM
 from baton.layers.latent_attention import LatentAttention
-from baton.layers.moe import Routing
 from baton.model_config import ModelConfig
 from baton.models import parts
 from baton.models.rope import RopeSettings

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
+from baton.kernels.fused import Routing
 from baton.layers.basic import MLP, W1_W3_W2, ForwardContext, Linear, Mixer, RMSNorm
 from baton.layers.builder import Builder
 from baton.layers.causal_lm import Block, CausalLM
 from baton.layers.compressed_attention import CompressedAttention, Compressor
 from baton.layers.hyper_connections import HyperConnection, HyperStack
 from baton.layers.indexer import Indexer
-from baton.layers.moe import Experts, HashGate, MoE, MoEGate, Routing
+from baton.layers.moe import Experts, HashGate, MoE, MoEGate
 from baton.model_config import ModelConfig
 from baton.models import parts, sparse_parts
 from baton.models.families import deepseek_v4_config

@@ -1,9 +1,9 @@
 """DeepSeek-V4's config.json, as published and as transformers 5 saves it."""
 
+from baton.kernels.fused import Routing
 from baton.layers.builder import Builder
 from baton.layers.compressed_attention import CompressedSizes
 from baton.layers.keys import PartialRope
-from baton.layers.moe import Routing
 from baton.model_config import ModelConfig
 from baton.models import parts
 from baton.models.rope import RopeSettings

@@ -31,7 +31,8 @@ def modules():
     latent = gen_batch_mla_module("fa3", *TYPES, 512, 64, False)
     fp8 = [paged_module("fa2", 128, windowed, FP8_TYPES) for windowed in (False, True)]
     fp8.append(gen_batch_mla_module("fa3", *FP8_TYPES, 512, 64, False))
-    return [latent, *(paged_module(*variant) for variant in PAGED), *fp8]
+    expanded = gen_batch_prefill_module("fa3", *TYPES, 192, 128, 0, False, False, False, False)
+    return [latent, expanded, *(paged_module(*variant) for variant in PAGED), *fp8]
 
 
 def main(out):

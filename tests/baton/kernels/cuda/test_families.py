@@ -8,7 +8,7 @@ import torch
 from flashinfer import prefill
 from flashinfer.mla._batch_mla._backends import _fa_common, fa3_backend
 
-from baton.kernels.cuda import attention
+from baton.kernels.cuda import attention, mla
 from tests.baton.kernels.cuda.engines import MORE_FAMILIES, checkpoint, gpu_engine, serve
 from tests.support.oracle import assert_exact, random_prompt
 
@@ -41,6 +41,21 @@ def test_a_replay_is_exact(flashinfer_in_fp32, family):
         assert engine.decode_steps.total() == engine.decode_steps["graph"]
     for index, ((length, _), result) in enumerate(zip(REQUESTS, results, strict=True)):
         assert_exact(checkpoint(family), random_prompt(length, index), *result)
+
+
+def test_expanded_mla_is_exact(flashinfer_in_fp32, monkeypatch):
+    """Each prompt takes several chunks, so some have a cached context."""
+    expanded = []
+    monkeypatch.setattr(mla, "FEWEST_TOKENS", 1)
+    monkeypatch.setattr(
+        mla.ExpandedAttention, "_pays", lambda _, new, lengths: not expanded.extend(lengths - new)
+    )
+    requests = [(7, 3), (5, 1)]
+    with gpu_engine("deepseek_v2", warm=False, dtype="float32", **SIZES) as engine:
+        results = serve(engine, requests)
+    assert any(expanded)
+    for index, ((length, _), result) in enumerate(zip(requests, results, strict=True)):
+        assert_exact(checkpoint("deepseek_v2"), random_prompt(length, index), *result)
 
 
 @pytest.mark.parametrize("family", MORE_FAMILIES)

@@ -76,10 +76,10 @@ def new_wrapper_each_step(monkeypatch):
 def read_a_length_on_the_host(monkeypatch):
     append = rope.append_keys_values
 
-    def planted(qkv, rotation, cache, batch, scales):
+    def planted(qkv, rotation, cache, batch, *options):
         if batch.static:
             batch.offsets[0] = batch.offsets.new_full((), int(batch.rows.lengths[0] - 1) % 16)
-        return append(qkv, rotation, cache, batch, scales)
+        return append(qkv, rotation, cache, batch, *options)
 
     monkeypatch.setattr(rope, "append_keys_values", planted)
 

@@ -15,7 +15,7 @@ from flashinfer.mla._batch_mla._backends import _fa_common
 
 from tests.baton.kernels.cuda.simulator.graphs import launch
 
-CAUSAL, HND = 1, 1
+CAUSAL, NHD, HND = 1, 0, 1
 
 
 def _schedule(workspace, starts, page_starts, lengths):
@@ -66,8 +66,6 @@ def _assert_loadable(*tensors):
 
 
 class PagedModule:
-    ragged_run = None
-
     def __init__(self, backend, head_dim, windowed):
         self._backend = backend
         self.variant = backend, head_dim, windowed
@@ -76,8 +74,8 @@ class PagedModule:
         return self
 
     def plan(self, scratch, workspace, pinned, starts, page_starts, lengths, *options):
-        _tokens, _rows, _heads, _kv_heads, _page, _graph, _dim, _dim, _causal, left, *_ = options
-        return [*_schedule(workspace, starts, page_starts, lengths), left]
+        _tokens, _rows, heads, _kv_heads, _page, _graph, _dim, _dim, _causal, left, *_ = options
+        return [*_schedule(workspace, starts, page_starts, lengths), left, heads]
 
     def paged_run(self, scratch, workspace, info, query, keys, values, *args):
         starts, page_starts, pages, last_page_lengths, out, lse, mask, layout, *options = args
@@ -95,6 +93,27 @@ class PagedModule:
             lengths = (page_starts.diff() - 1) * keys.shape[2] + last_page_lengths
             assert all(map(torch.equal, schedule, (starts, page_starts, lengths)))
             _attend(schedule, pages, query, keys, values, scale, out, window_left, lse)
+
+        launch(kernel)
+
+    def ragged_run(self, scratch, workspace, info, query, keys, values, *args):
+        starts, key_starts, out, lse, mask, layout, window_left, *options = args
+        scale = options[-4] if self._backend == "fa2" else options[-3]
+        assert (mask, layout, window_left, lse) == (CAUSAL, NHD, -1, None)
+        assert (query.shape[2], values.shape[2]) == (self.variant[1], out.shape[2]) == (192, 128)
+        assert query.shape[1] == keys.shape[1] == values.shape[1] == info[2]
+        assert key_starts[-1] == len(keys) == len(values)
+        assert out.is_contiguous()
+        _assert_loadable(query, keys, values, out)
+
+        def kernel():
+            schedule = _scheduled(workspace, info)
+            assert all(map(torch.equal, schedule, (starts, key_starts, key_starts.diff())))
+            as_pages = torch.arange(len(keys)), query, keys[:, :, None], values[:, :, None]
+            _attend(schedule, *as_pages, scale, out)
+            if self._backend == "fa3":  # A row's last tile of values goes on into the next row.
+                for first, last, end in zip(starts, starts[1:], key_starts[1:], strict=False):
+                    out[first:last] += 0 * values[end : end + 127].sum(0)
 
         launch(kernel)
 

@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_leaves
 
+from tests.baton.kernels.cuda.simulator.counting import Operations
+
 aten = torch.ops.aten
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_}
@@ -33,9 +35,12 @@ class Graph:
             step()
 
 
-def launch(kernel):
+def launch(kernel, name="FlashInfer"):
     """Run a kernel that isn't torch's. A graph records it whole."""
     mode = _get_current_dispatch_mode()
+    if isinstance(mode, Operations):
+        mode.names.append(name)
+        return
     if isinstance(mode, _Recorder):
         mode.graph.steps.append(kernel)
     with _disable_current_modes(), torch._C.DisableTorchFunction():

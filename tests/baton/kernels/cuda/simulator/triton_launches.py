@@ -74,7 +74,7 @@ def _interpret(kernel, args, kwargs, grid):
 
 def install(monkeypatch):
     def run(kernel, *args, grid, warmup, **kwargs):
-        launch(lambda: _interpret(kernel, args, kwargs, grid))
+        launch(lambda: _interpret(kernel, args, kwargs, grid), kernel.fn.__name__)
 
     monkeypatch.setattr(JITFunction, "run", run)
     monkeypatch.setattr(JITFunction, "__call__", _call)
