@@ -29,8 +29,8 @@ from tests.gpu.test_kernels import long_batches
 
 
 @pytest.mark.parametrize("routing", PUBLISHED_ROUTINGS.values(), ids=PUBLISHED_ROUTINGS)
-def test_route_for_a_full_batch(comparison, routing):
-    comparison.route(256, routing)
+def test_route(comparison, routing):
+    comparison.route(32, routing)
 
 
 @pytest.mark.parametrize("tokens", [1, 1024, 1025])

@@ -243,5 +243,6 @@ class FlashAttention(PlannedAttention):
             if sinks is None:
                 run()
             else:  # A sink only adds to the softmax's denominator, so it needs no other module.
-                activations.apply_sinks(*run(return_lse=True), sinks)
+                result, log2_totals = run(return_lse=True)
+                activations.apply_sinks(result, log2_totals, sinks)
         return out.flatten(1)
