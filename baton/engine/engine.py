@@ -22,6 +22,7 @@ from baton.engine.step import RequestState, Step, StepOutput
 from baton.engine.step_shape import StepOffer, StepShape
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
+from baton.sampling.logits_processor import LogitsParams, LogitsProcessor, token_mask
 from baton.sampling.params import SamplingParams
 from baton.scheduler.config import SchedulerConfig
 from baton.scheduler.plan import Copy, Plan, Row, RowKind
@@ -33,7 +34,7 @@ Mode = Literal["graph", "static", "eager"]
 _DEPTH = 2  # One step runs while the next is prepared and queued behind it.
 _HEAD_START_SECONDS = 0.002
 _IDLE = RequestState(SamplingParams())
-_DUMMY = RequestState(SamplingParams(temperature=1.0, top_k=50, top_p=0.9, logprobs=1))
+_DUMMY = SamplingParams(temperature=1.0, top_k=50, top_p=0.9, logprobs=1)
 
 
 class Engine:
@@ -151,8 +152,8 @@ class Engine:
     def warm_up(self) -> None:
         """Compile every kernel and capture the graphs, on scratch, before any request."""
         length = min(self.config.token_budget, self.sizes.max_model_len, 80)
-        self._dummy_run(decodes=0, length=length)
-        self._dummy_run(decodes=1, length=0)
+        self._dummy_run(_DUMMY, decodes=0, length=length)
+        self._dummy_run(_DUMMY, decodes=1, length=0)
         shapes = self.runner.buckets.shapes
         if self.config.gpu is not None and shapes and self.model.kernels.capturable:
             padding = [self._rank.batcher.batch([], rows, width) for rows, width in shapes]
@@ -233,18 +234,38 @@ class Engine:
             executor.everywhere("step", Rank.allocate, sizing.PoolSizes(1, 1, context))
             decodes = config.max_rows - 1
             length = min(config.token_budget - decodes, context)
-            self._dummy_run(decodes, length, prompts=(config.token_budget - decodes) // length)
+            params = _costliest(self.model.vocab_size, length)
+            self._dummy_run(params, decodes, length, (config.token_budget - decodes) // length)
             # As many states as prompts can start with, and as many samples as drafts can ask for.
-            self._dummy_run(0, 1, prompts=max(config.max_rows, config.drafting_rows * config.width))
+            self._dummy_run(params, 0, 1, max(config.max_rows, config.drafting_rows * config.width))
             spares = tuple(executor.everywhere("step", Rank.spare_gpu_memory))
         self.sizes = sizing.size_pools(config, self.model.layout, context, min(spares))
         executor.everywhere("step", Rank.allocate, self.sizes)
 
-    def _dummy_run(self, decodes: int, length: int, prompts: int = 1) -> None:
+    def _dummy_run(
+        self, params: SamplingParams, decodes: int, length: int, prompts: int = 1
+    ) -> None:
         """Run decode rows and prompts on scratch."""
         produces = int(not self.config.prefill_only)
         rows: list[Row] = [replace(PADDING, offset=1, produces=produces)] * decodes
         if length:
-            prompt = replace(PADDING, kind=RowKind.PREFILL, produces=produces)
-            rows += [replace(prompt, length=length, known=length, tokens=[0] * length)] * prompts
-        self._launch(Plan(0, rows), {PADDING.request_id: _DUMMY}).result()
+            tokens = [0] * length
+            prompt = replace(PADDING, kind=RowKind.PREFILL, produces=produces, length=length)
+            rows += [replace(prompt, known=length, tokens=tokens, successors=tokens[1:])] * prompts
+        requests = {PADDING.request_id: RequestState(params)}
+        if len(rows) > 1:  # Unless every row asks for log-probabilities, their logits are copied.
+            rows[0] = replace(rows[0], request_id="no logprobs")
+            requests[rows[0].request_id] = RequestState(replace(params, logprobs=None))
+        self._launch(Plan(0, rows), requests).result()
+
+
+def _costliest(vocab_size: int, prompt_length: int) -> SamplingParams:
+    """With every option that makes a copy of the logits."""
+    edits = LogitsParams(bias={0: 1.0}, allowed=token_mask([0], vocab_size))
+    return replace(
+        _DUMMY,
+        min_p=0.1,
+        prompt_logprobs=1,
+        prompt_length=prompt_length,
+        processor=LogitsProcessor(edits, [], matcher=None),
+    )
