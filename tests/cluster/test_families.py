@@ -19,7 +19,7 @@ FORMS = {
 } | {"deepseek_v3-fp8": dict(family="deepseek_v3", seed=99, sharded=True)}
 
 
-@pytest.mark.sampled("nemotron_h-published|deepseek_v2-saved|fp8")
+@pytest.mark.sampled("nemotron_h-published|fp8")
 @pytest.mark.parametrize("form", FORMS, scope="class")
 class TestForm(Exactness):
     @pytest.fixture(scope="class")

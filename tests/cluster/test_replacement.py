@@ -9,6 +9,8 @@ from tests.support.operations import healthy, ids, ranks, run
 from tests.support.service import Service, wait_until
 from tests.support.traffic import Traffic
 
+pytestmark = pytest.mark.sampled("one rank")
+
 
 @pytest.fixture(scope="module")
 def folder():

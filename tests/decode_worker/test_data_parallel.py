@@ -132,7 +132,7 @@ async def test_an_idle_worker_spins_no_core_and_drains_as_one():
 
 @pytest.mark.parametrize("group", [0, 1])
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
-@pytest.mark.sampled("9-1|19-0")
+@pytest.mark.sampled("^9-1|19-0")
 async def test_a_lost_group_fails_its_worker_and_the_stream_moves(blow, group):
     """The second group is lost. The stream is in that one, or in the first."""
     prompt = random_prompt(20)

@@ -34,7 +34,7 @@ async def test_exact_around_pages_chunks_and_windows(family):
 
 
 @pytest.mark.parametrize("family", OTHERS)
-@pytest.mark.sampled("deepseek_v4|qwen3_5_moe")
+@pytest.mark.sampled("deepseek_v4")
 async def test_exact_with_two_ranks(family):
     async with cluster(tiny(family), **OPTIONS) as service:
         prefill_1, decode_1 = service.servers

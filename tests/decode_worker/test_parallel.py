@@ -38,7 +38,7 @@ async def check_a_conversation(service, requests):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.sampled("deepseek_v3|nemotron_h")
+@pytest.mark.sampled("nemotron_h")
 async def test_two_to_one_one_to_two_and_two_to_two_are_exact(family):
     async with cluster(tiny(family), prefill=0, decode=1, checksum_transfers=True) as service:
         (decode_1,) = service.servers

@@ -11,7 +11,7 @@ from tests.support.oracle import random_prompt
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.sampled("llama|deepseek_v3|nemotron_h")
+@pytest.mark.sampled("deepseek_v3|nemotron_h")
 def test_a_replay_equals_the_static_step(device, family):
     with gpu_engine(family, warm=False) as engine:
         expected = serve(engine)
