@@ -91,17 +91,17 @@ async def _scale(manager: Manager, body: Scale) -> dict[str, Any]:
 
 
 async def _drain(manager: Manager, body: OneWorker) -> dict[str, Any]:
-    _require_worker(await _changeable(manager), body.worker)
+    _require_worker(manager, await _changeable(manager), body.worker)
     return await _replace(manager, [body.worker])
 
 
 async def _restart(manager: Manager, _: AdminBody) -> dict[str, Any]:
-    return await _replace(manager, _workers(await _changeable(manager)))
+    return await _replace(manager, _workers(manager, await _changeable(manager)))
 
 
 async def _flip(manager: Manager, body: OneWorker) -> dict[str, Any]:
     snapshot = await _changeable(manager)
-    _require_worker(snapshot, body.worker)
+    _require_worker(manager, snapshot, body.worker)
     if "prefill" not in snapshot.pools:
         raise HTTPException(409, _NO_PREFILL)
     if not snapshot.is_met_by(manager.fleet):
@@ -148,12 +148,19 @@ async def _stop(manager: Manager, _: AdminBody) -> dict[str, Any]:
     return {}
 
 
-def _workers(snapshot: Snapshot) -> list[str]:
-    return [worker for pool in snapshot.pools.values() for worker in pool.ids("running")]
+def _workers(manager: Manager, snapshot: Snapshot) -> list[str]:
+    """A worker serves a moment before Serve calls it running."""
+    return [
+        replica.id
+        for pool in snapshot.pools.values()
+        for replica in pool.replicas
+        if replica.state == "running"
+        or (replica.state == "starting" and manager.fleet.groups_of(replica.id))
+    ]
 
 
-def _require_worker(snapshot: Snapshot, worker: str) -> None:
-    if worker not in _workers(snapshot):
+def _require_worker(manager: Manager, snapshot: Snapshot, worker: str) -> None:
+    if worker not in _workers(manager, snapshot):
         raise HTTPException(404, f"no worker {worker!r} is running; `baton status` lists them")
 
 

@@ -11,7 +11,6 @@ from tests.support.service import BATON, START_SECONDS
 FLAGS = "--dtype float32 --device cpu --max-num-seqs 20"
 
 
-@pytest.mark.sampled("failed0")
 @pytest.mark.parametrize(
     ("flags", "failed", "passed"),
     [
