@@ -111,7 +111,7 @@ class Runner:
         try:
             return process.wait(seconds)
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGABRT)  # Each process then logs where its threads are.
+            _log_stacks(process.pid)
             time.sleep(1)
             process.poll()
             return None
@@ -144,3 +144,12 @@ class Runner:
         print(line, flush=True)
         with self._log.open("a") as log:
             print(line, file=log)
+
+
+def _log_stacks(process_group):
+    """Each process logs where its threads are. They take turns, or their lines would be mixed."""
+    for pid in [int(name) for name in os.listdir("/proc") if name.isdigit()]:
+        with contextlib.suppress(ProcessLookupError):
+            if os.getpgid(pid) == process_group:
+                os.kill(pid, signal.SIGABRT)
+                time.sleep(0.25)
