@@ -67,7 +67,7 @@ def pin_revision(settings: Settings) -> Settings:
 
 
 def _pinned(settings: Settings, **changes: str) -> Settings:
-    name = settings.served_model_name or settings.model
+    name = settings.model_name
     given = settings.model_dump(include={"model", "revision", "served_model_name"})
     if is_folder(settings.model):
         given["model"] = str(_absolute(settings.model))

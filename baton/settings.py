@@ -273,6 +273,11 @@ class Settings(BaseModel):
                     raise ValueError(f"--{flag} is {count}, but --max-{role} is {most}")
         return self
 
+    @property
+    def model_name(self) -> str:
+        """In the API."""
+        return self.served_model_name or self.model
+
     def secrets(self) -> dict[str, str | None]:
         return {name: getattr(self, name) for name in KEYS}
 

@@ -44,7 +44,7 @@ class ModelAssets:
         )
         if vocabulary_hash(folder) != tokenizer_hash:
             raise SetupError(f"the tokenizer in {folder} changed while it was being read")
-        names = (settings.served_model_name or settings.model, *settings.model_aliases)
+        names = (settings.model_name, *settings.model_aliases)
         source = PromptSource(tokenizer_hash, version)
         return cls(tokenizer, source, names, template, Infill(tokenizer), defaults)
 

@@ -112,7 +112,7 @@ class Metrics:
         """
         settings = self._fleet.settings
         values = {
-            "model_name": settings.served_model_name or settings.model,
+            "model_name": settings.model_name,
             "role": role,
             "worker": worker,
         }

@@ -65,13 +65,9 @@ def changed(
 
 def with_names_of(now: Settings, settings: Settings) -> Settings:
     """A name that follows the model changes with it. Clients may go on using the old one."""
-    names = dict.fromkeys((*settings.model_aliases, name_of(now), *now.model_aliases))
-    names.pop(name_of(settings), None)
+    names = dict.fromkeys((*settings.model_aliases, now.model_name, *now.model_aliases))
+    names.pop(settings.model_name, None)
     return settings.model_copy(update={"model_aliases": tuple(names)})
-
-
-def name_of(settings: Settings) -> str:
-    return settings.served_model_name or settings.model
 
 
 def summary(now: Settings, settings: Settings) -> str:

@@ -51,7 +51,7 @@ def status(manager: Manager, snapshot: Snapshot) -> dict[str, Any]:
     deployments = [snapshot.routers, *snapshot.pools.values()]
     return {
         "name": manager.service,
-        "model": settings.served_model_name or settings.model,
+        "model": settings.model_name,
         "roles": roles,
         "routers": list(_routers(manager, snapshot).values()),
         "workers": workers,

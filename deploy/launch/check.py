@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 from baton.engine_config import Resources
 from baton.settings import Settings
-from deploy.preflight import check_router, check_without_weights, load_plans
+from deploy.preflight import check_router, load_plans
 from deploy.resources import divide, usable_cores
-
-__all__ = ["check", "check_without_weights", "count_gpus"]
 
 
 def count_gpus(settings: Settings) -> int:

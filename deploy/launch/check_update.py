@@ -10,8 +10,9 @@ import psutil
 
 from baton.settings import Settings
 from deploy.failures import one_line
-from deploy.launch.check import check, check_without_weights
+from deploy.launch.check import check
 from deploy.launch.launcher import with_fixed_paths
+from deploy.preflight import check_without_weights
 from deploy.ray_compat.cluster import leave_private_environment
 
 

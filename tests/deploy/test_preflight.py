@@ -10,7 +10,7 @@ from baton.errors import SetupError
 from baton.settings import Settings
 from deploy.app import check_on_head
 from deploy.cli.dry_run import report
-from deploy.launch.check import check_without_weights
+from deploy.preflight import check_without_weights
 from tests.deploy.test_dry_run import rows
 from tests.support.models import tiny
 

@@ -104,7 +104,7 @@ def _for_trial(settings: Settings, link: Path) -> Settings:
     )
     if not settings.address:
         link.symlink_to(fetch_model(settings))
-        name = settings.served_model_name or settings.model
+        name = settings.model_name
         changes |= dict(model=str(link), served_model_name=name, revision=None, download_dir=None)
     kept = settings.model_dump(exclude=set(usual))
     return Settings.model_validate(kept | settings.worker_counts() | changes)

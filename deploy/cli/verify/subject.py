@@ -62,7 +62,7 @@ class Subject:
 
     def await_start(self) -> None:
         print(
-            f"Starting {self.settings.served_model_name or self.settings.model} ...",
+            f"Starting {self.settings.model_name} ...",
             file=sys.stderr,
         )
         while True:
