@@ -1,7 +1,8 @@
 """The few things that the engine does differently on a GPU."""
 
+import ctypes
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -9,6 +10,8 @@ from baton.engine.cores import Cores
 from baton.engine_config import EngineConfig
 from baton.kernels.interface import Kernels
 from baton.kernels.reference import ReferenceKernels
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def enter(config: EngineConfig) -> None:
@@ -27,10 +30,19 @@ def make_kernels(config: EngineConfig, dtype: torch.dtype, cores: Cores) -> Kern
     if config.gpu is None:
         from baton.kernels.cpu import CpuKernels
 
-        return CpuKernels(cores.most, cores.allowed)
+        _keep_freed_memory()
+        return CpuKernels(cores.most, cores.allowed, int16=config.dtype == "auto")
     from baton.kernels.cuda import CudaKernels
 
     return CudaKernels(device, dtype)
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc returns a layer's activations to the system, and the next faults them in again."""
+    with suppress(AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**27)
 
 
 def fence(device: torch.device) -> Callable[[], None]:

@@ -14,6 +14,7 @@ from baton.kernels import interface
 from baton.kernels.cpu import linear, pointwise, recurrent, sampling
 from baton.kernels.cpu.attention import PagedAttention, PagedLatentAttention
 from baton.kernels.cpu.graphs import CpuGraphs
+from baton.kernels.cpu.int16 import weights as fixed_point
 from baton.kernels.cpu.pointwise import gated_rms_norm, rms_norm, swiglu, weighted_sum
 from baton.kernels.cpu.sparse import CpuSparse
 from baton.kernels.cpu.streams import CpuStreams
@@ -31,12 +32,18 @@ _ACTIVATIONS = {
 
 
 class CpuKernels(recurrent.CpuRecurrence, CpuSparse, CpuStreams, ReferenceKernels):
-    def __init__(self, threads: int, allowed: Callable[[], int] | None = None) -> None:
-        """`allowed` says how many of the threads may be used just now."""
+    def __init__(
+        self, threads: int, allowed: Callable[[], int] | None = None, int16: bool = False
+    ) -> None:
+        """`allowed` says how many of the threads may be used just now.
+
+        With `int16`, bf16 weights and their activations are multiplied in fixed point.
+        """
         if threads < 1:
             raise ValueError(f"threads must be at least 1, not {threads}")
         super().__init__(torch.device("cpu"), torch.float32)
         self.pool = ThreadPool(threads, allowed or (lambda: threads))
+        self._int16 = int16
         self._graphs = CpuGraphs(self.pool)
         self.allocate_sparse_scratch()
 
@@ -44,6 +51,8 @@ class CpuKernels(recurrent.CpuRecurrence, CpuSparse, CpuStreams, ReferenceKernel
         self._graphs.run_graph(name, shape, step)
 
     def pack(self, weight: Weight) -> Matrix:
+        if self._int16 and isinstance(weight, Tensor) and weight.dtype == torch.bfloat16:
+            return fixed_point.pack(weight, self.pool)
         return linear.pack(weight)
 
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
@@ -102,10 +111,10 @@ class CpuKernels(recurrent.CpuRecurrence, CpuSparse, CpuStreams, ReferenceKernel
         return result
 
     def attention(self, shape: interface.AttentionShape) -> interface.AttentionBackend:
-        return PagedAttention(shape, self.pool)
+        return PagedAttention(shape, self.pool, self._int16)
 
     def latent_attention(self, shape: interface.LatentShape) -> interface.LatentAttentionBackend:
-        return PagedLatentAttention(shape, self.pool)
+        return PagedLatentAttention(shape, self.pool, self._int16)
 
     def sample(self, logits: Tensor, params: interface.SamplingBatch) -> Tensor:
         return sampling.sample(logits, params, self.pool)

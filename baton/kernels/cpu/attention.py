@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from baton.kernels.cpu import vectors
+from baton.kernels.cpu.int16 import softmax as int16
 from baton.kernels.cpu.jit import helper, kernel
-from baton.kernels.cpu.memory import Pointer, View, at, present, view
+from baton.kernels.cpu.memory import Pointer, View, at, on_stack, present, view
 from baton.kernels.cpu.rope import Rotary, append_keys_values, append_latents, load_query
 from baton.kernels.cpu.softmax import (
     CHUNK,
@@ -30,8 +31,10 @@ from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.cpu.vectors import ONE, PANEL, ZERO
 from baton.kernels.interface import UNSCALED, AttentionShape, Batch, LatentShape
 
-_QUERIES = 96
+_QUERIES, _INT16_QUERIES = 96, 384
 """The most in a task."""
+_FEWEST_INT16_QUERIES = 48
+"""For fewer, rounding the keys and values would cost more than it saves."""
 _NO_WINDOW = 2**62
 _ROW, _FIRST, _COUNT, _SKIPPED, _LENGTH, _SHIFT = range(6)
 """A block's words: its row, first query, queries, keys skipped and keys read. Token t's own key
@@ -46,6 +49,7 @@ class _Paged:
         key_dim: int,
         value_dim: int,
         pool: ThreadPool,
+        in_int16: bool,
         window: int | None = None,
     ) -> None:
         self._pool, self._window = pool, window or _NO_WINDOW
@@ -64,26 +68,34 @@ class _Paged:
         ]
         self._offsets = torch.zeros(pool.size, 2, CHUNK, dtype=torch.int64)
         self._scratch_views = tuple(map(view, self._scratch))
+        self._in_int16 = in_int16 and key_dim % PANEL == value_dim % PANEL == 0
+        queries = _INT16_QUERIES * self._in_int16
+        self._int16_scratch = int16.scratch(pool.size, queries, key_dim, value_dim)
+        self._int16_views = (*map(view, self._int16_scratch), self._scratch_views[0])
         # A replay has its arguments fixed, so it finds each step's tables through this.
-        self._table_pointers = torch.zeros(2, 2, dtype=torch.int64)
+        self._table_pointers = torch.zeros(2, 2, 2, dtype=torch.int64)
 
     def prepare(self, batch: Batch) -> None:
         """Cut the rows into blocks. A key head's queries are numbered token * group + head."""
         group = self._heads // self._kv_heads
-        blocks = []
+        tables: tuple[list[tuple[int, ...]], ...] = [], []
         starts, lengths = batch.rows.starts.tolist(), batch.rows.lengths.tolist()
         for row, (start, end) in enumerate(pairwise(starts)):
             shift = lengths[row] - end
-            for first in range(start * group, end * group, _QUERIES):
-                count = min(_QUERIES, end * group - first)
+            in_int16 = self._in_int16 and (end - start) * group >= _FEWEST_INT16_QUERIES
+            most = _INT16_QUERIES if in_int16 else _QUERIES
+            for first in range(start * group, end * group, most):
+                count = min(most, end * group - first)
                 skipped = max(0, first // group + shift + 1 - self._window)
                 length = (first + count - 1) // group + shift + 1 - skipped
-                blocks.append((row, first, count, skipped, length, shift - skipped))
+                tables[in_int16].append((row, first, count, skipped, length, shift - skipped))
         # A prompt's last blocks are its slowest, so threads finish together if those go first.
-        self._blocks = np.array(blocks[::-1], np.int64)
+        self._blocks = [np.array(blocks[::-1], np.int64).reshape(-1, 6) for blocks in tables]
         self._pages = np.array(batch.rows.pages, np.int64, order="C")
-        pointers = [(table.ctypes.data, table.shape[1]) for table in (self._blocks, self._pages)]
-        self._table_pointers.numpy()[:] = pointers
+        self._table_pointers.numpy()[:] = [
+            [(table.ctypes.data, table.shape[1]) for table in (blocks, self._pages)]
+            for blocks in self._blocks
+        ]
 
     def _attend(
         self,
@@ -97,17 +109,20 @@ class _Paged:
         key_scale, value_scale = cache_scales
         scales = np.float32(self._scale * key_scale), np.float32(value_scale)
         result = query.new_empty(query.shape[0], self._heads, self._value_dim)
-        tasks = len(self._blocks) * self._kv_heads
-        self._pool.run(
-            _attend, tasks, result, query, rope, cache, self._table_pointers, self._scratch_views,
-            self._offsets, self._sizes, value_offset, scales, self._window, sinks, tasks,
-        )  # fmt: skip
+        kinds = (_attend, self._scratch_views), (_attend_in_int16, self._int16_views)
+        for kind, (attend, scratch) in enumerate(kinds):
+            if tasks := len(self._blocks[kind]) * self._kv_heads:
+                self._pool.run(
+                    attend, tasks, result, query, rope, cache, self._table_pointers[kind], scratch,
+                    self._offsets, self._sizes, value_offset, scales, self._window, sinks, tasks,
+                )  # fmt: skip
         return result
 
 
 class PagedAttention(_Paged):
-    def __init__(self, shape: AttentionShape, pool: ThreadPool) -> None:
-        super().__init__(shape, shape.kv_heads, shape.head_dim, shape.head_dim, pool, shape.window)
+    def __init__(self, shape: AttentionShape, pool: ThreadPool, in_int16: bool) -> None:
+        dim = shape.head_dim
+        super().__init__(shape, shape.kv_heads, dim, dim, pool, in_int16, shape.window)
         self._shape = shape
 
     def attend(
@@ -131,8 +146,8 @@ class PagedAttention(_Paged):
 
 
 class PagedLatentAttention(_Paged):
-    def __init__(self, shape: LatentShape, pool: ThreadPool) -> None:
-        super().__init__(shape, 1, shape.rank + shape.rope_dim, shape.rank, pool)
+    def __init__(self, shape: LatentShape, pool: ThreadPool, in_int16: bool) -> None:
+        super().__init__(shape, 1, shape.rank + shape.rope_dim, shape.rank, pool, in_int16)
         self._shape = shape
 
     def attend(
@@ -253,3 +268,66 @@ def _attend(
         share = value_scale / running[2 * q + TOTAL]
         for i in range(value_dim):
             output[i] = mixed[q * width + i] * share
+
+
+_ends = on_stack(PANEL)
+
+
+@kernel(repeatable=True)
+def _attend_in_int16(
+    task: int,
+    thread: int,
+    result: View,
+    query: View,
+    rope: Rotary,
+    cache: View,
+    tables: View,
+    scratch: tuple[View, ...],
+    offsets: View,
+    sizes: tuple[int, ...],
+    value_offset: int,
+    scales: tuple[np.float32, np.float32],
+    window: int,
+    sinks: View,
+    tasks: int,
+) -> None:
+    kv_heads, group, key_dim, value_dim, page_size = sizes
+    scale, value_scale = scales
+    blocks, pages = _table(tables, 0), _table(tables, 1)
+    block, first_head = at(blocks, task // kv_heads), task % kv_heads * group
+    first, count, shift, length = block[_FIRST], block[_COUNT], block[_SHIFT], block[_LENGTH]
+    panels, all_keys, all_values, all_queries = scratch
+    keys, values, loaded = at(all_keys, thread), at(all_values, thread), at(all_queries, thread)
+    here, upcoming, ends = at(offsets, thread, 0), at(offsets, thread, 1), _ends()
+    paging = blocks, pages, cache, kv_heads, key_dim, page_size
+    _locate(here, paging, task, 0)
+
+    for q in range(count):
+        panel, (token, head) = at(panels, thread, q // PANEL), divmod(first + q, group)
+        if q % PANEL == 0:
+            int16.clear(panel, key_dim, value_dim)
+        load_query(loaded, query, rope, token, first_head + head, key_dim, scale * int16.LOG2_E)
+        int16.set_query(panel, q % PANEL, loaded, key_dim, keys)
+        if present(sinks):
+            int16.set_sink(panel, q % PANEL, at(sinks, first_head + head)[0])
+
+    for start in range(0, length, CHUNK):
+        depth = min(CHUNK, length + length % 2 - start)
+        _locate(upcoming, paging, task, start + CHUNK if start + CHUNK < length else start)
+        int16.round_keys(keys, (at(cache, 0), here), upcoming, depth, key_dim)
+        int16.round_values(values, (at(cache, 0) + value_offset, here), upcoming, depth, value_dim)
+        for q in range(0, count, PANEL):
+            token, head = divmod(first + q, group)
+            for column in range(PANEL):  # Without a division for each.
+                ends[column] = token + shift + 1 - start
+                token, head = (token, head + 1) if head + 1 < group else (token + 1, 0)
+            seen = min(depth, int(ends[PANEL - 1]))
+            if seen > 0 and ends[0] - window < seen:
+                shape = seen + seen % 2, key_dim, value_dim
+                int16.update(at(panels, thread, q // PANEL), keys, values, ends, window, shape)
+        here, upcoming = upcoming, here
+
+    for q in range(count):
+        panel, (token, head) = at(panels, thread, q // PANEL), divmod(first + q, group)
+        output = at(result, token, first_head + head)
+        int16.read_result(output, panel, q % PANEL, key_dim, value_dim, value_scale)

@@ -18,7 +18,7 @@ intrinsic: Callable[[Any], Callable[..., Any]] = numba.extending.intrinsic
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _INNER_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
-_SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+_SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
 
 CLAIMED, DONE, COUNT, GRAIN, REPEATABLE, ENTRY = range(6)
 """A job's first words: its tasks claimed, done and in all; `kernel`'s options; and its code."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from baton import huge_pages
 from baton.kernels.cpu import unpacking, vectors
+from baton.kernels.cpu.int16 import weights as fixed_point
 from baton.kernels.cpu.jit import by_type, kernel
 from baton.kernels.cpu.memory import View, at, stride
 from baton.kernels.cpu.pointwise import TOKEN_GRAIN
@@ -53,6 +54,8 @@ def _panels(rows: Tensor) -> Tensor:
 
 
 def embed(tokens: Tensor, matrix: Matrix, pool: ThreadPool) -> Tensor:
+    if fixed_point.holds(matrix):
+        return fixed_point.embed(tokens, matrix, pool)
     if matrix.encoding is None:
         return matrix.data[tokens // PANEL, :, tokens % PANEL].float()
     result = torch.empty(len(tokens), unpacking.padded_inputs(matrix), dtype=torch.float32)
@@ -81,14 +84,17 @@ def product(
         raise ValueError(f"The matrix takes {matrix.inputs} fp32 inputs, not {inputs} of {x.dtype}")
     panels = -(-matrix.outputs // PANEL)
     tokens = x.shape[0]
-    weights: Tensor | unpacking.Weights = matrix.data
+    weights: Tensor | tuple[Any, ...] = matrix.data
+    height = max(_BLOCK_ELEMENTS // inputs, _FEWEST_BLOCK_ROWS)
     if matrix.encoding:
         x, weights = unpacking.activations_for(matrix, x, pool), unpacking.weights_of(matrix)
+    elif fixed_point.holds(matrix):
+        x, weights = fixed_point.activations_for(x, pool), fixed_point.weights_of(matrix)
+        height = fixed_point.MOST_ROWS
     if tokens >= _FEWEST_BLOCK_ROWS and x.stride(0) % _CACHE_WAY == 0:
         width = x.shape[-1]
         x = x.new_empty(*leading, width + _CACHE_LINE)[..., :width].copy_(x)
     result = x.new_empty(*leading, panels * PANEL)
-    height = max(_BLOCK_ELEMENTS // inputs, _FEWEST_BLOCK_ROWS)
     strip_panels = WIDE_PANELS * -(-_STRIP // inputs)
     strips = -(-panels // strip_panels)
     sizes = inputs, panels, strip_panels
@@ -106,7 +112,24 @@ def product(
 
 @by_type
 def _multiply_strip(sums: Any, x: Any, weights: Any, *place: Any) -> Any:
-    return _quantized_strip if unpacking.are_weights(weights) else _plain_strip
+    """The weights' type tells their form, by how many fields it has."""
+    return {1: _fixed_point_strip, 5: _plain_strip, 8: _quantized_strip}[len(weights)]
+
+
+def _fixed_point_strip(
+    sums: Rows,
+    x: Rows,
+    weights: tuple[View],
+    group: int,
+    rows: int,
+    strip: int,
+    sizes: tuple[int, ...],
+) -> None:
+    inputs, panels, strip_panels = sizes
+    out, out_stride = sums
+    for panel in range(strip * strip_panels, min(panels, (strip + 1) * strip_panels)):
+        c = out + panel * PANEL, out_stride
+        fixed_point.multiply(c, x, at(weights[0], group * panels + panel), rows, inputs)
 
 
 def _quantized_strip(

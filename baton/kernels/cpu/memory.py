@@ -6,6 +6,7 @@ Nothing checks bounds, and a view doesn't keep its tensor alive.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,21 @@ def at(typing: Any, tensor: Any, *indices: Any) -> Any:
 
     tag, *_ = tensor
     return _PointerType(tag)(tensor, types.StarArgTuple.from_types(indices)), emit
+
+
+def on_stack(count: int) -> Callable[[], Pointer]:
+    """A function that gives its caller this many fp32 numbers, which start as anything."""
+
+    @intrinsic
+    def allocate(typing: Any) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+            memory = cgutils.alloca_once(builder, FLOAT, count)
+            memory.align = 64
+            return memory
+
+        return _PointerType(types.float32)(), emit
+
+    return allocate
 
 
 @inline

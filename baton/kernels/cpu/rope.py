@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from baton.kernels.cpu.jit import helper, kernel
+from baton.kernels.cpu.jit import helper, inline, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, present
 from baton.kernels.cpu.pointwise import TOKEN_GRAIN
 from baton.kernels.cpu.vectors import ONE
@@ -31,7 +31,23 @@ def _rotate(
         _scale(target, x, dim, factor)
         return
     cos, sin = at(rotation, token, 0), at(rotation, token, 1)
-    step, partner = (2, 1) if interleaved else (1, dim // 2)
+    if interleaved:
+        _turn(target, x, cos, sin, dim, 2, 1, factor)
+    else:  # With its step known, the loop vectorises.
+        _turn(target, x, cos, sin, dim, 1, dim // 2, factor)
+
+
+@inline
+def _turn(
+    target: Pointer,
+    x: Pointer,
+    cos: Pointer,
+    sin: Pointer,
+    dim: int,
+    step: int,
+    partner: int,
+    factor: np.float32,
+) -> None:
     for i in range(dim // 2):
         first, second = x[i * step] * factor, x[i * step + partner] * factor
         target[i * step] = first * cos[i] - second * sin[i]

@@ -20,6 +20,7 @@ from numba.core import cgutils, types
 from torch import Tensor
 
 from baton.kernels.cpu.instructions import accumulate, call, fetch, scale, shuffle, splat, vector_at
+from baton.kernels.cpu.int16.blocks import pair_products
 from baton.kernels.cpu.jit import WORD64, intrinsic, kernel, primitive
 from baton.kernels.cpu.memory import BF16, FLOAT, FP16, WORD, View, at, widen
 from baton.kernels.cpu.pointwise import TOKEN_GRAIN
@@ -61,11 +62,6 @@ _BYTES, _UNITS, _WORDS, _ROW = (ir.VectorType(one, PANEL) for one in (_BYTE, _UN
 def takes(encoding: Encoding) -> bool:
     """Whether each block is whole units. A shard that starts within a block may break that."""
     return (encoding.block or 0) % (2 * encoding.codes_per_byte) == 0
-
-
-def are_weights(kind: Any) -> bool:
-    """Whether this is the type of `Weights`, not of a `View`."""
-    return kind[0] in _CODES
 
 
 def as_units(weight: Quantized) -> tuple[Tensor, Tensor]:
@@ -178,17 +174,6 @@ def _unpack(
         yield builder.add(first, WORD64(low // bits)), values
 
 
-def _pair_products(builder: ir.IRBuilder, units: ir.Value, pair: ir.Value) -> ir.Value:
-    """Each column's two int8 weights times two int16 activations, summed."""
-    lanes = 2 * PANEL
-    wide = ir.VectorType(WORD, lanes)
-    left = builder.bitcast(splat(builder, pair, PANEL), ir.VectorType(_UNIT, lanes))
-    right = builder.bitcast(units, ir.VectorType(_BYTE, lanes))
-    products = builder.mul(builder.sext(left, wide), builder.sext(right, wide))
-    even, odd = (shuffle(builder, products, products, list(range(i, lanes, 2))) for i in (0, 1))
-    return builder.add(even, odd)
-
-
 def _load_scales(
     context: Any, builder: ir.IRBuilder, scales: ir.Value, block: ir.Value, dtype: torch.dtype
 ) -> ir.Value:
@@ -237,8 +222,8 @@ def _block_sums(
         units = builder.load(pointer, align=2)
         if code == "int8":
             for row, total in zip(rows, sums, strict=True):
-                pair = builder.bitcast(builder.load(builder.gep(row, [unit])), WORD)
-                products = _pair_products(builder, units, pair)
+                columns = builder.bitcast(units, ir.VectorType(_BYTE, 2 * PANEL))
+                products = pair_products(builder, columns, builder.load(builder.gep(row, [unit])))
                 builder.store(builder.add(builder.load(total), products), total)
         else:
             for place, right in _unpack(context, builder, units, unit, code):
