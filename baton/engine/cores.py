@@ -2,6 +2,7 @@
 
 While it has steps to run, a worker holds a lock on as many bytes of the temporary folder as it has
 threads of its own. The kernel drops the locks of a worker that dies, and no file is left behind.
+A prefill worker's bytes are in the upper half, so that a decode worker can tell when prompts wait.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import tempfile
 
 _LOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid.
 _END = 2**62
+_HALF = _END // 2
 
 
 class Cores:
@@ -20,8 +22,8 @@ class Cores:
         """`total` is for all the workers. With None, this one neither lends nor borrows."""
         self.most = max(own, total or 0)
         self._own = own
-        self._busy = False
-        self._start = 1 + secrets.randbelow(_END - own - 1)
+        self._start = 1 + secrets.randbelow(_HALF - own - 1)
+        self._held: int | None = None
         self._folder: int | None = None
         if self.most > own:
             with contextlib.suppress(OSError):  # Where locks don't work, each keeps to its own.
@@ -29,11 +31,19 @@ class Cores:
                 _request(folder, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, 1, 1)
                 self._folder = folder
 
-    def set_busy(self, busy: bool) -> None:
-        if self._folder is not None and busy != self._busy:
-            kind = fcntl.F_RDLCK if busy else fcntl.F_UNLCK
-            _request(self._folder, fcntl.F_OFD_SETLK, kind, self._start, self._own)
-            self._busy = busy
+    def set_busy(self, busy: bool, prefill: bool = False) -> None:
+        start = self._start + _HALF * prefill if busy else None
+        if self._folder is None or start == self._held:
+            return
+        if self._held is not None:
+            _request(self._folder, fcntl.F_OFD_SETLK, fcntl.F_UNLCK, self._held, self._own)
+        if start is not None:
+            _request(self._folder, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, start, self._own)
+        self._held = start
+
+    def prompts_wait(self) -> bool:
+        """Whether a prefill worker on this machine would use the cores that this one left idle."""
+        return self._folder is not None and _locked(self._folder, _HALF, _END) > 0
 
     def allowed(self) -> int:
         """This worker's part of the cores, if the busy workers divide them all."""

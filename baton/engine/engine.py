@@ -14,6 +14,7 @@ import torch
 from baton.cache.pools import Pools
 from baton.engine import sizing
 from baton.engine.batch import PADDING
+from baton.engine.cores import Cores
 from baton.engine.executor import Executor, RankLost, Rendezvous, results
 from baton.engine.lockstep import Lockstep
 from baton.engine.model_runner import ModelRunner
@@ -135,9 +136,9 @@ class Engine:
 
         return self._rank.lanes["copy"].submit(run)
 
-    def set_busy(self, busy: bool) -> None:
-        """While it isn't, other workers on this machine may use its cores."""
-        self._rank.cores.set_busy(busy)
+    @property
+    def cores(self) -> Cores:
+        return self._rank.cores
 
     def step_thread_seconds(self) -> float:
         return self._rank.step_thread_seconds()

@@ -14,6 +14,7 @@ from baton.sampling.params import Sample, SamplingParams
 from baton.scheduler.events import Abort, Event, Finish, OffloadDone, StepCompleted, TransferDone
 from baton.scheduler.plan import Load, Offload, Plan, Publish, Receive
 from baton.scheduler.scheduler import Refused, Scheduler
+from baton.worker.slack import Slack
 from baton.worker.stats import StepStats
 
 logger = logging.getLogger(__name__)
@@ -39,8 +40,9 @@ class Launched(NamedTuple):
 
 
 class StepLoop:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, itl_slo_seconds: float = 0) -> None:
         self.engine = engine
+        self._slack = Slack(itl_slo_seconds, engine.cores.prompts_wait)
         self.scheduler = Scheduler(engine.scheduler_config)
         self.requests: dict[str, RequestState] = {}
         self._unadmitted: dict[str, tuple[SamplingParams, Sequence[int]]] = {}
@@ -69,12 +71,15 @@ class StepLoop:
             request_id, tokens, max_length, cold=params.prompt_logprobs is not None, **options
         )
         self._unadmitted[request_id] = params, tokens
+        self._slack.skip()
         self._wake.set()
 
     def report(self, event: Event) -> None:
         if isinstance(event, Finish | Abort):
             self.requests.pop(event.request_id, None)
             self._unadmitted.pop(event.request_id, None)
+        if isinstance(event, TransferDone):
+            self._slack.skip()
         self.scheduler.report(event)
         self._wake.set()
 
@@ -99,7 +104,7 @@ class StepLoop:
                 break
         if not self.in_flight:  # Or that step's tokens may yet give us rows of our own.
             self.engine.keep_in_step()
-        self.engine.set_busy(bool(self.in_flight))
+        self.engine.cores.set_busy(bool(self.in_flight), self.scheduler.prefill_only)
         host.announce_cache()
 
     def complete_step(self, host: Host) -> None:
@@ -109,6 +114,7 @@ class StepLoop:
         now = time.monotonic()
         self.stats.steps += 1
         self.stats.step_seconds.observe(now - self._busy_since)
+        self._slack.step_completed(now, now - self._busy_since)
         self._busy_since = now
         self.stats.drafted += output.drafted
         self.stats.accepted += output.accepted
@@ -119,8 +125,15 @@ class StepLoop:
         self.scheduler.report(StepCompleted(step))
 
     def _next_width(self) -> int | None:
-        may_draft = not self.scheduler.prefill_only
-        return self.engine.next_width(self.scheduler.running, len(self.in_flight), may_draft)
+        decodes = not self.scheduler.prefill_only
+        width = self.engine.next_width(self.scheduler.running, len(self.in_flight), decodes)
+        return None if width and decodes and self._pauses() else width
+
+    def _pauses(self) -> bool:
+        seconds = self._slack.pause(time.monotonic(), bool(self.in_flight))
+        if seconds and not self.in_flight:
+            asyncio.get_running_loop().call_later(seconds, self._wake.set)
+        return seconds > 0
 
     def _launch_plan(self, host: Host, plan: Plan) -> bool:
         for request_id in plan.admitted:

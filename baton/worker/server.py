@@ -70,7 +70,7 @@ class WorkerServer:
             context = WorkerContext(
                 spec.worker_id, address, folder, tokenizer, own_settings, spec.secret, spec.version
             )
-            return classes[role](StepLoop(engine), context, None)
+            return classes[role](StepLoop(engine, settings.itl_slo_ms / 1000), context, None)
 
         switch = RoleSwitch(await asyncio.to_thread(load), classes)
         # A full collection would otherwise walk all of torch's objects in the middle of a stream.

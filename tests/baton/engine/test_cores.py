@@ -53,3 +53,15 @@ def test_without_a_total_or_a_folder_a_worker_keeps_to_its_own(monkeypatch):
     cores = Cores(2, 8)
     cores.set_busy(True)
     assert cores.allowed() == 2
+
+
+def test_only_a_busy_prefill_worker_counts_as_prompts_that_wait():
+    decode, other = Cores(1, 2), Cores(1, 2)
+    other.set_busy(True)
+    assert not decode.prompts_wait()
+    other.set_busy(True, prefill=True)
+    assert decode.prompts_wait()
+    assert (decode.allowed(), other.allowed()) == (1, 2)
+    other.set_busy(False, prefill=True)
+    assert not decode.prompts_wait()
+    other.close()
