@@ -32,12 +32,16 @@ def plot(results: Results, path: Path) -> None:
     for name, color in zip(results.about["contenders"], itertools.cycle(COLORS)):
         sweeps = results.grouped("goodput", name, "setting")
         for (setting, sweep), dashes in zip(sweeps.items(), itertools.cycle(["-", "--", ":"])):
-            rates, shares = [one.rate for one in sweep], [one.figures["share"] for one in sweep]
+            rates, shares = zip(
+                *sorted((one.rate, one.figures["share"]) for one in sweep), strict=True
+            )
             label = f"{NAMES.get(name, name)} {setting}".strip()
             style = {"color": color, "linestyle": dashes, "marker": next(markers)}
             axes.plot(rates, shares, label=label, fillstyle="none", **style)
     axes.axhline(PASSING_SHARE, color=GREY, linewidth=0.8, linestyle=(0, (6, 4)), zorder=0)
-    axes.set_xticks(rates := results.about["rates"], [f"{rate:g}" for rate in rates])
+    axes.set_xscale("log")
+    axes.minorticks_off()
+    axes.set_xticks(ticks := results.about["rates"][::2], [f"{rate:g}" for rate in ticks])
     axes.set_yticks([0, 0.25, 0.5, 0.75, PASSING_SHARE, 1])
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.set(xlabel="Load, requests/s", ylabel="Requests within the limits", ylim=(0, 1.04))

@@ -8,8 +8,6 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-BATCH_PROMPTS = 32
-
 
 def word_tokens(model: str) -> list[int]:
     """After other tokens a model often writes parts of characters, which servers hold back."""
@@ -20,13 +18,13 @@ def word_tokens(model: str) -> list[int]:
 
 
 class Prompts:
-    """One measurement's prompts. Each `batch` number has first tokens of its own."""
+    """One measurement's prompts. Their first tokens follow those of the `earlier` prompts."""
 
-    def __init__(self, words: Sequence[int], seed: int, batch: int) -> None:
+    def __init__(self, words: Sequence[int], seed: int, earlier: int) -> None:
         shuffled = random.Random(seed).sample(words, len(words))
-        self._firsts = shuffled[batch * BATCH_PROMPTS : (batch + 1) * BATCH_PROMPTS]
+        self._firsts = iter(shuffled[earlier:])
         self._words = words
-        self._random = random.Random(f"{seed} {batch}")
+        self._random = random.Random(f"{seed} {earlier}")
 
     def draw(self, tokens: int) -> list[int]:
-        return [self._firsts.pop(), *self._random.choices(self._words, k=tokens - 1)]
+        return [next(self._firsts), *self._random.choices(self._words, k=tokens - 1)]

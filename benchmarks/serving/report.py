@@ -4,13 +4,12 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from benchmarks.serving.results import Goodput, Measurement, Results, best
-from benchmarks.serving.rows import RATE_REQUESTS
 
 LINES = [
     ("interference", "p99_gap_ms", "4 streams under 1,500-token prompts: p99 gap, ms"),
     ("interference", "first_token_seconds", "The same: those prompts' first token, s"),
     ("throughput", "tokens_per_second", "32 requests, 16 at a time, 256 in, 192 out: tokens/s"),
-    ("goodput", "share", f"Goodput, {RATE_REQUESTS} requests a rate: requests/s"),
+    ("goodput", "share", "Goodput: requests/s"),
     ("stream", "tokens_per_second", "One stream, 32 in, 256 out: tokens/s"),
     ("prefill", "tokens_per_second", "One 2,048-token prompt: prefill tokens/s"),
 ]

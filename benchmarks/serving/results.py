@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from benchmarks.serving.rows import PASSING_SHARE
 
-FIRST_TOKEN_ALLOWANCE = 1.3  # Smaller batches shorten the stalls, but only by slowing the prompts.
+FIRST_TOKEN_ALLOWANCE = 2  # Smaller batches shorten the stalls, but only by slowing the prompts.
 CLOSE = 1.3
 
 

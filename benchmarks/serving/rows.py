@@ -12,8 +12,8 @@ from benchmarks.serving.prompts import Prompts
 
 SHORT_TOKENS, LONG_TOKENS = 128, 1500
 BACKGROUND_TOKENS = 4000  # More than a stream can decode while three long prompts are computed.
-RATES = [0.05, 0.1, 0.15, 0.2, 0.3, 0.4]
-RATE_REQUESTS = 20
+RATES = [0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.75, 1, 1.4, 1.9, 2.5, 3.3, 4.4]
+FEWEST_REQUESTS, FEWEST_SECONDS = 20, 60  # A short burst would fit in the first token's limit.
 FIRST_TOKEN_LIMIT_SECONDS, GAP_LIMIT_SECONDS, PASSING_SHARE = 10, 0.2, 0.9
 
 Outcome = tuple[dict[str, float], list[Stream]]
@@ -83,14 +83,15 @@ async def interference(client: Client, prompts: Prompts) -> Outcome:
     return {"p99_gap_ms": 1000 * p99(gaps), "first_token_seconds": first_token}, background + long
 
 
-def arrivals(seed: int) -> list[tuple[float, int]]:
-    """Each request's prompt tokens, after its wait since the one before at one request a second."""
+def arrivals(rate: float, seed: int) -> list[tuple[float, int]]:
+    """Each request's prompt tokens, after its wait since the one before."""
     generator = random.Random(seed)
-    lengths = [SHORT_TOKENS, SHORT_TOKENS, SHORT_TOKENS, LONG_TOKENS] * (RATE_REQUESTS // 4)
+    count = max(FEWEST_REQUESTS, rate * FEWEST_SECONDS)
+    lengths = [SHORT_TOKENS, SHORT_TOKENS, SHORT_TOKENS, LONG_TOKENS] * round(count / 4)
     generator.shuffle(lengths)
     waits = [generator.expovariate(1) for _ in lengths[1:]]
     mean = statistics.mean(waits)
-    return list(zip([0.0, *(wait / mean for wait in waits)], lengths, strict=True))
+    return list(zip([0.0, *(wait / mean / rate for wait in waits)], lengths, strict=True))
 
 
 async def goodput(client: Client, prompts: Prompts, rate: float, seed: int) -> Outcome:
@@ -98,9 +99,9 @@ async def goodput(client: Client, prompts: Prompts, rate: float, seed: int) -> O
     streams = []
     tasks = []
     due = time.perf_counter()
-    for wait, tokens in arrivals(seed):
+    for wait, tokens in arrivals(rate, seed):
         streams.append(Stream(prompts.draw(tokens), 128))
-        due += wait / rate
+        due += wait
         if tasks:
             # An idle server has no memory of the pause, so the schedule skips the rest of it.
             await asyncio.wait(tasks, timeout=max(0, due - time.perf_counter()))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from benchmarks.serving.client import BenchmarkError
-from benchmarks.serving.rows import BACKGROUND_TOKENS, RATE_REQUESTS, SHORT_TOKENS
+from benchmarks.serving.rows import BACKGROUND_TOKENS, FEWEST_REQUESTS, SHORT_TOKENS
 from deploy.resources import usable_cores
 from tests.support.service import Service, free_ports, wait_until
 
@@ -43,9 +43,17 @@ class Baton(Contender):
     model: str
     mode: Sequence[str] = ()
 
+    def settings(self, row: str) -> Sequence[str]:
+        if row == "interference" and "--prefill" not in self.mode:
+            return ["", "--itl-slo-ms 40", "--itl-slo-ms 10"]
+        return [""]
+
+    def flags(self, row: str, setting: str) -> Sequence[str]:
+        return setting.split()
+
     @contextlib.contextmanager
     def serve(self, flags: Sequence[str]) -> Iterator[str]:
-        with Service(self.model, *self.mode) as service:
+        with Service(self.model, *self.mode, *flags) as service:
             yield service.wait_ready().url
 
 
@@ -70,7 +78,7 @@ LLAMA_SETTINGS = {
 LLAMA_SLOTS = {  # How many, and the tokens that each must hold.
     "interference": (5, SHORT_TOKENS + BACKGROUND_TOKENS),
     "throughput": (16, 448),
-    "goodput": (RATE_REQUESTS, 1628),
+    "goodput": (FEWEST_REQUESTS, 1628),
     "stream": (1, 288),
     "prefill": (1, 2049),
 }

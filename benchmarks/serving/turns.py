@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.serving import rows
 from benchmarks.serving.client import Client, Stream, connect
 from benchmarks.serving.prompts import Prompts
-from benchmarks.serving.results import Measurement, Results, passes, worth_repeating
+from benchmarks.serving.results import Goodput, Measurement, Results, passes, worth_repeating
 from benchmarks.serving.servers import Contender
 
 ROWS = ["stream", "prefill", "throughput", "interference", "goodput"]
@@ -26,7 +26,8 @@ class Turns:
     words: Sequence[int]
     results: Results
     path: Path
-    _batches: dict[object, int] = field(default_factory=dict)
+    _earlier: dict[object, int] = field(default_factory=dict)
+    _drawn: int = 0
     _began: float = field(default_factory=time.monotonic)
 
     def run(self, chosen_rows: Sequence[str], rounds: int) -> None:
@@ -64,32 +65,37 @@ class Turns:
         return [setting for setting in settings if not first or setting in worth_repeating(first)]
 
     def _sweep(self, name: str, setting: str) -> None:
+        """Bisect the rates. A later setting climbs from the best so far, until it fails."""
         contender = self.contenders[name]
         about = self.results.about
-        failures = 0
+        sweeps = self.results.grouped("goodput", name, "setting").values()
+        to_beat = max((Goodput.of(sweep).passed for sweep in sweeps), default=0)
+        if not (rates := [rate for rate in about["rates"] if rate > to_beat]):
+            return
         with contender.serve(contender.flags("goodput", setting)) as url:
             self._drive(url, rows.warm_up, "warm-up")
-            for rate in about["rates"]:
+            index = 0 if to_beat else len(rates) // 2
+            while rates:
+                rate = rates[index]
                 work = functools.partial(rows.goodput, rate=rate, seed=about["seed"])
                 figures, streams = self._drive(url, work, rate)
-                self._record(
-                    one := Measurement("goodput", name, setting, 0, figures, rate, streams)
-                )
-                failures = 0 if passes(one) else failures + 1
-                if failures == 2:
-                    break
+                one = Measurement("goodput", name, setting, 0, figures, rate, streams)
+                self._record(one)
+                rates = rates[index + 1 :] if passes(one) else rates[:index]
+                index = 0 if to_beat else len(rates) // 2
 
     def _drive(
         self, url: str, work: Work, key: object
     ) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """Work with the same key gets the same prompts on every server."""
-        batch = self._batches.setdefault(key, len(self._batches))
+        earlier = self._earlier.setdefault(key, self._drawn)
 
         async def drive() -> rows.Outcome:
             async with connect(url) as client:
-                return await work(client, Prompts(self.words, self.results.about["seed"], batch))
+                return await work(client, Prompts(self.words, self.results.about["seed"], earlier))
 
         figures, streams = asyncio.run(drive())
+        self._drawn = max(self._drawn, earlier + len(streams))
         return figures, [_raw(stream, streams[0].sent) for stream in streams]
 
     def _record(self, one: Measurement) -> None:

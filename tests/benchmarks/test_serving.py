@@ -13,7 +13,7 @@ from benchmarks.serving.__main__ import main
 from benchmarks.serving.client import BenchmarkError, Stream, connect
 from benchmarks.serving.prompts import Prompts
 from benchmarks.serving.report import report
-from benchmarks.serving.results import Goodput, Measurement, Results, best, worth_repeating
+from benchmarks.serving.results import Measurement, Results, best, worth_repeating
 from benchmarks.serving.servers import Running
 from benchmarks.serving.turns import Turns
 
@@ -23,7 +23,7 @@ ABOUT = {
     "versions": {},
     "contenders": ["ours", "theirs"],
     "seed": 0,
-    "rates": rows.RATES,
+    "rates": [0.05, 0.1, 0.15, 0.2, 0.3, 0.4],
 }
 
 
@@ -135,26 +135,34 @@ def test_the_limits_forgive_one_gap_in_127(first, stalls, within):
     assert rows.within_limits(Stream([1], 128, chunks=chunks)) == within
 
 
-def test_arrivals_have_the_exact_mix_and_rate():
-    waits, lengths = zip(*rows.arrivals(seed=3), strict=True)
-    assert sorted(lengths) == [128] * 15 + [1500] * 5
-    assert statistics.mean(waits[1:]) == pytest.approx(1)
+@pytest.mark.parametrize(("rate", "count"), [(0.1, 20), (2, 120)])
+def test_arrivals_have_the_exact_mix_and_rate_and_last_a_minute(rate, count):
+    waits, lengths = zip(*rows.arrivals(rate, seed=3), strict=True)
+    assert sorted(lengths) == [128] * (3 * count // 4) + [1500] * (count // 4)
+    assert statistics.mean(waits[1:]) == pytest.approx(1 / rate)
 
 
-def test_a_sweep_skips_idle_time_and_stops_after_two_failures(servers, tmp_path, monkeypatch):
-    verdicts = iter([passed for passed in [True, False, True, False, False] for _ in range(20)])
-    monkeypatch.setattr(rows, "within_limits", lambda _: next(verdicts))
-    results = Results(ABOUT)
-    Turns({"ours": Running(servers[0].url)}, WORDS, results, tmp_path / "r.json").run(
-        ["goodput"], 1
+def test_a_sweep_skips_idle_time_and_bisects_then_climbs(servers, tmp_path, monkeypatch):
+    class ThreeSettings(Running):
+        def settings(self, row):
+            return ["a", "b", "c"]
+
+    verdicts = iter(
+        [passed for passed in [False, True, False, False, True, False] for _ in range(20)]
     )
-    assert [one.rate for one in results.measurements] == rows.RATES[:5]
-    assert str(Goodput.of(results.measurements)) == "0.15 to 0.2"
-    assert len({prompt[0] for prompt in servers[0].prompts}) == len(servers[0].prompts)
+    monkeypatch.setattr(rows, "within_limits", lambda _: next(verdicts))
+    results = Results(ABOUT | {"rates": [0.01, 0.02, 0.03, 0.04, 0.05, 0.06, 0.07]})
+    turns = Turns({"ours": ThreeSettings(servers[0].url)}, WORDS, results, tmp_path / "r.json")
+    turns.run(["goodput"], 1)
+    tried = [(one.setting, one.rate) for one in results.measurements]
+    assert tried == [("a", 0.04), ("a", 0.02), ("a", 0.03), ("b", 0.03), ("c", 0.03), ("c", 0.04)]
+    assert "| ours | `c` | 0.03 to 0.04 |" in report(results)
+    one_setting = servers[0].prompts[:64]
+    assert len({prompt[0] for prompt in one_setting}) == 64
 
 
 def test_the_best_setting_may_not_buy_its_gaps_with_the_first_token():
-    figures = {"a": (4000, 4.0), "b": (600, 4.4), "c": (300, 5.0), "d": (250, 5.5), "e": (90, 9.0)}
+    figures = {"a": (4000, 4.0), "b": (600, 4.4), "c": (300, 7.5), "d": (250, 8.5), "e": (90, 12)}
     tried = [
         Measurement("interference", "", setting, 0, {"p99_gap_ms": ms, "first_token_seconds": s})
         for setting, (ms, s) in figures.items()
@@ -166,7 +174,7 @@ def test_the_best_setting_may_not_buy_its_gaps_with_the_first_token():
 def sweep(contender, setting, shares):
     return [
         Measurement("goodput", contender, setting, 0, {"share": share}, rate)
-        for rate, share in zip(rows.RATES, shares, strict=False)
+        for rate, share in zip(ABOUT["rates"], shares, strict=False)
     ]
 
 
