@@ -73,7 +73,9 @@ def pair_products(builder: ir.IRBuilder, columns: ir.Value, word: ir.Value) -> i
     return builder.add(even, odd)
 
 
-def _emit_tile(builder: ir.IRBuilder, rows: int, read: Reader, turn_words: int, values: Any) -> None:
+def _emit_tile(
+    builder: ir.IRBuilder, rows: int, read: Reader, turn_words: int, values: Any
+) -> None:
     *operands, words = values
     result, earlier, left, right, ahead = (cgutils.unpack_tuple(builder, one) for one in operands)
     (a, a_stride, a_step, to_scale), (b, scales) = left, right

@@ -48,7 +48,7 @@ def _sums(panel: Pointer, key_dim: int) -> Pointer:
 
 @inline
 def _exp2(x: Lanes) -> Lanes:
-    """Within 4e-6, for x up to 0. It is level below `_FLOOR`, where any weight rounds to 0."""
+    """Within 4e-6, for x up to 0. It is level below `_FLOOR`, which is too little to count."""
     x = lanes.at_least(x, _FLOOR)
     rounded = x + _ROUNDER
     r = x - (rounded - _ROUNDER)

@@ -7,6 +7,7 @@ in the bits between.
 """
 
 import math
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,9 +26,8 @@ from baton.kernels.cpu.jit import WORD64, helper, inline, intrinsic, kernel
 from baton.kernels.cpu.memory import Pointer, View, at, on_stack, view
 from baton.kernels.cpu.pointwise import TOKEN_GRAIN
 from baton.kernels.cpu.thread_pool import ThreadPool
-from baton.kernels.cpu.vectors import PANEL, TILE_ROWS, ZERO, Rows
+from baton.kernels.cpu.vectors import ONE, PANEL, TILE_ROWS, ZERO, Rows
 from baton.kernels.interface import Matrix
-import os
 
 MOST_ROWS = int(os.environ.get("X_ROWS", 192))
 """That `multiply` takes."""
@@ -75,15 +75,20 @@ def _code(value: np.float32) -> int:
     return np.int32(whole) << 7 - shift & 0xFF80 | 7 - shift
 
 
+@inline
+def _power_of_two_above(x: np.float32) -> np.float32:
+    """NaN stays."""
+    bits = np.float32(x).view(np.int32)
+    return x if x != x else np.int32(bits + 0x7FFFFF & 0x7F800000).view(np.float32)
+
+
 @kernel(PANEL)
 def _pack(row: int, thread: int, words: View, scales: View, weight: View, inputs: int) -> None:
     for block in range((inputs + _BLOCK - 1) // _BLOCK):
         source, count = at(weight, row, block * _BLOCK), min(_BLOCK, inputs - block * _BLOCK)
         place = block * _BLOCK_WORDS + row % PANEL
-        least = blocks.scale_of(source, count)
-        power = np.int32(np.float32(least).view(np.int32) + 0x7FFFFF & 0x7F800000).view(np.float32)
-        at(scales, row // PANEL)[place] = power if math.isfinite(least) else least
-        factor = np.float32(1) / power
+        scale = _power_of_two_above(blocks.scale_of(source, count))
+        at(scales, row // PANEL)[place], factor = scale, ONE / scale
         target = at(words, row // PANEL, place + PANEL)
         for group in range(count // _GROUP):
             values = source + group * _GROUP
