@@ -1,4 +1,4 @@
-"""The batch shapes that decode is padded to."""
+"""The shapes that steps are padded to."""
 
 import math
 from bisect import bisect_left
@@ -6,6 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from baton.engine_config import EngineConfig
+from baton.kernels.interface import Batch
+
+PIECEWISE_TOKENS = (16, *range(32, 513, 32))
+"""In a larger step the arithmetic should hide the launches. This hasn't been tuned on a GPU."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +19,8 @@ class Buckets:
     plain: Sequence[int]
     with_drafts: Sequence[int]
     width: int
+    piecewise: Sequence[int] = ()
+    """Token counts, for the steps that aren't static."""
 
     @classmethod
     def of(cls, config: EngineConfig) -> "Buckets":
@@ -28,10 +34,18 @@ class Buckets:
             sizes = [1, 2, 4, *range(8, 256, 8), *range(256, most, 32)]
         sizes = [*(size for size in sizes if size < most), most]
         drafting = bisect_left(sizes, config.drafting_rows) + 1 if config.drafting_rows else 0
-        return cls(sizes, sizes[:drafting], config.width)
+        tokens = [] if config.gpu is None else PIECEWISE_TOKENS
+        piecewise = [count for count in tokens if count <= config.token_budget]
+        return cls(sizes, sizes[:drafting], config.width, piecewise)
 
     def fit(self, rows: int) -> int | None:
         return self.plain[bisect_left(self.plain, rows)] if self.plain else None
+
+    def fit_pieces(self, batch: Batch) -> int | None:
+        # After drafts, recurrences run again on their inputs, which later gaps would overwrite.
+        if batch.static or batch.width > 1:
+            return None
+        return next((count for count in self.piecewise if count >= len(batch.tokens)), None)
 
     @property
     def shapes(self) -> list[tuple[int, int]]:

@@ -230,6 +230,7 @@ class Engine:
         context = self._rank.load_plan.spec.max_model_len
         if config.gpu is not None:  # Run the largest step on scratch alone, and see what is left.
             executor.everywhere("step", Rank.allocate, sizing.PoolSizes(1, 1, context))
+            executor.everywhere("step", Rank.capture_pieces)
             decodes = config.max_rows - 1
             length = min(config.token_budget - decodes, context)
             params = _costliest(self.model.vocab_size, length)

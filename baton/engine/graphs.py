@@ -1,7 +1,8 @@
-"""CUDA graphs of the static decode step, one for each of its parts and each batch shape."""
+"""CUDA graphs that share their memory, one for each part of a step and each batch shape."""
 
 import gc
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -14,6 +15,11 @@ class CudaGraphs:
 
     def capture(self, key: Hashable, step: Callable[[], None]) -> None:
         """`step` has run before in this shape, so that nothing is compiled under capture."""
+        with self.capturing(key):
+            step()
+
+    @contextmanager
+    def capturing(self, key: Hashable) -> Iterator[None]:
         graph = torch.cuda.CUDAGraph()
         # A finalizer that calls CUDA, as a graph's and a FlashInfer wrapper's do, ends a capture.
         collecting = gc.isenabled()
@@ -21,7 +27,7 @@ class CudaGraphs:
         try:
             # Other threads, NIXL's among them, may call CUDA meanwhile.
             with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-                step()
+                yield
         finally:
             if collecting:
                 gc.enable()

@@ -14,6 +14,7 @@ from baton.engine.batch import HostBatch
 from baton.engine.buckets import Buckets
 from baton.engine.graphs import CudaGraphs
 from baton.engine.model_input import Indices, LogitsReader, ModelInput
+from baton.engine.piecewise import PiecewiseGraphs
 from baton.kernels.interface import Batch
 from baton.kernels.upload import to_device
 from baton.layers.causal_lm import CausalLM
@@ -28,6 +29,7 @@ class ModelRunner:
     ) -> None:
         self.model, self.pools, self.host, self.buckets = model, pools, host, buckets
         self.graphs: CudaGraphs | None = None
+        self.pieces: PiecewiseGraphs | None = None
         self._device = model.kernels.device
         indices = partial(torch.zeros, dtype=torch.int64, device=self._device)
         activations = partial(torch.zeros, dtype=model.kernels.dtype, device=self._device)
@@ -69,6 +71,10 @@ class ModelRunner:
                 part(batch)
                 graphs.capture((part.__name__, host.decodes, host.width), partial(part, batch))
         self.graphs = graphs
+
+    def capture_pieces(self, trial: HostBatch) -> PiecewiseGraphs:
+        context = self.model.context(self._stage(trial), self.pools.views)
+        return PiecewiseGraphs(self.model, self.buckets.piecewise, context)
 
     def _compute(self, inputs: ModelInput, host: HostBatch, reader: LogitsReader | None) -> None:
         model = self.model
@@ -204,6 +210,8 @@ class ModelRunner:
         context = self.model.context(batch, self.pools.views)
         if batch.width > 1:
             self._recurrences[len(batch.slots)] = context.recurrences
+        if self.pieces and (bucket := self.buckets.fit_pieces(batch)):
+            return self.pieces.forward(context, bucket)
         return self.model.forward(context)
 
     def _run_mtp(self, batch: Batch, hidden: Tensor, picks: Tensor, req_indices: Tensor) -> None:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
@@ -15,12 +16,13 @@ import torch.distributed as dist
 
 from baton.cache.pools import Pools
 from baton.engine import device, sizing
-from baton.engine.batch import Batcher, HostBatch
+from baton.engine.batch import PADDING, Batcher, HostBatch
 from baton.engine.buckets import Buckets
 from baton.engine.cores import Cores
 from baton.engine.load_plan import LoadPlan
 from baton.engine.model_input import LogitsReader, ModelInput
 from baton.engine.model_runner import ModelRunner
+from baton.engine.piecewise import PiecewiseGraphs
 from baton.engine_config import EngineConfig
 from baton.parallel import Group, Mesh
 from baton.scheduler.plan import Copy
@@ -41,6 +43,7 @@ class Rank:
         }
         self.cores = Cores(config.threads, config.cores)
         self.mesh = Mesh()
+        self._pieces: PiecewiseGraphs | None = None
         self.agent: Any = None
         """For `kv_transfer`, which this package may not import."""
 
@@ -90,6 +93,7 @@ class Rank:
             config.max_rows, config.block_size, longest, sizing.window_of(config, layout)
         )
         self.runner = ModelRunner(self.model, pools, host, self.config.max_rows, buckets)
+        self.runner.pieces = self._pieces
         if self.config.gpu is not None:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
@@ -102,6 +106,18 @@ class Rank:
 
     def capture(self, padding: Sequence[HostBatch]) -> None:
         self.runner.capture(padding)
+
+    def capture_pieces(self) -> None:
+        """They serve from the next `allocate`, so the steps that size the pools are eager.
+
+        Those steps' peak of memory then has the graphs' in it.
+        """
+        model = self.model
+        # Attention groups that share experts would send each other their padding.
+        exchanges = model.mesh.data.size > 1 and model.expert_counts
+        if self.runner.buckets.piecewise and model.kernels.capturable and not exchanges:
+            decode, prompt = replace(PADDING, offset=1), PADDING
+            self._pieces = self.runner.capture_pieces(self.batcher.batch([decode, prompt], None))
 
     def feed(self, inputs: ModelInput, reader: LogitsReader | None = None) -> Callable[[], None]:
         """Returns a function that waits for the device to finish it."""

@@ -90,12 +90,15 @@ class Attention:
         if self.all_heads_norm:
             parts = qkv.split_with_sizes((heads, kv_heads, kv_heads), 1)
             qkv = torch.cat([*self.all_heads_norm(*parts)], dim=1)
-        rotation, cache = context.rotation_for(config.rope), context.cache[self.cache]
-        batch = context.batch.seen_through(config.window)
-        y = self.kernel.attend(
+        y = context.by_rows(self._attend, qkv)
+        return self.out(self.kernels.sigmoid_gate(y, gate.flatten(1)) if config.gate else y)
+
+    def _attend(self, context: ForwardContext, qkv: Tensor) -> Tensor:
+        rotation, cache = context.rotation_for(self.config.rope), context.cache[self.cache]
+        batch = context.batch.seen_through(self.config.window)
+        return self.kernel.attend(
             qkv, rotation, cache, batch, self.sinks, self.cache_scales, self.head_norms
         )
-        return self.out(self.kernels.sigmoid_gate(y, gate.flatten(1)) if config.gate else y)
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,8 @@ from baton.layers.builder import Builder
 from baton.parallel import Shard, Size, held
 
 T = TypeVar("T")
+ByRows = Callable[..., Tensor]
+"""Takes a context, then tensors. They and its result all have the tokens on axis 0."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +27,16 @@ class ForwardContext:
     """RoPE's cosines and sines for the batch's positions, if the model has RoPE."""
     recurrences: list[Callable[[], object]] = field(default_factory=list)
     """For a batch with drafts: call these again, once it is known how many were accepted."""
+    gap: Callable[[ByRows, Sequence[Tensor]], Tensor] | None = None
+    """Takes over `by_rows` while piecewise graphs are made."""
     _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def by_rows(self, function: ByRows, *inputs: Tensor) -> Tensor:
+        """Run the part of a layer that needs a cache, positions, or where the rows start.
+
+        Piecewise graphs keep `function` for later steps, so it mustn't close over this one.
+        """
+        return self.gap(function, inputs) if self.gap else function(self, *inputs)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """What several layers need. The first to ask in a step computes it."""

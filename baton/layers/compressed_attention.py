@@ -87,6 +87,9 @@ class CompressedAttention:
             self.pooled = KeyCache(build, f"keys_of_{every}", dim, dtype, every=every, scale=scale)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return context.by_rows(self._attend, x)
+
+    def _attend(self, context: ForwardContext, x: Tensor) -> Tensor:
         sizes, tokens = self.sizes, x.shape[0]
         query_latent, key = self.down(x).split_with_sizes((sizes.query_rank, sizes.dim), -1)
         query_latent = self.query_norm(query_latent)

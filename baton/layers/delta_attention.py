@@ -43,18 +43,15 @@ class DeltaAttention:
         self.state = build.layout.declare(Field("kda", STATE, own, (dim, dim), torch.float32))
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        tokens = x.shape[0]
         qkv, forget, gate, beta = self.project(x).split_with_sizes(self.sizes, -1)
         forget = self.forget(forget)
         if self.lowest_decay is None:
             decay = self.kernels.softplus(forget, self.dt_bias, self.negative_rate)
         else:
             decay = (self.rate * (forget + self.dt_bias)).sigmoid_().mul_(self.lowest_decay)
-        y = context.recur(
-            self.kernels.delta_scan,
-            self.conv(qkv, context).view(tokens, 3, *self.shape),
-            decay.view(tokens, *self.shape),
-            beta.float().sigmoid(),
-            context.cache[self.state],
-        )
+        y = context.by_rows(self._scan, qkv, decay.view(-1, *self.shape), beta.float().sigmoid())
         return self.out(self.norm.gated(y, self.gate(gate), "sigmoid"))
+
+    def _scan(self, context: ForwardContext, qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        qkv = self.conv(qkv, context).view(-1, 3, *self.shape)
+        return context.recur(self.kernels.delta_scan, qkv, decay, beta, context.cache[self.state])

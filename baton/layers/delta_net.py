@@ -53,17 +53,16 @@ class GatedDeltaNet:
         )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        tokens = x.shape[0]
         qkv, gate = self.qkvz(x).split_with_sizes(self.sizes, -1)
         beta, dt = self.ba(x).float().chunk(2, -1)
-        y = context.recur(
-            self.kernels.gated_delta_scan,
-            self.conv(qkv, context).view(tokens, -1, self.dim),
-            self.kernels.softplus(dt, self.dt_bias, self.a),
-            beta.sigmoid(),
-            context.cache[self.state],
-        )
+        decay = self.kernels.softplus(dt, self.dt_bias, self.a)
+        y = context.by_rows(self._scan, qkv, decay, beta.sigmoid())
         return self.out(self.norm.gated(y, gate, "silu"))
+
+    def _scan(self, context: ForwardContext, qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        qkv = self.conv(qkv, context).view(qkv.shape[0], -1, self.dim)
+        state = context.cache[self.state]
+        return context.recur(self.kernels.gated_delta_scan, qkv, decay, beta, state)
 
 
 def _ungrouped(groups: int, *parts: Shard) -> Shard:

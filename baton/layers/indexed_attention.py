@@ -31,6 +31,9 @@ class IndexedAttention:
         self.cache = KeyCache(build, "latent", width, build.kv_dtype, scale=cache_scale)
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return context.by_rows(self._attend, x)
+
+    def _attend(self, context: ForwardContext, x: Tensor) -> Tensor:
         weights = self.project.weights
         query_latent, latent, key_rope = self.project(x)
         query, query_rope = self.project.query(query_latent)

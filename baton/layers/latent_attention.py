@@ -99,8 +99,20 @@ class LatentAttention:
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         query_latent, latent, key_rope = self.project(x)
-        values = self.kernel.attend(
-            *self.project.query(query_latent),
+        query, query_rope = self.project.query(query_latent)
+        return self.project.out(context.by_rows(self._attend, query, query_rope, latent, key_rope))
+
+    def _attend(
+        self,
+        context: ForwardContext,
+        query: Tensor,
+        query_rope: Tensor,
+        latent: Tensor,
+        key_rope: Tensor,
+    ) -> Tensor:
+        return self.kernel.attend(
+            query,
+            query_rope,
             latent,
             key_rope,
             context.rotation,
@@ -109,4 +121,3 @@ class LatentAttention:
             self.cache_scale,
             self.project.weights,
         )
-        return self.project.out(values)

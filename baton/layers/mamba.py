@@ -74,20 +74,24 @@ class Mamba2:
         )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        tokens = x.shape[0]
         gate, x, dt = self.project(x).split_with_sizes(self.sizes, -1)
+        dt = self.kernels.softplus(dt, self.dt_bias, limits=self.dt_limits)
+        return self.out(self._gated_norm(context.by_rows(self._scan, x, dt), gate))
+
+    def _scan(self, context: ForwardContext, x: Tensor, dt: Tensor) -> Tensor:
+        tokens = x.shape[0]
         x, b, c = self.conv(x, context).split_with_sizes(self.conv_sizes, -1)
         y = context.recur(
             self.kernels.mamba_scan,
             x.view(tokens, self.heads, -1),
-            self.kernels.softplus(dt, self.dt_bias, limits=self.dt_limits),
+            dt,
             self.a,
             b.view(tokens, self.groups.size, -1),
             c.view(tokens, self.groups.size, -1),
             self.d,
             context.cache[self.state],
         )
-        return self.out(self._gated_norm(y.reshape(tokens, -1), gate))
+        return y.reshape(tokens, -1)
 
     def _gated_norm(self, y: Tensor, gate: Tensor) -> Tensor:
         groups, eps, ranks = self.groups, self.config.eps, self.group.size

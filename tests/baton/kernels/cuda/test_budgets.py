@@ -1,5 +1,6 @@
-"""The operations that one more layer adds to a decode graph. docs/gpu.md has the same table."""
+"""The operations that one more layer adds to a step. docs/gpu.md has the same tables."""
 
+import contextlib
 import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import torch
 
 from baton.cache.pools import Pools
 from baton.engine.load_plan import LoadPlan
+from baton.engine.piecewise import PiecewiseGraphs
 from baton.engine_config import EngineConfig
 from baton.kernels.cuda import CudaKernels
 from baton.kernels.interface import UNSCALED
@@ -94,8 +96,8 @@ class CountedCollectives:
         return SimpleNamespace(wait=lambda: None)
 
 
-def decode_operations(layer, layers, folder, device):
-    """Of a model whose weights are all alike, up to its last norm."""
+def model_and_cache(layer, layers, folder, device):
+    """Its weights are all alike."""
     (folder / "config.json").write_text(json.dumps(layer.config(layers)))
     plan = LoadPlan.read(folder, EngineConfig(gpu=0, max_model_len=256), weights=False)
 
@@ -110,12 +112,17 @@ def decode_operations(layer, layers, folder, device):
     mesh = Mesh(Group(layer.ranks - 1, layer.ranks, CountedCollectives()))
     model = plan.spec.build(weight, lambda *_: UNSCALED, kernels, mesh)
     assert kernels.capturable
-    pools = Pools(model.layout, defaultdict(lambda: 3), device)
+    return model, Pools(model.layout, defaultdict(lambda: 3), device).views
+
+
+def decode_operations(layer, layers, folder, device):
+    """Up to the last norm."""
+    model, cache = model_and_cache(layer, layers, folder, device)
     batch = make_batch([(5, 1), (9, 1)], device, static=True)
     model.prepare(batch)
     for _ in range(2):  # As a capture does, the count follows a step that has filled any cache.
         with Operations() as operations:
-            model.forward(model.context(batch, pools.views))
+            model.forward(model.context(batch, cache))
     return Counter(operations.names)
 
 
@@ -125,6 +132,31 @@ def test_a_layer_keeps_to_its_budget(device, tmp_path, name):
     added = decode_operations(layer, 2, tmp_path, device)
     added.subtract(decode_operations(layer, 1, tmp_path, device))
     assert 0 < added.total() <= layer.budget, +added
+
+
+def mixed_launches(layer, layers, folder, device):
+    """By the host, for a decode row and a prompt: eager, and piecewise."""
+    model, cache = model_and_cache(layer, layers, folder, device)
+    batch = make_batch([(5, 1), (0, 6)], device)
+    model.prepare(batch)
+    with Operations():
+        pieces = PiecewiseGraphs(model, [8], model.context(batch, cache))
+    with Operations() as eager:
+        model.forward(model.context(batch, cache))
+    with Operations() as piecewise:
+        pieces.forward(model.context(batch, cache), 8)
+    return len(eager.names), len(piecewise.names)
+
+
+MIXED = dict.fromkeys(LAYERS, (0, 0))
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_pieces_save_launches_in_a_mixed_step(device, tmp_path, monkeypatch, name):
+    # A replay is only counted, so there is nothing to record.
+    monkeypatch.setattr(torch.cuda, "graph", lambda *args, **kwargs: contextlib.nullcontext())
+    one, two = (mixed_launches(LAYERS[name], layers, tmp_path, device) for layers in (1, 2))
+    assert (two[0] - one[0], two[1] - one[1]) == MIXED[name]
 
 
 @pytest.mark.parametrize("settings", [(0, None, 1), (1, None, 1), (0.6, 20, 0.95)], ids=str)

@@ -8,7 +8,7 @@ _ALLOCATIONS = {aten.empty, aten.new_empty, aten.empty_like, aten.empty_strided}
 
 
 class Operations(TorchDispatchMode):
-    """Views and allocations are free. A call to Triton, FlashInfer or NCCL is one."""
+    """Views and allocations are free. A call to Triton, FlashInfer or NCCL is one, as is a replay."""
 
     def __init__(self):
         super().__init__()

@@ -31,8 +31,7 @@ class Graph:
         self.steps = []
 
     def replay(self):
-        for step in self.steps:
-            step()
+        launch(lambda: [step() for step in self.steps], "graph")
 
 
 def launch(kernel, name="FlashInfer"):
