@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from baton.engine.buckets import PIECEWISE_TOKENS
 from tests.baton.kernels.cuda.engines import FAMILIES, assert_same, gpu_engine, serve
+from tests.baton.kernels.cuda.pieces import replays
 from tests.support.engine import Driver
 from tests.support.oracle import random_prompt
 
@@ -43,6 +45,15 @@ def test_graphs_equal_the_static_step_in_every_bucket(device, family, monkeypatc
         monkeypatch.setattr(runner.graphs, "replay", late_replay)
         assert_same(serve(engine, STAGGERED), expected)
         assert sizes >= set(runner.buckets.plain[2:])
+
+
+@EVERY_FAMILY
+def test_pieces_equal_the_uncaptured_step_in_every_bucket(device, family, monkeypatch):
+    """With two seats, each later prompt runs beside the first one's decode, and is padded."""
+    requests = [(1, 60), *((bucket - 2, 1) for bucket in PIECEWISE_TOKENS)]
+    with gpu_engine(family, **LARGE | dict(max_num_seqs=2)) as engine:
+        keys = replays(engine, requests, monkeypatch, lambda: torch.cuda._sleep(2_000_000))
+    assert {bucket for bucket, _ in keys} == set(PIECEWISE_TOKENS)
 
 
 @EVERY_FAMILY

@@ -21,6 +21,11 @@ def test_a_replay_equals_the_static_step(device, family):
 
 
 @EACH
+def test_pieces_equal_the_uncaptured_step_in_every_bucket(device, family, monkeypatch):
+    test_engine.test_pieces_equal_the_uncaptured_step_in_every_bucket(device, family, monkeypatch)
+
+
+@EACH
 def test_float32_is_exact(device, family):
     simulated.test_float32_is_exact(device, family)
 

@@ -90,6 +90,11 @@ def test_graphs_equal_the_static_step_in_every_bucket(device, monkeypatch):
     )
 
 
+@EACH
+def test_pieces_equal_the_uncaptured_step_in_every_bucket(device, family, monkeypatch):
+    test_engine.test_pieces_equal_the_uncaptured_step_in_every_bucket(device, family, monkeypatch)
+
+
 def test_a_captured_verify_step_keeps_only_the_accepted_tokens(device):
     simulated.test_a_captured_verify_step_keeps_only_the_accepted_tokens(device, "deepseek_v4")
 

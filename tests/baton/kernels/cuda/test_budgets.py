@@ -88,6 +88,21 @@ LAYERS = {
         "glm5_next", 48, dict(layer_types=INDEXED, mlp_layer_types="sparse")
     ),
 }
+# The host's launches in a step with a prompt: eager, and piecewise.
+MIXED = {
+    "Qwen3": (10, 5),
+    "Qwen3-MoE": (15, 5),
+    "DeepSeek-V2-Lite": (20, 7),
+    "DeepSeek-R1, FP8, 8 ranks": (24, 7),
+    "gpt-oss": (17, 7),
+    "Gemma 4, experts": (28, 5),
+    "Qwen3-Next, delta net": (40, 20),
+    "Nemotron-H, Mamba2": (20, 17),
+    "Nemotron-H, experts": (12, 0),
+    "Kimi-Linear, KDA": (40, 21),
+    "DeepSeek-V3.2": (38, 27),
+    "DeepSeek-V4, indexed": (51, 32),
+}
 
 
 class CountedCollectives:
@@ -148,10 +163,8 @@ def mixed_launches(layer, layers, folder, device):
     return len(eager.names), len(piecewise.names)
 
 
-MIXED = dict.fromkeys(LAYERS, (0, 0))
-
-
 @pytest.mark.parametrize("name", MIXED)
+@pytest.mark.sampled("Qwen3$|V2-Lite|R1|gpt-oss|delta net")
 def test_pieces_save_launches_in_a_mixed_step(device, tmp_path, monkeypatch, name):
     # A replay is only counted, so there is nothing to record.
     monkeypatch.setattr(torch.cuda, "graph", lambda *args, **kwargs: contextlib.nullcontext())

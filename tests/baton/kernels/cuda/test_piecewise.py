@@ -1,16 +1,14 @@
-"""Steps with prompt rows replay graphs between their attention calls. tests/gpu runs some too."""
+"""Steps with prompt rows replay graphs between their attention calls."""
 
 from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from baton.engine import buckets
 from baton.engine.graphs import CudaGraphs
 from baton.engine.piecewise import PiecewiseGraphs
 from baton.engine.rank import Rank
-from baton.layers.basic import ForwardContext
 from baton.parallel import Group, Mesh
 from tests.baton.kernels.cuda.engines import (
     FAMILIES,
@@ -21,6 +19,7 @@ from tests.baton.kernels.cuda.engines import (
     gpu_engine,
     serve,
 )
+from tests.baton.kernels.cuda.pieces import replays, spoil
 from tests.baton.kernels.cuda.simulator.graphs import launch
 from tests.baton.kernels.cuda.test_families import flashinfer_in_fp32  # noqa: F401
 from tests.support.mtp import with_mtp
@@ -47,25 +46,6 @@ def steps(monkeypatch):
     return seen
 
 
-def spoil(engine):
-    for tensor in (*engine.pools.tensors.values(), *engine.runner.pieces._buffers.values()):
-        tensor.fill_(torch.nan)
-
-
-def uncaptured(pieces, context, bucket):
-    """In the shapes that the graphs have, so that 16-bit products round as theirs do."""
-    count = len(context.batch.tokens)
-
-    def pad(tensor):
-        return F.pad(tensor, [0, 0] * (tensor.ndim - 1) + [0, bucket - count])
-
-    def gap(function, inputs):
-        return pad(function(context, *(one[:count].contiguous() for one in inputs)))
-
-    batch = SimpleNamespace(tokens=pad(context.batch.tokens))
-    return pieces._model.forward(ForwardContext(batch, (), None, gap=gap))[:count]
-
-
 @pytest.mark.parametrize("family", FAMILIES | MORE_FAMILIES | SPARSE_FAMILIES)
 @pytest.mark.sampled("deepseek_v2|qwen3_5$|glm_moe_dsa")
 @pytest.mark.usefixtures("flashinfer_in_fp32")
@@ -80,15 +60,7 @@ def test_piecewise_steps_are_exact(steps, family):
 
 def test_replays_take_the_place_of_the_model(device, steps, monkeypatch):
     with gpu_engine("llama", **SIZES) as engine:
-        with monkeypatch.context() as patch:
-            patch.setattr(PiecewiseGraphs, "forward", uncaptured)
-            expected = serve(engine, REQUESTS)
-        keys, replay = [], engine.runner.pieces.graphs.replay
-        monkeypatch.setattr(
-            engine.runner.pieces.graphs, "replay", lambda key: (keys.append(key), replay(key))
-        )
-        monkeypatch.setattr(engine.model, "forward", None)
-        assert_same(serve(engine, REQUESTS), expected)
+        keys = replays(engine, REQUESTS, monkeypatch)
     assert keys == [(bucket, piece) for *_, bucket in STEPS for piece in range(3)]
 
 

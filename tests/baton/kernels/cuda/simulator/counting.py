@@ -8,7 +8,10 @@ _ALLOCATIONS = {aten.empty, aten.new_empty, aten.empty_like, aten.empty_strided}
 
 
 class Operations(TorchDispatchMode):
-    """Views and allocations are free. A call to Triton, FlashInfer or NCCL is one, as is a replay."""
+    """Views and allocations are free.
+
+    A replay, or a call to Triton, FlashInfer or NCCL, is one.
+    """
 
     def __init__(self):
         super().__init__()
