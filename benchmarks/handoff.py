@@ -2,20 +2,23 @@
 
 Run `python -m benchmarks.handoff` from a checkout. A real prefill worker lends the pages of a
 1,500-token prompt in SmolLM2's layout, and this process pulls them all at once, as a decode worker
-would. The pages are drawn anew each time, from pools far larger than the CPU's caches, and every
-page has been written before. The pull and the copies take turns.
+would. The pages are drawn anew each time, in each of three ways, from pools far larger than the
+CPU's caches, and every page has been written before. The pull and the copies take turns.
 
-A pull's time runs from the hand-off's arrival to its end: the change of thread, the read, and the
-gRPC call that confirms the lease. It leaves out the handshake, which is made once for each peer.
+A pull's time runs from the hand-off's arrival until the cache may be used: the read, the lease's
+confirmation, and the change of thread each way. It leaves out the handshake, which is made once for
+each peer, and the call that then frees the source's pages. The CPU times include that call.
 """
 
 import asyncio
 import ctypes
+import itertools
 import multiprocessing
 import random
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -24,6 +27,7 @@ import uvloop
 
 from baton.cache.handoff import Handoff
 from baton.scheduler.plan import Extent, Receive
+from baton.scheduler.pool import Pool
 from baton.settings import Settings
 from baton.worker.server import WorkerServer
 from benchmarks.spread import spread
@@ -36,6 +40,7 @@ TOKENS, PAGE_SIZE, POOL_PAGES = 1500, 16, 1024
 PAGES = -(-TOKENS // PAGE_SIZE)
 ROUNDS = 101
 IDLE_SECONDS = 3
+EARLIER_REQUESTS = 500
 REST_SECONDS = 0.01
 """Before a pull, whose pages are reserved long before its prefill ends, and so before a copy."""
 
@@ -65,8 +70,40 @@ def lend(folder: Path, pipe: Connection) -> None:
     uvloop.run(serve())
 
 
-def scattered() -> Extent:
-    return Extent(TOKENS, tuple(random.sample(range(1, POOL_PAGES), PAGES)), None)
+def scattered() -> Iterator[Sequence[int]]:
+    while True:
+        yield random.sample(range(1, POOL_PAGES), PAGES)
+
+
+def in_one_run() -> Iterator[Sequence[int]]:
+    while True:
+        first = random.randrange(1, POOL_PAGES - PAGES)
+        yield range(first, first + PAGES)
+
+
+def allocated(at_once: int, growth: int) -> Iterator[Sequence[int]]:
+    """From the scheduler's pool, once its prefix cache is full. Other prompts come between.
+
+    Between two arrivals, each request gains `growth` pages, one at a time as a stream does.
+    """
+    pool, running, keys = Pool(POOL_PAGES - 1), list[list[int]](), itertools.count()
+    for number in itertools.count():
+        if len(running) == at_once:
+            ended = running.pop(0)
+            for page in ended[:-1]:  # The last isn't full.
+                pool.name(page, next(keys).to_bytes(8, "little"))
+            pool.release(ended)
+        running.append(pool.take(PAGES if number % 2 else random.randint(8, 128)))
+        if number % 2 and number > EARLIER_REQUESTS:
+            yield tuple(running[-1])
+        for pages in running * growth:
+            pages += pool.take(1)
+
+
+def count_runs(sources: Sequence[int], targets: Sequence[int]) -> int:
+    """Of pages that are neighbours at both ends. NIXL makes each run one descriptor."""
+    pairs = itertools.pairwise(zip(sources, targets, strict=True))
+    return 1 + sum(second != (there + 1, here + 1) for (there, here), second in pairs)
 
 
 async def pull_seconds(endpoint: Endpoint, handoff: Handoff, target: Extent) -> float:
@@ -79,48 +116,17 @@ async def pull_seconds(endpoint: Endpoint, handoff: Handoff, target: Extent) -> 
     return time.perf_counter() - started
 
 
-def memcpy_seconds(target: torch.Tensor, source: torch.Tensor, in_one_run: bool) -> float:
-    def addresses(pool: torch.Tensor) -> list[int]:
-        pages = [random.randrange(POOL_PAGES - PAGES)] if in_one_run else scattered().pages
-        return [pool[page].data_ptr() for page in pages]
-
-    pairs = list(zip(addresses(target), addresses(source), strict=True))
-    size = PAGES * source[0].nbytes // len(pairs)
+def memcpy_seconds(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> float:
+    pairs = zip(targets, sources, strict=True)
+    copies = [(here.data_ptr(), there.data_ptr(), there.nbytes) for here, there in pairs]
     time.sleep(REST_SECONDS)
     started = time.perf_counter()
-    for here, there in pairs:
-        ctypes.memmove(here, there, size)
+    for copy in copies:
+        ctypes.memmove(*copy)
     return time.perf_counter() - started
 
 
-async def measure(folder: Path, pipe: Connection) -> None:
-    def ask() -> tuple[Handoff, float]:
-        pipe.send(scattered())
-        return pipe.recv()
-
-    server, pool = await start("decode", folder)
-    endpoint = server.role.transfers
-    local = torch.from_numpy(pool.numpy().copy())  # numpy asks for huge pages, as the pools do.
-    await pull_seconds(endpoint, ask()[0], scattered())
-    seconds, cpu = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
-    for _ in range(ROUNDS):
-        handoff, theirs = ask()
-        target = scattered()
-        ours = time.process_time()
-        read = endpoint.traffic.seconds
-        seconds["The pull"].append(await pull_seconds(endpoint, handoff, target))
-        cpu["reader"].append(1e3 * (time.process_time() - ours))
-        cpu["source"].append(1e3 * (ask()[1] - theirs))
-        seconds["Its read alone"].append(endpoint.traffic.seconds - read)
-        assert pool[list(target.pages), -1].tolist() == [
-            page % 251 for page in handoff.extent.pages
-        ]
-        seconds["memcpy, page by page"].append(memcpy_seconds(pool, local, in_one_run=False))
-        seconds["memcpy, in one run"].append(memcpy_seconds(pool, local, in_one_run=True))
-
-    size = PAGES * pool[0].nbytes
-    (peer,) = endpoint.traffic.peers.values()
-    print(f"{PAGES} pages, {size / 1e6:.1f} MB, transport {peer.transport}; medians of {ROUNDS}")
+def report(seconds: dict[str, list[float]], size: int) -> None:
     print(f"{'':<22}{'ms (quartiles)':<24}{'GB/s':<7}{'of page by page':<22}of one run")
     for name, times in seconds.items():
         shares = [
@@ -130,7 +136,52 @@ async def measure(folder: Path, pipe: Connection) -> None:
         took = spread([1e3 * each for each in times])
         rate = size / statistics.median(times) / 1e9
         print(f"{name:<22}{took:<24}{rate:<7.1f}{shares[0]:<22}{shares[1]}")
-    print(f"CPU ms for a pull: reader {spread(cpu['reader'])}, source {spread(cpu['source'])}")
+
+
+async def measure(folder: Path, pipe: Connection) -> None:
+    def extent(pages: Iterator[Sequence[int]]) -> Extent:
+        return Extent(TOKENS, tuple(next(pages)), None)
+
+    def ask(pages: Iterator[Sequence[int]] | None = None) -> tuple[Handoff, float]:
+        pipe.send(extent(pages or scattered()))
+        return pipe.recv()
+
+    def span(pool: torch.Tensor) -> list[torch.Tensor]:
+        return [pool[next(in_one_run())[0] :][:PAGES]]
+
+    server, pool = await start("decode", folder)
+    endpoint = server.role.transfers
+    local = torch.from_numpy(pool.numpy().copy())  # numpy asks for huge pages, as the pools do.
+    await pull_seconds(endpoint, ask()[0], extent(scattered()))
+    layouts = {
+        "Scattered": (scattered(), scattered()),
+        "As the allocator gives them": (allocated(2, growth=0), allocated(4, growth=2)),
+        "In one run": (in_one_run(), in_one_run()),
+    }
+    seconds = {name: defaultdict[str, list[float]](list) for name in layouts}
+    runs, cpu = defaultdict[str, list[int]](list), defaultdict[str, list[float]](list)
+    for name, (lent, reserved) in [*layouts.items()] * ROUNDS:
+        (handoff, theirs), target = ask(lent), extent(reserved)
+        sources, targets, times = handoff.extent.pages, target.pages, seconds[name]
+        ours, read = time.process_time(), endpoint.traffic.seconds
+        times["The pull"].append(await pull_seconds(endpoint, handoff, target))
+        times["Its read alone"].append(endpoint.traffic.seconds - read)
+        await asyncio.sleep(REST_SECONDS)  # For the lease's release.
+        cpu["reader"].append(1e3 * (time.process_time() - ours))
+        cpu["source"].append(1e3 * (ask()[1] - theirs))
+        runs[name].append(count_runs(sources, targets))
+        assert pool[list(targets), -1].tolist() == [page % 251 for page in sources]
+        pages = ([each[page] for page in next(scattered())] for each in (pool, local))
+        times["memcpy, page by page"].append(memcpy_seconds(*pages))
+        times["memcpy, in one run"].append(memcpy_seconds(span(pool), span(local)))
+
+    size = PAGES * pool[0].nbytes
+    (peer,) = endpoint.traffic.peers.values()
+    print(f"{PAGES} pages, {size / 1e6:.1f} MB, transport {peer.transport}; medians of {ROUNDS}")
+    for name in layouts:
+        print(f"\n{name}. Descriptors: {spread(runs[name], digits=0)}")
+        report(seconds[name], size)
+    print(f"\nCPU ms for a pull: reader {spread(cpu['reader'])}, source {spread(cpu['source'])}")
 
     ours = time.process_time()
     theirs = ask()[1]

@@ -18,6 +18,7 @@ import torch
 from baton.cache.pools import Pools
 from baton.errors import SetupError
 from baton.scheduler.plan import Extent
+from kv_transfer.board import SLOT_BYTES, SLOTS, LeaseBoard
 from kv_transfer.handshake import RankMetadata, Region, TransferError, regions_of
 from kv_transfer.plan import Move, Route
 
@@ -78,12 +79,14 @@ class _List:
     """For a piece and its offset, the index of its descriptor in entry 0."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Remote:
     route: Route
     ours: _List
     theirs: dict[int, _List]
     """For each of its ranks that has anything for this one."""
+    board: Any = None
+    """A descriptor for each slot of its lease board. Only first ranks use boards."""
 
 
 class Agent:
@@ -101,8 +104,12 @@ class Agent:
                 os.environ.setdefault(variable, value)
         self._nixl = _quiet_agent(f"{name}/{rank}", backend)
         self._nixl.register_memory(self._pools)
+        self.board = LeaseBoard()
+        self._nixl.register_memory([self.board.memory])
+        own, copies = (half.data_ptr() for half in self.board.memory)
+        self._board_copies = self._describe_board("", copies)
         metadata = base64.b64encode(self._nixl.get_agent_metadata()).decode()
-        self.metadata = RankMetadata(metadata, socket.gethostname(), self._regions)
+        self.metadata = RankMetadata(metadata, socket.gethostname(), self._regions, own)
 
     def connect(self, peer: str, ranks: Sequence[RankMetadata]) -> None:
         route = Route(self._rank, self._regions, [rank.regions for rank in ranks])
@@ -117,10 +124,14 @@ class Agent:
                     name = self._nixl.add_remote_agent(base64.b64decode(metadata.agent_metadata))
                     name = name.decode() if isinstance(name, bytes) else name
                     remote.theirs[rank] = self._describe(name, metadata.regions, route, held)
+                    if rank == self._rank == 0:
+                        remote.board = self._describe_board(name, metadata.board_address)
 
     def disconnect(self, peer: str) -> None:
         if remote := self._remotes.pop(peer, None):
             remote.ours.handle.release()
+            if remote.board is not None:
+                remote.board.release()
             for descriptors in remote.theirs.values():
                 with contextlib.suppress(TransferError), _as_transfer_error():  # It may be gone.
                     descriptors.handle.release()
@@ -133,47 +144,65 @@ class Agent:
         may still arrive in the target.
         """
         remote = self._remotes[peer]
-        lists = defaultdict[int, list[tuple[int, int]]](list)
+        lists = defaultdict[int, tuple[list[int], list[int]]](lambda: ([], []))
         moved = 0
         for move in remote.route.moves(source, target):
             piece = remote.route.pieces[move.piece]
-            moved += piece.length
+            moved += piece.length * len(move.target_entries)
             here = remote.ours.firsts[move.piece, piece.offset]
             there = remote.theirs[move.source_rank].firsts[move.piece, move.source_offset]
-            lists[move.source_rank].append((here + move.target_entry, there + move.source_entry))
+            ours, theirs = lists[move.source_rank]
+            ours += [here + entry for entry in move.target_entries]
+            theirs += [there + entry for entry in move.source_entries]
         self._select_gpu()
-        for rank, pairs in lists.items():  # In turn, so that after a failure none is under way.
-            ours, theirs = np.array(pairs, np.int32).T.copy()
-            with _as_transfer_error():
-                handle = self._nixl.make_prepped_xfer(
-                    "READ", remote.ours.handle, ours, remote.theirs[rank].handle, theirs
-                )
-                try:
-                    self._complete(handle)
-                finally:
-                    handle.release()
+        # In turn, so that after a failure none is under way.
+        for rank, (ours, theirs) in lists.items():
+            self._copy(remote.ours.handle, ours, remote.theirs[rank].handle, theirs)
         return moved
+
+    def sees_lease(self, peer: str, lease_id: str) -> bool:
+        """Whether the peer's board shows, at some time during this call, that the lease stands."""
+        board = self._remotes[peer].board
+        self._select_gpu()
+        return self.board.peer_shows(
+            lease_id, lambda slot: self._copy(self._board_copies, [slot], board, [slot])
+        )
 
     def checksum_read(self, peer: str, source: Extent, target: Extent) -> int:
         """Of the bytes that `read` has put here. It means the same in any dtype."""
         route = self._remotes[peer].route
-        moves = route.moves(source, target)
-        return sum(self._crc(route, m, m.target_entry, route.pieces[m.piece].offset) for m in moves)
+        return sum(
+            self._crc(route, move, move.target_entries, route.pieces[move.piece].offset)
+            for move in route.moves(source, target)
+        )
 
     def checksum_lent(self, routes: Sequence[Route], source: Extent) -> int:
         """Of the bytes that readers on these routes took from here."""
         return sum(
-            self._crc(route, move, move.source_entry, move.source_offset)
+            self._crc(route, move, move.source_entries, move.source_offset)
             for route in routes
             for move in route.moves(source, source)
             if move.source_rank == self._rank
         )
 
-    def _crc(self, route: Route, move: Move, entry: int, offset: int) -> int:
+    def _crc(self, route: Route, move: Move, entries: Sequence[int], offset: int) -> int:
         piece = route.pieces[move.piece]
-        data = self._pools[piece.region][entry].view(-1).view(torch.uint8)[offset:][: piece.length]
-        seed = hash((route.rank, move.piece, move.ordinal)) % 2**32
-        return zlib.crc32(data.cpu().numpy().data, seed)
+        crc = hash((route.rank, move.piece, move.source_rank)) % 2**32
+        for entry in entries:
+            data = self._pools[piece.region][entry].view(-1).view(torch.uint8)
+            crc = zlib.crc32(data[offset:][: piece.length].cpu().numpy().data, crc)
+        return crc
+
+    def _copy(self, ours: Any, targets: list[int], theirs: Any, sources: list[int]) -> None:
+        """NIXL merges descriptors that follow each other in memory at both ends."""
+        with _as_transfer_error():
+            handle = self._nixl.make_prepped_xfer(
+                "READ", ours, np.array(targets, np.int32), theirs, np.array(sources, np.int32)
+            )
+            try:
+                self._complete(handle)
+            finally:
+                handle.release()
 
     def _complete(self, handle: Any) -> None:
         started = time.monotonic()
@@ -198,6 +227,10 @@ class Agent:
         memory = "DRAM" if regions[0].gpu is None else "VRAM"
         handle = self._nixl.prep_xfer_dlist(name, np.array(runs, np.uint64), memory)
         return _List(name, handle, firsts)
+
+    def _describe_board(self, name: str, address: int) -> Any:
+        run = address, SLOT_BYTES, 0, SLOT_BYTES, SLOTS
+        return self._nixl.prep_xfer_dlist(name, np.array([run], np.uint64), "DRAM")
 
     def _select_gpu(self) -> None:
         if (gpu := self._regions[0].gpu) is not None:

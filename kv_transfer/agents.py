@@ -24,6 +24,8 @@ class Agents:
         self._executor = engine.executor
         ranks = self._executor.everywhere("any", _start, name, backend)
         self.metadata = AgentMetadata(ranks, engine.identity)
+        self._first: Agent = self._executor.first.agent
+        self.board = self._first.board
 
     def connect(self, peer: str, metadata: AgentMetadata) -> None:
         self._on_all(_call, Agent.connect, peer, metadata.ranks)
@@ -35,6 +37,9 @@ class Agents:
         """Given the peer's `hosts`, also finds the transport: the slowest, if they differ."""
         found = set(self._on_all(_read, peer, source, target, hosts))
         return next(name for name in ("tcp", "", "rdma", "local") if name in found)
+
+    def sees_lease(self, peer: str, lease_id: str) -> bool:
+        return self._first.sees_lease(peer, lease_id)
 
     def measure(self, extent: Extent) -> Counter[Kind]:
         """Its bytes, over all the ranks."""

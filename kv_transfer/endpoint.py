@@ -31,7 +31,7 @@ class Endpoint:
         """Blocks."""
         self.agents = Agents(name, engine, config.nixl_backend)
         self.metadata = self.agents.metadata.encode()
-        self.leases = LeaseManager(config.lease_seconds)
+        self.leases = LeaseManager(config.lease_seconds, self.agents.board)
         self.traffic = Traffic()
         self.config = config
         self._dial = dial
@@ -51,6 +51,7 @@ class Endpoint:
         return self._sources[peer]
 
     async def close(self) -> None:
+        self.agents.board.erase_all()  # The pools may be freed while the process lives on.
         for watcher in self._watchers.values():
             watcher.cancel()
         await asyncio.gather(*(source.close() for source in self._sources.values()))

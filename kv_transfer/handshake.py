@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from baton.cache.pools import Pools
 from baton.scheduler.kinds import Kind
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 
 class TransferError(Exception):
@@ -52,6 +52,7 @@ class RankMetadata:
     """NIXL's, in base64."""
     host: str
     regions: list[Region]
+    board_address: int
 
 
 @dataclass(frozen=True, slots=True)

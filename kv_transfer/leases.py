@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kv_transfer.board import LeaseBoard
+
 
 @dataclass(slots=True)
 class _Lease:
@@ -17,8 +19,9 @@ class _Lease:
 class LeaseManager:
     """Each lease ends once: when it is released, or when a term passes with no renewal."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, board: LeaseBoard) -> None:
         self.seconds = seconds
+        self._board = board
         self._held: dict[str, _Lease] = {}
 
     def __len__(self) -> int:
@@ -32,6 +35,7 @@ class LeaseManager:
         """`on_end` is told whether it expired. Without one, it lasts until it is released."""
         lease_id = secrets.token_hex(16)
         self._held[lease_id] = lease = _Lease(time.monotonic(), on_end or (lambda _: None))
+        self._board.post(lease_id)
         if on_end:
             self._start_term(lease_id, lease)
         return lease_id
@@ -46,6 +50,7 @@ class LeaseManager:
     def release(self, lease_id: str, expired: bool = False) -> bool:
         """Whether the lease had held until now."""
         if lease := self._held.pop(lease_id, None):
+            self._board.erase(lease_id)  # First, since `on_end` lets the pages be reused.
             if lease.timer:
                 lease.timer.cancel()
             lease.on_end(expired)

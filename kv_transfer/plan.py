@@ -25,15 +25,13 @@ class Piece:
 
 
 class Move(NamedTuple):
-    """A tuple, since a frozen dataclass takes far longer to make, and each page needs one."""
+    """One piece of several entries, from one rank."""
 
     piece: int
     source_rank: int
     source_offset: int
-    source_entry: int
-    target_entry: int
-    ordinal: int
-    """Which of the extent's pages it is."""
+    source_entries: Sequence[int]
+    target_entries: Sequence[int]
 
 
 class Route:
@@ -58,12 +56,13 @@ class Route:
                 raise TransferError(
                     f"{len(sources)} entries of {ours.layout} aren't {len(targets)}"
                 )
-            pairs = zip(sources, targets, strict=True)
-            for ordinal, (there, here) in enumerate(pairs):
-                if not 0 < there < theirs.entries:
-                    raise TransferError(f"{theirs.layout} has no entry {there}")
-                turn = (ordinal + number + self.rank) % len(piece.sources)
-                yield Move(number, *piece.sources[turn], there, here, ordinal)
+            for entry in (min(sources), max(sources)) if sources else ():
+                if not 0 < entry < theirs.entries:
+                    raise TransferError(f"{theirs.layout} has no entry {entry}")
+            holders = len(piece.sources)
+            for first in range(min(holders, len(sources))):
+                holder = piece.sources[(first + number + self.rank) % holders]
+                yield Move(number, *holder, sources[first::holders], targets[first::holders])
 
 
 def _pieces(index: int, ours: Region, theirs: Sequence[Region]) -> Iterator[Piece]:

@@ -1,17 +1,15 @@
 """One request's cache arriving: each chunk as it is published, then the lease's confirmation."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 
 from baton.cache.handoff import Handoff
-from baton.scheduler.kinds import Kind
 from baton.scheduler.plan import Extent, Receive
 from kv_transfer.endpoint import Endpoint
 from kv_transfer.handshake import TransferError
-from kv_transfer.source import Source
+from kv_transfer.source import Read, Source
 
 _SLOWEST_BYTES_PER_SECOND = 10**7
 
@@ -34,7 +32,7 @@ class Pull:
         self._on_failure, self._on_end = on_failure, on_end
         self._pages = receive.first_page  # How many are here.
         self._handoffs = asyncio.Queue[Handoff]()
-        self._reading: Future[tuple[Counter[Kind], float]] | None = None
+        self._reading: Future[Read] | None = None
         self._source: Source | None = None
         self._task = asyncio.create_task(self._run())
         self._task.add_done_callback(self._end)
@@ -60,14 +58,16 @@ class Pull:
         async with asyncio.TaskGroup() as tasks:
             renewing = tasks.create_task(self._renew(source, handoff))
             await source.handshake()
-            await self._read(source, handoff)
             while handoff.partial:
-                handoff = await self._handoffs.get()
                 await self._read(source, handoff)
+                handoff = await self._handoffs.get()
+            confirmed = await self._read(source, handoff)
             renewing.cancel()
         # A read knows nothing of who owns the pages. Only a lease that outlasted every read shows
         # that they were this request's throughout.
-        if not await source.control.release(handoff.lease_id):
+        if confirmed:  # After `on_end`, so that the request's first step doesn't wait for the call.
+            self._task.add_done_callback(lambda _: source.release_soon(handoff.lease_id))
+        elif not await source.control.release(handoff.lease_id):
             raise TransferError("the lease ended before the read did")
 
     async def _renew(self, source: Source, handoff: Handoff) -> None:
@@ -76,7 +76,8 @@ class Pull:
             if not await source.control.renew(handoff.lease_id):
                 raise TransferError("the lease ended before the read did")
 
-    async def _read(self, source: Source, handoff: Handoff) -> None:
+    async def _read(self, source: Source, handoff: Handoff) -> bool:
+        """Whether this was the last read, and the source's board showed the lease after it."""
         theirs, ours = handoff.extent, self._target
         count = len(theirs.pages)
         whole = (theirs.tokens, count) == (ours.tokens, len(ours.pages))
@@ -92,7 +93,7 @@ class Pull:
         target = replace(ours, pages=ours.pages[new])
         if handoff.partial:
             target = Extent(theirs.tokens, target.pages, None)
-        self._reading = source.read(part, target)
+        self._reading = source.read(part, target, None if handoff.partial else handoff.lease_id)
         size = self._endpoint.agents.measure(target).total()
         patience = self._endpoint.config.hang_seconds + size / _SLOWEST_BYTES_PER_SECOND
         reading = asyncio.wrap_future(self._reading)
@@ -104,13 +105,14 @@ class Pull:
                     raise TransferError(f"a read has been stuck for {patience:.0f} s")
         finally:
             reading.cancel()  # Only one that hasn't begun obeys.
-        moved, seconds = reading.result()
+        moved, seconds, confirmed = reading.result()
         self._pages = max(self._pages, count)
         self._endpoint.traffic.bytes += moved
         self._endpoint.traffic.seconds += seconds
         if self._endpoint.config.checksum_transfers:
             await source.check(part, target)
             self._endpoint.traffic.checked_bytes += size
+        return confirmed
 
     def _end(self, task: asyncio.Task[None]) -> None:
         error = None if task.cancelled() else task.exception()

@@ -1,10 +1,11 @@
 """The link to one peer that this worker reads from."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from baton.cache.handoff import PeerTraffic
 from baton.scheduler.kinds import Kind
@@ -32,6 +33,13 @@ class Control(Protocol):
     async def close(self) -> None: ...
 
 
+class Read(NamedTuple):
+    moved: Counter[Kind]
+    seconds: float
+    confirmed: bool
+    """The lease was seen to stand after the last byte had come."""
+
+
 class Source:
     """It has its own thread, so that a stuck peer holds up no other."""
 
@@ -43,6 +51,7 @@ class Source:
         self._thread = ThreadPoolExecutor(1, "baton-pull")
         self._metadata: AgentMetadata | None = None
         self._connected = False
+        self._releasing: set[asyncio.Task[None]] = set()
 
     async def handshake(self) -> None:
         if self._metadata is None:
@@ -50,9 +59,17 @@ class Source:
             metadata.check_pairs_with(self._agents.metadata)
             self._metadata = metadata
 
-    def read(self, source: Extent, target: Extent) -> Future[tuple[Counter[Kind], float]]:
-        """The bytes and seconds. Until the future is done or cancelled, the target is in use."""
-        return self._thread.submit(self._read, source, target)
+    def read(self, source: Extent, target: Extent, lease_id: str | None) -> Future[Read]:
+        """Then look for the lease, if given. Until done or cancelled, the target is in use."""
+        return self._thread.submit(self._read, source, target, lease_id)
+
+    def release_soon(self, lease_id: str) -> None:
+        async def release() -> None:
+            with contextlib.suppress(ConnectionError):  # Then the lease expires.
+                await self.control.release(lease_id)
+
+        self._releasing.add(task := asyncio.create_task(release()))
+        task.add_done_callback(self._releasing.discard)
 
     async def check(self, source: Extent, target: Extent) -> None:
         """That what was read is what is there."""
@@ -72,9 +89,11 @@ class Source:
     async def close(self) -> None:
         self._thread.submit(self._disconnect)
         self._thread.shutdown(wait=False)
+        for task in self._releasing:
+            task.cancel()
         await self.control.close()
 
-    def _read(self, source: Extent, target: Extent) -> tuple[Counter[Kind], float]:
+    def _read(self, source: Extent, target: Extent, lease_id: str | None) -> Read:
         assert self._metadata is not None
         traffic = self.traffic
         moved = self._agents.measure(target)
@@ -87,14 +106,15 @@ class Source:
                 self._agents.connect(self._name, self._metadata)
             started = time.monotonic()
             found = self._agents.read(self._name, source, target, hosts)
+            seconds = time.monotonic() - started
+            confirmed = lease_id is not None and self._agents.sees_lease(self._name, lease_id)
         except TransferError:
             self._disconnect()  # The next read starts afresh.
             raise
-        seconds = time.monotonic() - started
         traffic.transport = traffic.transport or found
         traffic.bytes += moved.total()
         traffic.seconds += seconds
-        return moved, seconds
+        return Read(moved, seconds, confirmed)
 
     def _disconnect(self) -> None:
         if self._connected:

@@ -92,7 +92,7 @@ class Attempt:
             output = update.output
             if self._prefill or not self.has_output:
                 self._owner.timeline.decoding(output, self.decode.worker.id)
-            self._prefill = None  # A token shows that the lease was released.
+            self._prefill = None  # A token shows that the decode worker is ending the lease.
             self.has_output, self._finished = True, bool(output.finish_reason)
             self._owner.add_output(output)
         elif update.HasField("scores"):

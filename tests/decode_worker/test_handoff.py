@@ -7,6 +7,7 @@ import pytest
 from baton.scheduler import planner
 from baton.scheduler.state import SchedulerState
 from baton.v1 import worker_pb2 as pb
+from baton.worker.peers import PeerClient
 from tests.support.models import tiny
 from tests.support.oracle import TOLERANCE, assert_exact, random_prompt, reference_logprobs
 from tests.support.pair import worker_pair
@@ -120,6 +121,57 @@ async def test_a_small_pool_with_mixed_dtypes_is_reused_many_times(family):
         await asyncio.gather(*(pair.generate(random_prompt(20 + n * 3), 20) for n in range(30)))
         assert await pair.generate(random_prompt(70), 10) == first
         assert await pair.decode.metric("kv_transfer_failures_total") == 0
+        await pair.until_idle()
+
+
+async def test_the_first_token_waits_for_a_release_only_if_the_board_lacks_the_lease(monkeypatch):
+    folder = tiny("nemotron_h")
+    gate, release = asyncio.Event(), PeerClient.release
+    asked = asyncio.Event()
+
+    async def late_release(client, lease_id):
+        asked.set()
+        await gate.wait()
+        return await release(client, lease_id)
+
+    monkeypatch.setattr(PeerClient, "release", late_release)
+    async with worker_pair(folder) as pair:
+        prompt = random_prompt(40)
+        for on_board in (True, False):
+            request_id = await pair.reserve(prompt, 5)
+            handoff = await pair.compute(request_id, prompt)
+            if not on_board:
+                pair.prefill.server.role.transfers.agents.board.erase_all()
+            answer = asyncio.create_task(pair.resume(request_id, handoff))
+            await asyncio.wait_for(asked.wait(), 30)
+            await asyncio.wait([answer], timeout=30 if on_board else 0.3)
+            assert answer.done() == on_board
+            assert await pair.prefill.metric("leases_held") == 1
+            gate.set()
+            assert_exact(folder, prompt, *await answer)
+            await pair.until_idle()
+            gate.clear()
+            asked.clear()
+
+
+async def test_a_lease_that_ends_during_the_read_fails_the_pull(monkeypatch):
+    prompt = random_prompt(40)
+    async with worker_pair(tiny("nemotron_h")) as pair:
+        request_id = await pair.reserve(prompt, 5)
+        handoff = await pair.compute(request_id, prompt)
+        agents, loop = pair.decode.server.role.transfers.agents, asyncio.get_running_loop()
+        read = agents.read
+
+        async def abort():
+            pair.prefill.server.role.abort(request_id)
+
+        def read_then_abort(*arguments):
+            transport = read(*arguments)
+            asyncio.run_coroutine_threadsafe(abort(), loop).result()
+            return transport
+
+        monkeypatch.setattr(agents, "read", read_then_abort)
+        assert "the lease ended" in await pair.refusal(request_id, handoff)
         await pair.until_idle()
 
 

@@ -124,19 +124,31 @@ def _before_next_read(server, action):
     agents.read = read
 
 
+def _signal(pid, number):
+    if pid == os.getpid():  # Sent to the process, it might stop this thread only later.
+        signal.raise_signal(number)
+        return
+    os.kill(pid, number)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() not in ("stopped", "zombie", "dead"):
+            time.sleep(0.001)
+
+
 def signal_at_next_read(server, pid, number):
     """The signal has taken effect when the read begins."""
+    _before_next_read(server, lambda: _signal(pid, number))
 
-    def send():
-        if pid == os.getpid():  # Sent to the process, it might stop this thread only later.
-            signal.raise_signal(number)
-            return
-        os.kill(pid, number)
-        with contextlib.suppress(psutil.NoSuchProcess):
-            while psutil.Process(pid).status() not in ("stopped", "zombie", "dead"):
-                time.sleep(0.001)
 
-    _before_next_read(server, send)
+def kill_after_next_read(server, pid):
+    """Every byte has come by then, and the lease is still to confirm."""
+    agents = server.role.transfers.agents
+
+    def sees_lease(*arguments):
+        del agents.sees_lease
+        _signal(pid, signal.SIGKILL)
+        return agents.sees_lease(*arguments)
+
+    agents.sees_lease = sees_lease
 
 
 def skip_next_read(server):

@@ -84,6 +84,16 @@ def test_a_reader_that_outslept_its_lease_uses_no_foreign_pages(rig, pool, short
     assert sleeper.total(FAILURES) == failures + 1
 
 
+@pytest.mark.sampled("mla")
+def test_a_cache_whose_source_died_after_the_read_is_not_used(rig):
+    prefill, decode = rig.use_workers("prefill", "decode")
+    failures = decode.total(FAILURES)
+    decode.call(host.kill_after_next_read, prefill.pid)
+    rig.exact()
+    assert decode.total(FAILURES) == failures + 1
+    assert rig.retries("handoff") == 1
+
+
 def test_a_lease_that_is_renewed_keeps_no_other_alive(rig, pool, shorten_leases):
     prefill, slow, sleeper = rig.use_workers("prefill", "decode", "decode")
     rig.list(prefill, slow)

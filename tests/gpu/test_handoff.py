@@ -25,6 +25,7 @@ def prefill(family):
     """In the other process, which holds the cache until it ends."""
     with gpu_engine(family, **SIZES) as engine:
         _agents.append(Agent(f"prefill-{family}", engine.pools))
+        _agents[-1].board.post("lease")
         return _agents[-1].metadata, publish(engine)
 
 
@@ -70,6 +71,8 @@ def test_split_serving_equals_unsplit(device, prefill_process, family):
         tcp_bytes = transport.tcp_bytes_received()
         moved = agent.read("prefill", extent, reserved.extent)
         carrier = transport.name_transport(tcp_bytes, moved, same_host=True)
+        assert agent.sees_lease("prefill", "lease")  # Host memory, through the same agents.
+        assert not agent.sees_lease("prefill", "another")
         driver.scheduler.report(TransferDone("0", success=True))
         driver.drain()
         agent.disconnect("prefill")

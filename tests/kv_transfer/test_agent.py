@@ -1,3 +1,4 @@
+import asyncio
 import os
 import subprocess
 import sys
@@ -10,9 +11,10 @@ from baton.cache.layout import FULL, STATE, Field, Layout
 from baton.cache.pools import Pools
 from baton.errors import SetupError
 from baton.scheduler.plan import Extent
-from kv_transfer import agent
+from kv_transfer import agent, board
 from kv_transfer.agent import Agent
 from kv_transfer.handshake import AgentMetadata, TransferError
+from kv_transfer.leases import LeaseManager
 from tests.support.fleet import cluster
 from tests.support.models import tiny
 
@@ -50,6 +52,36 @@ def test_a_read_fills_its_target_and_nothing_else(transport, monkeypatch):
     assert moved == 3 * 2 * 2 * 4 * 8 * 2 + 2 * 3 * 5 * 4
     assert torch.equal(kv, expected_kv)
     assert torch.equal(state, expected_state)
+
+
+@pytest.mark.parametrize("transport", ["all", "tcp"])
+def test_a_reader_sees_a_lease_only_until_its_pages_are_freed(transport, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", transport)
+    (source, _), (reader, _) = agent_and_pools(2, 2), agent_and_pools(2, 2)
+    reader.connect("source", [source.metadata])
+    leases, seen = LeaseManager(30, source.board), []
+
+    async def lend():
+        lease_id = leases.grant(lambda _: seen.append(reader.sees_lease("source", lease_id)))
+        seen.append(reader.sees_lease("source", lease_id))
+        leases.release(lease_id)
+
+    asyncio.run(lend())
+    assert seen == [True, False]
+    assert not reader.sees_lease("source", "never granted")
+    reader.disconnect("source")
+
+
+def test_a_lease_is_never_taken_for_another_in_its_slot(monkeypatch):
+    (source, _), (reader, _) = agent_and_pools(2, 2), agent_and_pools(2, 2)
+    reader.connect("source", [source.metadata])
+    monkeypatch.setattr(board, "SLOTS", 1)
+    leases = LeaseManager(30, source.board)
+    older, newer = leases.grant(), leases.grant()
+    assert leases.release(older)
+    assert not reader.sees_lease("source", older)
+    assert reader.sees_lease("source", newer)
+    reader.disconnect("source")
 
 
 def test_a_back_end_that_cant_start_says_what_it_needs(monkeypatch):

@@ -76,11 +76,11 @@ def test_each_byte_of_each_rank_is_filled_once_with_its_own_value(groups, layers
         latent_sources = Counter()
         for move in route.moves(SOURCE, TARGET):
             piece = route.pieces[move.piece]
-            there = as_bytes(sources[move.source_rank])[piece.region][move.source_entry]
-            place = move.target_entry, slice(piece.offset, piece.offset + piece.length)
-            as_bytes(pools)[piece.region][place] = there[move.source_offset :][: piece.length]
-            writes[piece.region][place] += 1
-            latent_sources[move.source_rank] += piece.region == 1
+            there = as_bytes(sources[move.source_rank])[piece.region][list(move.source_entries)]
+            place = list(move.target_entries), slice(piece.offset, piece.offset + piece.length)
+            as_bytes(pools)[piece.region][place] = there[:, move.source_offset :][:, : piece.length]
+            np.add.at(writes[piece.region], place, 1)
+            latent_sources[move.source_rank] += len(there) * (piece.region == 1)
         for (field, pool), values, count in zip(pools.tensors.items(), wholes, writes, strict=True):
             there, here = (
                 list(e.pages) if field.group.kind == "kv" else [e.slot] for e in (SOURCE, TARGET)
