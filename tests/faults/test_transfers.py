@@ -90,6 +90,7 @@ def test_a_cache_whose_source_died_after_the_read_is_not_used(rig):
     failures = decode.total(FAILURES)
     decode.call(host.kill_after_next_read, prefill.pid)
     rig.exact()
+    prefill.kill()  # It is dead, and this waits for its exit.
     assert decode.total(FAILURES) == failures + 1
     assert rig.retries("handoff") == 1
 
@@ -181,15 +182,15 @@ def test_losing_prefill_under_load_costs_no_token_and_transfers_resume(rig, pool
 
 
 def test_a_deadline_that_passes_during_a_transfer_is_an_error(rig):
-    prefill, decode = rig.use_workers("prefill", "decode")
-    decode.call(host.signal_at_next_read, prefill.pid, signal.SIGSTOP)
+    _, decode = rig.use_workers("prefill", "decode")
+    decode.call(host.hold_next_read)
     stream = rig.client.stream(new_prompt(), max_tokens=4, timeout=2)
     with pytest.raises(grpc.RpcError) as caught:
         next(stream)
     assert caught.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-    assert prefill.paused
     wait_until(lambda: not decode.call(host.requests))
-    prefill.resume()
+    assert decode.total(PAGES) > 0
+    decode.call(host.let_read_go)
     rig.exact()
 
 
