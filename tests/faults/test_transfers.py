@@ -84,6 +84,17 @@ def test_a_reader_that_outslept_its_lease_uses_no_foreign_pages(rig, pool, short
     assert sleeper.total(FAILURES) == failures + 1
 
 
+@pytest.mark.sampled("mla")
+def test_a_cache_whose_source_died_after_the_read_is_not_used(rig):
+    prefill, decode = rig.use_workers("prefill", "decode")
+    failures = decode.total(FAILURES)
+    decode.call(host.kill_after_next_read, prefill.pid)
+    rig.exact()
+    prefill.kill()  # It is dead, and this waits for its exit.
+    assert decode.total(FAILURES) == failures + 1
+    assert rig.retries("handoff") == 1
+
+
 def test_a_lease_that_is_renewed_keeps_no_other_alive(rig, pool, shorten_leases):
     prefill, slow, sleeper = rig.use_workers("prefill", "decode", "decode")
     rig.list(prefill, slow)
@@ -171,15 +182,15 @@ def test_losing_prefill_under_load_costs_no_token_and_transfers_resume(rig, pool
 
 
 def test_a_deadline_that_passes_during_a_transfer_is_an_error(rig):
-    prefill, decode = rig.use_workers("prefill", "decode")
-    decode.call(host.signal_at_next_read, prefill.pid, signal.SIGSTOP)
+    _, decode = rig.use_workers("prefill", "decode")
+    decode.call(host.hold_next_read)
     stream = rig.client.stream(new_prompt(), max_tokens=4, timeout=2)
     with pytest.raises(grpc.RpcError) as caught:
         next(stream)
     assert caught.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-    assert prefill.paused
     wait_until(lambda: not decode.call(host.requests))
-    prefill.resume()
+    assert decode.total(PAGES) > 0
+    decode.call(host.let_read_go)
     rig.exact()
 
 
