@@ -1,5 +1,6 @@
 """A loaded model with its pools, which runs steps in order, in the background."""
 
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,7 @@ from baton.engine.executor import Executor, RankLost, Rendezvous, results
 from baton.engine.lockstep import Lockstep
 from baton.engine.model_runner import ModelRunner
 from baton.engine.rank import Rank
-from baton.engine.step import RequestState, Step, StepOutput
+from baton.engine.step import RequestState, Step, StepOutput, fix_offsets
 from baton.engine.step_shape import StepOffer, StepShape
 from baton.engine_config import EngineConfig
 from baton.errors import SetupError
@@ -59,7 +60,10 @@ class Engine:
         if lockstep:
             lockstep.lost.add_done_callback(self._give_up_if_failed)
         self._latest: Future[StepOutput] = self._rank.lanes["completion"].submit(StepOutput)
-        self._latest_is_wide = False
+        self._await_samples: Callable[[], object] = self._latest.result
+        """Returns when every step so far has brought its requests' states up to date."""
+        self._all_prepared = threading.Event()
+        self._all_prepared.set()
         try:
             self._load(rendezvous)
         except torch.OutOfMemoryError:
@@ -101,26 +105,42 @@ class Engine:
         return RequestState(params, Drafter(tokens) if self.config.width > 1 else None)
 
     def next_width(self, running: int, in_flight: int, may_draft: bool) -> int | None:
-        """The width to plan the next step with, or None if it is too soon.
-
-        Drafts follow from the last token, and the next offsets from how many were accepted. So a
-        step that may have drafts is alone in flight.
-        """
-        width = self.config.width if may_draft and running <= self.config.drafting_rows else 1
-        depth = 1 if width > 1 or self._latest_is_wide else _DEPTH
-        return width if in_flight < depth else None
+        """The width to plan the next step with, or None if it is too soon."""
+        if in_flight >= _DEPTH:
+            return None
+        return self.config.width if may_draft and running <= self.config.drafting_rows else 1
 
     def launch(self, plan: Plan, requests: Mapping[str, RequestState]) -> Future[StepOutput]:
-        """Queue a step. The future is done when the device has finished it."""
+        """Queue a step. The future is done when the device has finished it.
+
+        Drafts follow from the last token, and offsets from how many drafts were accepted. A step
+        that needs either is prepared late: by the step thread, when the step before has ended.
+        """
+        await_samples = self._await_samples
+        is_wide = needs_samples = False
         if self.config.width > 1:
-            self._latest_is_wide = any(row.length > row.known for row in plan.rows)
-        return self._launch(plan, requests, counted=True)
+            is_wide = any(row.length > row.known for row in plan.rows)
+            needs_samples = is_wide or any(row.tentative for row in plan.rows)
+        if not needs_samples and self._all_prepared.is_set():  # Steps are prepared in order.
+            return self._queue(self._prepare(plan, requests, await_samples, counted=True))
+
+        states = {row.request_id: requests[row.request_id] for row in plan.rows}  # They may end.
+        self._all_prepared = prepared = threading.Event()
+
+        def prepare_late() -> Step:
+            if needs_samples:
+                await_samples()
+            arranged = self._prepare(fix_offsets(plan, states), states, await_samples, counted=True)
+            prepared.set()
+            return arranged()
+
+        return self._queue(prepare_late, is_wide)
 
     def keep_in_step(self) -> None:
         """Join, on scratch, the steps that the other attention groups have begun."""
         while self.lockstep and self.lockstep.is_behind:
             row = replace(PADDING, offset=1, length=self.config.width, produces=1)
-            step = self._launch(Plan(0, [row]), {PADDING.request_id: _IDLE})
+            step = self._launch_on_scratch([row], {PADDING.request_id: _IDLE})
             step.add_done_callback(self._give_up_if_failed)
 
     def copy(self, copies: Sequence[Copy]) -> Future[Any]:
@@ -167,10 +187,20 @@ class Engine:
         if error := future.exception():
             self.executor.give_up(error if isinstance(error, RankLost) else RankLost(repr(error)))
 
-    def _launch(
-        self, plan: Plan, requests: Mapping[str, RequestState], counted: bool = False
+    def _launch_on_scratch(
+        self, rows: Sequence[Row], requests: Mapping[str, RequestState]
     ) -> Future[StepOutput]:
-        step = Step(self._spec, self.runner, plan, requests, self._latest.result)
+        return self._queue(self._prepare(Plan(0, rows), requests, self._await_samples))
+
+    def _prepare(
+        self,
+        plan: Plan,
+        requests: Mapping[str, RequestState],
+        await_samples: Callable[[], object],
+        counted: bool = False,
+    ) -> Callable[[], Step]:
+        """Returns a function for the step thread, which waits until the groups agree on a shape."""
+        step = Step(self._spec, self.runner, plan, requests, await_samples)
         offers = None
 
         def arrange(agreed: Sequence[StepOffer]) -> None:
@@ -184,30 +214,42 @@ class Engine:
         elif plan.rows:
             arrange([step.offer()])
 
-        def feed() -> tuple[Callable[[], None], list[Future[None]]]:
+        def arranged() -> Step:
             if offers:
                 arrange(offers.result())
                 self._expert_load.copy_(self.model.expert_load, non_blocking=True)
+            return step
+
+        return arranged
+
+    def _queue(self, arranged: Callable[[], Step], is_wide: bool = False) -> Future[StepOutput]:
+        def feed() -> tuple[Callable[[], None], list[Future[None]], Callable[[], StepOutput]]:
+            step = arranged()
             others = []
             if self.config.ranks > 1:
                 message = step.inputs.without_tables()
                 others = self.executor.tell_others("step", Rank.feed_and_complete, message)
-            return self._rank.feed(step.inputs, step), others
+            await_device = self._rank.feed(step.inputs, step)
+            if not is_wide:
+                return await_device, others, step.complete
+            await_device()  # In this thread, since the next step needs the samples before all else.
+            output = step.complete()
+            return await_device, others, lambda: output
 
         def complete() -> StepOutput:
             began = time.monotonic()
-            await_device, others = fed.result()
+            await_device, others, read_output = fed.result()
             await_device()
-            if self.config.gpu is None and self._newest is not step:
+            if (self.config.gpu is None or is_wide) and self._newest is not fed:
                 # Completing takes the GIL. Let the step thread start the next kernels first.
                 time.sleep(min(_HEAD_START_SECONDS, (time.monotonic() - began) / 5))
             for other in others:
                 other.result()
-            return step.complete()
+            return read_output()
 
-        self._newest = step
-        fed = self._rank.lanes["step"].submit(feed)
+        self._newest = fed = self._rank.lanes["step"].submit(feed)
         self._latest = self._rank.lanes["completion"].submit(complete)
+        self._await_samples = fed.result if is_wide else self._latest.result
         return self._latest
 
     def _load(self, rendezvous: Rendezvous | None) -> None:
@@ -253,7 +295,7 @@ class Engine:
         if len(rows) > 1:  # Unless every row asks for log-probabilities, their logits are copied.
             rows[0] = replace(rows[0], request_id="no logprobs")
             requests[rows[0].request_id] = RequestState(replace(params, logprobs=None))
-        self._launch(Plan(0, rows), requests).result()
+        self._launch_on_scratch(rows, requests).result()
 
 
 def _costliest(vocab_size: int, prompt_length: int) -> SamplingParams:

@@ -1,4 +1,4 @@
-"""One step on rank 0: prepared by the caller, read as the runner goes, and completed."""
+"""One step on rank 0: prepared, read as the runner goes, and completed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,19 +13,30 @@ from baton.engine.model_runner import ModelRunner
 from baton.engine.step_shape import StepOffer, StepShape
 from baton.kernels.upload import to_device
 from baton.sampling.params import Sample, SamplingParams
-from baton.scheduler.plan import Plan, Row
+from baton.scheduler.plan import Plan, Row, fix_offset
 from baton.spec_decode.ngram import Drafter
 from baton.spec_decode.proposal import Proposal, SpecConfig, at_each_draft, propose
 
 _SCORED_AT_ONCE = 256  # Logits for a whole chunk can take gigabytes.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RequestState:
     """What the engine needs of a request beside its rows."""
 
     params: SamplingParams
     drafter: Drafter | None = None
+    next_offset: int = 0
+    """With a drafter: where its next row starts, after the steps that have completed."""
+
+
+def fix_offsets(plan: Plan, requests: Mapping[str, RequestState]) -> Plan:
+    """Call once the steps before it have completed."""
+    rows = (
+        fix_offset(row, requests[row.request_id].next_offset) if row.tentative else row
+        for row in plan.rows
+    )
+    return replace(plan, rows=[row for row in rows if row])
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,6 +170,7 @@ class Step:
                 for sample in new:
                     request.params.processor.push(sample.token)
             if request.drafter:
+                request.next_offset = row.offset + row.known - 1 + len(new)
                 drafted = self._mtp_drafts is None or row.tokens is None
                 request.drafter.learn(drafts[index] if drafted else (), [s.token for s in new])
         for span in self._spans:

@@ -1,7 +1,7 @@
 """What a scheduler tells its worker to do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from baton.scheduler.kinds import Kind
@@ -54,6 +54,18 @@ class Row:
     new_window_pages: Sequence[int] = ()
     """Likewise. They come just before place `window_end` in the window layers' table."""
     window_end: int = 0
+    tentative: bool = False
+    """It follows drafts that are still in flight, so `offset` is only the most that it can be."""
+    checkpoint: int = 0
+    """The position at which the step is to leave the recurrent state, if the row gets there."""
+
+
+def fix_offset(row: Row, offset: int) -> Row | None:
+    """A tentative row at its true offset. None if the drafts have ended its request."""
+    if offset > row.offset:
+        return None
+    produces = min(row.produces, row.checkpoint - offset if offset < row.checkpoint else row.length)
+    return replace(row, offset=offset, produces=produces, tentative=False)
 
 
 def can_replay(rows: Sequence[Row], width: int) -> bool:

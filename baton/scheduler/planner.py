@@ -67,14 +67,15 @@ class Planner:
             if self._budget < width:
                 return
             state, unreported = request.state, request.unreported
-            offset = len(request.tokens) - 1 + sum(unreported)
-            at_end = len(request.tokens) + len(unreported) >= request.max_length
-            if at_end or not isinstance(state, _DECODABLE):
+            in_flight = len(unreported)
+            offset = len(request.tokens) - 1 + in_flight  # If no draft in flight is accepted.
+            if offset + 1 >= request.max_length or not isinstance(state, _DECODABLE):
                 continue
             allocation = state.allocation
             pages = len(allocation.pages)  # An earlier row has named them, if this one is usual.
             in_page = (pages - 1) * size <= offset < pages * size - width
-            if not (type(state) is Decoding and in_page and offset >= request.admitted_length):
+            usual = type(state) is Decoding and in_page and sum(unreported) == in_flight
+            if not usual or offset < request.admitted_length:
                 self._add_decode_row(request, state, offset)
                 continue
             index = req_indices[request]
@@ -86,30 +87,38 @@ class Planner:
             allocation.last_step = step
             self._budget -= width
 
-    def _add_decode_row(self, request: Request, state: Prefilled | Decoding, offset: int) -> None:
-        """Any kind: it may need pages, fill one, or be its request's first."""
+    def _add_decode_row(self, request: Request, state: Prefilled | Decoding, least: int) -> None:
+        """Any kind: it may need pages, fill one, follow drafts, or be its request's first.
+
+        It starts at `least`, or later by the drafts in flight that turn out to be accepted.
+        """
         allocation, width, size = state.allocation, self._width, self._config.page_size
-        if not self._claim(request, allocation, offset + width):
+        tentative = request.next_offset > least
+        most = min(request.next_offset, request.max_length - 2)  # Any later, and it has ended.
+        if not self._claim(request, allocation, most + width):
             return
         request.state = Decoding(allocation)
-        in_page = offset % size + width < size
-        produces = width if in_page else self._cross(request, allocation, offset)
-        tokens = request.tokens[-1:] if offset < request.admitted_length else None
+        page_end = least - least % size + size
+        in_page = most + width < page_end
+        checkpoint = 0 if in_page else self._cross(request, allocation, page_end, most + width)
+        # A state that has gone past the page's end can't be kept.
+        produces = checkpoint - least if checkpoint and not tentative else width
+        tokens = request.tokens[-1:] if least < request.admitted_length else None
         if request.followers and tokens:
             self._before += self._snapshots.fork(request, allocation)
-        self._add_row(request, allocation, offset, width, tokens, (), produces)
+        row = self._add_row(request, allocation, most, width, tokens, (), produces)
+        row.tentative, row.checkpoint = tentative, checkpoint
 
-    def _cross(self, request: Request, allocation: Allocation, offset: int) -> int:
-        """For a row that may fill a page. Returns the most tokens that it may produce."""
-        config, width = self._config, self._width
+    def _cross(self, request: Request, allocation: Allocation, page_end: int, most: int) -> int:
+        """For a row that may fill a page. Returns the position of its checkpoint, or 0."""
+        config = self._config
         if request.hashes is None and config.window is None:
-            return width
-        self._scheduler.on_completion(self._settle_decoded, request, allocation, offset + width)
+            return 0
+        self._scheduler.on_completion(self._settle_decoded, request, allocation, most)
         if request.hashes is None or not config.prefix_caching or allocation.slot is None:
-            return width
-        rest = config.page_size - offset % config.page_size
-        self._snapshots.want_checkpoint(request, allocation, offset + rest)
-        return rest  # A state that has gone past the page's end can't be kept.
+            return 0
+        self._snapshots.want_checkpoint(request, allocation, page_end)
+        return page_end
 
     def _settle_decoded(self, request: Request, allocation: Allocation, most: int) -> None:
         """Drafts may have been rejected, and a step may have run past the request's end."""
@@ -187,7 +196,7 @@ class Planner:
         tokens: Sequence[int] | None,
         successors: Sequence[int],
         produces: int,
-    ) -> None:
+    ) -> Row:
         window = allocation.window
         row = Row(
             request_id=request.id,
@@ -211,3 +220,4 @@ class Planner:
         allocation.last_step = self._step
         if produces:
             request.unreported.append(produces)
+        return row

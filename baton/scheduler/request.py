@@ -217,4 +217,4 @@ class Request:
     @property
     def next_offset(self) -> int:
         """Where the next decode row starts, if every draft in flight is accepted."""
-        return len(self.tokens) - 1 + sum(self.unreported)
+        return min(len(self.tokens) + sum(self.unreported), self.max_length) - 1

@@ -15,21 +15,23 @@ class Snapshots:
 
     def __init__(self, scheduler: SchedulerState) -> None:
         self._scheduler = scheduler
-        self._wanted: list[tuple[Request, int, int]] = []
+        self._wanted: list[tuple[Request, Allocation, int]] = []
 
     def want_checkpoint(self, request: Request, allocation: Allocation, position: int) -> None:
-        """The request's row in this step ends at `position`."""
-        assert allocation.slot is not None
-        self._wanted.append((request, allocation.slot, position))
+        """The request's row in this step may end at `position`, which is a page's end."""
+        self._wanted.append((request, allocation, position))
 
     def take_checkpoints(self) -> list[Copy]:
         """Call last, so that waiting requests have had the first pick of the slots."""
         slots = self._scheduler.slots
         copies = []
-        for request, live, position in self._wanted[: slots.available]:
+        for request, allocation, position in self._wanted[: slots.available]:
+            assert allocation.slot is not None
             (slot,) = slots.take(1)
-            copies.append(Copy("state", live, slot))
-            self._scheduler.on_completion(self._complete_checkpoint, request, slot, position)
+            copies.append(Copy("state", allocation.slot, slot))
+            self._scheduler.on_completion(
+                self._complete_checkpoint, request, allocation, slot, position, first=True
+            )
         return copies
 
     def fork(self, leader: Request, allocation: Allocation) -> list[Copy]:
@@ -47,9 +49,15 @@ class Snapshots:
         scheduler.on_completion(self._complete_fork, leader, copies, len(leader.tokens) - 1)
         return copies
 
-    def _complete_checkpoint(self, request: Request, slot: int, position: int) -> None:
+    def _complete_checkpoint(
+        self, request: Request, allocation: Allocation, slot: int, position: int
+    ) -> None:
+        """Call before the step's pages are settled: the state is right if it filled that page."""
+        # If the drafts before it filled the page, the row has gone on from there.
+        began_before = allocation.settled_pages * self._scheduler.config.page_size < position
         # Otherwise the row ran past the request's end, or its drafts were rejected.
-        if position < len(request.tokens):
+        reached = position < len(request.tokens)
+        if began_before and reached:
             self._scheduler.cache.keep_checkpoint(request, slot, position)
         self._scheduler.slots.release([slot])
 

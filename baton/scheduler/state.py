@@ -106,9 +106,12 @@ class SchedulerState:
         window = allocation.window.between(0, count)
         return Extent(tokens, tuple(allocation.pages[:count]), allocation.slot, tuple(window))
 
-    def on_completion(self, action: Callable[..., None], *arguments: object) -> None:
+    def on_completion(
+        self, action: Callable[..., None], *arguments: object, first: bool = False
+    ) -> None:
         """For when the step that is being planned has completed, before anything is freed."""
-        self._on_completion[self.planned_step + 1].append(partial(action, *arguments))
+        actions = self._on_completion[self.planned_step + 1]
+        actions.insert(0 if first else len(actions), partial(action, *arguments))
 
     def complete(self, step: int) -> None:
         self._completed_step = step

@@ -40,8 +40,8 @@ def propose(
     width = config.width
     ngram_drafts, counts, expected = [], [], 0.0
     for row, drafter in sampling:
-        # Only a row that was planned after the one before it had completed has space for drafts.
-        drafter = drafter if row.length > row.known else None
+        has_draft_room = row.length > row.known
+        drafter = drafter if has_draft_room else None
         ngram_tokens, count = [], 0
         if drafter and config.method == "ngram":
             ngram_tokens = drafter.look_up(width - 1)

@@ -17,7 +17,7 @@ from baton.scheduler.events import (
     TransferDone,
 )
 from baton.scheduler.kinds import Window
-from baton.scheduler.plan import Load, Offload, Publish, Receive
+from baton.scheduler.plan import Load, Offload, Publish, Receive, fix_offset
 from baton.scheduler.scheduler import Scheduler
 
 
@@ -61,7 +61,7 @@ class World:
         )
         self.scheduler = Scheduler(self.config)
         self.memory, self.tables, self.last_samples = {}, {}, {}
-        self.window_tables = {}
+        self.window_tables, self.next_offsets = {}, {}
         self.in_flight = deque()
         self.operations = []
         self.texts, self.salts, self.live = {}, {}, {}
@@ -100,8 +100,7 @@ class World:
             self.scheduler.report(Abort(request_id, tainted=self.rng.random() < 0.2))
 
     def plan(self):
-        # A row with drafts is the last in flight: the next one's offset depends on it.
-        if len(self.in_flight) < 3 and not any(wide for _, wide in self.in_flight):
+        if len(self.in_flight) < 3:
             width = self.rng.choice([1, self.config.width])
             plan = self.scheduler.plan(width)
             assert (
@@ -109,16 +108,16 @@ class World:
             )
             assert sum(row.length for row in plan.rows) <= self.config.token_budget
             assert all(row.request_id in self.live for row in plan.rows)
-            steps = [earlier.step for earlier, _ in self.in_flight]
+            steps = [earlier.step for earlier in self.in_flight]
             self.operations += [(operation, steps) for operation in plan.operations]
             if plan.has_step:
-                self.in_flight.append((plan, width > 1))
+                self.in_flight.append(plan)
             for operation in plan.operations:
                 self.begin(operation)
 
     def complete(self):
         if self.in_flight:
-            plan, _ = self.in_flight.popleft()
+            plan = self.in_flight.popleft()
             self.copy(plan.before)
             for row in plan.rows:
                 self.run(row)
@@ -128,6 +127,12 @@ class World:
 
     def run(self, row):
         request_id = row.request_id
+        if row.tentative:
+            offset = self.next_offsets[request_id]
+            self.seen.update(rejections=offset < row.offset, overruns=offset > row.offset)
+            if (row := fix_offset(row, offset)) is None:
+                assert request_id not in self.live
+                return
         kept = self.tables.get(row.req_index, [])[: row.held_pages - len(row.new_pages)]
         pages = self.tables[row.req_index] = [*kept, *row.new_pages]
         assert len(pages) >= self.config.pages_for(row.offset + row.length)
@@ -144,6 +149,7 @@ class World:
                 new.append(next_token(history + new))
             self.last_samples[row.req_index] = new[-1]
         history += new[:-1]
+        self.next_offsets[request_id] = len(history)
         rejected = [-1] * (row.offset + row.length - len(history))
         self.write(request_id, pages, None, history + rejected, row.offset)
         self.write(request_id, pages, row.slot, history, row.offset)
@@ -175,7 +181,7 @@ class World:
         if not self.operations:
             return
         operation, steps = entry = self.rng.choice(self.operations)
-        if isinstance(operation, Offload) and self.in_flight and self.in_flight[0][0].step in steps:
+        if isinstance(operation, Offload) and self.in_flight and self.in_flight[0].step in steps:
             return
         self.operations.remove(entry)
         request_id = operation.request_id
@@ -304,5 +310,6 @@ def simulate(seed):
 def test_every_request_sees_its_own_tokens_and_ends(first_seed):
     seen = sum(map(simulate, range(first_seed, first_seed + 200)), Counter())
     exercised = "done hits restores checkpoints offers preemptions retractions Load Offload Publish"
+    exercised += " rejections overruns"
     cases = [*itertools.product(exercised.split(), [False, True]), ("slid", True)]
     assert {case: seen[case] for case in cases if seen[case] < 10} == {}
