@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.baton.kernels.cuda.engines import FAMILIES, assert_same, gpu_engine, serve
+from tests.support.drafts import run_scripted, two_steps_without_the_loop
 from tests.support.engine import Driver
 from tests.support.oracle import random_prompt
 
@@ -43,6 +44,29 @@ def test_graphs_equal_the_static_step_in_every_bucket(device, family, monkeypatc
         monkeypatch.setattr(runner.graphs, "replay", late_replay)
         assert_same(serve(engine, STAGGERED), expected)
         assert sizes >= set(runner.buckets.plain[2:])
+
+
+@pytest.mark.parametrize("family", ["llama", "nemotron_h"])
+def test_a_step_planned_ahead_waits_for_the_accepted_counts(device, family, monkeypatch):
+    prompts = [random_prompt(1)]
+
+    def start(driver):
+        two_steps_without_the_loop(driver)
+        assert all(drafted for drafted, _ in two_steps_without_the_loop(driver))
+
+    with gpu_engine(family, speculative="ngram", num_speculative_tokens=2) as engine:
+        plain = serve(engine, [(1, 20)])
+        _, expected = run_scripted(engine, prompts, plain)
+        replay = engine.runner.graphs.replay
+
+        def late_replay(key):
+            torch.cuda._sleep(10_000_000)
+            replay(key)
+
+        monkeypatch.setattr(engine.runner.graphs, "replay", late_replay)
+        driver, results = run_scripted(engine, prompts, plain, start=start)
+        assert_same(results, expected)
+        assert 0 < driver.stats.accepted < driver.stats.drafted
 
 
 @EVERY_FAMILY

@@ -5,8 +5,9 @@ import pytest
 from baton.errors import SetupError
 from baton.sampling.logits_processor import LogitsParams, LogitsProcessor
 from baton.sampling.params import SamplingParams
+from baton.scheduler.events import Abort
 from baton.spec_decode.ngram import Drafter
-from tests.support.drafts import SPOILED, run_scripted
+from tests.support.drafts import SPOILED, run_scripted, two_steps_without_the_loop
 from tests.support.engine import Driver, generate, make_engine
 from tests.support.models import tiny
 from tests.support.mtp import with_mtp
@@ -31,6 +32,47 @@ def test_output_is_exact_whatever_becomes_of_the_drafts(family, kernels):
         share = driver.stats.accepted / driver.stats.drafted
         assert {0: "all rejected", 1: "all accepted"}.get(share, "partly accepted") == fate
     assert engine.decode_steps["eager"] == 0
+
+
+def test_a_step_with_drafts_is_launched_while_the_one_before_is_held():
+    folder, prompts = tiny("nemotron_h"), [random_prompt(1)]
+    plain = generate(make_engine(folder), prompts, 12)
+
+    def start(driver):
+        assert two_steps_without_the_loop(driver) == [(0, 0), (3, 1)]  # The prompt comes first.
+        assert two_steps_without_the_loop(driver) == [(3, 2), (3, 3)]
+
+    engine = make_engine(folder, speculative="ngram", num_speculative_tokens=3)
+    _, (result,) = run_scripted(
+        engine, prompts, plain, start=start, spoiled=lambda at: at in (2, 5)
+    )
+    assert_exact(folder, prompts[0], *result)
+
+
+@pytest.mark.parametrize("family", ["nemotron_h", "gpt_oss"])
+def test_the_batch_outgrows_drafts_and_shrinks_with_them_in_flight(family):
+    folder, prompts = tiny(family), [random_prompt(5 + index, index) for index in range(4)]
+    plain = generate(make_engine(folder), prompts, 40)
+    engine = make_engine(folder, speculative="ngram", enable_prefix_caching=True)
+
+    def start(driver):
+        for wave in range(3):
+            for _ in range(3):
+                driver.step()
+            crowd = [f"{wave}.{index}" for index in range(6)]
+            for request_id in crowd:
+                driver.submit(request_id, [7], 30)
+            for _ in range(3):
+                driver.step()
+            for request_id in crowd:
+                driver.loop.report(Abort(request_id))
+
+    driver, results = run_scripted(engine, prompts, plain, start=start)
+    for prompt, result in zip(prompts, results, strict=True):
+        assert_exact(folder, prompt, *result)
+    assert driver.stats.accepted
+    gauges = driver.scheduler.gauges()
+    assert (gauges.pages_in_use, gauges.window_pages_in_use, gauges.slots_in_use) == (0, 0, 0)
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3])

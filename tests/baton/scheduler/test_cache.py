@@ -3,9 +3,16 @@
 import pytest
 
 from baton.scheduler.cache import Cache, Hit
-from baton.scheduler.events import Abort, Finish, OffloadDone, TransferDone
+from baton.scheduler.events import (
+    Abort,
+    Finish,
+    OffloadDone,
+    StepCompleted,
+    TokensProduced,
+    TransferDone,
+)
 from baton.scheduler.keys import PageHashes
-from baton.scheduler.plan import Copy, Extent, Load, Offload, Publish, Receive
+from baton.scheduler.plan import Copy, Extent, Load, Offload, Publish, Receive, fix_offset
 from tests.support.scheduling import complete, lengths, make, preempt, step
 
 TIERED = dict(page_size=2, host_pages=16, host_slots=4, prefix_caching=True)
@@ -70,6 +77,32 @@ class TestHits:
         complete(scheduler, first)
         scheduler.report(Finish("a"))
         complete(scheduler, overrun)
+        assert scheduler.cache_changes().checkpoints == {}
+
+    @pytest.mark.parametrize(("accepted", "produces"), [(0, 2), (1, 1), (2, 4)])
+    def test_the_checkpoint_is_that_of_the_step_that_fills_the_page(self, accepted, produces):
+        scheduler = make({"a": 13}, slots=9, prefix_caching=True, width=4)
+        step(scheduler)
+        first, second = scheduler.plan(), scheduler.plan()
+        assert fix_offset(second.rows[0], 14 + accepted).produces == produces
+        scheduler.report(TokensProduced("a", (42,) * (1 + accepted)), StepCompleted(first.step))
+        if accepted < 2:
+            scheduler.report(TokensProduced("a", (42,) * produces))
+        scheduler.report(Finish("a"), StepCompleted(second.step))
+        (taken,) = second.after if accepted < 2 else first.after
+        scheduler.submit("b", [*range(13), *[42] * 9])
+        assert [copy.source for copy in scheduler.plan().before] == [taken.target]
+
+    def test_a_step_after_drafts_that_filled_the_page_leaves_no_checkpoint(self):
+        scheduler = make({"a": 13}, slots=3, prefix_caching=True, width=4)
+        step(scheduler)
+        held = scheduler._state.slots.take(1)
+        first = scheduler.plan()
+        scheduler._state.slots.release(held)
+        overrun = scheduler.plan()
+        assert (len(first.after), len(overrun.after)) == (0, 1)
+        scheduler.report(TokensProduced("a", (42,) * 3), Finish("a"), StepCompleted(first.step))
+        scheduler.report(StepCompleted(overrun.step))
         assert scheduler.cache_changes().checkpoints == {}
 
     def test_a_tainted_request_leaves_nothing(self):

@@ -237,7 +237,8 @@ class World:
 
     def copy(self, copies):
         for copy in copies:
-            source = self.memory[copy.kind, copy.from_host, copy.source]
+            # A page that was reserved for rejected drafts may never have been written.
+            source = self.memory.get((copy.kind, copy.from_host, copy.source), {})
             self.memory[copy.kind, copy.to_host, copy.target] = dict(source)
 
     def cell(self, pages, position, kind="kv"):

@@ -11,7 +11,7 @@ from baton.scheduler.events import (
     TokensProduced,
     TransferDone,
 )
-from baton.scheduler.plan import Extent, Publish, Receive, RowKind, can_replay, row_kind
+from baton.scheduler.plan import Extent, Publish, Receive, RowKind, can_replay, fix_offset, row_kind
 from baton.scheduler.scheduler import InvalidTransition, Refused
 from tests.support.scheduling import complete, gauges, lengths, make, preempt, step
 
@@ -256,8 +256,19 @@ class TestPages:
         step(scheduler)
         first, second = scheduler.plan(), scheduler.plan()
         assert [first.rows[0].offset, second.rows[0].offset] == [8, 12]
+        assert [first.rows[0].tentative, second.rows[0].tentative] == [False, True]
         scheduler.report(TokensProduced("a", (1,)), TokensProduced("a", (2, 3)))
         assert scheduler.plan().rows[0].offset == 11
+
+    def test_a_row_after_drafts_reserves_nothing_past_its_requests_end(self):
+        scheduler = make(page_size=1, pages=1 + 14, width=4)
+        scheduler.submit("a", range(8), 12)
+        step(scheduler)
+        scheduler.plan()
+        (row,) = scheduler.plan().rows
+        assert (row.offset, row.held_pages, scheduler.gauges().preemptions) == (10, 14, 0)
+        assert [fix_offset(row, offset).offset for offset in (9, 10)] == [9, 10]
+        assert fix_offset(row, 11) is None
 
 
 class TestMemoryPressure:
