@@ -60,7 +60,7 @@ class Planner:
     def _decode(self, requests: list[Request]) -> None:
         """This runs for every token of every request, so the usual row makes few calls."""
         width, size, req_indices = self._width, self._config.page_size, self._scheduler.req_indices
-        rows, step = self._rows, self._step
+        rows, step, never_drafts = self._rows, self._step, self._config.width == 1
         if self._config.prefill_only:
             return
         for request in requests:
@@ -74,8 +74,9 @@ class Planner:
             allocation = state.allocation
             pages = len(allocation.pages)  # An earlier row has named them, if this one is usual.
             in_page = (pages - 1) * size <= offset < pages * size - width
-            usual = type(state) is Decoding and in_page and sum(unreported) == in_flight
-            if not usual or offset < request.admitted_length:
+            exact = never_drafts or sum(unreported) == in_flight
+            going_on = type(state) is Decoding and offset >= request.admitted_length
+            if not (going_on and in_page and exact):
                 self._add_decode_row(request, state, offset)
                 continue
             index = req_indices[request]
@@ -93,8 +94,9 @@ class Planner:
         It starts at `least`, or later by the drafts in flight that turn out to be accepted.
         """
         allocation, width, size = state.allocation, self._width, self._config.page_size
-        tentative = request.next_offset > least
-        most = min(request.next_offset, request.max_length - 2)  # Any later, and it has ended.
+        most = request.next_offset
+        if tentative := most > least:
+            most = min(most, request.max_length - 2)  # Any later, and it has ended.
         if not self._claim(request, allocation, most + width):
             return
         request.state = Decoding(allocation)
