@@ -1,8 +1,8 @@
-"""The tuned CPU back end: numba kernels with fp32 activations and sums.
+"""The tuned CPU back end: numba kernels with fp32 activations.
 
-Weights and caches stay in the form that they come in, and are widened as they are read. Only int8
-weights have integer products. `jit`, `memory`, `instructions` and `vectors` are the small language
-that the other modules write their kernels in.
+Weights and caches stay in the form that they come in, and are widened as they are read. The
+exceptions are `int16`, and int8 weights, which have integer products.
+`jit`, `memory`, `instructions` and `vectors` are the small language that kernels are written in.
 """
 
 from collections.abc import Callable, Hashable

@@ -67,7 +67,7 @@ def gated_rms_norm(
         _normalise(at(result, token, start), at(gated, token, start), at(weight, start), width, eps)
 
 
-@kernel(TOKEN_GRAIN)
+@kernel(TOKEN_GRAIN, repeatable=True)
 def swiglu(
     token: int, thread: int, result: View, gate: View, up: View, shift: int, width: int
 ) -> None:

@@ -39,7 +39,7 @@ def assert_rows_close(result, expected):
 def test_products(cpu, outputs, inputs):
     values = weight(outputs, inputs, dtype=torch.bfloat16)
     packed = cpu.pack(values)
-    for tokens in [*range(1, 15), 401]:
+    for tokens in [*range(1, 27), 401]:
         x = strided(tokens, inputs).mul_(torch.logspace(-12, 12, tokens)[:, None])
         assert_rows_close(cpu.linear(x, packed).double(), x.double() @ values.double().T)
     assert cpu.linear(torch.ones(0, inputs), packed).shape == (0, outputs)

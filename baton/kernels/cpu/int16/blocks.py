@@ -104,8 +104,14 @@ def _emit_tile(
         builder.store(builder.load(value), target, align=4)
 
 
-def tiler(most_rows: int, read: Reader, turn_words: int) -> Callable[..., None]:
-    """`multiply` for so few rows that their sums stay in registers."""
+@inline
+def _below(rows: Rows, count: int) -> Rows:
+    start, stride = rows
+    return start + count * stride, stride
+
+
+def multiplier(tile_rows: int, read: Reader, turn_words: int) -> Callable[..., None]:
+    """A `multiply` whose tiles have at most so many rows, and `read` so many words in a turn."""
 
     @intrinsic
     def tile(
@@ -113,13 +119,29 @@ def tiler(most_rows: int, read: Reader, turn_words: int) -> Callable[..., None]:
     ) -> Any:
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
             count, *operands = values
-            for height in range(1, most_rows + 1):
+            for height in range(1, tile_rows + 1):
                 with builder.if_then(builder.icmp_signed("==", count, WORD64(height))):
                     _emit_tile(builder, height, read, turn_words, operands)
 
         return types.void(types.intp, c, earlier, a, b, ahead, types.intp), emit
 
-    return tile
+    @helper
+    def tiles(
+        c: Rows, earlier: Rows, a: Left, b: Right, rows: int, words: int, ahead: Rows
+    ) -> None:
+        count = (rows + tile_rows - 1) // tile_rows
+        (start, stride, step, to_scale), (upcoming, size) = a, ahead
+        pace = (size + count * words - 1) // (count * words)
+        least, taller = divmod(rows, count)
+        row = 0
+        for number in range(count):
+            height = least + 1 if number < taller else least
+            left = start + row * stride, stride, step, to_scale
+            fetched = upcoming + number * words * pace, pace
+            tile(height, _below(c, row), _below(earlier, row), left, b, fetched, words)
+            row += height
+
+    return tiles
 
 
 def _read_words(
@@ -129,29 +151,8 @@ def _read_words(
     yield builder.load(builder.gep(builder.bitcast(b, SHORTS.as_pointer()), [turn]), align=4)
 
 
-_tile = tiler(TILE_ROWS, _read_words, 1)
+multiply = multiplier(TILE_ROWS, _read_words, 1)
+"""(c, earlier, a, b, rows, words, ahead): c[rows, PANEL] = earlier + a b, for one block.
 
-
-@inline
-def _below(rows: Rows, count: int) -> Rows:
-    start, stride = rows
-    return start + count * stride, stride
-
-
-@helper
-def multiply(c: Rows, earlier: Rows, a: Left, b: Right, rows: int, words: int, ahead: Rows) -> None:
-    """c[rows, PANEL] = earlier + a b, for one block.
-
-    `ahead` is where to prefetch meanwhile, and how many words.
-    """
-    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    height, taller = rows // tiles, rows % tiles
-    (start, stride, step, to_scale), (upcoming, size) = a, ahead
-    pace = (size + tiles * words - 1) // (tiles * words)
-    row = 0
-    for tile in range(tiles):
-        count = height + 1 if tile < taller else height
-        left = start + row * stride, stride, step, to_scale
-        fetched = upcoming + tile * words * pace, pace
-        _tile(count, _below(c, row), _below(earlier, row), left, b, fetched, words)
-        row += count
+`ahead` is where to prefetch meanwhile, and how many words.
+"""

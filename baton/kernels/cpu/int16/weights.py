@@ -7,7 +7,6 @@ in the bits between.
 """
 
 import math
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,7 +28,7 @@ from baton.kernels.cpu.thread_pool import ThreadPool
 from baton.kernels.cpu.vectors import ONE, PANEL, TILE_ROWS, ZERO, Rows
 from baton.kernels.interface import Matrix
 
-MOST_ROWS = int(os.environ.get("X_ROWS", 192))
+MOST_ROWS = 192
 """That `multiply` takes."""
 _BLOCK = 128
 """Inputs that share a scale."""
@@ -39,11 +38,11 @@ _BLOCK_WORDS = (1 + _BLOCK // _GROUP * 3) * PANEL
 """A panel's block is its columns' scales, and then its groups."""
 _ROW_WORDS = _BLOCK // 2 + 1
 _FEW_ROWS = 2 * TILE_ROWS // 3
-"""They leave registers enough to unpack in."""
-_LEAD = int(os.environ.get("X_LEAD", 2048))
+"""A tile of so few has registers left to unpack in. Over two tiles, a block is unpacked first."""
+_LEAD = 1024
 """How many words ahead the weights are prefetched."""
 _LINE = 16
-_LEVEL = int(os.environ.get("X_LEVEL", 1))
+"""Words in a cache line."""
 
 _columns, _totals = on_stack(_BLOCK // 2 * PANEL), on_stack(MOST_ROWS * PANEL)
 _zeros = on_stack(PANEL)
@@ -99,12 +98,8 @@ def _pack(row: int, thread: int, words: View, scales: View, weight: View, inputs
                 target[(3 * group + i) * PANEL] = own | spread[i] & 0x780078
 
 
-def _read_group(
-    builder: ir.IRBuilder, groups: ir.Value, group: ir.Value, *ahead: ir.Value
-) -> Iterator[ir.Value]:
+def _unpack_group(builder: ir.IRBuilder, groups: ir.Value, group: ir.Value) -> Iterator[ir.Value]:
     start = builder.gep(groups, [builder.mul(group, WORD64(3 * PANEL))])
-    for line in range(0, 3 * PANEL if ahead and _LEAD else 0, _LINE):
-        fetch(builder, start, WORD64(_LEAD + line), level=_LEVEL)
 
     def bits(word: ir.Value, mask: int, up: int = 0) -> ir.Value:
         moved = builder.shl(word, SHORTS(up)) if up >= 0 else builder.lshr(word, SHORTS(-up))
@@ -120,7 +115,16 @@ def _read_group(
     yield builder.ashr(builder.or_(number, bits(third, 0x80, 1)), bits(third, 7, -3))
 
 
-_tile = blocks.tiler(_FEW_ROWS, _read_group, _GROUP // 2)
+def _read_group(
+    builder: ir.IRBuilder, groups: ir.Value, group: ir.Value, *_ahead: ir.Value
+) -> Iterator[ir.Value]:
+    start = builder.gep(groups, [builder.mul(group, WORD64(3 * PANEL))])
+    for line in range(0, 3 * PANEL, _LINE):
+        fetch(builder, start, WORD64(_LEAD + line), level=1)
+    return _unpack_group(builder, groups, group)
+
+
+_multiply_packed = blocks.multiplier(_FEW_ROWS, _read_group, _GROUP // 2)
 
 
 @intrinsic
@@ -130,7 +134,7 @@ def _unpack(typing: Any, columns: Any, groups: Any, count: Any) -> Any:
         columns = builder.bitcast(columns, SHORTS.as_pointer())
         with cgutils.for_range(builder, count) as group:
             first = builder.gep(columns, [builder.mul(group.index, WORD64(_GROUP // 2))])
-            for i, pairs in enumerate(_read_group(builder, groups, group.index)):
+            for i, pairs in enumerate(_unpack_group(builder, groups, group.index)):
                 builder.store(pairs, builder.gep(first, [WORD64(i)]), align=64)
 
     return types.void(columns, groups, types.intp), emit
@@ -149,7 +153,7 @@ def activations_for(x: Tensor, pool: ThreadPool) -> Tensor:
     return rows
 
 
-@kernel(TOKEN_GRAIN)
+@kernel(TOKEN_GRAIN, repeatable=True)
 def _round(task: int, thread: int, rows: View, x: View, groups: int, inputs: int) -> None:
     token, group = task // groups, task % groups
     for block in range((inputs + _BLOCK - 1) // _BLOCK):
@@ -171,11 +175,11 @@ def multiply(c: Rows, a: Rows, panel: Pointer, rows: int, inputs: int) -> None:
         groups = 2 * words // _GROUP
         target, earlier = c if block == count - 1 else totals, totals if block else (zeros, 0)
         scales, left = panel + block * _BLOCK_WORDS, (start + block * _ROW_WORDS, stride, 1, words)
-        if rows <= _FEW_ROWS:
-            _tile(rows, target, earlier, left, (scales + PANEL, scales), (scales, 0), words)
+        ahead = scales + 2 * _BLOCK_WORDS, (1 + 3 * groups) * PANEL
+        if rows <= 2 * _FEW_ROWS:
+            _multiply_packed(target, earlier, left, (scales + PANEL, scales), rows, words, ahead)
         else:
             _unpack(columns, scales + PANEL, groups)
-            ahead = scales + 2 * _BLOCK_WORDS, (1 + 3 * groups) * PANEL
             blocks.multiply(target, earlier, left, (columns, scales), rows, words, ahead)
 
 
