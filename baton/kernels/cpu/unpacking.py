@@ -25,7 +25,7 @@ from baton.kernels.cpu.jit import WORD64, intrinsic, kernel, primitive
 from baton.kernels.cpu.memory import BF16, FLOAT, FP16, WORD, View, at, widen
 from baton.kernels.cpu.pointwise import TOKEN_GRAIN
 from baton.kernels.cpu.thread_pool import ThreadPool
-from baton.kernels.cpu.vectors import AVX512, PANEL, PREFETCH_STREAMS, ZERO, larger
+from baton.kernels.cpu.vectors import AVX512, PANEL, PREFETCH_RUNS, ZERO, larger
 from baton.kernels.interface import Matrix
 from baton.kernels.quantized import NIBBLES, Code, Encoding, Quantized
 
@@ -50,8 +50,9 @@ _HEIGHTS = (8, 4, 2, 1) if AVX512 else (4, 2, 1)
 """The rows that a tile may have. Its sums take half the registers, and unpacking needs the rest."""
 _LONGEST_BLOCK = 512
 """An int32 holds the sum of this many products of int8 and int16."""
-_WINDOW, _RUNS, _LINE = 2**14, 4, 64
-"""A tile prefetches the next window's bytes as several runs, which memory serves faster."""
+_RUNS, _LINE = PREFETCH_RUNS or 4, 64
+_WINDOW = 4096 * _RUNS
+"""A tile prefetches the next window's bytes as that many runs."""
 _SCALES_LEAD = 1024
 _INT16_MAX, _LEAST_PEAK = np.float32(2**15 - 1), np.float32(1e-30)
 
@@ -192,7 +193,7 @@ def _load_scales(
 
 
 def _fetch_ahead(builder: ir.IRBuilder, pointer: ir.Value, waits_for_memory: bool) -> None:
-    if waits_for_memory and not PREFETCH_STREAMS:
+    if waits_for_memory and not PREFETCH_RUNS:
         return
     address = builder.ptrtoint(pointer, WORD64)
     if waits_for_memory:

@@ -17,8 +17,8 @@ from baton.kernels.cpu.memory import BF16, FLOAT, WORD, Pointer, widen
 _, _CPU, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = _FEATURES.split(",")
 AVX512 = "+avx512f" in FEATURES
-PREFETCH_STREAMS = _CPU != "znver4"
-"""Whether a tile that waits for memory prefetches its weights. Zen 4 reads faster without."""
+PREFETCH_RUNS = {"znver4": 0, "znver5": 1}.get(_CPU, 4)
+"""How many runs of weights a tile that waits for memory prefetches side by side, as measured."""
 PANEL = 32 if AVX512 else 16
 """A tile's columns."""
 TILE_ROWS = 12 if AVX512 else 6
@@ -52,7 +52,9 @@ def _fetch_order(builder: ir.IRBuilder, index: ir.Value, depth: ir.Value, panels
         return _interleave(builder, index, depth, 4)
     block = _INDEX(WIDE_LEAD // PANEL)
     within = builder.urem(index, block)
-    return builder.add(builder.sub(index, within), _interleave(builder, within, block, 4))
+    return builder.add(
+        builder.sub(index, within), _interleave(builder, within, block, PREFETCH_RUNS or 1)
+    )
 
 
 def _row_offset(builder: ir.IRBuilder, spacing: ir.Value, row: ir.Value) -> ir.Value:
@@ -100,7 +102,7 @@ def _emit_tile(
             # Packed panels follow each other. With a table, they are side by side.
             size = builder.mul(depth, spacing) if spacing.type == _INDEX else _INDEX(PANEL)
             start = builder.mul(_INDEX(panel), size)
-            if PREFETCH_STREAMS or panels != WIDE_PANELS:
+            if PREFETCH_RUNS or panels != WIDE_PANELS:
                 fetch(builder, ahead, builder.add(start, fetched), 1 if waits_for_memory else 2)
             start = builder.add(start, _row_offset(builder, spacing, loop.index))
             right = vector_at(builder, b, start, PANEL)
