@@ -15,13 +15,15 @@ from itertools import pairwise
 import torch
 
 from baton.engine_config import EngineConfig
+from baton.kernels.cpu import CpuKernels
 from baton.model_config import ModelConfig
 from baton.scheduler.plan import Row
 from benchmarks.spread import spread
 from benchmarks.steps import CONTEXT, decode_rows, load, prefill_rows, step_seconds
 from tests.support.models import smollm
 
-BATCHES = (1, 8, 32)
+BATCHES = (1, 16, 32)
+WEIGHT_BYTES = 12.25 / 8
 
 
 def demand(rows: list[Row]) -> tuple[int, int]:
@@ -34,7 +36,7 @@ def demand(rows: list[Row]) -> tuple[int, int]:
     tokens, cached = sum(row.length for row in rows), sum(row.offset for row in rows)
     pairs = sum(row.length * (2 * row.offset + row.length + 1) // 2 for row in rows)
     operations = 2 * (tokens * body + len(rows) * head + pairs * layers * 2 * hidden)
-    return 2 * (body + head + cached * layers * 2 * kv_width), operations
+    return int(WEIGHT_BYTES * (body + head)) + 2 * cached * layers * 2 * kv_width, operations
 
 
 def seconds(work: Callable[[], object], times: int) -> list[float]:
@@ -46,14 +48,15 @@ def seconds(work: Callable[[], object], times: int) -> list[float]:
 
 
 class Limits:
-    """Each is the best of several tries with torch."""
+    """The best of several tries: of torch's reads, and of one int16 product within the caches."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
         memory = mmap.mmap(-1, 2**28, mmap.MAP_PRIVATE)
         memory.madvise(mmap.MADV_HUGEPAGE)
         self._block = torch.frombuffer(memory, dtype=torch.float32).view(-1, 4096).fill_(1)
-        self._square = torch.randn(1024, 1024)
-        self._result = torch.empty(1024, 1024)
+        self._kernels = CpuKernels(threads, int16=True)
+        self._matrix = self._kernels.pack(torch.randn(3072, 1024).bfloat16())
+        self._x = torch.randn(384, 1024)
 
     def bytes_per_second(self) -> float:
         block = self._block
@@ -61,14 +64,13 @@ class Limits:
         return block.nbytes / min(min(seconds(way, 2)) for way in ways)
 
     def operations_per_second(self) -> float:
-        square = self._square
-        times = seconds(lambda: torch.mm(square, square, out=self._result), 3)
-        return 2 * len(square) ** 3 / min(times)
+        times = seconds(lambda: self._kernels.linear(self._x, self._matrix), 10)
+        return 2 * self._x.numel() * self._matrix.outputs / min(times)
 
 
 def measure(threads: int, rounds: int) -> None:
     torch.set_num_threads(threads)
-    limits = Limits()
+    limits = Limits(threads)
     steps = {f"Decode, batch {batch}": decode_rows(batch) for batch in BATCHES}
     steps[f"Prefill, {CONTEXT} tokens"] = prefill_rows()
     rates = []
@@ -84,7 +86,7 @@ def measure(threads: int, rounds: int) -> None:
                 times[name].append(statistics.median(repeats))
 
     bandwidth, gemm = (statistics.median(each) / 1e9 for each in zip(*rates, strict=True))
-    print(f"\n{threads} thread(s): memory {bandwidth:.1f} GB/s, GEMM {gemm:.0f} GFLOP/s")
+    print(f"\n{threads} thread(s): memory {bandwidth:.1f} GB/s, products {gemm:.0f} GOP/s")
     print(f"{'Step':<22}{'ms':>8}{'floor':>8}   ratio (quartiles)")
     for name, rows in steps.items():
         size, operations = demand(rows)

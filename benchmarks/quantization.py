@@ -1,4 +1,4 @@
-"""What int8 weights and an FP8 cache cost SmolLM2-135M in quality, and what they gain in speed.
+"""What each precision costs SmolLM2-135M in quality, and what it gains in speed.
 
 Run `python -m benchmarks.quantization` from a checkout. The engines take turns at each timing, so a
 change in the machine's speed affects them all.
@@ -25,6 +25,7 @@ from tests.support.models import smollm
 
 SETTINGS = {
     "16-bit": {},
+    "fp32 products": dict(dtype="bfloat16", kv_cache_dtype="float16"),
     "int8": dict(quantization="int8"),
     "FP8 cache": dict(kv_cache_dtype="fp8"),
 }
@@ -68,15 +69,18 @@ def compare_quality(engines: dict[str, Engine], texts: list[list[int]]) -> None:
     model = AutoModelForCausalLM.from_pretrained(smollm(), dtype=torch.float32).eval()
     exact, likeliest = stacked([fp32_scores(model, passage) for passage in texts])
     print(f"\n{exact.numel()} tokens in {len(texts)} passages")
-    print(f"{'':<12}{'perplexity':>10}  over fp32's (standard error)  same top token")
-    print(f"{'fp32':<12}{(-exact.mean()).exp():>10.3f}")
+    print(
+        f"{'':<14}{'perplexity':>10}  over fp32's (standard error)  same top token  error: mean, largest"
+    )
+    print(f"{'fp32':<14}{(-exact.mean()).exp():>10.3f}")
     for name, engine in engines.items():
         logprobs, chosen = stacked(list(map(Scorer(engine).scores, texts)))
-        losses = (exact - logprobs).mean(1)
+        losses, errors = (exact - logprobs).mean(1), (exact - logprobs).abs()
         error = losses.std() / len(texts) ** 0.5
         print(
-            f"{name:<12}{(-logprobs.mean()).exp():>10.3f}{losses.mean().expm1():>+13.2%} "
+            f"{name:<14}{(-logprobs.mean()).exp():>10.3f}{losses.mean().expm1():>+13.2%} "
             f"({error:.2%}){(chosen == likeliest).float().mean():>25.2%}"
+            f"{errors.mean():>13.4f}{errors.max():>9.3f}"
         )
 
 
@@ -103,7 +107,7 @@ def compare_speed(engines: dict[str, Engine], passage: list[int], rounds: int) -
         print(f"\n{title}: tokens/s, and over 16-bit's (quartiles)")
         for name, own in rates.items():
             ratios = [rate / base for rate, base in zip(own, rates["16-bit"], strict=True)]
-            print(f"{name:<12}{statistics.median(own):>10.1f}    {spread(ratios)}")
+            print(f"{name:<14}{statistics.median(own):>10.1f}    {spread(ratios)}")
 
 
 def main() -> None:

@@ -119,6 +119,17 @@ def test_an_eager_engine_has_no_static_buffers_and_auto_halves_the_cache():
     assert engine.runner.buckets.shapes == []
 
 
+@pytest.mark.parametrize("family", [*FAMILIES, "deepseek_v4", "gemma4", "gpt_oss", "qwen3_5_moe"])
+@pytest.mark.sampled("deepseek_v3|gpt_oss")
+def test_the_default_precision_stays_close_to_transformers(family):
+    """By the median, since rounding may swap two experts for a token."""
+    prompts = [random_prompt(length) for length in (3, 150)]
+    results = generate(make_engine(tiny(family), dtype="auto"), prompts, 8)
+    for prompt, (tokens, logprobs) in zip(prompts, results, strict=True):
+        expected = reference_logprobs(tiny(family), prompt, tokens)[range(8), tokens]
+        assert (expected - torch.tensor(logprobs)).abs().median() < 0.01
+
+
 @pytest.mark.parametrize("length", [1, 40])
 @pytest.mark.parametrize(("large", "small"), [("k_proj", "q_proj"), ("v_proj", "o_proj")])
 def test_a_cache_that_overflows_float16_fails_the_request(large, small, length, tmp_path):
