@@ -69,9 +69,7 @@ def compare_quality(engines: dict[str, Engine], texts: list[list[int]]) -> None:
     model = AutoModelForCausalLM.from_pretrained(smollm(), dtype=torch.float32).eval()
     exact, likeliest = stacked([fp32_scores(model, passage) for passage in texts])
     print(f"\n{exact.numel()} tokens in {len(texts)} passages")
-    print(
-        f"{'':<14}{'perplexity':>10}  over fp32's (standard error)  same top token  error: mean, largest"
-    )
+    print(f"{'':<14}perplexity  over fp32's (standard error)  same top token  error: mean, largest")
     print(f"{'fp32':<14}{(-exact.mean()).exp():>10.3f}")
     for name, engine in engines.items():
         logprobs, chosen = stacked(list(map(Scorer(engine).scores, texts)))

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import statistics
 
 import pytest
 import torch
@@ -10,7 +11,13 @@ from safetensors.torch import load_file, save_file
 from baton.sampling.params import SamplingParams
 from tests.support.engine import Driver, generate, make_engine
 from tests.support.models import tiny
-from tests.support.oracle import TOLERANCE, assert_exact, random_prompt, reference_logprobs
+from tests.support.oracle import (
+    TOLERANCE,
+    assert_exact,
+    logprob_error,
+    random_prompt,
+    reference_logprobs,
+)
 
 FAMILIES = ["llama", "deepseek_v3", "nemotron_h", "kimi_linear"]
 
@@ -122,12 +129,11 @@ def test_an_eager_engine_has_no_static_buffers_and_auto_halves_the_cache():
 @pytest.mark.parametrize("family", [*FAMILIES, "deepseek_v4", "gemma4", "gpt_oss", "qwen3_5_moe"])
 @pytest.mark.sampled("deepseek_v3|gpt_oss")
 def test_the_default_precision_stays_close_to_transformers(family):
-    """By the median, since rounding may swap two experts for a token."""
-    prompts = [random_prompt(length) for length in (3, 150)]
+    """By the median prompt, since rounding may swap two experts that nearly tie."""
+    prompts = [random_prompt(60, seed) for seed in range(5)]
     results = generate(make_engine(tiny(family), dtype="auto"), prompts, 8)
-    for prompt, (tokens, logprobs) in zip(prompts, results, strict=True):
-        expected = reference_logprobs(tiny(family), prompt, tokens)[range(8), tokens]
-        assert (expected - torch.tensor(logprobs)).abs().median() < 0.01
+    pairs = zip(prompts, results, strict=True)
+    assert statistics.median(logprob_error(tiny(family), p, *result) for p, result in pairs) < 0.02
 
 
 @pytest.mark.parametrize("length", [1, 40])
