@@ -165,6 +165,10 @@ class Scheduler:
     def running(self) -> int:
         return len(self._state.running)
 
+    @property
+    def waiting(self) -> int:
+        return len(self._state.waiting)
+
     def length(self, request_id: str) -> int | None:
         request = self._find(request_id)
         return None if not request or isinstance(request.state, Draining) else len(request.tokens)

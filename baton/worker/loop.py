@@ -122,7 +122,10 @@ class StepLoop:
             host.deliver_scores(scores)
         for request_id, samples in output.samples.items():
             host.deliver(request_id, samples)
+        waiting = self.scheduler.waiting
         self.scheduler.report(StepCompleted(step))
+        if self.scheduler.waiting > waiting:  # The step has released forks.
+            self._slack.skip()
 
     def _next_width(self) -> int | None:
         decodes = not self.scheduler.prefill_only
@@ -150,6 +153,8 @@ class StepLoop:
             output.add_done_callback(lambda _: self._wake.set())
             self.in_flight.append(Launched(plan.step, output))
             self.stats.count_rows(plan.rows)
+            if not all(row.produces for row in plan.rows):  # A prompt has more chunks.
+                self._slack.skip()
         for request_id in plan.admitted:
             host.admitted(request_id)
         for operation in plan.operations:

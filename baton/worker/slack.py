@@ -29,6 +29,7 @@ class Slack:
     def skip(self) -> None:
         """A request waits to be admitted, or for its first token."""
         self._urgent = True
+        self._paused = False  # Or an idle spell would count as a slow waking.
 
     def pause(self, now: float, in_flight: bool) -> float:
         """The seconds before the next step is considered again. With 0, plan it now."""
