@@ -95,7 +95,8 @@ def _emit_tile(
     column_scales = builder.load(vector_at(builder, scales, WORD64(0), PANEL), align=4)
     for row, total in enumerate(sums):
         source, target = (
-            vector_at(builder, row_of(*each, row), WORD64(0), PANEL) for each in (earlier, result)
+            vector_at(builder, row_of(start, stride, row), WORD64(0), PANEL)
+            for start, stride in (earlier, result)
         )
         value = cgutils.alloca_once_value(builder, builder.load(source, align=4))
         own = builder.load(row_of(builder.gep(a, [to_scale]), a_stride, row))

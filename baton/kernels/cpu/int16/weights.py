@@ -70,8 +70,9 @@ def pack(weight: Tensor, pool: ThreadPool) -> Matrix:
 def _code(value: np.float32) -> int:
     """The nearest whole number, as 9 bits at the top of 16, and how far down they belong."""
     whole = np.rint(value)
-    shift = min(max((np.float32(whole).view(np.int32) >> 23 & 255) - 134, 0), 7)
-    return np.int32(whole) << 7 - shift & 0xFF80 | 7 - shift
+    exponent = int(np.float32(whole).view(np.int32)) >> 23 & 255
+    shift = min(max(exponent - 134, 0), 7)
+    return int(whole) << 7 - shift & 0xFF80 | 7 - shift
 
 
 @inline
