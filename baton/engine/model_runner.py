@@ -88,8 +88,8 @@ class ModelRunner:
         hidden = self._hidden[: len(batch.tokens)]
         if batch.static:
             self._run_part(self._forward, batch)
-        else:
-            hidden = self._run_model(batch)
+        else:  # Scores of a prompt are the reference that `baton verify` holds graphs to.
+            hidden = self._run_model(batch, None if inputs.scored else self.pieces)
 
         tokens = torch.empty_like(sampled)
         picks = sampled  # Where each row's last kept token is.
@@ -206,12 +206,12 @@ class ModelRunner:
         picks, req_indices = self._mtp_inputs[:, : len(batch.slots)]
         self._run_mtp(batch, self._hidden[: len(batch.tokens)], picks, req_indices)
 
-    def _run_model(self, batch: Batch) -> Tensor:
+    def _run_model(self, batch: Batch, pieces: PiecewiseGraphs | None = None) -> Tensor:
         context = self.model.context(batch, self.pools.views)
         if batch.width > 1:
             self._recurrences[len(batch.slots)] = context.recurrences
-        if self.pieces and (bucket := self.buckets.fit_pieces(batch)):
-            return self.pieces.forward(context, bucket)
+        if pieces and (bucket := self.buckets.fit_pieces(batch)):
+            return pieces.forward(context, bucket)
         return self.model.forward(context)
 
     def _run_mtp(self, batch: Batch, hidden: Tensor, picks: Tensor, req_indices: Tensor) -> None:

@@ -10,6 +10,7 @@ from baton.engine.graphs import CudaGraphs
 from baton.engine.piecewise import PiecewiseGraphs
 from baton.engine.rank import Rank
 from baton.parallel import Group, Mesh
+from baton.sampling.params import SamplingParams
 from tests.baton.kernels.cuda.engines import (
     FAMILIES,
     MORE_FAMILIES,
@@ -22,6 +23,7 @@ from tests.baton.kernels.cuda.engines import (
 from tests.baton.kernels.cuda.pieces import replays, spoil
 from tests.baton.kernels.cuda.simulator.graphs import launch
 from tests.baton.kernels.cuda.test_families import flashinfer_in_fp32  # noqa: F401
+from tests.support.engine import Driver
 from tests.support.mtp import with_mtp
 from tests.support.oracle import assert_exact, random_prompt
 
@@ -119,6 +121,17 @@ def test_a_step_above_the_largest_bucket_is_eager(device, steps):
     with gpu_engine("qwen3", warm=False, **SIZES | dict(max_num_batched_tokens=4)) as engine:
         serve(engine, [(6, 1)])
     assert steps == [(2, 0, 3)]
+
+
+def test_a_step_that_scores_a_prompt_is_eager(device, steps):
+    """`baton verify` takes its scores as the reference for graphs."""
+    with gpu_engine("qwen3", warm=False, **SIZES) as engine:
+        driver, scores = Driver(engine), []
+        driver.deliver_scores = scores.append
+        driver.submit("a", random_prompt(3), 1, SamplingParams(prompt_logprobs=0, prompt_length=3))
+        driver.drain()
+    assert [len(each.samples) for each in scores] == [2]
+    assert not steps
 
 
 class Twin:
