@@ -11,6 +11,7 @@ from baton.scheduler.kinds import Kind
 from baton.scheduler.plan import Extent
 from kv_transfer import transport
 from kv_transfer.agent import Agent
+from kv_transfer.board import LeaseBoard
 from kv_transfer.handshake import AgentMetadata, RankMetadata
 from kv_transfer.plan import Route
 
@@ -24,8 +25,7 @@ class Agents:
         self._executor = engine.executor
         ranks = self._executor.everywhere("any", _start, name, backend)
         self.metadata = AgentMetadata(ranks, engine.identity)
-        self._first: Agent = self._executor.first.agent
-        self.board = self._first.board
+        self.board: LeaseBoard = self._executor.first.agent.board
 
     def connect(self, peer: str, metadata: AgentMetadata) -> None:
         self._on_all(_call, Agent.connect, peer, metadata.ranks)
@@ -39,7 +39,8 @@ class Agents:
         return next(name for name in ("tcp", "", "rdma", "local") if name in found)
 
     def sees_lease(self, peer: str, lease_id: str) -> bool:
-        return self._first.sees_lease(peer, lease_id)
+        first: Agent = self._executor.first.agent
+        return first.sees_lease(peer, lease_id)
 
     def measure(self, extent: Extent) -> Counter[Kind]:
         """Its bytes, over all the ranks."""

@@ -1,6 +1,7 @@
 """A prefill and a decode worker, joined by real gRPC and NIXL."""
 
 import asyncio
+import weakref
 
 import pytest
 
@@ -173,6 +174,16 @@ async def test_a_lease_that_ends_during_the_read_fails_the_pull(monkeypatch):
         monkeypatch.setattr(agents, "read", read_then_abort)
         assert "the lease ended" in await pair.refusal(request_id, handoff)
         await pair.until_idle()
+
+
+async def test_a_stopped_worker_shows_no_lease_and_frees_its_agent():
+    async with worker_pair(tiny("llama")) as pair:
+        role = pair.prefill.server.role
+        agent = weakref.ref(role.loop.engine.executor.first.agent)
+        role.transfers.leases.grant()
+        assert role.transfers.agents.board.memory.any()
+    assert not role.transfers.agents.board.memory.any()
+    assert agent() is None
 
 
 async def test_pages_read_after_the_lease_ended_are_discarded():
