@@ -237,9 +237,10 @@ class World:
 
     def copy(self, copies):
         for copy in copies:
-            # A page that was reserved for rejected drafts may never have been written.
-            source = self.memory.get((copy.kind, copy.from_host, copy.source), {})
-            self.memory[copy.kind, copy.to_host, copy.target] = dict(source)
+            source = copy.kind, copy.from_host, copy.source
+            if copy.to_host and copy.kind != "state" and self.config.width > 1:
+                self.memory.setdefault(source, {})  # It may be for drafts that were rejected.
+            self.memory[copy.kind, copy.to_host, copy.target] = dict(self.memory[source])
 
     def cell(self, pages, position, kind="kv"):
         page, place = divmod(position, self.config.page_size)
