@@ -96,7 +96,7 @@ async def connect(url: str) -> AsyncIterator[Client]:
     async with aiohttp.ClientSession(
         url.rstrip("/").removesuffix("/v1") + "/",
         # A server may close an idle connection just as it is reused.
-        connector=aiohttp.TCPConnector(force_close=True),
+        connector=aiohttp.TCPConnector(force_close=True, limit=0),
         timeout=aiohttp.ClientTimeout(sock_read=SILENCE_SECONDS),
     ) as session:
         async with session.get("v1/models", raise_for_status=True) as response:

@@ -64,11 +64,11 @@ LLAMA_SETTINGS = {
     "interference": [
         "",
         "-b 128",
-        "-b 100",
         "-b 68",
         "-b 96 -fa off",
         "-b 64 -fa off",
         "-b 64 -kvu",
+        "-b 32 -fa off",
     ],
     "throughput": ["", "-fa off", "-kvu"],
     "goodput": ["", "-b 48 -fa off", "-b 32 -fa off", "-b 32 -kvu -fa off"],
@@ -135,9 +135,8 @@ class Vllm(Contender):
         # Emulated bf16 is several times slower than fp32.
         native = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
         usual = f"--dtype {'bfloat16' if native else 'float32'}"
-        if row in ("interference", "goodput"):
-            return [usual, f"{usual} --max-num-batched-tokens 128"]
-        return [usual]
+        budgets = {"interference": (128, 48), "goodput": (128,)}.get(row, ())
+        return [usual, *(f"{usual} --max-num-batched-tokens {budget}" for budget in budgets)]
 
     def flags(self, row: str, setting: str) -> Sequence[str]:
         return ["--max-model-len", str(SHORT_TOKENS + BACKGROUND_TOKENS), *setting.split()]
