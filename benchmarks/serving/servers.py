@@ -136,7 +136,7 @@ class Vllm(Contender):
         native = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
         usual = f"--dtype {'bfloat16' if native else 'float32'}"
         budgets = {"interference": (128, 48), "goodput": (128,)}.get(row, ())
-        return [usual, *(f"{usual} --max-num-batched-tokens {budget}" for budget in budgets)]
+        return [*(f"{usual} --max-num-batched-tokens {budget}" for budget in budgets), usual]
 
     def flags(self, row: str, setting: str) -> Sequence[str]:
         return ["--max-model-len", str(SHORT_TOKENS + BACKGROUND_TOKENS), *setting.split()]
