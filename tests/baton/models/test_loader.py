@@ -327,7 +327,7 @@ from tests.support.engine import make_engine
 def memory(kind):
     return int(Path("/proc/self/status").read_text().split(kind)[1].split()[0]) * 1024
 
-make_engine(Path(sys.argv[1]))  # So that only the weights are new below.
+make_engine(Path(sys.argv[1]), dtype="auto")  # So that only the weights are new below.
 before = memory("VmRSS:")
 engine = make_engine(Path(sys.argv[2]), dtype="auto")
 print(memory("VmHWM:") - before, memory("VmRSS:") - before)
@@ -340,5 +340,6 @@ def test_loading_streams_and_leaves_one_copy(tmp_path):
     shards = [file.stat().st_size for file in tmp_path.glob("*.safetensors")]
     command = [sys.executable, "-c", MEASURE, tiny("deepseek_v3"), tmp_path]
     peak, kept = map(int, subprocess.check_output(command).split())
-    assert 0.9 * sum(shards) < kept < 1.1 * sum(shards)
-    assert peak < sum(shards) + max(shards)
+    packed = sum(shards) * 12.25 / 16
+    assert 0.9 * packed < kept < 1.1 * packed
+    assert peak < packed + max(shards)
