@@ -1,5 +1,7 @@
 """The LLVM instructions that tiles are emitted from."""
 
+from collections.abc import Iterator
+
 from llvmlite import ir
 from numba.core import cgutils
 
@@ -9,6 +11,13 @@ from baton.kernels.cpu.memory import WORD
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
     kind = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def each_height(builder: ir.IRBuilder, rows: ir.Value, most: int) -> Iterator[int]:
+    """What the loop's body emits for a height runs only if `rows` is that height."""
+    for height in range(1, most + 1):
+        with builder.if_then(builder.icmp_signed("==", rows, rows.type(height))):
+            yield height
 
 
 def vector_at(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, lanes: int) -> ir.Value:

@@ -10,7 +10,15 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.registry import cpu_target
 
-from baton.kernels.cpu.instructions import accumulate, call, fetch, shuffle, splat, vector_at
+from baton.kernels.cpu.instructions import (
+    accumulate,
+    call,
+    each_height,
+    fetch,
+    shuffle,
+    splat,
+    vector_at,
+)
 from baton.kernels.cpu.jit import helper, inline, intrinsic, primitive
 from baton.kernels.cpu.memory import BF16, FLOAT, WORD, Pointer, widen
 
@@ -127,9 +135,8 @@ def _tiler(most_rows: int, panels: int) -> Callable[..., None]:
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
             count, *operands = values
             pointer, _ = b
-            for height in range(1, most_rows + 1):
-                with builder.if_then(builder.icmp_signed("==", count, _INDEX(height))):
-                    _emit_tile(context, builder, pointer.stored, height, panels, operands)
+            for height in each_height(builder, count, most_rows):
+                _emit_tile(context, builder, pointer.stored, height, panels, operands)
 
         return types.void(types.intp, c, a, b, ahead, types.intp, types.boolean), emit
 
@@ -201,9 +208,8 @@ def dots(typing: Any, rows: Any, c: Any, a: Any, b: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         count, *operands = values
         pointer, _ = b
-        for height in range(1, FEW_ROWS + 1):
-            with builder.if_then(builder.icmp_signed("==", count, _INDEX(height))):
-                _emit_dots(context, builder, pointer.stored, height, operands)
+        for height in each_height(builder, count, FEW_ROWS):
+            _emit_dots(context, builder, pointer.stored, height, operands)
 
     return types.void(types.intp, c, a, b), emit
 

@@ -11,7 +11,15 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from baton.kernels.cpu.instructions import accumulate, fetch, scale, shuffle, splat, vector_at
+from baton.kernels.cpu.instructions import (
+    accumulate,
+    each_height,
+    fetch,
+    scale,
+    shuffle,
+    splat,
+    vector_at,
+)
 from baton.kernels.cpu.int16 import lanes
 from baton.kernels.cpu.int16.lanes import ROW, WORDS, Lanes
 from baton.kernels.cpu.jit import WORD64, helper, inline, intrinsic
@@ -120,9 +128,8 @@ def multiplier(tile_rows: int, read: Reader, turn_words: int) -> Callable[..., N
     ) -> Any:
         def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
             count, *operands = values
-            for height in range(1, tile_rows + 1):
-                with builder.if_then(builder.icmp_signed("==", count, WORD64(height))):
-                    _emit_tile(builder, height, read, turn_words, operands)
+            for height in each_height(builder, count, tile_rows):
+                _emit_tile(builder, height, read, turn_words, operands)
 
         return types.void(types.intp, c, earlier, a, b, ahead, types.intp), emit
 
