@@ -30,19 +30,29 @@ def make_kernels(config: EngineConfig, dtype: torch.dtype, cores: Cores) -> Kern
     if config.gpu is None:
         from baton.kernels.cpu import CpuKernels
 
-        _keep_freed_memory()
         return CpuKernels(cores.most, cores.allowed, int16=config.dtype == "auto")
     from baton.kernels.cuda import CudaKernels
 
     return CudaKernels(device, dtype)
 
 
-def _keep_freed_memory() -> None:
-    """Or glibc returns a layer's activations to the system, and the next faults them in again."""
-    with suppress(AttributeError):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**27)
+@contextmanager
+def loading() -> Iterator[None]:
+    """What the block frees goes back to the system at once, so that its peak is low.
+
+    What is freed later is kept, or each layer would fault its activations in again.
+    """
+    _keep_freed_memory(largest=2**20, total=2**20)
+    yield
+    _keep_freed_memory(largest=2**25, total=2**27)
+
+
+def _keep_freed_memory(largest: int, total: int) -> None:
+    with suppress(AttributeError):  # These are glibc's.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, largest)
+        libc.mallopt(_M_TRIM_THRESHOLD, total)
+        libc.malloc_trim(0)
 
 
 def fence(device: torch.device) -> Callable[[], None]:

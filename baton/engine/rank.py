@@ -1,7 +1,5 @@
 """One process's part of an engine: its share of the model and the pools, on its own device."""
 
-import contextlib
-import ctypes
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -76,10 +74,9 @@ class Rank:
         # First, since its parallel reads also bring the files into the page cache.
         checksum = load_plan.checkpoint.checksum(self.mesh.rank, self.mesh.size)
         kernels = device.make_kernels(self.config, load_plan.activation_dtype, self.cores)
-        self.model = load_plan.load(kernels, self.mesh)
+        with device.loading():
+            self.model = load_plan.load(kernels, self.mesh)
         load_plan.checkpoint.check_unchanged()
-        with contextlib.suppress(AttributeError):  # glibc keeps what loading has freed.
-            ctypes.CDLL(None).malloc_trim(0)
         return identity, checksum, spare
 
     def allocate(self, sizes: sizing.PoolSizes) -> None:
