@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from baton.cache.pools import Pools, copy_entries
-from baton.engine.batch import HostBatch
+from baton.engine.batch import HostBatch, PerToken
 from baton.engine.buckets import Buckets
 from baton.engine.graphs import CudaGraphs
 from baton.engine.model_input import Indices, LogitsReader, ModelInput
@@ -36,7 +36,7 @@ class ModelRunner:
         self._last_samples = indices(1 + max_rows)
         # The static path's inputs, for each token and for each row, and its outputs.
         tokens = max(map(math.prod, buckets.shapes), default=0)
-        self._per_token = indices(5, tokens)
+        self._per_token = indices(len(PerToken._fields), tokens)
         self._slots, self._kept = indices(max_rows), indices(max_rows)
         self._mtp_inputs = indices(2, max_rows)
         self._logits = torch.empty(tokens, model.vocab_size, device=self._device)
@@ -115,14 +115,13 @@ class ModelRunner:
     def _stage(self, host: HostBatch) -> Batch:
         """Move a batch to the device and let the kernels plan it: all that a graph can't hold."""
         per_token = to_device(host.per_token, self._device)
-        tokens, positions, pages, window_pages, offsets, req_indices = per_token
-        tokens = torch.where(req_indices > 0, self._last_samples[req_indices], tokens)
         slots = to_device(host.rows.slots.astype(np.int64), self._device)
         if host.static:
-            static = self._per_token[:, : len(tokens)]
-            static.copy_(torch.stack([tokens, positions, pages, window_pages, offsets]))
-            tokens, positions, pages, window_pages, offsets = static
+            per_token = self._per_token[:, : per_token.shape[1]].copy_(per_token)
             slots = self._slots[: len(slots)].copy_(slots)
+        tokens, positions, pages, window_pages, offsets, req_indices = per_token.unbind()
+        place = tokens if host.static else None
+        tokens = torch.where(req_indices > 0, self._last_samples[req_indices], tokens, out=place)
         kept = self._kept[: len(slots)].zero_() if host.width > 1 else None
         batch = Batch(
             tokens,

@@ -255,6 +255,9 @@ class Kernels(FusedKernels, SparseKernels, Protocol):
     ) -> Tensor:
         """The norm of x * silu(gate), [tokens, width], in `groups` equal parts."""
 
+    def rotation(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+        """RoPE's cosines and sines, in fp32: [tokens], [pairs] -> [tokens, 2, pairs]."""
+
     def attention(self, shape: AttentionShape) -> AttentionBackend:
         """Called once for each shape; the layers of that shape share the result."""
 

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton.kernels.interface import Batch, Matrix
+from baton.kernels.interface import Batch, Kernels, Matrix
+from baton.kernels.reference import ReferenceKernels
 from baton.layers.basic import ForwardContext, Linear, Mixer, RMSNorm
 from baton.layers.builder import Builder, Use
 from baton.parallel import Shard
+
+_PLAIN = ReferenceKernels(torch.device("cpu"), torch.float32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,13 +31,13 @@ class Block:
 class Rope:
     frequencies: Tensor  # [dim / 2], fp32
     amplitude: float = 1.0
+    kernels: Kernels = _PLAIN
 
     def __call__(self, positions: Tensor) -> Tensor:
-        angles = positions[:, None] * self.frequencies
-        return torch.stack([angles.cos(), angles.sin()], dim=1) * self.amplitude
+        return self.kernels.rotation(positions, self.frequencies, self.amplitude)
 
-    def to(self, device: torch.device) -> "Rope":
-        return Rope(self.frequencies.to(device), self.amplitude)
+    def on(self, kernels: Kernels) -> "Rope":
+        return Rope(self.frequencies.to(kernels.device), self.amplitude, kernels)
 
 
 class EmbeddingAndHead:
@@ -133,7 +136,7 @@ class CausalLM:
         self.vocab_size, self.hidden_size = embedding.size, embedding.hidden + carried
         self._embed, self._embedding = embedding.embed, embedding
         self._stack, self.mtp = stack, mtp
-        self._rope = rope and rope.to(self.kernels.device)
+        self._rope = rope and rope.on(self.kernels)
 
     def prepare(self, batch: Batch) -> None:
         """Host work, before `forward` and outside any graph."""

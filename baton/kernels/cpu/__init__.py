@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels import interface
-from baton.kernels.cpu import linear, pointwise, recurrent, sampling
+from baton.kernels.cpu import linear, pointwise, recurrent, rope, sampling
 from baton.kernels.cpu.attention import PagedAttention, PagedLatentAttention
 from baton.kernels.cpu.graphs import CpuGraphs
 from baton.kernels.cpu.int16 import weights as fixed_point
@@ -108,6 +108,12 @@ class CpuKernels(recurrent.CpuRecurrence, CpuSparse, CpuStreams, ReferenceKernel
         gated = self._swiglu(gate, x, 0, width)
         result = x.new_empty(tokens, width)
         self.pool.run(gated_rms_norm, tokens, result, gated, weight, groups, width // groups, eps)
+        return result
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+        tokens, pairs = len(positions), len(frequencies)
+        result = frequencies.new_empty(tokens, 2, pairs)
+        self.pool.run(rope.cos_sin, tokens, result, positions, frequencies, pairs, float(amplitude))
         return result
 
     def attention(self, shape: interface.AttentionShape) -> interface.AttentionBackend:

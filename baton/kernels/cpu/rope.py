@@ -11,6 +11,24 @@ Rotary = tuple[View, View, int, int, bool]
 """The query's rotary dimensions, the rotation, their place and number, and if they interleave."""
 
 
+@kernel(TOKEN_GRAIN)
+def cos_sin(
+    token: int,
+    thread: int,
+    result: View,
+    positions: View,
+    frequencies: View,
+    pairs: int,
+    amplitude: float,
+) -> None:
+    """The angle is rounded to fp32, as it was in training."""
+    position, factor = np.float32(at(positions, token)[0]), np.float32(amplitude)
+    for i in range(pairs):
+        angle = position * at(frequencies, i)[0]
+        at(result, token, 0)[i] = np.cos(angle) * factor
+        at(result, token, 1)[i] = np.sin(angle) * factor
+
+
 @helper
 def _scale(target: Pointer, x: Pointer, dim: int, factor: np.float32) -> None:
     for i in range(dim):

@@ -81,6 +81,10 @@ class ReferenceKernels(ReferenceFused, ReferenceSparse):
         grouped = (x.float() * F.silu(gate.float())).unflatten(-1, (groups, -1))
         return (F.rms_norm(grouped, grouped.shape[-1:], eps=eps).flatten(-2) * weight).to(x.dtype)
 
+    def rotation(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+        angles = positions[:, None] * frequencies
+        return torch.stack([angles.cos(), angles.sin()], dim=1) * amplitude
+
     def attention(self, shape: interface.AttentionShape) -> interface.AttentionBackend:
         return GatherAttention(shape, shape.window)
 

@@ -44,7 +44,7 @@ def _indexed(
         raise config.error("index_head_dim", "it must be at least qk_rope_head_dim")
     dense = [*parts.dense_layers(config, default=3), False]
     settings = RopeSettings(config)
-    rope = settings.rope(sizes.rope_dim, max_model_len).to(build.kernels.device)
+    rope = settings.rope(sizes.rope_dim, max_model_len).on(build.kernels)
     latent_rope = PartialRope(build.kernels, rope, slice(sizes.rank, None), interleaved=True)
     index_rope = PartialRope(build.kernels, rope, slice(sizes.rope_dim), index_interleaved)
 

@@ -81,7 +81,7 @@ def ropes(build: Builder, config: ModelConfig, max_model_len: int) -> list[Parti
     for section in sections:
         own = {"partial_rotary_factor": share, "rope_parameters": section, "rope_scaling": None}
         settings = RopeSettings(ModelConfig(config.values | own, config.where))
-        rope = settings.rope(dim, max_model_len, partial=True).to(build.kernels.device)
+        rope = settings.rope(dim, max_model_len, partial=True).on(build.kernels)
         last = slice(-2 * len(rope.frequencies), None)
         found.append(PartialRope(build.kernels, rope, last, interleaved=True))
     return found

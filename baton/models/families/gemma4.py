@@ -67,7 +67,7 @@ def gemma4(build: Builder, config: ModelConfig, max_model_len: int) -> CausalLM:
     @cache
     def rope(full: bool, dim: int) -> Rope:
         settings = RopeSettings(config, "full_attention" if full else "sliding_attention")
-        return settings.rope(dim, max_model_len).to(build.kernels.device)
+        return settings.rope(dim, max_model_len).on(build.kernels)
 
     def attention_block(layer: Builder, index: int) -> Block:
         full, at = windows[index] is None, layer / "self_attn"
