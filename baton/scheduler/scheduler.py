@@ -169,6 +169,15 @@ class Scheduler:
     def waiting(self) -> int:
         return len(self._state.waiting)
 
+    @property
+    def has_request_to_start(self) -> bool:
+        """Whether one waits for admission, or could be planned as far as its first token."""
+        return bool(self._state.waiting) or any(
+            request.next_offset < request.admitted_length
+            for request in self._state.running
+            if not isinstance(request.state, Receiving)
+        )
+
     def length(self, request_id: str) -> int | None:
         request = self._find(request_id)
         return None if not request or isinstance(request.state, Draining) else len(request.tokens)

@@ -42,7 +42,7 @@ class Launched(NamedTuple):
 class StepLoop:
     def __init__(self, engine: Engine, itl_slo_seconds: float = 0) -> None:
         self.engine = engine
-        self._slack = Slack(itl_slo_seconds, engine.cores.prompts_wait)
+        self._slack = Slack(itl_slo_seconds, self._can_lend_cores)
         self.scheduler = Scheduler(engine.scheduler_config)
         self.requests: dict[str, RequestState] = {}
         self._unadmitted: dict[str, tuple[SamplingParams, Sequence[int]]] = {}
@@ -71,15 +71,12 @@ class StepLoop:
             request_id, tokens, max_length, cold=params.prompt_logprobs is not None, **options
         )
         self._unadmitted[request_id] = params, tokens
-        self._slack.skip()
         self._wake.set()
 
     def report(self, event: Event) -> None:
         if isinstance(event, Finish | Abort):
             self.requests.pop(event.request_id, None)
             self._unadmitted.pop(event.request_id, None)
-        if isinstance(event, TransferDone):
-            self._slack.skip()
         self.scheduler.report(event)
         self._wake.set()
 
@@ -122,15 +119,15 @@ class StepLoop:
             host.deliver_scores(scores)
         for request_id, samples in output.samples.items():
             host.deliver(request_id, samples)
-        waiting = self.scheduler.waiting
         self.scheduler.report(StepCompleted(step))
-        if self.scheduler.waiting > waiting:  # The step has released forks.
-            self._slack.skip()
 
     def _next_width(self) -> int | None:
         decodes = not self.scheduler.prefill_only
         width = self.engine.next_width(self.scheduler.running, len(self.in_flight), decodes)
         return None if width and decodes and self._pauses() else width
+
+    def _can_lend_cores(self) -> bool:
+        return self.engine.cores.prompts_wait() and not self.scheduler.has_request_to_start
 
     def _pauses(self) -> bool:
         seconds = self._slack.pause(time.monotonic(), bool(self.in_flight))
@@ -153,8 +150,6 @@ class StepLoop:
             output.add_done_callback(lambda _: self._wake.set())
             self.in_flight.append(Launched(plan.step, output))
             self.stats.count_rows(plan.rows)
-            if not all(row.produces for row in plan.rows):  # A prompt has more chunks.
-                self._slack.skip()
         for request_id in plan.admitted:
             host.admitted(request_id)
         for operation in plan.operations:

@@ -13,10 +13,10 @@ _LEAST_SECONDS, _POLL_SECONDS = 0.002, 0.02
 
 
 class Slack:
-    def __init__(self, target_seconds: float, prompts_wait: Callable[[], bool]) -> None:
-        self._gap_seconds, self._prompts_wait = _TARGET_SHARE * target_seconds, prompts_wait
+    def __init__(self, target_seconds: float, can_lend: Callable[[], bool]) -> None:
+        self._gap_seconds, self._can_lend = _TARGET_SHARE * target_seconds, can_lend
         self._step_seconds = self._resume = 0.0
-        self._paused = self._urgent = False
+        self._paused = False
 
     def step_completed(self, now: float, step_seconds: float) -> None:
         if self._paused:  # Waking up on busy cores takes time too.
@@ -26,16 +26,11 @@ class Slack:
         self._resume = now + self._gap_seconds - self._step_seconds
         self._paused = False
 
-    def skip(self) -> None:
-        """A request waits to be admitted, or for its first token."""
-        self._urgent = True
-        self._paused = False  # Or an idle spell would count as a slow waking.
-
     def pause(self, now: float, in_flight: bool) -> float:
         """The seconds before the next step is considered again. With 0, plan it now."""
-        urgent, self._urgent = self._urgent, False
         spare = self._gap_seconds - self._step_seconds
-        if urgent or spare < _LEAST_SECONDS or not self._prompts_wait():
+        if spare < _LEAST_SECONDS or not self._can_lend():
+            self._paused = False  # Or an idle spell would count as a slow waking.
             return 0
         if in_flight:
             return _POLL_SECONDS

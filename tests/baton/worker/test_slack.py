@@ -40,10 +40,9 @@ def test_slow_steps_and_slow_wakings_shorten_later_pauses():
 
 
 def test_an_idle_spell_is_not_a_slow_waking():
-    slack = Slack(0.1, lambda: True)
+    slack = Slack(0.1, iter([True, False, True]).__next__)
     slack.step_completed(0, 0.01)
     assert slack.pause(0, in_flight=False)
-    slack.skip()
     assert not slack.pause(5, in_flight=False)
     slack.step_completed(5.01, 0.01)
     assert slack.pause(5.07, in_flight=False) == pytest.approx(0.005)
