@@ -11,6 +11,7 @@ from benchmarks.serving.client import BenchmarkError, Client, Stream
 from benchmarks.serving.prompts import Prompts
 
 SHORT_TOKENS, LONG_TOKENS = 128, 1500
+REPEATS = 3
 BACKGROUND_TOKENS = 4000  # More than a stream can decode while three long prompts are computed.
 RATES = [0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.75, 1, 1.4, 1.9, 2.5, 3.3, 4.4]
 FEWEST_REQUESTS, FEWEST_SECONDS = 20, 60  # A short burst would fit in the first token's limit.
@@ -29,7 +30,18 @@ async def warm_up(client: Client, prompts: Prompts) -> Outcome:
 
 
 async def one_stream(client: Client, prompts: Prompts) -> Outcome:
-    return await _output_rate(client, [Stream(prompts.draw(32), 256)])
+    streams = await _in_turn(client, prompts, 32, 256)
+    rates = [stream.output_tokens / (stream.chunks[-1] - stream.sent) for stream in streams]
+    return {"tokens_per_second": statistics.median(rates)}, streams
+
+
+async def _in_turn(
+    client: Client, prompts: Prompts, prompt_tokens: int, output_tokens: int
+) -> list[Stream]:
+    streams = [Stream(prompts.draw(prompt_tokens), output_tokens) for _ in range(REPEATS)]
+    for stream in streams:
+        await client.send(stream)
+    return streams
 
 
 async def throughput(client: Client, prompts: Prompts) -> Outcome:
@@ -49,8 +61,9 @@ async def _output_rate(client: Client, streams: list[Stream], at_once: int = 16)
 
 
 async def prefill(client: Client, prompts: Prompts) -> Outcome:
-    await client.send(stream := Stream(prompts.draw(2048), 1))
-    return {"tokens_per_second": len(stream.prompt) / stream.first_token_seconds}, [stream]
+    streams = await _in_turn(client, prompts, 2048, 1)
+    rates = [len(stream.prompt) / stream.first_token_seconds for stream in streams]
+    return {"tokens_per_second": statistics.median(rates)}, streams
 
 
 async def interference(client: Client, prompts: Prompts) -> Outcome:

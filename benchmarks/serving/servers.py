@@ -16,6 +16,9 @@ from benchmarks.serving.rows import BACKGROUND_TOKENS, FEWEST_REQUESTS, SHORT_TO
 from deploy.resources import usable_cores
 from tests.support.service import Service, free_ports, wait_until
 
+# No prompt comes twice, so keeping finished ones would only slow a server.
+NO_PREFIX_CACHE = "--no-enable-prefix-caching"
+
 
 class Contender(Protocol):
     def settings(self, row: str) -> Sequence[str]:
@@ -49,7 +52,7 @@ class Baton(Contender):
         return [""]
 
     def flags(self, row: str, setting: str) -> Sequence[str]:
-        return setting.split()
+        return [NO_PREFIX_CACHE, *setting.split()]
 
     @contextlib.contextmanager
     def serve(self, flags: Sequence[str]) -> Iterator[str]:
@@ -95,8 +98,7 @@ class Llama(Contender):
     def flags(self, row: str, setting: str) -> Sequence[str]:
         slots, tokens = LLAMA_SLOTS[row]
         context = slots * 256 * (tokens // 256 + 1)
-        # No prompt comes twice, so saving finished ones would only slow it. But with -kvu, that
-        # is also what clears them out of attention's way.
+        # With -kvu, saving finished prompts is what clears them out of attention's way.
         saving = "" if "-kvu" in setting else "--cache-ram 0"
         return f"-np {slots} -c {context} -ctk f16 -ctv f16 {saving} {setting}".split()
 
@@ -139,7 +141,8 @@ class Vllm(Contender):
         return [*(f"{usual} --max-num-batched-tokens {budget}" for budget in budgets), usual]
 
     def flags(self, row: str, setting: str) -> Sequence[str]:
-        return ["--max-model-len", str(SHORT_TOKENS + BACKGROUND_TOKENS), *setting.split()]
+        longest = str(SHORT_TOKENS + BACKGROUND_TOKENS)
+        return ["--max-model-len", longest, NO_PREFIX_CACHE, *setting.split()]
 
     @contextlib.contextmanager
     def serve(self, flags: Sequence[str]) -> Iterator[str]:

@@ -244,6 +244,13 @@ def by_definition(shape, qkv, rotation, sinks):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :-1], value).flatten(1)
 
 
+def test_rotation_stays_precise_at_far_positions(cpu):
+    positions = torch.cat([torch.arange(20), torch.randint(2**20, (50,))])
+    frequencies = 1e6 ** -torch.linspace(0, 1, 33)
+    expected = REFERENCE.rotation(positions, frequencies, 1.3)
+    assert_close(cpu.rotation(positions, frequencies, 1.3), expected, rtol=0, atol=5e-7)
+
+
 def test_the_reference_has_windows_sinks_and_partial_rope_as_defined():
     shape = AttentionShape(4, 2, 16, 0.3, 16, torch.float32, window=5)
     batch, _ = make_batch([(0, 20)])
