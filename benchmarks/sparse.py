@@ -36,7 +36,7 @@ V3 = LatentSizes(
 
 def deepseek_v32(build: Builder) -> Mixer:
     sizes = IndexerSizes(hidden=7168, query_rank=1536, heads=64, dim=128, count=2048)
-    rope = PartialRope(build.kernels, ROPE, slice(64), interleaved=False)
+    rope = PartialRope(build.kernels, ROPE.on(build.kernels), slice(64), interleaved=False)
     indexer = Indexer(build, sizes, IndexKey(build, sizes, rope), rope)
     return IndexedAttention(build, V3, indexer, replace(rope, dims=slice(512, None)))
 
@@ -48,7 +48,7 @@ def deepseek_v4_pro(build: Builder) -> Mixer:
         eps=1e-6,
     )  # fmt: skip
     index = IndexerSizes(hidden=7168, query_rank=1536, heads=64, dim=128, count=1024, every=4)
-    rope = PartialRope(build.kernels, ROPE, slice(-64, None), interleaved=True)
+    rope = PartialRope(build.kernels, ROPE.on(build.kernels), slice(-64, None), interleaved=True)
     key, compressor = (Compressor(build, sizes, dim, 4, True, rope) for dim in (128, 512))
     return CompressedAttention(build, sizes, rope, compressor, Indexer(build, index, key, rope))
 

@@ -166,10 +166,6 @@ class Scheduler:
         return len(self._state.running)
 
     @property
-    def waiting(self) -> int:
-        return len(self._state.waiting)
-
-    @property
     def has_request_to_start(self) -> bool:
         """Whether one waits for admission, or could be planned as far as its first token."""
         return bool(self._state.waiting) or any(

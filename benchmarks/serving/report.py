@@ -36,6 +36,7 @@ def report(results: Results) -> str:
         "{model} on {cores} cores of {cpu} with {memory_gib} GiB; commit {commit}.".format(**about),
         *(f"{name}: {version}." for name, version in about["versions"].items()),
         "Figures and ratios are medians of the rounds, with the lowest and the highest.",
+        "Servers that the benchmark starts keep no prefix cache, except llama.cpp with `-kvu`.",
         "",
         "| Work | Server | Setting | Result | Over its best peer's |",
         "| --- | --- | --- | --- | --- |",

@@ -357,6 +357,14 @@ class TestDecodeRole:
         (row,) = scheduler.plan().rows
         assert (row.kind, row.offset, row.tokens) == (RowKind.DECODE, 17, None)
 
+    def test_a_request_is_to_start_from_its_transfers_end_until_it_is_planned(self):
+        scheduler = self.receiving()
+        assert not scheduler.has_request_to_start
+        scheduler.report(TransferDone("a", True))
+        assert scheduler.has_request_to_start
+        scheduler.plan()
+        assert not scheduler.has_request_to_start
+
     def test_reserving_takes_no_budget(self):
         scheduler = make({"local": 8}, token_budget=8)
         scheduler.submit("a", range(100), receive=True)
