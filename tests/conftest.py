@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -10,6 +11,17 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collect_servers():
+    """A worker or a router freezes all objects when it starts. Here they add up to gigabytes."""
+    thresholds = gc.get_threshold()
+    yield
+    gc.set_threshold(*thresholds)
+    if gc.get_freeze_count():
+        gc.unfreeze()
+        gc.collect()
 
 
 def pytest_addoption(parser):
