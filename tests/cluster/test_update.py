@@ -89,7 +89,8 @@ def test_bad_updates_name_their_cause_and_the_old_model_goes_on(service, root):
             assert cause in result.stderr.splitlines()[-1]
     traffic.assert_exact(root / "a-twin")
     assert service.workers() == before
-    assert service.metric("baton_updates_total", outcome="failed") == 2
+    # The metrics follow on the manager's next tick.
+    wait_until(lambda: service.metric("baton_updates_total", outcome="failed") == 2, 30)
 
 
 def test_an_update_mixes_no_answer_though_a_decode_worker_dies_in_it(service, root):
