@@ -60,14 +60,11 @@ class Replica:
                 self._holding = False
         self._checked = True
 
-    def _exit_if_starting(self) -> None:
-        """Serve closes the thread pool of a replica that it stops, so its start would fail."""
-        if not hasattr(self, "_watchdog"):
-            os._exit(0)
-
 
 class WorkerReplica(Replica):
     """A worker, or one rank of one."""
+
+    _stopping = False
 
     async def __init__(  # type: ignore[misc]
         self, role: RoleName, settings: Settings, resources: Resources, generation: str
@@ -85,12 +82,14 @@ class WorkerReplica(Replica):
                 self._settings = await updates.settings(version)
                 await self._start(role, resources, gang, version)
             except Exception as error:
+                if self._stopping:  # Serve has closed our thread pool, and ends the process next.
+                    await asyncio.Future()
                 cause = f"{self._worker} can't start: {one_line(error)}"
                 await updates.set_once(f"failure/{version}", cause)
                 raise
 
     async def __del__(self) -> None:
-        self._exit_if_starting()
+        self._stopping = True
         if hasattr(self, "_following"):
             await asyncio.wait([self._following])  # The first rank needs this one for its drain.
         if hasattr(self, "_server"):
@@ -205,12 +204,12 @@ class RouterReplica(Replica):
         self._managing = asyncio.create_task(manager.run())
 
     async def __del__(self) -> None:
-        self._exit_if_starting()
-        manager = self._manager
-        deleting = delete_keys_if_ended(manager.controller, manager.store, self._generation)
-        await asyncio.gather(manager.finish(), deleting)
-        self._managing.cancel()  # Only now, since its streams may need to find new workers.
-        await self._router.stop()
+        if hasattr(self, "_managing"):
+            manager = self._manager
+            deleting = delete_keys_if_ended(manager.controller, manager.store, self._generation)
+            await asyncio.gather(manager.finish(), deleting)
+            self._managing.cancel()  # Only now, since its streams may need to find new workers.
+            await self._router.stop()
 
 
 def _on_this_node(resources: Resources, role: RoleName, settings: Settings) -> Resources:
