@@ -60,8 +60,11 @@ def worth_repeating(tried: Sequence[Measurement]) -> set[str]:
     limit = CLOSE * _cost(best(tried))
     eligible = _eligible(tried, CLOSE * FIRST_TOKEN_ALLOWANCE)
     close = [one for one in eligible if _cost(one) <= limit]
-    quickest = _eligible(tried, 1) if tried[0].row == "interference" else []
-    return {one.setting for one in close + quickest}
+    if tried[0].row == "interference":
+        # The best may miss the allowance next time, and this one then takes its place.
+        fallback = min(_eligible(tried, FIRST_TOKEN_ALLOWANCE / CLOSE), key=_cost)
+        close += [fallback, *_eligible(tried, 1)]
+    return {one.setting for one in close}
 
 
 def _eligible(tried: Sequence[Measurement], allowance: float) -> list[Measurement]:

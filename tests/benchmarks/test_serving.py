@@ -168,7 +168,7 @@ def test_the_best_setting_may_not_buy_its_gaps_with_the_first_token():
         for setting, (ms, s) in figures.items()
     ]
     assert best(tried).setting == "c"
-    assert worth_repeating(tried) == {"a", "c", "d"}
+    assert worth_repeating(tried) == {"a", "b", "c", "d"}
 
 
 def sweep(contender, setting, shares):
